@@ -1,0 +1,53 @@
+# PYTHON picks the interpreter, VENV the folder, and ARGS goes to the script or to pytest:
+#     make train PYTHON=python3.12 ARGS="--env Breakout-v5"
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+
+# CUDA 13 needs driver 580 or newer.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
+EXTRAS ?= dev$(CUDA)
+
+VERSION_OF := -c 'import sys; print("%d.%d" % sys.version_info[:2])'
+VERSION := $(shell $(PYTHON) $(VERSION_OF))
+INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+
+.PHONY: install train test test-all lint format learning
+
+install: $(INSTALLED)
+
+# Both installers compile bytecode, without which every start takes seconds longer.
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "jaxrl needs Python 3.11 or newer: make PYTHON=/path/to/python3.12" >&2; exit 2; }
+	@if [ "$$($(BIN)/python $(VERSION_OF) 2>/dev/null)" != "$(VERSION)" ]; then \
+	  $(PYTHON) -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV); fi
+	if command -v uv >/dev/null; \
+	  then uv pip install --compile-bytecode --python $(BIN)/python -e ".[$(EXTRAS)]"; \
+	  else $(BIN)/python -m pip install --compile -e ".[$(EXTRAS)]"; fi
+	$(BIN)/python -m compileall -q jaxrl
+	@touch $@
+
+train: install
+	$(BIN)/python experiments/ppo_atari.py --num-envs 64 $(ARGS)
+
+test: install
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: install
+	$(PYTEST) $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix --exit-zero .
+	$(BIN)/ruff format .
+
+learning: install
+	$(BIN)/python benchmarks/learning.py $(ARGS)

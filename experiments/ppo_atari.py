@@ -1,0 +1,6 @@
+"""PPO on Atari, from pixels: Pong, or another game with `--env Breakout-v5`."""
+
+from jaxrl.cli import experiment
+
+if __name__ == "__main__":
+    experiment("ppo", "Pong-v5")

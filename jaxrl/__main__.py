@@ -1,0 +1,6 @@
+"""`python -m jaxrl`."""
+
+from jaxrl.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Gradient steps and their learning rate."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxrl.ops import schedules
+from jaxrl.settings import Needs, pytree, setting
+from jaxrl.types import PyTree
+
+
+class OptimizerState(NamedTuple):
+    moments: PyTree
+    lr_scale: Array  # what the adaptive schedule has made of `lr`
+
+
+@pytree
+@dataclass(frozen=True)
+class Optimizer:
+    """An update rule with its learning rate."""
+
+    title = "Optimiser"
+    optimizer: Literal["adam", "adamw", "rmsprop"] = setting("adam", "the update rule")
+    lr: float = setting(3e-4, "learning rate", above=0)
+    lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] = setting(
+        "constant", "linear and cosine fall to 0 over the budget; adaptive follows adaptive_kl"
+    )
+    adaptive_kl: float = setting(
+        0.01,
+        "the KL divergence per update that the adaptive schedule aims at",
+        above=0,
+        needs=Needs("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive"),
+    )
+    optimizer_eps: float = setting(1e-5, "added to the optimiser's denominator", above=0)
+    weight_decay: float = setting(
+        0.01,
+        "AdamW's decay",
+        least=0,
+        needs=Needs("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw"),
+    )
+    max_grad_norm: float | None = setting(0.5, "clip gradients to this norm, or none", above=0)
+
+    def init(self, params: PyTree) -> OptimizerState:
+        return OptimizerState(self._direction().init(params), jnp.ones((), jnp.float32))
+
+    def rate(self, state: OptimizerState, progress: Array) -> Array:
+        """The learning rate when a share `progress` of the budget is spent."""
+        if self.lr_schedule == "adaptive":
+            return self.lr * state.lr_scale
+        return self.lr * schedules.factor(self.lr_schedule, progress)
+
+    def step(
+        self, params: PyTree, state: OptimizerState, grads: PyTree, progress: Array
+    ) -> tuple[PyTree, OptimizerState]:
+        direction, moments = self._direction().update(grads, state.moments, params)
+        rate = self.rate(state, progress)
+        params = jax.tree.map(lambda p, d: p - rate * d, params, direction)
+        return params, state._replace(moments=moments)
+
+    def adapt(self, state: OptimizerState, kl: Array, measured: Array) -> OptimizerState:
+        """Lets the adaptive schedule answer the KL divergence of the latest steps, if any."""
+        if self.lr_schedule != "adaptive":
+            return state
+        adapted = schedules.adapt_to_kl(state.lr_scale, kl, self.adaptive_kl)
+        return state._replace(lr_scale=jnp.where(measured, adapted, state.lr_scale))
+
+    def _direction(self) -> optax.GradientTransformation:
+        clip = decay = optax.identity()
+        if self.max_grad_norm is not None:
+            clip = optax.clip_by_global_norm(self.max_grad_norm)
+        if self.optimizer == "rmsprop":
+            rule = optax.scale_by_rms(decay=0.99, eps=self.optimizer_eps, initial_scale=1.0)
+        else:
+            rule = optax.scale_by_adam(eps=self.optimizer_eps)
+        if self.optimizer == "adamw":
+            decay = optax.add_decayed_weights(self.weight_decay)
+        # One long vector takes a few kernels; a tree takes a few for each leaf.
+        return optax.flatten(optax.chain(clip, rule, decay))

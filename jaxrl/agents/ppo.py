@@ -1,0 +1,166 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.agents.epochs import Epochs
+from jaxrl.agents.normalizer import Normalizer, Statistics
+from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.networks.actor_critic import ActorCritic, NetworkSettings, Outputs
+from jaxrl.networks.encoders import float_shape
+from jaxrl.ops import losses, returns, schedules
+from jaxrl.settings import Needs, pytree, setting
+from jaxrl.types import Job, Metrics, PyTree, Rollout, TimeStep
+
+_LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
+
+
+class Params(NamedTuple):
+    weights: PyTree
+    statistics: Statistics
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: OptimizerState
+    running_return: Array  # [N], for the reward normaliser
+
+
+class Extras(NamedTuple):
+    log_prob: Array
+    value: Array  # in scaled rewards
+
+
+class Samples(NamedTuple):
+    obs: Array
+    action: PyTree
+    log_prob: Array
+    value: Array  # this and `target` are in the units of the critic's output
+    target: Array
+    advantage: Array
+
+
+@pytree
+@dataclass(frozen=True)
+class PPO:
+    """Several epochs of clipped policy steps on each rollout."""
+
+    title = "PPO"
+    job: Job
+    network: NetworkSettings
+    optimizer: Optimizer
+    normalizer: Normalizer
+    epochs: Epochs
+    rollout_length: int = setting(128, "steps of each env per iteration", least=1)
+    gamma: float = setting(0.99, "discount", least=0, most=1)
+    gae_lambda: float = setting(0.95, "GAE's lambda: 0 is one-step, 1 Monte Carlo", least=0, most=1)
+    clip: float = setting(0.2, "how far the probability ratio may move from 1", above=0)
+    clip_schedule: schedules.Schedule = setting("constant", "how clip falls over the budget")
+    entropy_coef: float = setting(0.01, "weight of the entropy bonus", least=0)
+    entropy_coef_schedule: schedules.Schedule = setting(
+        "constant",
+        "how entropy_coef falls over the budget",
+        needs=Needs("entropy_coef above 0", lambda s: s["entropy_coef"] != 0),
+    )
+    value_coef: float = setting(0.5, "weight of the squared value error", least=0)
+    value_clip: float | None = setting(None, "how far a value may move per update", above=0)
+
+    def checked(self) -> "PPO":
+        self.epochs.count(self.job.num_envs, self.rollout_length)
+        return dataclasses.replace(self, network=self.network.checked(self.job))
+
+    def init(self, key: Array) -> State:
+        space = self.job.spec.observation
+        inputs = jnp.zeros((1, *float_shape(space)), jnp.float32)
+        weights = self._module.init(key, self.initial_carry(), inputs)["params"]
+        params = Params(weights, self.normalizer.init(space))
+        return State(params, self.optimizer.init(weights), jnp.zeros(self.job.num_envs, "float32"))
+
+    def acting(self, state: State, iteration: Array) -> Params:
+        return state.params
+
+    def initial_carry(self) -> PyTree:
+        return ()
+
+    def act(
+        self, params: Params, key: Array, carry: PyTree, step: TimeStep, *, greedy: bool = False
+    ) -> tuple[PyTree, PyTree, Extras]:
+        carry, (policy, value) = self._apply(params, carry, step.obs[None])
+        action = policy.mode() if greedy else policy.sample(key)
+        extras = Extras(policy.log_prob(action), params.statistics.from_output(value))
+        action, extras = jax.tree.map(lambda x: x[0], (action, extras))
+        return action, carry, extras
+
+    def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
+        output = self._apply(params, carry, step.obs[None])[1].value[0]
+        return params.statistics.from_output(output) * params.statistics.reward_scale()
+
+    def learn(
+        self, state: State, key: Array, rollout: Rollout, iteration: Array
+    ) -> tuple[State, Metrics]:
+        obs, old = rollout.steps.obs, state.params.statistics
+        moves = returns.transitions(rollout.steps, self.gamma)
+        running = jnp.where(rollout.steps.first[0], 0.0, state.running_return)
+        statistics, running = old.see_rewards(moves, running)
+        moves = moves._replace(reward=moves.reward / statistics.reward_scale())
+
+        last_value = old.from_output(self._apply(state.params, rollout.carry, obs[-1])[1].value)
+        values = jnp.concatenate([rollout.extras.value, last_value[None]])
+        advantage = returns.gae(moves, values, self.gae_lambda)
+        target = values[:-1] + advantage
+        statistics = statistics.see_targets(target, moves.valid)
+
+        rows = (
+            rollout.action,
+            rollout.extras.log_prob,
+            old.to_output(values[:-1]),
+            statistics.to_output(target),
+            self.normalizer.advantages(advantage, moves.valid),
+        )
+        progress = iteration.astype(jnp.float32) / self.job.iterations
+        (weights, optimizer, _), metrics = self.epochs.minimize(
+            lambda weights, batch: self._loss(Params(weights, old), batch, progress),
+            Samples(obs, *returns.blank_fillers(rows, moves.valid)),
+            moves.valid,
+            weights=state.params.weights,
+            optimizer=self.optimizer,
+            optimizer_state=state.optimizer,
+            progress=progress,
+            key=key,
+            batch_limit=self.network.batch_limit(self.job),
+        )
+
+        # Only now, so that the epochs saw observations as acting did and the first ratio was 1.
+        statistics = statistics.see_observations(self.job.spec.observation, obs, moves.valid)
+        metrics["explained_variance"] = losses.explained_variance(target, advantage, moves.valid)
+        metrics["lr"] = self.optimizer.rate(optimizer, progress)
+        return State(Params(weights, statistics), optimizer, running), metrics
+
+    def _loss(self, params: Params, batch: Samples, progress: Array) -> tuple[Array, Metrics]:
+        clip = self.clip * schedules.factor(self.clip_schedule, progress)
+        entropy_coef = self.entropy_coef * schedules.factor(self.entropy_coef_schedule, progress)
+        _, (policy, value) = self._apply(params, self.initial_carry(), batch.obs)
+        log_ratio = jnp.minimum(policy.log_prob(batch.action) - batch.log_prob, _LOG_RATIO_LIMIT)
+        policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, clip)
+        value_loss = losses.value_loss(value, batch.value, batch.target, self.value_clip)
+        entropy = policy.entropy()
+        return policy_loss + self.value_coef * value_loss - entropy_coef * entropy, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": losses.approximate_kl(log_ratio),
+            "clip_fraction": (jnp.abs(jnp.expm1(log_ratio)) > clip).astype(jnp.float32),
+        }
+
+    def _apply(self, params: Params, carry: PyTree, obs: Array) -> tuple[PyTree, Outputs]:
+        inputs = params.statistics.inputs(self.job.spec.observation, obs)
+        return self._module.apply({"params": params.weights}, carry, inputs)  # type: ignore[return-value]
+
+    @property
+    def _module(self) -> ActorCritic:
+        return ActorCritic(self.network, self.job.spec, self.job.platform)

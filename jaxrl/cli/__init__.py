@@ -1,0 +1,55 @@
+"""The `jaxrl` command. `main` and `experiment` are public."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxrl import __version__
+from jaxrl.errors import DivergenceError, UsageError
+
+_COMMANDS = {
+    "train": "train an algorithm on an env, or repeat a run from its config",
+    "resume": "carry on from a run's latest checkpoint",
+    "eval": "score a run's policy",
+    "envs": "list or search the env ids",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line."""
+    parser = argparse.ArgumentParser(
+        prog="jaxrl",
+        description="Fast, reproducible reinforcement learning in JAX.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, text in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="jaxrl [--version] COMMAND [--help] ...",
+    )
+    parser.add_argument("--version", action="version", version=f"jaxrl {__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = parser.parse_args(words[:1]).command
+    _reporting_errors(lambda: importlib.import_module(f"jaxrl.cli.{command}").run(words[1:]))
+
+
+def experiment(algo: str, env: str, **settings: Any) -> None:
+    """Trains with these defaults, under `--env` and every flag of `jaxrl train`."""
+    from jaxrl.cli.train import run_experiment
+
+    _reporting_errors(lambda: run_experiment(algo, env, settings, sys.argv[1:]))
+
+
+def _reporting_errors(command: Callable[[], None]) -> None:
+    try:
+        command()
+    except BrokenPipeError:  # as in `jaxrl envs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UsageError, DivergenceError) as error:
+        for line in str(error).splitlines():
+            print(f"error: {line}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,41 @@
+"""`jaxrl train`, and the scripts that preset it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl.agents import AGENTS
+from jaxrl.cli.flags import Parser
+from jaxrl.envs.settings import EnvSettings
+from jaxrl.training.launch import train
+from jaxrl.training.plan import RunSettings
+
+_DEFAULTS = "The preset of the env's family overrides the defaults in brackets."
+
+
+def run(words: Sequence[str]) -> None:
+    usage = "jaxrl train ALGO ENV [flags], or jaxrl train CONFIG.toml [flags]"
+    parser = Parser(usage, f"Trains an algorithm on an env. {_DEFAULTS}")
+    parser.add_argument("algo", metavar="ALGO", help=f"{', '.join(AGENTS)}, or a config file")
+    parser.add_argument("env_id", metavar="ENV", nargs="?", help="an id from `jaxrl envs`")
+    given = _with_flags(parser).read(words)
+    if "env_id" in given and "env" in given:
+        parser.error("the env is given twice")
+    if "env_id" in given:
+        given["env"] = given.pop("env_id")
+    train(**given)
+
+
+def run_experiment(algo: str, env: str, defaults: dict[str, Any], words: Sequence[str]) -> None:
+    usage = f"python {sys.argv[0].replace('%', '%%')} [--env ID] [flags]"
+    parser = Parser(usage, f"Trains {algo} on {env}, or on another --env. {_DEFAULTS}")
+    train(algo, **{"env": env, **defaults, **_with_flags(parser).read(words)})
+
+
+def _with_flags(parser: Parser) -> Parser:
+    parser.add_argument("--env", metavar="ID", help="the env, in place of the script's or file's")
+    parser.add_argument("--out", metavar="DIR", help="the run's folder [runs/ALGO-ENV-N]")
+    parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
+    for cls in (RunSettings, EnvSettings, *AGENTS.values()):
+        parser.add_settings(cls)
+    return parser

@@ -1,0 +1,1 @@
+"""Playing a policy in envs, on the device or from the host."""

@@ -1,0 +1,42 @@
+"""Tallies of finished games, kept on the device."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.types import TimeStep
+
+RECENT_GAMES = 100
+
+
+class Tally(NamedTuple):
+    """Sums over finished games."""
+
+    games: Array
+    score: Array
+    length: Array
+
+
+def tally(steps: TimeStep) -> Tally:
+    """The games that end in a rollout. Its first row was counted as the previous one's last."""
+    ended = steps.game_last[1:]
+    sums = (jnp.where(ended, x, 0) for x in (1, steps.score[1:], steps.length[1:]))
+    return Tally(*(x.sum(dtype=jnp.float32) for x in sums))
+
+
+def no_recent() -> Array:
+    """Games and total score of the latest rollouts in which a game ended, newest first."""
+    return jnp.zeros((RECENT_GAMES, 2), jnp.float32)
+
+
+def remember(recent: Array, new: Tally) -> Array:
+    pushed = jnp.concatenate([jnp.stack([new.games, new.score])[None], recent[:-1]])
+    return jnp.where(new.games > 0, pushed, recent)
+
+
+def recent_mean(recent: Any) -> Any:
+    """The mean score of the latest 100 or more games (all, if fewer), in NumPy or JAX."""
+    newer_games = recent[:, 0].cumsum() - recent[:, 0]
+    games, score = (recent * (newer_games < RECENT_GAMES)[:, None]).sum(0)
+    return score / games

@@ -1,0 +1,182 @@
+"""envpool's C++ envs, which step on the host's threads."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import envpool
+import gymnasium
+import numpy as np
+from envpool.registration import registry
+from jax import Array
+
+from jaxrl import keys
+from jaxrl.envs import envpool_options
+from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.settings import EnvId, EnvSettings
+from jaxrl.errors import DivergenceError, UsageError
+from jaxrl.spaces import Box, Discrete, EnvSpec, Space
+from jaxrl.types import TimeStep
+
+_FAMILIES = {
+    "envpool.atari": "atari",
+    "envpool.mujoco.gym": "mujoco",
+    "envpool.classic_control": "classic",
+}
+# Gym's and Gymnasium's Atari ids, and the chance of a sticky action that each stands for.
+_OLD_IDS = (
+    (re.compile(r"ALE/(\w+)-v5"), 0.25),
+    (re.compile(r"(\w+?)(?:NoFrameskip|Deterministic)?-v4"), 0.0),
+    (re.compile(r"(\w+?)(?:NoFrameskip|Deterministic)?-v0"), 0.25),
+)
+
+
+def catalogue() -> list[EnvId]:
+    return [
+        EnvId("envpool", name, _FAMILIES[module])
+        for name, (module, *_) in registry.specs.items()
+        if module in _FAMILIES
+    ]
+
+
+def find(name: str) -> EnvId | None:
+    known = {env.id: env for env in catalogue()}
+    if name in known:
+        return known[name]
+    games = {env.id.lower(): env for env in known.values() if env.family == "atari"}
+    for pattern, sticky in _OLD_IDS:
+        if (old := pattern.fullmatch(name)) and (game := games.get(f"{old[1].lower()}-v5")):
+            return dataclasses.replace(game, sticky=sticky)
+    if name in registry.specs:
+        raise UsageError(
+            f"{name} belongs to {registry.specs[name][0]}, and jaxrl trains only envpool's Atari, "
+            "MuJoCo and classic control envs. `jaxrl envs` lists them."
+        )
+    return None
+
+
+def make(env: EnvId, settings: EnvSettings) -> "Pools":
+    num_envs = settings.num_envs
+    groups = settings.env_groups or (2 if num_envs >= 32 and num_envs % 2 == 0 else 1)
+    if num_envs % groups:
+        raise UsageError(
+            f"num_envs = {num_envs} does not divide into env_groups = {groups} equal groups. "
+            "Make num_envs a multiple of env_groups."
+        )
+    with _quietly():
+        options = envpool_options.checked(env, settings, envpool.make_spec(env.id).config._asdict())
+        described = envpool.make_spec(env.id, **options)
+        spec = EnvSpec(
+            _observations(described.gymnasium_observation_space),
+            _actions(described.gymnasium_action_space),
+        )
+    threads = min(settings.env_threads or _cores(), num_envs // groups)
+
+    def pool(seeds: list[int]) -> Any:
+        with _quietly():
+            return envpool.make_gymnasium(
+                env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options
+            )
+
+    return Pools(pool, spec, num_envs, groups, settings.clip_rewards)
+
+
+class Pools:
+    """One synchronous pool per group, so that rows always arrive in the same order."""
+
+    def __init__(
+        self,
+        make_pool: Callable[[list[int]], Any],
+        spec: EnvSpec,
+        num_envs: int,
+        groups: int,
+        clip_rewards: bool,
+    ) -> None:
+        self.spec, self.groups = spec, groups
+        self._make_pool, self._clip_rewards = make_pool, clip_rewards
+        self._size = num_envs // groups
+        self._pools: list[Any] = []
+        self._rows: list[TimeStep] = []
+        self._stepping: set[int] = set()
+
+    def start(self, key: Array) -> list[TimeStep]:
+        self.close()
+        size, seeds = self._size, keys.env_seeds(key, self._size * self.groups)
+        self._pools = [
+            self._make_pool(seeds[g * size : (g + 1) * size]) for g in range(self.groups)
+        ]
+        with _quietly():
+            first = [self._obs(pool.reset()[0]) for pool in self._pools]
+        self._rows = [first_row(obs, np.zeros(size)) for obs in first]
+        return list(self._rows)
+
+    def send(self, group: int, action: np.ndarray) -> None:
+        self._check(group, action)
+        self._pools[group].send(action)
+        self._stepping.add(group)
+
+    def recv(self, group: int) -> TimeStep:
+        obs, reward, terminated, truncated, info = self._pools[group].recv()
+        self._stepping.discard(group)
+        self._rows[group] = next_row(
+            self._rows[group],
+            self._obs(obs),
+            reward.astype(np.float64),
+            terminated,
+            truncated,
+            game_over=info["terminated"] != 0 if "lives" in info else True,
+            clip_rewards=self._clip_rewards,
+        )
+        return self._rows[group]
+
+    def close(self) -> None:
+        while self._stepping:  # a pool must not be freed while its threads write to it
+            self._pools[self._stepping.pop()].recv()
+        while self._pools:
+            self._pools.pop().close()
+
+    def _obs(self, obs: np.ndarray) -> np.ndarray:
+        return obs.astype(self.spec.observation.dtype, copy=False)
+
+    def _check(self, group: int, action: np.ndarray) -> None:
+        """envpool crashes on some bad actions, and plays others in silence."""
+        space = self.spec.action
+        if action.shape != (self._size, *space.shape):
+            raise ValueError(f"actions have shape {action.shape}, not {(self._size, *space.shape)}")
+        if action.dtype.kind == "f" and not np.isfinite(action).all():
+            index = int(np.argwhere(~np.isfinite(action))[0, 0])
+            seen = np.isfinite(self._rows[group].obs[index]).all()
+            cause = "the policy's action for" if seen else "the observation of"
+            raise DivergenceError(f"{cause} env {group * self._size + index} is NaN or infinite")
+        if isinstance(space, Discrete):
+            end = space.start + space.n
+            if action.dtype.kind not in "iu" or action.min() < space.start or action.max() >= end:
+                raise ValueError(f"actions must be integers from {space.start} to {end - 1}")
+
+
+def _observations(space: Any) -> Space:
+    if space.dtype == np.uint8 and len(space.shape) == 3:
+        return Box(space.shape, "uint8", layout="CHW")
+    return Box(space.shape)
+
+
+def _actions(space: Any) -> Space:
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return Discrete(int(space.n), int(space.start))
+    return Box.bounded(space.shape, space.low, space.high)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides a warning that envpool's own spaces cause."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered by casting")
+        yield

@@ -1,0 +1,100 @@
+"""Checks envpool's options in Python, since a bad one can kill the process."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from jaxrl.envs.settings import EnvId, EnvSettings
+from jaxrl.errors import UsageError, suggest
+
+# Options that jaxrl sets, and the setting that decides each.
+_OURS = {
+    "num_envs": "num_envs",
+    "batch_size": "env_groups",
+    "num_threads": "env_threads",
+    "seed": "seed",
+    "env_seed": "seed",
+    "stack_num": "frame_stack",
+    "episodic_life": "episodic_life",
+    "zero_discount_on_life_loss": "episodic_life",
+    "reward_clip": "clip_rewards",
+}
+_FIXED = ("max_num_players", "thread_affinity_offset", "gym_reset_return_info", "base_path")
+_AT_LEAST_ONE = [
+    "max_episode_steps",
+    "frame_skip",
+    "frame_stack",
+    "noop_max",
+    "img_height",
+    "img_width",
+]
+_TRIAL_SECONDS = 120
+_TRIAL = """
+import json, sys, envpool, numpy
+pool = envpool.make_gymnasium(sys.argv[1], num_envs=1, **json.loads(sys.argv[2]))
+pool.reset()
+for _ in range(8):
+    pool.step(numpy.zeros((1, *pool.action_space.shape), pool.action_space.dtype))
+"""
+
+
+def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `envpool.make`. `defaults` holds every option that the env has."""
+    options: dict[str, Any] = {}
+    if env.family == "atari":
+        options.update(stack_num=settings.frame_stack, episodic_life=settings.episodic_life)
+    if env.sticky is not None:
+        options["repeat_action_probability"] = env.sticky
+    offered = {k: v for k, v in defaults.items() if k not in _OURS and k not in _FIXED}
+    for name, value in settings.env_kwargs.items():
+        if name in _OURS and name in defaults:
+            raise UsageError(
+                f"env_kwargs: jaxrl sets {name} itself. Use the setting {_OURS[name]}."
+            )
+        if name not in offered:
+            raise UsageError(
+                f"env_kwargs: {env.id} has no option {name!r}.{suggest(name, offered)} "
+                f"It has: {', '.join(sorted(offered))}."
+            )
+        options[name] = _value(name, value, offered[name])
+    if settings.env_kwargs.keys() - {"max_episode_steps", "repeat_action_probability"}:
+        _try_in_a_child(env, options, settings.env_kwargs)
+    return options
+
+
+def _value(name: str, value: Any, default: Any) -> Any:
+    kind = type(default)
+    if kind is float and type(value) is int:
+        value = float(value)
+    elif kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is not kind or (kind is float and math.isnan(value)):
+        rule = f"of type {kind.__name__}, like its default {default!r}"
+    elif name in _AT_LEAST_ONE and not 1 <= value < 2**31:
+        rule = "at least 1 and below 2^31"
+    elif name == "repeat_action_probability" and not 0 <= value <= 1:
+        rule = "from 0 to 1"
+    else:
+        return value
+    raise UsageError(f"env_kwargs: {name} = {value!r}: it must be {rule}.")
+
+
+def _try_in_a_child(env: EnvId, options: dict[str, Any], given: dict[str, Any]) -> None:
+    """Catches what no rule foresees, such as a mode that the game lacks or a missing file."""
+    command = [sys.executable, "-P", "-c", _TRIAL, env.id, json.dumps(options)]
+    try:
+        child = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"it did not step within {_TRIAL_SECONDS} s"
+    else:
+        if child.returncode == 0:
+            return
+        cause = " ".join(child.stderr.strip().splitlines()[-1:]).strip()
+        if child.returncode < 0:
+            cause = f"it crashed with {signal.Signals(-child.returncode).name}. {cause}".strip()
+    raise UsageError(f"envpool cannot run {env.id} with env_kwargs = {given}: {cause}")

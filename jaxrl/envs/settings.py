@@ -1,0 +1,53 @@
+"""Which env a run uses, and the settings that every back end reads."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxrl.settings import Needs, setting
+
+_ATARI = Needs("an Atari game", lambda s: s["family"] == "atari")
+_HOST = Needs("an envpool env", lambda s: s["backend"] == "envpool")
+
+
+@dataclass(frozen=True)
+class EnvId:
+    """An env that a back end has. An old Atari id also fixes the chance of a sticky action."""
+
+    backend: str
+    id: str
+    family: str
+    sticky: float | None = None
+
+    def __str__(self) -> str:
+        sticky = "" if self.sticky is None else f", sticky actions {self.sticky}"
+        return f"{self.id} ({self.backend}{sticky})"
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    """How the envs are built and stepped."""
+
+    title = "Env"
+    backend: Literal["gymnax", "envpool"] | None = setting(
+        None, "where to look the id up. Default: gymnax, then envpool"
+    )
+    env_kwargs: dict[str, Any] = setting({}, "the env's own options, as name=value")
+    num_envs: int = setting(16, "envs that step side by side", least=1, most=2**24)
+    env_groups: int | None = setting(
+        None,
+        "one group steps while another's actions are computed. Default: 2 from 32 envs up, else 1",
+        least=1,
+        needs=_HOST,
+    )
+    env_threads: int | None = setting(
+        None,
+        "threads per group; changes no result. Default: one per core",
+        least=1,
+        most=1024,
+        needs=_HOST,
+    )
+    frame_stack: int = setting(4, "frames in one observation", least=1, most=256, needs=_ATARI)
+    clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]; scores stay raw")
+    episodic_life: bool = setting(
+        False, "a lost life ends the learner's episode; scores stay whole games", needs=_ATARI
+    )

@@ -1,0 +1,1 @@
+"""Networks: an encoder, dense layers and heads, chosen from the spaces."""

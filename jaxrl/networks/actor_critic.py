@@ -1,0 +1,122 @@
+"""The policy and value network, and the settings that shape it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.errors import UsageError
+from jaxrl.networks import encoders
+from jaxrl.networks.heads import PolicyHead
+from jaxrl.ops.distributions import LOG_STD_RANGE, Distribution
+from jaxrl.settings import Needs, pytree, setting
+from jaxrl.spaces import Box, EnvSpec
+from jaxrl.types import Job, PyTree
+
+_CPU_IMAGE_BATCH = 64  # the activations of more images fall out of the cache
+
+
+@pytree
+@dataclass(frozen=True)
+class NetworkSettings:
+    """The shape of the network."""
+
+    title = "Network"
+    encoder: Literal["mlp", "nature"] | None = setting(
+        None, "mlp flattens the observation; nature is the Atari CNN. Default: nature for images"
+    )
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the dense layers after the encoder")
+    shared_trunk: bool | None = setting(
+        None, "actor and critic share the encoder and hidden layers. Default: on with a CNN"
+    )
+    actor_hidden: tuple[int, ...] = setting((), "widths of further layers for the actor alone")
+    critic_hidden: tuple[int, ...] = setting((), "widths of further layers for the critic alone")
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
+        "tanh",
+        "the nonlinearity of every layer",
+        needs=Needs(
+            "a network with a CNN or a hidden layer",
+            lambda s: (
+                s["encoder"] != "mlp"
+                or any(s[name] for name in ("hidden", "actor_hidden", "critic_hidden"))
+            ),
+        ),
+    )
+    log_std_init: float = setting(
+        0.0,
+        "log of the first deviation of continuous actions",
+        least=LOG_STD_RANGE[0],
+        most=LOG_STD_RANGE[1],
+        needs=Needs("continuous actions", lambda s: isinstance(s["spec"].action, Box)),
+    )
+    precision: Literal["float32", "bfloat16"] | None = setting(
+        None,
+        "the dtype of convolutions. Default: bfloat16 on accelerators, float32 on a CPU",
+        needs=Needs("a CNN encoder", lambda s: s["encoder"] != "mlp"),
+    )
+
+    def checked(self, job: Job) -> "NetworkSettings":
+        """These settings with their defaults chosen for the spaces and the platform."""
+        fits = encoders.fits_nature(job.spec.observation)
+        encoder = self.encoder or ("nature" if fits else "mlp")
+        if encoder == "nature" and not fits:
+            side = encoders.NATURE_SMALLEST
+            raise UsageError(
+                f"encoder = 'nature' needs images of {side}x{side} or more, but observations "
+                f"have shape {job.spec.observation.shape}. Use encoder = 'mlp'."
+            )
+        return dataclasses.replace(
+            self,
+            encoder=encoder,
+            shared_trunk=encoder != "mlp" if self.shared_trunk is None else self.shared_trunk,
+            precision=self.precision or ("float32" if job.platform == "cpu" else "bfloat16"),
+        )
+
+    def batch_limit(self, job: Job) -> int | None:
+        """The most rows whose gradient is worth computing at once."""
+        return _CPU_IMAGE_BATCH if job.platform == "cpu" and self.encoder != "mlp" else None
+
+
+class Outputs(NamedTuple):
+    policy: Distribution
+    value: Array
+
+
+class ActorCritic(nn.Module):
+    """Maps a carry and a batch of inputs to the next carry and `Outputs`.
+
+    The module names here are the tensor names of saved policies.
+    """
+
+    settings: NetworkSettings
+    spec: EnvSpec
+    platform: str
+
+    @nn.compact
+    def __call__(self, carry: PyTree, x: Array) -> tuple[PyTree, Outputs]:
+        settings = self.settings
+        if settings.shared_trunk:
+            actor = critic = self._trunk(x, "shared")
+        else:
+            actor, critic = self._trunk(x, "actor"), self._trunk(x, "critic")
+        actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
+        critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
+        policy = PolicyHead(self.spec.action, settings.log_std_init, name="policy")(actor)
+        return carry, Outputs(policy, encoders.dense(1, "value", gain=1.0)(critic)[:, 0])
+
+    def _trunk(self, x: Array, owner: str) -> Array:
+        if self.settings.encoder == "nature":
+            x = encoders.NatureCNN(
+                getattr(self.spec.observation, "layout", None) == "CHW",
+                getattr(nn, self.settings.activation),
+                self.settings.precision or "float32",
+                self.platform,
+                name=f"{owner}_encoder",
+            )(x)
+        return self._layers(jnp.reshape(x, (len(x), -1)), self.settings.hidden, f"{owner}_trunk")
+
+    def _layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
+        return encoders.MLP(widths, getattr(nn, self.settings.activation), name=name)(x)

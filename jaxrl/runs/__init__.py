@@ -1,0 +1,1 @@
+"""The run folder: config, logs, checkpoints and saved policies."""

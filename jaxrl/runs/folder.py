@@ -1,0 +1,63 @@
+"""Choosing and creating a run's folder, and what a finished run hands back."""
+
+import itertools
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxrl.errors import UsageError
+from jaxrl.runs import files
+from jaxrl.runs.policy import Policy
+
+SUMMARY_VERSION = 1
+CONFIG = "config.toml"
+SUMMARY = "summary.json"
+CHECKPOINTS = "checkpoints"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It can stand wherever the path of its folder can."""
+
+    path: Path
+    summary: dict[str, Any] = field(repr=False)
+    policy: Policy
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def check_free(out: Path) -> None:
+    """Refuses a folder in which a run could overwrite anything."""
+    if (out / CONFIG).exists():
+        raise UsageError(
+            f"out = '{out}' already holds a run. Choose another folder, or carry on with "
+            f"`jaxrl resume {out}`."
+        )
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise UsageError(f"out = '{out}' exists and is not an empty folder. Choose another.")
+
+
+def create(out: Path | None, name: str, config: str) -> Path:
+    """Makes the folder, `runs/NAME-N` by default, and claims it by writing the config."""
+    stem = re.sub(r"[^\w.-]+", "-", name)
+    numbered = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
+    folder = out or next(path for path in numbered if not path.exists())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / CONFIG).open("x", encoding="utf-8") as file:
+            file.write(config)
+    except OSError as error:
+        if out is None and (folder / CONFIG).exists():  # another run took this number first
+            return create(out, name, config)
+        raise UsageError(f"out = '{folder}' cannot be written: {error.strerror}.") from None
+    return folder
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    summary = {"format_version": SUMMARY_VERSION, **summary}
+    files.write_whole(folder / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
+    return summary

@@ -1,0 +1,173 @@
+"""A trained policy, and `policy.safetensors`, which holds one without any code."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jax import Array
+
+from jaxrl import settings
+from jaxrl.agents import agent_class
+from jaxrl.envs.convention import first_row
+from jaxrl.errors import UsageError
+from jaxrl.runs import files
+from jaxrl.spaces import EnvSpec
+from jaxrl.types import Agent, Job, PyTree, TimeStep
+
+FORMAT_VERSION = 1
+FILE_NAME = "policy.safetensors"
+
+
+def describe(algo: str, env: str, values: Mapping[str, Any], spec: EnvSpec) -> str:
+    """JSON from which the network can be built again, and the env found."""
+    described = {"algo": algo, "env": env, "settings": values, "spec": spec.to_json()}
+    return json.dumps(described, sort_keys=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """Acts on raw observations, one or a batch. It is a pytree, and works under `jit`."""
+
+    params: PyTree
+    _description: str = field(metadata={"static": True})
+
+    def act(self, obs: Any, key: Array | None = None) -> Array:
+        """The most likely action, or one sampled with `key`, as the env takes it."""
+        return self.step(obs, None, key)[0]
+
+    def step(
+        self, obs: Any, carry: PyTree = None, key: Array | None = None
+    ) -> tuple[Array, PyTree]:
+        """The action and the next carry. `carry=None` starts an episode."""
+        return _step(self, self._checked(obs), carry, key)
+
+    def value(self, obs: Any) -> Array:
+        """The expected discounted return, in the env's reward units (clipped, if rewards were)."""
+        return _value(self, self._checked(obs))
+
+    def __repr__(self) -> str:
+        described = description_of(self)
+        return f"Policy({described['algo']} on {described['env']})"
+
+    def _checked(self, obs: Any) -> Array:
+        space = agent_of(self).job.spec.observation
+        obs = jnp.asarray(obs)
+        if obs.ndim < len(space.shape) or obs.shape[obs.ndim - len(space.shape) :] != space.shape:
+            raise UsageError(
+                f"the observation has shape {obs.shape}, but this policy takes {space.shape} "
+                "or a batch of that."
+            )
+        return obs
+
+
+def description_of(policy: Policy) -> dict[str, Any]:
+    return json.loads(policy._description)
+
+
+def agent_of(policy: Policy) -> Agent:
+    return _agent(policy._description)
+
+
+@functools.lru_cache(maxsize=32)
+def _agent(description: str) -> Agent:
+    described = json.loads(description)
+    cls, stored = agent_class(described["algo"]), described["settings"]
+    values = {n: s.parse(stored[n]) for n, s in settings.declared(cls).items() if n in stored}
+    job = Job(EnvSpec.from_json(described["spec"]), jax.default_backend())
+    return settings.build(cls, values, job=job)
+
+
+def _over_batch(policy: Policy, obs: Array, function: Any, *others: PyTree) -> Any:
+    """Applies `function(first_row, *others)` over the batch axes of `obs`."""
+
+    def one(obs: Array, *others: PyTree) -> Any:
+        return function(first_row(obs, jnp.zeros((), jnp.float32)), *others)
+
+    mapped = one
+    for _ in _batch_shape(policy, obs):
+        mapped = jax.vmap(mapped)
+    return mapped(obs, *others)
+
+
+def _batch_shape(policy: Policy, obs: Array) -> tuple[int, ...]:
+    return obs.shape[: obs.ndim - len(agent_of(policy).job.spec.observation.shape)]
+
+
+@jax.jit
+def _step(policy: Policy, obs: Array, carry: PyTree, key: Array | None) -> tuple[Array, PyTree]:
+    agent = agent_of(policy)
+
+    def act(row: TimeStep, carry: PyTree, own_key: Array) -> tuple[Array, PyTree]:
+        if carry is None:
+            carry = agent.initial_carry()
+        else:
+            row = row._replace(first=~row.first, game_first=~row.game_first)
+        action, carry, _ = agent.act(policy.params, own_key, carry, row, greedy=key is None)
+        return agent.job.spec.action.to_env(action), carry
+
+    keys = jax.random.split(jax.random.key(0) if key is None else key, _batch_shape(policy, obs))
+    return _over_batch(policy, obs, act, carry, keys)
+
+
+@jax.jit
+def _value(policy: Policy, obs: Array) -> Any:
+    agent = agent_of(policy)
+    return _over_batch(
+        policy, obs, lambda row: agent.value(policy.params, agent.initial_carry(), row)
+    )
+
+
+def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def save(policy: Policy, path: Path) -> str:
+    """Writes the policy as a population of one, and returns the hash of its parameters."""
+    arrays = files.named(jax.device_get(policy.params))
+    # safetensors scrambles an array that is not C-contiguous.
+    tensors = {name: np.ascontiguousarray(x[None]) for name, x in arrays.items()}
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "description": policy._description,
+        "sha256": sha256(tensors, policy._description),
+    }
+    files.write_whole(path, safetensors.numpy.save(tensors, metadata))
+    return sha256(arrays)
+
+
+def load(path: str | os.PathLike[str]) -> Policy:
+    """The policy of a run folder or of a `.safetensors` file. Needs no env, and runs no code."""
+    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise UsageError(f"no policy at {file}. Give a run's folder, or its {FILE_NAME}.")
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            metadata = stored.metadata() or {}
+            if not metadata.get("format_version", "").isdecimal():
+                raise UsageError(f"{file} is not a jaxrl policy: it has no format version.")
+            files.check_version(file, int(metadata["format_version"]), FORMAT_VERSION)
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"{file} is damaged, or not a policy: {error}.") from None
+    description = metadata.get("description", "")
+    if metadata.get("sha256") != sha256(tensors, description):
+        raise UsageError(f"{file} is damaged: its contents do not match its checksum.")
+    agent = _agent(description)
+    like = jax.eval_shape(lambda: agent.acting(agent.init(jax.random.key(0)), jnp.int32(0)))
+    first_member = {name: x[0] for name, x in tensors.items()}
+    return Policy(files.from_named(first_member, like, file), description)

@@ -1,0 +1,220 @@
+"""Settings: how one is declared, and how flags, files and Python give it a value.
+
+Settings are the fields of frozen dataclasses, which may nest. Each has one flat name.
+"""
+
+import ast
+import dataclasses
+import math
+import numbers
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, TypeVar
+
+import jax
+import numpy as np
+
+from jaxrl.errors import UsageError
+
+T = TypeVar("T")
+Values = dict[str, Any]
+
+_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """When a run uses a setting. `test` sees every setting and the facts about the env."""
+
+    description: str
+    test: Callable[[Mapping[str, Any]], bool]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One declared setting."""
+
+    name: str
+    kind: Any
+    optional: bool
+    default: Any
+    help: str
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    needs: Needs | None = None
+    replaces: str | None = None
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    def parse(self, given: Any) -> Any:
+        """The checked value of `given`, which may be text, as a flag's value is."""
+        if self.optional and (given is None or (isinstance(given, str) and _is_none(given))):
+            return None
+        if self.kind is float and isinstance(given, jax.core.Tracer):
+            return given
+        try:
+            value = _choice(given, self.choices) if self.choices else _PARSERS[self.kind](given)
+            self._check_range(value)
+        except ValueError as error:
+            raise UsageError(f"{self.name} = {given!r}: it must be {error}.") from None
+        return value
+
+    def _check_range(self, value: Any) -> None:
+        if self.least is not None and value < self.least:
+            raise ValueError(f"at least {self.least}")
+        if self.above is not None and value <= self.above:
+            raise ValueError(f"above {self.above}")
+        if self.most is not None and value > self.most:
+            raise ValueError(f"at most {self.most}")
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """Declares a dataclass field as a setting. `rules` are the later fields of `Setting`."""
+    metadata = {"setting": {"default": default, "help": help, **rules}}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Registers a dataclass as a pytree whose floats are leaves and whose sizes are static."""
+    kinds = typing.get_type_hints(cls)
+    leaves = [
+        name
+        for name, kind in kinds.items()
+        if kind in (float, float | None) or getattr(kind, "_has_leaves", False)
+    ]
+    cls._has_leaves = True  # type: ignore[attr-defined]
+    static = [name for name in kinds if name not in leaves]
+    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)
+
+
+def declared(*classes: Any) -> dict[str, Setting]:
+    """The settings of some dataclasses and of those nested in them, by flat name."""
+    found = {}
+    for field in (field for cls in classes for field in dataclasses.fields(cls)):
+        if "setting" in field.metadata:
+            kind, *rest = _alternatives(field.type)
+            found[field.name] = Setting(field.name, kind, bool(rest), **field.metadata["setting"])
+        elif dataclasses.is_dataclass(field.type):
+            found.update(declared(field.type))
+    return found
+
+
+def build(cls: Any, values: Mapping[str, Any], **fixed: Any) -> Any:
+    """An instance of `cls` from flat, parsed values. `fixed` gives fields that are no settings."""
+    for field in dataclasses.fields(cls):
+        if "setting" in field.metadata:
+            if field.name in values:
+                fixed[field.name] = values[field.name]
+        elif field.name not in fixed:
+            fixed[field.name] = build(field.type, values)
+    return cls(**fixed)
+
+
+def flatten(instance: Any) -> Values:
+    """The inverse of `build`."""
+    values = {}
+    for field in dataclasses.fields(instance):
+        if "setting" in field.metadata:
+            values[field.name] = getattr(instance, field.name)
+        elif dataclasses.is_dataclass(field.type):
+            values.update(flatten(getattr(instance, field.name)))
+    return values
+
+
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    """`(X, None)` for `X | None`, else `(kind,)`."""
+    return typing.get_args(kind) if type(None) in typing.get_args(kind) else (kind,)
+
+
+def _is_none(text: str) -> bool:
+    return text.strip().lower() in ("none", "null", "auto")
+
+
+def _count(given: Any) -> int:
+    """Reads 1000000, 1e6, 1_000_000 and 1M alike."""
+    text = str(given).strip().lower()
+    if text[-1:] in _SUFFIXES:
+        text = text[:-1] + _SUFFIXES[text[-1]]
+    try:
+        number = Decimal(text)
+        if number.copy_abs() < 2**63 and number == number.to_integral_value():
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError("a whole number, such as 64, 1e6 or 1M")
+
+
+def _number(given: Any) -> float:
+    try:
+        if not isinstance(given, bool) and math.isfinite(float(given)):
+            return float(given)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("a finite number, such as 0.5 or 3e-4")
+
+
+def _switch(given: Any) -> bool:
+    value = _WORDS.get(given.strip().lower()) if isinstance(given, str) else given
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError("true or false")
+    return bool(value)
+
+
+def _choice(given: Any, choices: tuple[str, ...]) -> str:
+    if (text := str(given).strip().lower()) not in choices:
+        raise ValueError(f"one of {', '.join(choices)}")
+    return text
+
+
+def _sizes(given: Any) -> tuple[int, ...]:
+    """Reads 64, "64,64", ["64", "64"] and (64, 64)."""
+    parts = given if isinstance(given, list | tuple) else [given]
+    words = [word for part in parts for word in str(part).replace(",", " ").split()]
+    try:
+        sizes = tuple(_count(word) for word in words)
+        if all(size > 0 for size in sizes):
+            return sizes
+    except ValueError:
+        pass
+    raise ValueError("a list of layer widths above 0, such as 64,64")
+
+
+def _keywords(given: Any) -> dict[str, Any]:
+    """Reads a mapping, or the `name=value` words of a flag."""
+    if isinstance(given, Mapping):
+        return {str(name): _plain(value) for name, value in given.items()}
+    words = given if isinstance(given, list | tuple) else [given]
+    pairs = [str(word).partition("=") for word in words]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise ValueError("name=value pairs, such as max_episode_steps=200")
+    return {name: _literal(text) for name, _, text in pairs}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's scalars as Python's, which files can hold."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+    return value if isinstance(value, numbers.Real | str | list | tuple | dict) else text
+
+
+_PARSERS: dict[Any, Callable[[Any], Any]] = {
+    int: _count,
+    float: _number,
+    bool: _switch,
+    tuple[int, ...]: _sizes,
+    dict[str, Any]: _keywords,
+}

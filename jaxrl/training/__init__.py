@@ -1,0 +1,1 @@
+"""The one training driver, and what surrounds it."""

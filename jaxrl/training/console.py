@@ -1,0 +1,66 @@
+"""What a run shows: a progress bar on a terminal, and plain lines elsewhere."""
+
+import math
+import sys
+import time
+from datetime import timedelta
+
+import rich.console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Console:
+    """Writes to standard error. A quiet one shows only warnings."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._bar: Progress | None = None
+        self._next_line = 0.0
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            self._write(text)
+
+    def warn(self, text: str) -> None:
+        self._write(f"warning: {text}")
+
+    def progress(self, step: int, total: int, rate: float | None, score: float | None) -> None:
+        parts = [f"{step:,}/{total:,} steps"]
+        if rate:
+            parts.append(f"{rate:,.0f} steps/s")
+            parts.append("no episode yet" if score is None else f"return {score:.5g}")
+            parts.append(f"{timedelta(seconds=math.ceil((total - step) / rate))} left")
+        text = "  ".join(parts)
+        if self._quiet:
+            return
+        if sys.stderr.isatty():
+            bar = self._bar or self._start_bar()
+            bar.update(bar.task_ids[0], completed=step, total=total, description=text)
+        elif rate and (time.monotonic() >= self._next_line or step == total):
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._write(text)
+
+    def end_progress(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _start_bar(self) -> Progress:
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=rich.console.Console(stderr=True),
+            refresh_per_second=2,
+            expand=True,
+        )
+        self._bar.add_task("")
+        self._bar.start()
+        return self._bar
+
+    def _write(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.out(text, highlight=False)
+        else:
+            print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,67 @@
+"""Setting JAX up before it starts, and saying what it runs on."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+from jax.experimental.compilation_cache import compilation_cache
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops"
+_NVIDIA_SIGNS = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1")
+_PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy")
+
+
+def prepare(deterministic: bool) -> list[str]:
+    """Turns on the compilation cache and deterministic operations. Returns any warnings."""
+    _cache_compilations()
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    if not backends_are_initialized():
+        flags = [flag for flag in flags if not flag.startswith(_DETERMINISTIC)]
+        flags.append(f"{_DETERMINISTIC}={str(deterministic).lower()}")
+        os.environ["XLA_FLAGS"] = " ".join(flags)
+    warnings = []
+    in_force = bool({_DETERMINISTIC, f"{_DETERMINISTIC}=true"} & set(flags))
+    if jax.default_backend() == "gpu" and in_force != deterministic:
+        warnings.append(
+            f"JAX had already started, so deterministic = {deterministic} cannot take effect. "
+            f"Set XLA_FLAGS={_DETERMINISTIC}={str(deterministic).lower()} before Python starts."
+        )
+    if jax.default_backend() == "cpu" and any(map(os.path.exists, _NVIDIA_SIGNS)):
+        warnings.append(
+            "this machine has an NVIDIA GPU that JAX cannot see, so the run uses the CPU. Install "
+            "the cuda extra (pip install '.[cuda]'), and check JAX_PLATFORMS and "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    return warnings
+
+
+def device() -> str:
+    """The device that runs use."""
+    used = jax.local_devices()[0]
+    return "cpu" if used.platform == "cpu" else f"{used.platform} ({used.device_kind})"
+
+
+def versions(backend: str) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in (*_PACKAGES, backend):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:  # imported from a folder on PYTHONPATH
+            found[name] = "not installed"
+    return found
+
+
+def _cache_compilations() -> None:
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl", "xla")
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # no home to write to: compile afresh
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    compilation_cache.reset_cache()  # or a process that has compiled before would not use it

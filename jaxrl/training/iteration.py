@@ -1,0 +1,107 @@
+"""What follows every rollout, wherever it came from: learning, tallies and a check for NaN."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.collect import scores
+from jaxrl.errors import DivergenceError
+from jaxrl.keys import Purpose, derive
+from jaxrl.types import Agent, Metrics, PyTree, Rollout
+
+_CAUSES = (
+    "env {env} gave a NaN or infinite reward",
+    "env {env} gave a NaN or infinite observation",
+    "the loss or the parameters became NaN or infinite. Try a lower lr, or normalize_obs and "
+    "normalize_reward",
+)
+
+
+class Window(NamedTuple):
+    """Sums since the last row of metrics."""
+
+    iterations: Array
+    games: scores.Tally
+    metrics: Metrics
+
+
+class Report(NamedTuple):
+    """The few numbers that the host reads after a chunk of iterations."""
+
+    iteration: Array  # how many are done; it stands still from a fault on
+    transitions: Array  # modulo 2^32: the host adds up the differences
+    recent: Array
+    window: Window
+    fault: Array  # an index into _CAUSES and the env at fault, or -1 and -1
+
+
+class Training(NamedTuple):
+    """All that a checkpoint holds."""
+
+    agent: PyTree
+    params: PyTree  # the latest finite result of `agent.acting`
+    collector: PyTree  # None on the host, where envs cannot be saved
+    report: Report
+
+
+def begin(agent: Agent, key: Array, collector: PyTree, rollout: Rollout) -> Training:
+    """The state before the first iteration. Of `rollout`, only the shapes count."""
+    zero = jnp.zeros((), jnp.int32)
+    state = agent.init(derive(key, Purpose.INIT))
+    metrics = jax.eval_shape(agent.learn, state, key, rollout, zero)[1]
+    window = Window(zero, jax.eval_shape(scores.tally, rollout.steps), metrics)
+    window = jax.tree.map(jnp.zeros_like, window)
+    fault = jnp.full(2, -1, jnp.int32)
+    report = Report(zero, zero.astype(jnp.uint32), scores.no_recent(), window, fault)
+    return Training(state, agent.acting(state, zero), collector, report)
+
+
+def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration: Array) -> Training:
+    """Learns from a rollout. After a fault, `params` and the report stay as they were."""
+    learn_key = derive(key, Purpose.LEARN, iteration)
+    state, metrics = agent.learn(old.agent, learn_key, rollout, iteration)
+    params = agent.acting(state, iteration + 1)
+
+    games, report = scores.tally(rollout.steps), old.report
+    added = Window(jnp.ones((), jnp.int32), games, metrics)
+    report = report._replace(
+        iteration=iteration + 1,
+        transitions=report.transitions + (~rollout.steps.last[:-1]).sum(dtype=jnp.uint32),
+        recent=scores.remember(report.recent, games),
+        window=jax.tree.map(jnp.add, report.window, added),
+    )
+    fault = jnp.where(report.fault[0] < 0, _find_fault(rollout, (params, metrics)), report.fault)
+    params, report = jax.tree.map(
+        lambda new, kept: jnp.where(fault[0] < 0, new, kept),
+        (params, report),
+        (old.params, old.report),
+    )
+    return Training(state, params, old.collector, report._replace(fault=fault))
+
+
+def raise_fault(report: Report) -> None:
+    """Raises what a report, read back to the host, says went wrong."""
+    cause, env = report.fault
+    if cause >= 0:
+        raise DivergenceError(_CAUSES[cause].format(env=env))
+
+
+def _find_fault(rollout: Rollout, learnt: PyTree) -> Array:
+    num_envs = rollout.steps.score.shape[1]
+
+    def by_env(tree: PyTree) -> Any:
+        bad = [(~jnp.isfinite(x)).any((0, *range(2, x.ndim))) for x in _floats(tree)]
+        return jnp.stack([jnp.zeros(num_envs, bool), *bad]).any(0)
+
+    finite = jnp.stack([jnp.isfinite(x).all() for x in _floats(learnt)]).all()
+    bad = jnp.stack(
+        [by_env(rollout.steps.score), by_env(rollout.steps.obs), jnp.full(num_envs, ~finite)]
+    )
+    where = jnp.stack(jnp.divmod(bad.argmax(), num_envs)).astype(jnp.int32)
+    return jnp.where(bad.any(), where, -1)
+
+
+def _floats(tree: PyTree) -> list[Array]:
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]

@@ -1,0 +1,136 @@
+"""The data that envs, collectors and agents exchange, and the protocols they follow."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+
+from jax import Array
+
+from jaxrl.settings import pytree
+from jaxrl.spaces import EnvSpec
+
+PyTree = Any
+Scalar = float | Array
+Metrics = dict[str, Array]
+
+
+class TimeStep(NamedTuple):
+    """One row of an env's stream, in NumPy or JAX arrays.
+
+    An episode's last row holds its final observation. The action taken on that row is
+    discarded, and the row after it is the `first` of the next episode. A game is one or more
+    episodes: they differ only where a lost life ends an episode.
+    """
+
+    obs: Any
+    reward: Any  # what the learner sees, for the action that led to this row
+    terminated: Any
+    truncated: Any
+    first: Any
+    game_first: Any
+    game_last: Any
+    score: Any  # the game's raw return so far
+    length: Any  # the game's transitions so far
+
+    @property
+    def last(self) -> Any:
+        return self.terminated | self.truncated
+
+
+class Rollout(NamedTuple):
+    """T actions between T + 1 rows, time-major. The last row starts the next rollout."""
+
+    steps: TimeStep  # [T + 1, N]
+    action: PyTree  # [T, N], as the policy drew it
+    extras: PyTree  # [T, N], whatever else `act` returned
+    carry: PyTree  # [N], before the first action
+
+
+@pytree
+@dataclass(frozen=True)
+class Job:
+    """What an agent is built for."""
+
+    spec: EnvSpec
+    platform: str
+    num_envs: int = 1
+    iterations: float = 1.0  # schedules end here; a leaf, so that budgets share one program
+
+
+class Act(Protocol):
+    """Chooses the action of one env. Collectors `vmap` it."""
+
+    def __call__(
+        self, params: PyTree, key: Array, carry: PyTree, step: TimeStep, /
+    ) -> tuple[PyTree, PyTree, PyTree]: ...
+
+
+class Agent(Protocol):
+    """An algorithm and its settings: a frozen pytree of pure functions that sees no env."""
+
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def rollout_length(self) -> int: ...
+
+    def checked(self) -> Self:
+        """This agent with its automatic settings filled in, or a `UsageError`."""
+
+    def init(self, key: Array) -> PyTree:
+        """The training state: parameters, optimiser, normalisers."""
+
+    def acting(self, state: PyTree, iteration: Array) -> PyTree:
+        """All that `act` and `value` need, and what a saved policy holds."""
+
+    def initial_carry(self) -> PyTree:
+        """One env's memory before its first observation."""
+
+    def act(
+        self, params: PyTree, key: Array, carry: PyTree, step: TimeStep, *, greedy: bool = False
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """One env's action, its next carry, and extras for `learn`."""
+
+    def value(self, params: PyTree, carry: PyTree, step: TimeStep) -> Array:
+        """The expected discounted return, in the units of `step.reward`."""
+
+    def learn(
+        self, state: PyTree, key: Array, rollout: Rollout, iteration: Array
+    ) -> tuple[PyTree, Metrics]:
+        """The state after learning from a rollout, and scalar metrics."""
+
+
+@runtime_checkable
+class DeviceEnv(Protocol):
+    """One env as pure functions. Its state holds its own key."""
+
+    spec: EnvSpec
+
+    def reset(self, key: Array) -> tuple[PyTree, TimeStep]: ...
+
+    def step(self, state: PyTree, previous: TimeStep, action: Array) -> tuple[PyTree, TimeStep]: ...
+
+
+class HostEnv(Protocol):
+    """Envs outside JAX, in equal groups that step in the background."""
+
+    spec: EnvSpec
+    groups: int
+
+    def start(self, key: Array) -> list[TimeStep]:
+        """Builds and resets the envs, and returns each group's first rows."""
+
+    def send(self, group: int, action: Any) -> None:
+        """Starts a step of one group, and returns at once."""
+
+    def recv(self, group: int) -> TimeStep:
+        """Waits for that step."""
+
+    def close(self) -> None: ...
+
+
+class Collector(Protocol):
+    """Plays a policy in a batch of envs."""
+
+    def init(self, key: Array) -> PyTree: ...
+
+    def collect(self, state: PyTree, params: PyTree, key: Array) -> tuple[PyTree, Rollout]: ...
