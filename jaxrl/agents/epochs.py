@@ -79,8 +79,8 @@ class Epochs:
         length, num_envs = valid.shape
 
         def descend(now: Descent, rows: Array) -> tuple[Descent, Metrics]:
-            batch = minibatches.take((samples, valid), rows)
-            grads, metrics = _mean_gradient(loss, now.weights, *batch, batch_limit)
+            batch, counts = minibatches.take((samples, valid), rows)
+            grads, metrics = _mean_gradient(loss, now.weights, batch, counts, batch_limit)
             moved = Descent(
                 *optimizer.step(now.weights, now.optimizer, grads, progress), now.stopped
             )

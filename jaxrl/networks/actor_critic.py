@@ -30,7 +30,9 @@ class NetworkSettings:
     )
     hidden: tuple[int, ...] = setting((64, 64), "widths of the dense layers after the encoder")
     shared_trunk: bool | None = setting(
-        None, "actor and critic share the encoder and hidden layers. Default: on with a CNN"
+        None,
+        "actor and critic share the encoder and hidden layers. Default: on with a CNN",
+        needs=Needs("a CNN or hidden layers", lambda s: s["encoder"] != "mlp" or s["hidden"]),
     )
     actor_hidden: tuple[int, ...] = setting((), "widths of further layers for the actor alone")
     critic_hidden: tuple[int, ...] = setting((), "widths of further layers for the critic alone")

@@ -74,4 +74,6 @@ def _rename(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # slow to import, so not before training starts
 
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    # With OCDBT, Orbax reads the path as a glob pattern, and under a folder such as "run[1]" it
+    # writes a checkpoint that cannot be opened.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))

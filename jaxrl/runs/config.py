@@ -1,5 +1,6 @@
 """`config.toml`: an algorithm, an env and settings by their flat names."""
 
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,12 +26,14 @@ class Config:
         settings = {name: "none" if x is None else x for name, x in self.settings.items()}
         head = {"format_version": FORMAT_VERSION, "algo": self.algo, "env": self.env}
         try:
-            return tomli_w.dumps({**head, **settings})
+            text = tomli_w.dumps({**head, **settings})
         except TypeError as error:
             raise UsageError(
                 f"env_kwargs = {settings['env_kwargs']} cannot be stored in config.toml: {error}. "
                 "Give numbers, text, booleans, and lists or tables of them."
             ) from None
+        # A line that someone adds at the end would fall into an empty table.
+        return re.sub(r"\n\[(\w+)\]\n\Z", r"\1 = {}\n", text)
 
 
 def read(path: Path) -> Config:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl import envs, settings
 from jaxrl.agents import agent_class
@@ -15,9 +16,12 @@ from jaxrl.presets import preset
 from jaxrl.runs import policy
 from jaxrl.runs.config import Config
 from jaxrl.settings import Setting, Values, setting
+from jaxrl.spaces import EnvSpec
+from jaxrl.training import hardware
 from jaxrl.types import Agent, DeviceEnv, HostEnv, Job
 
-_MOST_ROWS = 2**31 - 1  # of one rollout, and iterations of one run: the device counts in int32
+_INT32_MAX = 2**31 - 1  # the device counts iterations and a rollout's rows in int32
+_BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extras take
 
 
 @dataclass(frozen=True)
@@ -97,11 +101,7 @@ def make_plan(algo: str, env_name: str, stored: Values, given: Values) -> Plan:
     env = envs.make(env_id, settings.build(EnvSettings, values))
     batch = values["num_envs"] * values["rollout_length"]
     iterations = -(-values["steps"] // batch)
-    if max(batch, iterations) > _MOST_ROWS:
-        raise UsageError(
-            f"steps = {values['steps']} is {iterations} iterations of num_envs * rollout_length = "
-            f"{batch} steps, and neither number may pass {_MOST_ROWS}."
-        )
+    _check_size(env.spec, values, iterations)
     job = Job(env.spec, jax.default_backend(), values["num_envs"], float(iterations))
     agent: Agent = settings.build(agent_class(algo), values, job=job).checked()
 
@@ -123,6 +123,25 @@ def make_plan(algo: str, env_name: str, stored: Values, given: Values) -> Plan:
     used = {name: value for name, value in values.items() if name not in unused}
     run = settings.build(RunSettings, values)
     return Plan(Config(algo, env_name, used), run, env_id, env, agent, iterations)
+
+
+def _check_size(spec: EnvSpec, values: Values, iterations: int) -> None:
+    num_envs, length = values["num_envs"], values["rollout_length"]
+    sizes = f"num_envs * rollout_length = {num_envs} * {length}"
+    row = math.prod(spec.observation.shape) * np.dtype(spec.observation.dtype).itemsize
+    needed, available = num_envs * (length + 1) * (row + _BYTES_BESIDE_OBS), hardware.memory()
+    if available and needed > available:
+        raise UsageError(
+            f"a rollout of {sizes} steps takes {needed / 1e9:,.1f} GB, and the device has "
+            f"{available / 1e9:,.1f} GB of memory. Lower one of the two."
+        )
+    if num_envs * length > _INT32_MAX:
+        raise UsageError(f"{sizes} is above {_INT32_MAX:,}. Lower one of the two.")
+    if iterations > _INT32_MAX:
+        raise UsageError(
+            f"steps = {values['steps']} is over {_INT32_MAX:,} iterations of {sizes} steps. "
+            "Lower steps, or raise num_envs."
+        )
 
 
 def _override(known: Mapping[str, Setting], under: Values, over: Values) -> Values:

@@ -1,0 +1,128 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl import envs, keys
+from jaxrl.collect import scores
+from jaxrl.collect.device import DeviceCollector
+from jaxrl.collect.host import HostCollector
+from jaxrl.collect.play import play
+from jaxrl.envs.settings import EnvSettings
+from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.types import DeviceEnv
+from tests import probes
+from tests.support import make_agent, start
+
+
+class OnTheHost:
+    """A device env behind the host's protocol."""
+
+    def __init__(self, env, num_envs, groups):
+        self.spec, self.groups, self._num_envs = env.spec, groups, num_envs
+        self._reset, self._step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
+
+    def start(self, key):
+        grouped = keys.per_env(key, self._num_envs).reshape(self.groups, -1)
+        self._now = [self._reset(group) for group in grouped]
+        return [self.recv(group) for group in range(self.groups)]
+
+    def send(self, group, action):
+        self._now[group] = self._step(*self._now[group], action)
+
+    def recv(self, group):
+        return jax.device_get(self._now[group][1])
+
+
+def rollouts(env, act, params=(), carry=(), num_envs=4, length=8, count=2):
+    key = jax.random.key(0)
+    if isinstance(env, DeviceEnv):
+        collector = DeviceCollector(env, act, carry, num_envs, length)
+        state, collect = collector.init(key), jax.jit(collector.collect)
+    else:
+        collector = HostCollector(env, act, carry, num_envs, length)
+        state, collect = collector.init(key), collector.collect
+        collector.compile(state, params, key)
+    made = []
+    for i in range(count):
+        state, rollout = collect(state, params, jax.random.key(i + 1))
+        made.append(rollout)
+    return jax.device_get(made)
+
+
+def probe(backend, **env_kwargs):
+    settings = EnvSettings(num_envs=4, env_groups=2, env_kwargs=env_kwargs)
+    return envs.make(envs.find(probes.ID, backend), settings)
+
+
+def idle(params, key, carry, step):
+    return jnp.int32(0), carry, ()
+
+
+@pytest.mark.parametrize(
+    ("name", "groups"), [("CartPole-v1", 1), ("CartPole-v1", 2), ("Pendulum-v1", 2)]
+)
+def test_one_env_gives_the_same_rollouts_through_both_collectors(name, groups):
+    env = envs.make(envs.find(name), EnvSettings(env_kwargs={"max_steps_in_episode": 15}))
+    agent = make_agent(env.spec)
+    arguments = {"act": agent.act, "params": start(agent).params, "length": 20}
+    device, host = rollouts(env, **arguments), rollouts(OnTheHost(env, 4, groups), **arguments)
+    assert device[1].steps.truncated.any()
+    chex.assert_trees_all_equal_shapes_and_dtypes(host, device)
+    as_floats = jax.tree.map(np.float32, (host, device))
+    chex.assert_trees_all_close(*as_floats, atol=1e-4, rtol=1e-5)  # XLA fuses the two differently
+
+
+def test_rows_follow_the_convention_and_hold_their_own_observations(backend):
+    first, second = rollouts(probe(backend, terminal_at=3, clock=1.0), idle, length=5)
+    steps = jax.tree.map(
+        lambda x: x[:, 3].tolist(), first.steps._replace(obs=first.steps.obs[..., 1])
+    )
+    assert steps.obs == [0, 1, 2, 3, 0, 1]
+    assert steps.reward == [0, 1, 1, 1, 0, 1]
+    assert steps.score == steps.length == [0, 1, 2, 3, 0, 1]
+    assert steps.terminated == steps.game_last == [0, 0, 0, 1, 0, 0]
+    assert steps.first == steps.game_first == [1, 0, 0, 0, 1, 0]
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[-1], b[0]), first.steps, second.steps)
+
+
+def test_a_carry_runs_through_rollouts_and_sees_each_first_row(backend):
+    def count(params, key, carry, step):
+        carry = jnp.where(step.first, 0, carry + 1)
+        return jnp.int32(0), carry, carry
+
+    first, second = rollouts(probe(backend, terminal_at=3), count, carry=jnp.int32(99), length=3)
+    assert (first.carry.tolist(), second.carry.tolist()) == ([99] * 4, [2] * 4)
+    assert np.concatenate([first.extras, second.extras]).T.tolist() == [[0, 1, 2, 3, 0, 1]] * 4
+
+
+@pytest.mark.parametrize(
+    ("space", "check"),
+    [
+        (Discrete(3, start=-1), lambda sent, drawn: set(sent.flat) == {-1, 0, 1}),
+        (Box.bounded((2,), -0.1, 0.2), lambda sent, drawn: (sent == drawn.clip(-0.1, 0.2)).all()),
+    ],
+)
+def test_the_env_gets_actions_inside_its_space(space, check):
+    pool, spec = probes.ProbePool(4, probes.Params()), EnvSpec(Box((2,)), space)
+    agent = make_agent(spec)
+    (rollout,) = rollouts(
+        probes.pools(lambda _: pool, 4, spec), agent.act, start(agent).params, count=1
+    )
+    assert rollout.action.max() > 1
+    assert check(np.stack(pool.actions), rollout.action)
+
+
+def test_playing_does_not_favour_short_episodes():
+    params = probes.Params(max_steps_in_episode=np.array([1, 100]))
+    env = probes.pools(lambda size: probes.ProbePool(size, params), 2)
+    returns, lengths = play(env, idle, (), (), jax.random.key(0), num_envs=2, games=10)
+    assert np.mean(lengths) == np.mean(returns) == 50.5
+
+
+def test_the_recent_mean_is_over_the_latest_hundred_games_or_just_more():
+    recent = scores.no_recent()
+    for games, mean in [(500, -9), (60, 1), (0, 0), (60, 3)]:
+        recent = scores.remember(recent, scores.Tally(*jnp.float32([games, games * mean, 0])))
+    assert scores.recent_mean(recent) == 2

@@ -1,0 +1,130 @@
+import contextlib
+
+import envpool
+import jax
+import numpy as np
+import pytest
+
+from jaxrl import DivergenceError, UsageError, envs, keys
+from jaxrl.envs.settings import EnvSettings
+from tests import probes
+
+
+@contextlib.contextmanager
+def started(name, **values):
+    env = envs.make(envs.find(name, "envpool"), EnvSettings(**{"num_envs": 1, **values}))
+    with contextlib.closing(env):
+        yield env, env.start(jax.random.key(0))[0]
+
+
+def stream(env, first, actions):
+    """Env 0's rows, without observations."""
+    rows = [first]
+    for action in actions:
+        env.send(0, np.array([action], np.int32))
+        rows.append(env.recv(0)._replace(obs=None))
+    return jax.tree.map(lambda *x: np.stack(x)[:, 0], first._replace(obs=None), *rows[1:])
+
+
+class ThreeLives:
+    """Scores 7 in each life of two steps, and signals lives as envpool's Atari does."""
+
+    def __init__(self, size):
+        self.time = 0
+
+    def reset(self):
+        return np.zeros((1, 2)), {}
+
+    def send(self, action):
+        self.time += 1
+
+    def recv(self):
+        lost = np.array([self.time % 3 == 2])
+        info = {"lives": None, "terminated": np.array([int(self.time % 9 == 8)])}
+        return np.zeros((1, 2)), 7.0 * lost, lost, np.array([False]), info
+
+
+def test_a_game_of_three_lives_is_one_score_of_raw_rewards():
+    env = probes.pools(ThreeLives, 1, clip_rewards=True)
+    steps = stream(env, env.start(jax.random.key(0))[0], [0] * 18)
+    assert steps.score[steps.game_last].tolist() == [21, 21]
+    assert steps.length[steps.game_last].tolist() == [6, 6]
+    assert steps.reward[steps.terminated].tolist() == [1] * 6
+    assert np.flatnonzero(steps.game_first).tolist() == [0, 9, 18]
+
+
+def test_real_atari_scores_are_whole_raw_games_under_lives_and_clipping():
+    actions = np.random.default_rng(0).integers(0, 6, 1200)
+    with started("SpaceInvaders-v5", episodic_life=True, clip_rewards=True) as (env, first):
+        steps = stream(env, first, actions)
+    end = np.flatnonzero(steps.game_last)[0]
+    assert steps.terminated[: end + 1].sum() == 3
+    assert steps.reward.max() == 1
+
+    seeds = keys.env_seeds(jax.random.key(0), 1)
+    plain = envpool.make_gymnasium("SpaceInvaders-v5", seed=seeds, episodic_life=True)
+    plain.reset()
+    raw = sum(plain.step(np.array([action]))[4]["reward"][0] for action in actions[:end])
+    assert steps.score[end] == raw > steps.reward[: end + 1].sum() > 0
+    assert steps.game_first[end + 1]
+
+
+def test_after_a_time_limit_the_next_game_scores_from_zero():
+    values = {"episodic_life": True, "env_kwargs": {"max_episode_steps": 300}}
+    with started("SpaceInvaders-v5", **values) as (env, first):
+        steps = stream(env, first, np.random.default_rng(0).integers(0, 6, 320))
+    (end,) = np.flatnonzero(steps.game_last)
+    assert steps.terminated[:end].any(), "the limit must count across a lost life"
+    assert (steps.truncated[end], steps.length[end]) == (True, 300)
+    assert steps.score[end] > 0
+    assert (steps.game_first[end + 1], steps.score[end + 1], steps.length[end + 1]) == (True, 0, 0)
+
+
+@pytest.mark.parametrize(("name", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_atari_settings_reach_the_pool(name, sticky):
+    with started(name, frame_stack=2) as (env, first):
+        assert env._pools[0].config["repeat_action_probability"] == sticky
+        assert (first.obs.shape, first.obs.dtype) == ((1, 2, 84, 84), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "error", "message"),
+    [
+        ("Pong-v5", [0, np.nan], DivergenceError, "action for env 1 is NaN"),
+        ("Pong-v5", [0, 6], ValueError, "from 0 to 5"),
+        ("Pong-v5", [-1, 0], ValueError, "from 0 to 5"),
+        ("Pong-v5", [0], ValueError, r"shape \(1,\), not \(2,\)"),
+        ("Hopper-v4", [[0, 0, np.inf], [0, 0, 0]], DivergenceError, "action for env 0"),
+        ("Hopper-v4", [[0.0, 0], [0, 0]], ValueError, r"not \(2, 3\)"),
+    ],
+)
+def test_bad_actions_never_reach_the_pool(name, action, error, message):
+    with started(name, num_envs=2) as (env, _), pytest.raises(error, match=message):
+        env.send(0, np.array(action))
+
+
+@pytest.mark.parametrize(
+    ("name", "env_kwargs", "message"),
+    [
+        ("Pong-v5", {"noop_max": 0}, "noop_max = 0.*at least 1"),
+        ("Pong-v5", {"img_width": -3}, "img_width = -3"),
+        ("Pong-v5", {"stack_num": 0}, "Use the setting frame_stack"),
+        ("Pong-v5", {"seed": 3}, "Use the setting seed"),
+        ("Pong-v5", {"max_num_players": 2}, "no option 'max_num_players'"),
+        ("Pong-v5", {"frameskip": 2}, "Did you mean frame_skip"),
+        ("Pong-v5", {"frame_skip": "two"}, "of type int"),
+        ("Pong-v5", {"repeat_action_probability": 2}, "from 0 to 1"),
+        ("Pong-v5", {"mode": 99}, "cannot run Pong-v5 with env_kwargs = {'mode': 99}"),
+        ("Hopper-v4", {"xml_file": "absent.xml"}, "cannot run Hopper-v4.*absent.xml"),
+    ],
+)
+def test_options_that_would_crash_envpool_are_named(name, env_kwargs, message):
+    with pytest.raises(UsageError, match=message):
+        envs.make(envs.find(name), EnvSettings(env_kwargs=env_kwargs))
+
+
+def test_sound_options_pass_their_trial_and_shape_the_spaces():
+    env_kwargs = {"img_height": 40.0, "gray_scale": False, "full_action_space": True}
+    with started("Pong-v5", env_kwargs=env_kwargs) as (env, first):
+        assert first.obs.shape[1:] == env.spec.observation.shape == (12, 40, 84)
+        assert env.spec.action.n == 18

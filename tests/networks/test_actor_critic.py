@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl import UsageError
+from jaxrl.envs.convention import first_row
+from jaxrl.networks.encoders import as_floats
+from jaxrl.runs.files import named
+from jaxrl.spaces import Box, Discrete, EnvSpec
+from tests.support import DISCRETE, IMAGES, make_agent, start
+
+PIXELS = np.random.default_rng(0).integers(0, 256, IMAGES.observation.shape, dtype=np.uint8)
+
+
+def value(agent, params, obs):
+    return np.asarray(jax.jit(agent.value)(params, (), first_row(obs, jnp.float32(0))))
+
+
+def test_an_image_means_the_same_in_either_layout_and_is_scaled_once():
+    agent = make_agent(IMAGES)
+    params = start(agent).params
+    expected = value(agent, params, PIXELS)
+    for dtype, image in (("uint8", PIXELS), ("float32", PIXELS / np.float32(255))):
+        other = make_agent(EnvSpec(Box((36, 40, 2), dtype, layout="HWC"), IMAGES.action))
+        assert value(other, params, image.transpose(1, 2, 0)) == pytest.approx(expected, abs=1e-5)
+    assert as_floats(IMAGES.observation, jnp.uint8(255)) == 1
+
+
+def test_accelerators_convolve_in_bfloat16_with_float32_parameters_and_heads():
+    on_cpu, on_gpu = make_agent(IMAGES), make_agent(IMAGES, platform="gpu")
+    assert (on_cpu.network.precision, on_gpu.network.precision) == ("float32", "bfloat16")
+    params = start(on_gpu).params
+    assert {x.dtype for x in jax.tree.leaves(params)} == {np.dtype("float32")}
+    exact, rounded = value(on_cpu, params, PIXELS), value(on_gpu, params, PIXELS)
+    assert rounded.dtype == "float32"
+    assert 0 < abs(rounded - exact) < 0.03
+
+
+def test_the_atari_network_has_the_size_of_the_papers():
+    spec = EnvSpec(Box((4, 84, 84), "uint8", layout="CHW"), Discrete(6))
+    weights = jax.eval_shape(make_agent(spec, hidden=(512,)).init, jax.random.key(0)).params.weights
+    layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3137 * 512, 513 * 7]
+    assert sum(x.size for x in jax.tree.leaves(weights)) == sum(layers)
+
+
+def test_vectors_get_separate_trunks_with_their_own_further_layers():
+    agent = make_agent(DISCRETE, hidden=(5,), actor_hidden=(6,), critic_hidden=(7,))
+    weights = named(jax.eval_shape(agent.init, jax.random.key(0)).params.weights)
+    assert {name: x.shape for name, x in weights.items() if name.endswith("kernel")} == {
+        "actor_trunk/dense0/kernel": (3, 5),
+        "critic_trunk/dense0/kernel": (3, 5),
+        "actor_hidden/dense0/kernel": (5, 6),
+        "critic_hidden/dense0/kernel": (5, 7),
+        "policy/logits/kernel": (6, 4),
+        "value/kernel": (7, 1),
+    }
+
+
+def test_discrete_observations_count_from_their_start():
+    np.testing.assert_array_equal(
+        as_floats(Discrete(3, start=-1), jnp.array([-1, 0, 1])), np.eye(3)
+    )
+
+
+def test_the_cnn_is_refused_where_images_are_too_small():
+    with pytest.raises(UsageError, match=r"36x36 or more.*\(10, 10, 4\).*mlp"):
+        make_agent(EnvSpec(Box((10, 10, 4), layout="HWC"), Discrete(3)), encoder="nature")

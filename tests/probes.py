@@ -1,0 +1,122 @@
+"""One env with known answers, written for gymnax and as a pool that behaves as envpool's do."""
+
+import dataclasses
+
+import gymnax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gymnax.environments import environment, spaces
+
+from jaxrl.envs import envpool as envpool_adapter
+from jaxrl.envs.settings import EnvId
+from jaxrl.spaces import Box, Discrete, EnvSpec
+
+ID = "Probe-test"
+NEVER = 10**9
+
+
+@struct.dataclass
+class Params(environment.EnvParams):
+    """Times count an episode's steps. The observation is [1, time * `clock`]."""
+
+    max_steps_in_episode: int = 5
+    terminal_at: int = NEVER
+    reward: float = 1.0
+    clock: float = 0.0
+    bad_reward_at: int = NEVER
+    bad_obs_at: int = NEVER
+
+
+def _observe(xp, time, params):
+    obs = xp.stack([xp.ones_like(time), time * params.clock], -1)
+    return xp.where((time == params.bad_obs_at)[..., None], xp.nan, obs)
+
+
+def _reward(xp, time, params):
+    return xp.where(time == params.bad_reward_at, xp.nan, params.reward)
+
+
+class Probe(environment.Environment):
+    @property
+    def default_params(self):
+        return Params()
+
+    def reset_env(self, key, params):
+        return _observe(jnp, jnp.int32(0), params), environment.EnvState(time=0)
+
+    def step_env(self, key, state, action, params):
+        time = state.time + 1
+        obs, reward = _observe(jnp, time, params), _reward(jnp, time, params)
+        return obs, environment.EnvState(time=time), reward, time >= params.terminal_at, {}
+
+    def observation_space(self, params):
+        return spaces.Box(-jnp.inf, jnp.inf, (2,))
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+class ProbePool:
+    """Like a careless env, it returns one observation array and rewrites it.
+
+    On the step that resets, it gives a reward that means nothing.
+    """
+
+    def __init__(self, size, params):
+        self.params, self.actions = params, []
+        self._time, self._done = np.zeros(size, int), np.zeros(size, bool)
+        self._obs = np.zeros((size, 2), np.float32)
+
+    def reset(self):
+        self._obs[:] = _observe(np, self._time, self.params)
+        return self._obs, {}
+
+    def send(self, action):
+        self.actions.append(np.array(action))
+        self._time = np.where(self._done, 0, self._time + 1)
+        self._obs[:] = _observe(np, self._time, self.params)
+
+    def recv(self):
+        reward = np.where(self._done, 1e9, _reward(np, self._time, self.params))
+        truncated = self._time >= self.params.max_steps_in_episode
+        terminated = (self._time >= self.params.terminal_at) & ~truncated
+        self._done = terminated | truncated
+        return self._obs, reward, terminated, truncated, {}
+
+    def close(self):
+        pass
+
+
+SPEC = EnvSpec(Box((2,)), Discrete(2))
+
+
+def pools(make_pool, num_envs, spec=SPEC, groups=1, clip_rewards=False):
+    """The envpool adapter over scripted pools. `make_pool` takes a pool's size."""
+    return envpool_adapter.Pools(
+        lambda seeds: make_pool(len(seeds)), spec, num_envs, groups, clip_rewards
+    )
+
+
+def install(monkeypatch):
+    if ID not in gymnax.registered_envs:
+        gymnax.register(ID, Probe)
+    find, make = envpool_adapter.find, envpool_adapter.make
+
+    def make_probe(env, settings):
+        if env.id != ID:
+            return make(env, settings)
+        params = dataclasses.replace(Params(), **settings.env_kwargs)
+        return pools(
+            lambda size: ProbePool(size, params),
+            settings.num_envs,
+            groups=settings.env_groups or 1,
+            clip_rewards=settings.clip_rewards,
+        )
+
+    monkeypatch.setattr(envpool_adapter, "make", make_probe)
+    monkeypatch.setattr(
+        envpool_adapter,
+        "find",
+        lambda name: EnvId("envpool", ID, "test") if name == ID else find(name),
+    )

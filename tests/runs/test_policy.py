@@ -1,0 +1,96 @@
+import jax
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import jaxrl
+from jaxrl.runs import policy as policy_file
+from tests.support import ROOT, python
+
+SAMPLE = ROOT / "tests/runs/samples/v1"
+OBS = np.array([[1.0, 0, 0.5], [0, -1, -8], [-0.6, 0.8, 3]])
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return jaxrl.load(SAMPLE)
+
+
+def rewrite(change):
+    with safetensors.safe_open(SAMPLE / "policy.safetensors", "numpy") as file:
+        metadata = file.metadata()
+    tensors = safetensors.numpy.load_file(SAMPLE / "policy.safetensors")
+    change(tensors, metadata)
+    safetensors.numpy.save_file(tensors, "changed.safetensors", metadata)
+    return "changed.safetensors"
+
+
+def test_one_observation_or_any_batch_gives_the_same_answers_also_under_jit(policy):
+    action, value = policy.act(OBS), policy.value(OBS)
+    assert (action.shape, value.shape) == ((3, 1), (3,))
+    np.testing.assert_allclose(policy.act(OBS[1].tolist()), action[1], atol=1e-6)
+    np.testing.assert_allclose(policy.value(OBS[None, :2]), value[None, :2], rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(policy.act)(OBS), action, atol=1e-6)
+    first, carry = policy.step(OBS)
+    np.testing.assert_array_equal([first, policy.step(OBS, carry)[0]], [action, action])
+
+
+def test_a_key_samples_each_row_on_its_own_within_the_bounds(policy):
+    same = np.tile(OBS[0], (2000, 1))
+    action = policy.act(same, key=jax.random.key(0))
+    assert len(np.unique(action)) > 1500
+    assert abs(action).max() == 2
+    np.testing.assert_array_equal(policy.act(same, key=jax.random.key(0)), action)
+
+
+def test_a_wrong_shape_is_named(policy):
+    with pytest.raises(jaxrl.UsageError, match=r"shape \(3, 4\).*takes \(3,\)"):
+        policy.act(np.zeros((3, 4)))
+
+
+def test_arrays_in_any_memory_order_survive_saving(policy, tmp_path):
+    params = jax.tree.map(lambda x: np.array(x, order="F"), policy.params)
+    policy_file.save(jaxrl.Policy(params, policy._description), tmp_path / "saved.safetensors")
+    np.testing.assert_array_equal(jaxrl.load("saved.safetensors").act(OBS), policy.act(OBS))
+
+
+def test_loading_and_acting_import_no_env_package():
+    code = f"import sys, jaxrl; jaxrl.load({str(SAMPLE)!r}).act([0, 0, 0]); print(*sys.modules)"
+    assert not {"envpool", "gymnax", "gymnasium"} & set(python("-c", code).split())
+
+
+def test_a_strangers_file_cannot_name_code_to_import(tmp_path, monkeypatch):
+    (tmp_path / "payload.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    for honest in ("ppo", "Pendulum-v1", "gymnax", "tanh"):
+
+        def forge(tensors, metadata, honest=honest):
+            text = metadata["description"].replace(f'"{honest}"', '"payload"')
+            metadata.update(description=text, sha256=policy_file.sha256(tensors, text))
+
+        with pytest.raises(jaxrl.UsageError, match="payload"):
+            jaxrl.evaluate(rewrite(forge))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t, m: t.update({"weights/value/bias": t["weights/value/bias"] + 1}), "damaged"),
+        (lambda t, m: m.update(description=m["description"].replace("tanh", "relu")), "damaged"),
+        (lambda t, m: m.update(format_version="2"), "format version 2.*Upgrade"),
+        (lambda t, m: m.pop("format_version"), "not a jaxrl policy"),
+    ],
+)
+def test_a_changed_file_is_refused(change, message):
+    with pytest.raises(jaxrl.UsageError, match=message):
+        jaxrl.load(rewrite(change))
+
+
+def test_a_cut_or_missing_file_is_refused(tmp_path):
+    with pytest.raises(jaxrl.UsageError, match="no policy at"):
+        jaxrl.load(tmp_path)
+    (tmp_path / "policy.safetensors").write_bytes((SAMPLE / "policy.safetensors").read_bytes()[:-9])
+    with pytest.raises(jaxrl.UsageError, match="damaged"):
+        jaxrl.load(tmp_path)

@@ -1,0 +1,107 @@
+"""Short ways to build agents, rollouts and runs."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrl
+from jaxrl import settings
+from jaxrl.agents import AGENTS
+from jaxrl.envs.convention import first_row, next_row
+from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.training.plan import known_settings, make_plan, parse
+from jaxrl.types import Job, Rollout
+
+ROOT = Path(__file__).parent.parent
+DISCRETE = EnvSpec(Box((3,)), Discrete(4))
+CONTINUOUS = EnvSpec(Box((3,)), Box.bounded((2,), -0.5, 0.5))
+IMAGES = EnvSpec(Box((2, 36, 40), "uint8", layout="CHW"), Discrete(3))
+NORMALIZE_ALL = {"normalize_obs": True, "normalize_reward": True, "normalize_value": True}
+SMALL = {"num_envs": 4, "rollout_length": 16, "minibatches": 2, "epochs": 2, "hidden": 8}
+
+
+def make_agent(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, **values):
+    values = {"rollout_length": 8, "hidden": (8,), **values}
+    job = Job(spec, platform, num_envs, float(iterations))
+    return settings.build(AGENTS[algo], values, job=job).checked()
+
+
+def plan_for(env, **given):
+    return make_plan("ppo", env, {}, parse(known_settings("ppo"), given))
+
+
+def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
+    """`length + 1` rows that follow the episode convention, in NumPy."""
+
+    def obs():
+        if space.dtype == "uint8":
+            return rng.integers(0, 256, (num_envs, *space.shape), dtype=np.uint8)
+        return rng.normal(size=(num_envs, *space.shape)).astype(np.float32)
+
+    rows = [first_row(obs(), np.zeros(num_envs, np.float32))]
+    for _ in range(length):
+        reward = rng.normal(size=num_envs).astype(np.float32)
+        flags = rng.random((2, num_envs)) < ends / 2
+        rows.append(next_row(rows[-1], obs(), reward, *flags, game_over=True, clip_rewards=False))
+    return jax.tree.map(lambda *x: np.stack(x), *rows)
+
+
+def rollout_of(agent, state, seed=0, ends=0.2):
+    """What the agent does on random rows."""
+    shape = (agent.rollout_length, agent.job.num_envs)
+    steps = random_steps(np.random.default_rng(seed), *shape, agent.job.spec.observation, ends)
+    act = jax.jit(jax.vmap(jax.vmap(agent.act, (None, 0, None, 0)), (None, 0, None, 0)))
+    action, _, extras = act(
+        agent.acting(state, jnp.int32(0)),
+        jax.random.split(jax.random.key(seed), shape),
+        agent.initial_carry(),
+        jax.tree.map(lambda x: x[:-1], steps),
+    )
+    return Rollout(jax.device_put(steps), action, extras, agent.initial_carry())
+
+
+def start(agent, seed=0):
+    return jax.jit(agent.init)(jax.random.key(seed))
+
+
+@jax.jit
+def learn(agent, state, rollout, iteration=0):
+    return agent.learn(state, jax.random.key(1), rollout, jnp.int32(iteration))
+
+
+def train(env="CartPole-v1", **given):
+    return jaxrl.train("ppo", env, quiet=True, **{**SMALL, "steps": 256, **given})
+
+
+def sha(run):
+    return run.summary["members"][0]["params_sha256"]
+
+
+def rows(path):
+    lines = [line for line in Path(path).read_text().splitlines() if not line.startswith("#")]
+    return list(csv.DictReader(lines))
+
+
+def untimed_metrics(run):
+    timed = ("seconds", "steps_per_second")
+    return [
+        {k: x for k, x in row.items() if k not in timed} for row in rows(Path(run, "metrics.csv"))
+    ]
+
+
+def flags(values):
+    return [f"--{name}={value}" for name, value in values.items()]
+
+
+def python(*words, **options):
+    """Runs a child interpreter, which must succeed, and returns what it printed."""
+    child = subprocess.run(
+        [sys.executable, *map(str, words)], capture_output=True, text=True, **options
+    )
+    assert child.returncode == 0, child.stderr
+    return child.stdout

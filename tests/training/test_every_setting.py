@@ -1,0 +1,95 @@
+"""Each setting changes the trained parameters, or else is tested where it shows."""
+
+import pytest
+
+from jaxrl.training.plan import known_settings
+from tests.support import sha, train
+
+BASES = {
+    "vector": {
+        "env": "Pendulum-v1",
+        "lr": 0.03,
+        "lr_schedule": "adaptive",
+        "optimizer": "adamw",
+        "entropy_coef": 0.01,
+        "normalize_obs": True,
+        "normalize_value": True,
+    },
+    "atari": {"env": "Breakout-v5", "steps": 192, "num_envs": 2, "epochs": 1},
+}
+CHANGES = {
+    "vector": {
+        "steps": 320,
+        "seed": 1,
+        "backend": "envpool",
+        "env_kwargs": {"g": 5.0},
+        "num_envs": 2,
+        "clip_rewards": True,
+        "hidden": 9,
+        "shared_trunk": True,
+        "actor_hidden": 4,
+        "critic_hidden": 4,
+        "activation": "silu",
+        "log_std_init": -1,
+        "optimizer": "rmsprop",
+        "lr": 0.01,
+        "lr_schedule": "cosine",
+        "adaptive_kl": 10,
+        "optimizer_eps": 0.1,
+        "weight_decay": 0.5,
+        "max_grad_norm": None,
+        "normalize_obs": False,
+        "normalize_reward": True,
+        "normalize_value": False,
+        "normalize_advantage": False,
+        "epochs": 3,
+        "minibatches": 4,
+        "minibatch_size": 16,
+        "target_kl": 1e-5,
+        "rollout_length": 8,
+        "gamma": 0.5,
+        "gae_lambda": 0.5,
+        "clip": 0.01,
+        "clip_schedule": "linear",
+        "entropy_coef": 0.5,
+        "entropy_coef_schedule": "linear",
+        "value_coef": 2,
+        "value_clip": 0.01,
+    },
+    "atari": {"frame_stack": 2, "episodic_life": False, "encoder": "mlp", "precision": "bfloat16"},
+}
+CHANGE_NO_RESULT = {"log_every", "checkpoint_every", "env_threads", "env_groups", "deterministic"}
+
+
+@pytest.fixture(scope="module")
+def unchanged():
+    return {}
+
+
+def test_no_setting_is_left_out():
+    assert {*CHANGES["vector"], *CHANGES["atari"], *CHANGE_NO_RESULT} == set(known_settings("ppo"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("base", "name"), [(base, name) for base in CHANGES for name in CHANGES[base]]
+)
+def test_the_setting_changes_the_parameters(base, name, unchanged):
+    if base not in unchanged:
+        unchanged[base] = sha(train(**BASES[base]))
+    assert sha(train(**BASES[base] | {name: CHANGES[base][name]})) != unchanged[base]
+
+
+def test_env_threads_and_groups_shape_the_pools(monkeypatch):
+    import envpool
+
+    pools, make = [], envpool.make_gymnasium
+
+    def noted(name, **options):
+        pools.append((options["num_envs"], options["num_threads"]))
+        return make(name, **options)
+
+    monkeypatch.setattr(envpool, "make_gymnasium", noted)
+    train("Hopper-v4", steps=64, env_groups=2, env_threads=1)
+    train("Hopper-v4", steps=64, env_threads=3)
+    assert pools == [(2, 1), (2, 1), (4, 3)]

@@ -1,0 +1,42 @@
+import os
+
+import jax
+import pytest
+
+from jaxrl.training import hardware
+from tests.support import python
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_the_deterministic_flag_is_set_before_jax_starts_and_keeps_other_flags(deterministic):
+    code = f"""
+import os, jaxrl.cli.train
+from jaxrl.training import hardware
+print(hardware.prepare({deterministic}), os.environ["XLA_FLAGS"])
+"""
+    printed = python("-c", code, env=os.environ | {"XLA_FLAGS": "--xla_cpu_ftz=true"})
+    assert printed.split() == [
+        "[]",
+        "--xla_cpu_ftz=true",
+        f"--xla_gpu_deterministic_ops={str(deterministic).lower()}",
+    ]
+
+
+def test_a_gpu_that_started_without_the_flag_gets_a_warning(monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setenv("XLA_FLAGS", "")
+    (warning,) = hardware.prepare(deterministic=True)
+    assert "XLA_FLAGS=--xla_gpu_deterministic_ops=true before Python starts" in warning
+    assert hardware.prepare(deterministic=False) == []
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    assert hardware.prepare(deterministic=True) == []
+
+
+def test_a_gpu_that_jax_cannot_see_gets_a_warning(monkeypatch, tmp_path):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(hardware, "_NVIDIA_SIGNS", [tmp_path / "nvidiactl"])
+    assert hardware.prepare(deterministic=True) == []
+    (tmp_path / "nvidiactl").touch()
+    (warning,) = hardware.prepare(deterministic=True)
+    assert "NVIDIA GPU that JAX cannot see" in warning

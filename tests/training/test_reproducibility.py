@@ -1,0 +1,72 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl import envs, keys
+from jaxrl.envs.settings import EnvSettings
+from jaxrl.keys import Purpose
+from tests.support import SMALL, flags, python, sha, train
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["Breakout-MinAtar", "ALE/Pong-v5", "Hopper-v4"])
+def test_two_processes_with_one_seed_give_the_same_bits(env):
+    def in_a_process(name, seed, threads):
+        host = {} if "MinAtar" in env else {"env_groups": 2, "env_threads": threads}
+        words = flags({**SMALL, **host, "steps": 192, "seed": seed, "out": name})
+        # Each compiles for itself, and hashes strings in its own way.
+        variables = {"JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONHASHSEED": str(threads)}
+        python("-m", "jaxrl", "train", "ppo", env, *words, env=os.environ | variables)
+        return json.loads(Path(name, "summary.json").read_text())["members"][0]["params_sha256"]
+
+    assert in_a_process("a", 7, 1) == in_a_process("b", 7, 2) != in_a_process("c", 8, 2)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v4"])
+def test_global_generators_logging_and_saving_change_no_bit_but_the_seed_does(env):
+    def under(global_seed, **values):
+        random.seed(global_seed)
+        np.random.seed(global_seed)  # noqa: NPY002
+        run = train(env, steps=640, **values)
+        assert np.random.random() == np.random.RandomState(global_seed).random()  # noqa: NPY002
+        return run.summary["members"][0]
+
+    first = under(1, log_every=1, checkpoint_every=200)
+    assert first == under(2, log_every=10**6)
+    assert first["params_sha256"] != under(1, seed=1)["params_sha256"]
+
+
+@pytest.mark.parametrize("backend", ["gymnax", "envpool"])
+def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
+    env = envs.make(envs.find("CartPole-v1", backend), EnvSettings(num_envs=8))
+    states = set()
+    for seed in range(10):
+        root = jax.random.key(seed)
+        for key in (root, keys.derive(root, Purpose.EVALUATE)):
+            key = keys.derive(key, Purpose.ENVS)
+            first = (
+                env.start(key)[0]
+                if backend == "envpool"
+                else jax.vmap(env.reset)(keys.per_env(key, 8))[1]
+            )
+            states.update(map(tuple, first.obs.tolist()))
+    assert len(states) == 160
+
+
+def test_evaluation_repeats_for_a_seed_and_leaves_the_policy_alone():
+    run = train()
+    first = jaxrl.evaluate(run, episodes=5)
+    assert len(first.returns) == 5
+    assert first.returns == first.lengths
+    assert first == jaxrl.evaluate(run.policy, "CartPole-v1", episodes=5)
+    assert first != jaxrl.evaluate(run, episodes=5, seed=1)
+    assert first != jaxrl.evaluate(run, episodes=5, stochastic=True)
+    assert sha(jaxrl.resume(run, quiet=True)) == sha(run)
+    with pytest.raises(jaxrl.UsageError, match=r"Acrobot-v1.*but the policy was made for"):
+        jaxrl.evaluate(run, "Acrobot-v1")

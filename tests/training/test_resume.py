@@ -1,0 +1,141 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.runs import checkpoints
+from jaxrl.training.loops import DeviceProgram
+from tests.support import NORMALIZE_ALL, SMALL, flags, plan_for, rows, sha, train, untimed_metrics
+
+
+def lose_the_end(run):
+    """Leaves the folder as a kill just before the last checkpoint would."""
+    shutil.rmtree(checkpoints.saved(run.path / "checkpoints")[-1])
+    with (run.path / "metrics.csv").open("a") as file:
+        file.write("999,0,half a ro")
+
+
+@pytest.mark.parametrize("lr_schedule", ["linear", "adaptive"])
+def test_a_resumed_run_has_the_bits_and_rows_of_an_unbroken_one(lr_schedule):
+    run = train(
+        steps=640, checkpoint_every=320, log_every=192, lr_schedule=lr_schedule, **NORMALIZE_ALL
+    )
+    logged, config = untimed_metrics(run), (run.path / "config.toml").read_text()
+    lose_the_end(run)
+    resumed = jaxrl.resume(run, quiet=True)
+    assert resumed.summary["members"] == run.summary["members"]
+    assert resumed.summary["transitions"] == run.summary["transitions"]
+    assert untimed_metrics(resumed) == logged
+    assert (run.path / "config.toml").read_text() == config
+
+
+def test_host_envs_start_new_episodes_say_so_and_repeat(capsys):
+    run = train(backend="envpool", steps=640, checkpoint_every=320, normalize_obs=True)
+    lose_the_end(run)
+    shutil.copytree(run.path, "twin")
+    early = rows(run.path / "monitor.csv")[:3]
+    resumed = jaxrl.resume(run)
+    assert "start new episodes" in capsys.readouterr().err
+    assert sha(resumed) == sha(jaxrl.resume("twin")) != sha(run)
+    assert [int(row["step"]) for row in untimed_metrics(resumed)] == list(range(64, 641, 64))
+    assert resumed.policy.params.statistics.obs.count == resumed.summary["transitions"]
+    games = rows(run.path / "monitor.csv")
+    assert games[:3] == early
+    assert len(games) == sum(int(row["episodes"]) for row in untimed_metrics(resumed))
+
+
+def test_a_budget_can_grow_but_not_fall_below_what_is_spent(capsys):
+    run = train(lr_schedule="constant")
+    with pytest.raises(jaxrl.UsageError, match="has taken 256"):
+        jaxrl.resume(run, steps=100)
+    assert "steps = 256" in (run.path / "config.toml").read_text()
+    longer = jaxrl.resume(run, steps="512")
+    assert "budget has changed" in capsys.readouterr().err
+    assert "steps = 512" in (run.path / "config.toml").read_text()
+    assert sha(longer) == sha(train(lr_schedule="constant", steps=512))
+
+
+def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
+    run = train(log_every=64, lr=1e-3, lr_schedule="linear")
+    plan, folder = plan_for("CartPole-v1", **SMALL), run.path / "checkpoints"
+    like = jax.eval_shape(DeviceProgram(plan.env).init, plan.agent, jax.random.key(0))
+    state, record = (
+        checkpoints.read_state(folder / "256", like),
+        checkpoints.read_record(folder / "256"),
+    )
+    done = 2**32 // 64 - 1
+    report = state.report._replace(iteration=np.int32(done), transitions=np.uint32(done * 64))
+    record.update(iteration=done, transitions=done * 64)
+    checkpoints.save(folder, done * 64, state._replace(report=report), record)
+
+    summary = jaxrl.resume(run, steps=2**32 + 128, quiet=True).summary
+    assert summary["steps"] == 2**32 + 128
+    assert 2**32 + 100 < summary["transitions"] <= summary["steps"]
+    last = rows(run.path / "metrics.csv")[-1]
+    assert int(last["step"]) == 2**32 + 128
+    assert 0 <= float(last["lr"]) < 1e-9
+
+
+def test_a_damaged_or_deleted_checkpoint_is_named_and_nothing_is_overwritten():
+    run = train()
+    policy = (run.path / "policy.safetensors").read_bytes()
+    shutil.rmtree(run.path / "checkpoints/256/state")
+    with pytest.raises(jaxrl.UsageError, match="256 is damaged"):
+        jaxrl.resume(run, steps=512)
+    shutil.rmtree(run.path / "checkpoints")
+    with pytest.raises(jaxrl.UsageError, match="no checkpoint"):
+        jaxrl.resume(run)
+    assert (run.path / "policy.safetensors").read_bytes() == policy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "sent", "status"),
+    [
+        ("gymnax", signal.SIGINT, 130),
+        ("envpool", signal.SIGINT, 130),
+        ("gymnax", signal.SIGTERM, -signal.SIGTERM),
+        ("gymnax", signal.SIGKILL, -signal.SIGKILL),
+    ],
+)
+def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
+    values = {**SMALL, "backend": backend, "lr_schedule": "constant", "log_every": 6400}
+    killed = sent == signal.SIGKILL
+    command = [sys.executable, "-m", "jaxrl", "train", "ppo", "CartPole-v1", "--steps=1e10"]
+    command += ["--out=run", *flags(values), *["--checkpoint-every=6400"] * killed]
+    awaited, deadline = Path("run/checkpoints" if killed else "run/metrics.csv"), time.time() + 120
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            while not (
+                checkpoints.saved(awaited) if killed else awaited.exists() and rows(awaited)
+            ):
+                assert child.poll() is None, child.stderr.read()
+                assert time.time() < deadline
+                time.sleep(0.1)
+            child.send_signal(sent)
+            said = child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
+    assert child.returncode == status
+    assert "Traceback" not in said
+    assert jaxrl.load("run").act([0, 0, 0, 0]) in (0, 1)
+    step = int(checkpoints.saved(Path("run/checkpoints"))[-1].name)
+    if not killed:
+        assert json.loads(Path("run/summary.json").read_text())["steps"] == step
+        assert "jaxrl resume run" in said
+    resumed = jaxrl.resume("run", steps=step + 6400, quiet=True)
+    assert resumed.summary["steps"] == step + 6400
+    if backend == "gymnax":
+        unbroken = train(steps=step + 6400, **values)
+        assert (sha(resumed), untimed_metrics(resumed)) == (
+            sha(unbroken),
+            untimed_metrics(unbroken),
+        )

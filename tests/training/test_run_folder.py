@@ -1,0 +1,70 @@
+import json
+import tomllib
+
+import pytest
+
+import jaxrl
+from tests import probes
+from tests.support import SMALL, rows, sha, train
+
+
+def test_logs_count_episodes_of_three_steps_and_leave_cells_empty_before_any_ends(backend, capsys):
+    sizes = {**SMALL, "rollout_length": 2, "log_every": 1}
+    run = jaxrl.train(
+        "ppo", probes.ID, backend=backend, env_kwargs="terminal_at=3", steps=30, **sizes
+    )
+    logged = [list(row.values())[:5] for row in rows(run.path / "metrics.csv")]
+    assert (run.path / "metrics.csv").read_text().startswith("step,member,episode_return,")
+    assert logged == [
+        ["8", "0", "", "", "0"],
+        ["16", "0", "3", "3", "4"],
+        ["24", "0", "", "", "0"],
+        ["32", "0", "3", "3", "4"],
+    ]
+    assert (run.summary["steps"], run.summary["transitions"]) == (32, 24)
+    assert run.summary["members"][0]["mean_return"] == 3
+    assert json.loads((run.path / "summary.json").read_text()) == run.summary
+    said = capsys.readouterr().err
+    assert "32 steps (rounded up from 30)" in said
+    assert f"({backend}), seed 0, device: {run.summary['devices'][0]}" in said
+    assert "\x1b" not in said
+
+    monitor = run.path / "monitor.csv"
+    if backend == "envpool":
+        assert json.loads(monitor.read_text().splitlines()[0][1:])["env_id"] == probes.ID
+        assert [(row["r"], row["l"]) for row in rows(monitor)] == [("3.0", "3")] * 8
+    else:
+        assert not monitor.exists()
+    (events,) = (run.path / "tensorboard").iterdir()
+    assert events.read_bytes().count(b"episode_return") == 2
+
+
+def test_a_run_without_an_episode_has_a_null_return(backend):
+    run = train(probes.ID, backend=backend, env_kwargs={"max_steps_in_episode": 999})
+    assert run.summary["members"][0]["mean_return"] is None
+
+
+def test_the_config_repeats_the_run_and_flags_override_it():
+    run = train(seed=5, max_grad_norm=None, optimizer="adamw", env_kwargs={"gravity": 5})
+    stored = tomllib.loads((run.path / "config.toml").read_text())
+    assert {"out", "adaptive_kl", "frame_stack"}.isdisjoint(stored)
+    assert (stored["seed"], stored["backend"], stored["encoder"]) == (5, "gymnax", "mlp")
+    again = jaxrl.train(run.path / "config.toml", quiet=True)
+    assert sha(again) == sha(run)
+    assert (run.path.name, again.path.name) == ("ppo-CartPole-v1-1", "ppo-CartPole-v1-2")
+    assert (again.path / "config.toml").read_text() == (run.path / "config.toml").read_text()
+
+    changed = jaxrl.train(run.path / "config.toml", optimizer="adam", minibatch_size=8, quiet=True)
+    stored = tomllib.loads((changed.path / "config.toml").read_text())
+    assert {"weight_decay", "minibatches"}.isdisjoint(stored)
+    assert rows(changed.path / "metrics.csv")[0]["minibatches"] == "16"
+
+
+@pytest.mark.parametrize(
+    ("file", "message"), [("config.toml", "already holds a run"), ("notes", "not an empty folder")]
+)
+def test_a_folder_with_anything_in_it_is_left_alone(file, message, tmp_path):
+    (tmp_path / file).write_text("mine")
+    with pytest.raises(jaxrl.UsageError, match=message):
+        train(out=tmp_path)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(file, "mine")]

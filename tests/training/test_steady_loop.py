@@ -1,0 +1,122 @@
+"""What the loop asks of the compiler and of the device, once it runs."""
+
+import collections
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.array import ArrayImpl
+
+from jaxrl.training.driver import Driver
+from jaxrl.training.loops import DeviceLoop, HostLoop
+from tests.support import train
+
+
+@contextlib.contextmanager
+def watched():
+    """Counts traces, compilations, reads and images sent. Implicit transfers raise.
+
+    On a CPU the transfer guard does not see reads, so every way to one is wrapped.
+    """
+    counts, explicit = collections.Counter(), []
+    get, put, value = jax.device_get, jax.device_put, ArrayImpl._value
+
+    def device_get(tree):
+        counts["reads"] += 1
+        explicit.append(None)
+        try:
+            return get(tree)
+        finally:
+            explicit.pop()
+
+    def device_put(tree, **options):
+        counts["pixels"] += sum(x.nbytes for x in jax.tree.leaves(tree) if x.ndim == 4)
+        return put(tree, **options)
+
+    def noting(read):
+        def noted(x, *args, **options):
+            counts["stray reads"] += isinstance(x, ArrayImpl) and not explicit
+            return read(x, *args, **options)
+
+        return noted
+
+    def listener(event, duration, **_):
+        counts["compilations"] += event.startswith("/jax/core/compile/")
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        with pytest.MonkeyPatch.context() as patch, jax.transfer_guard("disallow"):
+            patch.setattr(jax, "device_get", device_get)
+            patch.setattr(jax, "device_put", device_put)
+            patch.setattr(ArrayImpl, "_value", property(noting(value.fget)))
+            for name in ("asarray", "array", "asanyarray"):
+                patch.setattr(np, name, noting(getattr(np, name)))
+            yield counts
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.mark.parametrize("read", [float, lambda x: np.asarray(x), lambda x: x.item(), lambda x: x.tolist()])
+def test_the_watch_sees_reads(read):
+    x = jnp.ones(())
+    with watched() as counts, jax.transfer_guard_device_to_host("allow"):
+        read(x)
+    assert counts["stray reads"]
+
+
+def test_the_watch_sees_compilations_and_implicit_transfers():
+    x, double = jnp.ones(3), jax.jit(lambda x: x + x)
+    with watched() as counts:
+        double(x)
+        with pytest.raises(Exception, match="Disallowed host-to-device"):
+            double(np.ones(3, "float32"))
+    assert counts["compilations"]
+
+
+@pytest.mark.parametrize(
+    ("env", "groups", "pixels"),
+    [("CartPole-v1", 0, 0), ("Hopper-v4", 1, 0), ("Pong-v5", 2, 4 * 84 * 84)],
+)
+def test_no_compilation_and_one_read_per_group_step_and_chunk(env, groups, pixels, monkeypatch):
+    seen, chunks, loop = [], [], HostLoop if groups else DeviceLoop
+    steady, advance = Driver._train, loop.advance
+
+    def watch(*args):
+        with watched() as counts:
+            steady(*args)
+        seen.append(+counts)
+
+    monkeypatch.setattr(Driver, "_train", watch)
+    monkeypatch.setattr(loop, "advance", lambda *args: chunks.append(advance(*args)))
+    train(env, steps=6 * 64, log_every=3 * 64, **({"env_groups": groups} if groups else {}))
+    reads = 6 * 16 * groups + len(chunks)
+    assert seen == [+collections.Counter(reads=reads, pixels=6 * 64 * pixels)]
+
+
+def test_a_group_is_stepping_while_the_others_actions_are_computed(monkeypatch):
+    from jaxrl.envs.envpool import Pools
+
+    busy, send = [], Pools.send
+
+    def noted(self, group, action):
+        busy.append(1 - group in self._stepping)
+        send(self, group, action)
+
+    monkeypatch.setattr(Pools, "send", noted)
+    train("Hopper-v4", steps=64, env_groups=2)
+    assert busy == [False] + [True] * 31
+
+
+def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
+    donated, advance = [], DeviceLoop.advance
+
+    def noted(self, *bounds):
+        before = jax.tree.leaves(self.state.agent)
+        advance(self, *bounds)
+        donated.extend(x.is_deleted() for x in before)
+
+    monkeypatch.setattr(DeviceLoop, "advance", noted)
+    train()
+    assert set(donated) == {True}
