@@ -2,7 +2,7 @@
 #     make train PYTHON=python3.12 ARGS="--env Breakout-v5"
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+PYTHON ?= $(if $(wildcard $(BIN)/pip),$(BIN)/python,python3)
 
 # CUDA 13 needs driver 580 or newer.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
@@ -22,7 +22,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	  { echo "jaxrl needs Python 3.11 or newer: make PYTHON=/path/to/python3.12" >&2; exit 2; }
-	@if [ "$$($(BIN)/python $(VERSION_OF) 2>/dev/null)" != "$(VERSION)" ]; then \
+	@if [ "$$($(BIN)/python $(VERSION_OF) 2>/dev/null)" != "$(VERSION)" ] || [ ! -e $(BIN)/pip ]; then \
 	  $(PYTHON) -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV); fi
 	if command -v uv >/dev/null; \
 	  then uv pip install --compile-bytecode --python $(BIN)/python -e ".[$(EXTRAS)]"; \

@@ -133,7 +133,7 @@ def _alternatives(kind: Any) -> tuple[Any, ...]:
 
 
 def _is_none(text: str) -> bool:
-    return text.strip().lower() in ("none", "null", "auto")
+    return text.strip().lower() in ("none", "null")
 
 
 def _count(given: Any) -> int:

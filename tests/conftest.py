@@ -3,6 +3,11 @@ import os
 import pytest
 from hypothesis import settings
 
+# Before JAX starts. Tolerances are the CPU's, and JAX_PLATFORMS=cuda asks for a GPU all the same.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+
 from tests import probes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)

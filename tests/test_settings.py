@@ -76,6 +76,8 @@ def test_all_mistakes_are_reported_together():
         ("CartPole-v1", {"shared_trunk": True, "hidden": ()}, "hidden layers"),
         ("CartPole-v1", {"minibatches": 2, "minibatch_size": 64}, "no minibatch_size"),
         ("CartPole-v1", {"entropy_coef_schedule": "linear", "entropy_coef": 0}, "above 0"),
+        ("CartPole-v1", {"clip": 0.1, "epochs": 1, "minibatches": 1}, "more than one"),
+        ("CartPole-v1", {"target_kl": 0.1, "epochs": 1, "minibatch_size": 512}, "more than one"),
         ("Hopper-v4", {"episodic_life": False}, "Atari"),
         ("Hopper-v4", {"frame_stack": 4}, "Atari"),
     ],

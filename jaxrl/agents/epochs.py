@@ -1,9 +1,9 @@
 """Several passes of minibatch gradient steps over one rollout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,15 @@ from jaxrl.types import Metrics, PyTree
 
 # From weights and rows to the loss per row, and metrics per row that include "approx_kl".
 Loss = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
+
+
+def _takes_several_steps(s: Mapping[str, Any]) -> bool:
+    rows = s["num_envs"] * s["rollout_length"]
+    return s["epochs"] > 1 or (s["minibatch_size"] or rows // s["minibatches"]) < rows
+
+
+# The first gradient of an update is taken at the policy that acted: its ratio is 1 and its KL 0.
+SEVERAL_STEPS = Needs("more than one gradient step per update", _takes_several_steps)
 
 
 class Descent(NamedTuple):
@@ -43,7 +52,10 @@ class Epochs:
         None, "rows per gradient step, in place of minibatches", least=1, replaces="minibatches"
     )
     target_kl: float | None = setting(
-        None, "end an update at the first minibatch whose KL divergence passes this", above=0
+        None,
+        "end an update at the first minibatch whose KL divergence passes this",
+        above=0,
+        needs=SEVERAL_STEPS,
     )
 
     def count(self, num_envs: int, rollout_length: int) -> int:

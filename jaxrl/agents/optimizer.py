@@ -31,7 +31,7 @@ class Optimizer:
     )
     adaptive_kl: float = setting(
         0.01,
-        "the KL divergence per update that the adaptive schedule aims at",
+        "the KL divergence from the acting policy that the adaptive schedule aims at",
         above=0,
         needs=Needs("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive"),
     )

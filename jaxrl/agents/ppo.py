@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.agents.epochs import Epochs
+from jaxrl.agents.epochs import SEVERAL_STEPS, Epochs
 from jaxrl.agents.normalizer import Normalizer, Statistics
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.errors import UsageError
 from jaxrl.networks.actor_critic import ActorCritic, NetworkSettings, Outputs
 from jaxrl.networks.encoders import float_shape
 from jaxrl.ops import losses, returns, schedules
@@ -59,8 +60,12 @@ class PPO:
     rollout_length: int = setting(128, "steps of each env per iteration", least=1)
     gamma: float = setting(0.99, "discount", least=0, most=1)
     gae_lambda: float = setting(0.95, "GAE's lambda: 0 is one-step, 1 Monte Carlo", least=0, most=1)
-    clip: float = setting(0.2, "how far the probability ratio may move from 1", above=0)
-    clip_schedule: schedules.Schedule = setting("constant", "how clip falls over the budget")
+    clip: float = setting(
+        0.2, "how far the probability ratio may move from 1", above=0, needs=SEVERAL_STEPS
+    )
+    clip_schedule: schedules.Schedule = setting(
+        "constant", "how clip falls over the budget", needs=SEVERAL_STEPS
+    )
     entropy_coef: float = setting(0.01, "weight of the entropy bonus", least=0)
     entropy_coef_schedule: schedules.Schedule = setting(
         "constant",
@@ -68,10 +73,17 @@ class PPO:
         needs=Needs("entropy_coef above 0", lambda s: s["entropy_coef"] != 0),
     )
     value_coef: float = setting(0.5, "weight of the squared value error", least=0)
-    value_clip: float | None = setting(None, "how far a value may move per update", above=0)
+    value_clip: float | None = setting(
+        None, "how far a value may move per update", above=0, needs=SEVERAL_STEPS
+    )
 
     def checked(self) -> "PPO":
-        self.epochs.count(self.job.num_envs, self.rollout_length)
+        steps = self.epochs.epochs * self.epochs.count(self.job.num_envs, self.rollout_length)
+        if steps == 1 and self.optimizer.lr_schedule == "adaptive":
+            raise UsageError(
+                f"lr_schedule = 'adaptive' needs {SEVERAL_STEPS.description} to measure a KL "
+                "divergence. Raise epochs or minibatches, or use lr_schedule = 'constant'."
+            )
         return dataclasses.replace(self, network=self.network.checked(self.job))
 
     def init(self, key: Array) -> State:

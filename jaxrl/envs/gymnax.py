@@ -88,6 +88,8 @@ class GymnaxEnv:
         truncated = self._env.is_truncated(moved, self._params)
 
         def choose(fresh: Array, stepped: Array) -> Array:
+            if jnp.result_type(stepped).kind == "f" and fresh.dtype.kind != "f":
+                raise TypeError(f"a step makes a float of what a reset gives as {fresh.dtype}")
             return jnp.where(previous.last, fresh, _like(stepped, fresh.dtype, fresh.shape))
 
         obs, moved = jax.tree.map(choose, self._reset(env_key), (obs, moved))

@@ -1,6 +1,7 @@
 """`checkpoints/STEP/`: the training state as named arrays, and a record of the run so far."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -71,9 +72,14 @@ def _rename(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     return {name.replace(old, new): x for name, x in arrays.items()}
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    return "Skipping merge of OCDBT" not in record.getMessage()
+
+
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # slow to import, so not before training starts
 
     # With OCDBT, Orbax reads the path as a glob pattern, and under a folder such as "run[1]" it
     # writes a checkpoint that cannot be opened.
+    logging.getLogger("absl").addFilter(_is_news)
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))

@@ -1,12 +1,16 @@
 """Choosing and creating a run's folder, and what a finished run hands back."""
 
+import contextlib
 import itertools
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from jaxrl.errors import UsageError
 from jaxrl.runs import files
@@ -55,6 +59,22 @@ def create(out: Path | None, name: str, config: str) -> Path:
             return create(out, name, config)
         raise UsageError(f"out = '{folder}' cannot be written: {error.strerror}.") from None
     return folder
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second process from writing to a run. The lock ends with its process."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"{folder} is in use by a run that is still going.") from None
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:

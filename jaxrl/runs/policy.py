@@ -68,6 +68,11 @@ class Policy:
                 f"the observation has shape {obs.shape}, but this policy takes {space.shape} "
                 "or a batch of that."
             )
+        if space.dtype == "uint8" and obs.dtype.kind not in "iu":
+            raise UsageError(
+                f"the observation is {obs.dtype}, but this policy takes raw uint8 pixels and "
+                "scales them itself."
+            )
         return obs
 
 

@@ -1,5 +1,6 @@
 """What a run shows: a progress bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import math
 import sys
 import time
@@ -12,7 +13,11 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Console:
-    """Writes to standard error. A quiet one shows only warnings."""
+    """Writes to standard error. A quiet one shows only warnings.
+
+    Output that cannot be written never stops a run: Ctrl-C on `jaxrl train | tee` ends `tee`
+    before the run has saved.
+    """
 
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
@@ -44,7 +49,8 @@ class Console:
 
     def end_progress(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with contextlib.suppress(OSError):
+                self._bar.stop()
             self._bar = None
 
     def _start_bar(self) -> Progress:
@@ -60,7 +66,8 @@ class Console:
         return self._bar
 
     def _write(self, text: str) -> None:
-        if self._bar:
-            self._bar.console.out(text, highlight=False)
-        else:
-            print(text, file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            if self._bar:
+                self._bar.console.out(text, highlight=False)
+            else:
+                print(text, file=sys.stderr, flush=True)

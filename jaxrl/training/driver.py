@@ -162,10 +162,9 @@ class Driver:
 
     def _save(self) -> Run:
         self._totals.log_sizes = self._logs.flush()
-        run = self._save_results()
         record = dataclasses.asdict(self._totals)
         checkpoints.save(self._path / folder.CHECKPOINTS, self._step, self._loop.state, record)
-        return run
+        return self._save_results()
 
     def _save_results(self) -> Run:
         plan = self._plan

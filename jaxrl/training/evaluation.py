@@ -3,6 +3,7 @@
 import functools
 import os
 import statistics
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +54,8 @@ def evaluate(
     """
     given = parse(settings.declared(EvaluationSettings), options)
     asked: EvaluationSettings = settings.build(EvaluationSettings, given)
-    hardware.prepare(deterministic=True)
+    for warning in hardware.prepare(deterministic=True):
+        warnings.warn(warning, stacklevel=2)
     policy = policy if isinstance(policy, Policy) else load(policy)
     described, agent = description_of(policy), agent_of(policy)
 

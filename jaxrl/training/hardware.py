@@ -44,16 +44,6 @@ def device() -> str:
     return "cpu" if used.platform == "cpu" else f"{used.platform} ({used.device_kind})"
 
 
-def memory() -> int | None:
-    """The bytes that the device has, where that is known."""
-    used = jax.local_devices()[0]
-    if used.platform != "cpu":
-        return (used.memory_stats() or {}).get("bytes_limit")
-    if not hasattr(os, "sysconf"):
-        return None
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def versions(backend: str) -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in (*_PACKAGES, backend):

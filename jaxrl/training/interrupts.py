@@ -1,4 +1,4 @@
-"""Lets a run reach a state that can be saved before it obeys Ctrl-C or SIGTERM."""
+"""Lets a run reach a state that can be saved before it obeys Ctrl-C, SIGTERM or a hang-up."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _NOTICE = b"\nstopping after this iteration; a second Ctrl-C quits without saving\n"
 
 
@@ -13,7 +14,7 @@ _NOTICE = b"\nstopping after this iteration; a second Ctrl-C quits without savin
 def deferred() -> Iterator[list[int]]:
     """Yields a list that the first signal is put in, and delivers that signal on leaving."""
     caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
+    numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
     if threading.current_thread() is not threading.main_thread():
         yield caught
         return
@@ -27,7 +28,8 @@ def deferred() -> Iterator[list[int]]:
     def defer(number: int, _: object) -> None:
         caught.append(number)
         restore()
-        os.write(2, _NOTICE)  # `print` may be what the signal interrupted
+        with contextlib.suppress(OSError):
+            os.write(2, _NOTICE)  # `print` may be what the signal interrupted
 
     for number in previous:
         signal.signal(number, defer)

@@ -36,13 +36,14 @@ def train(
     path = None if out is None else Path(out)
     if path:
         folder.check_free(path)
-    plan = _plan(source, settings, console)
+    plan = _plan(source, env or source.env, settings, console)
     text = plan.config.to_toml()
     with contextlib.closing(Driver(plan, console, launched)) as driver:
         driver.start(None)
         path = folder.create(path, f"{plan.config.algo}-{plan.config.env}", text)
         console.say(f"writing to {path}")
-        return driver.run(path)
+        with folder.locked(path):
+            return driver.run(path)
 
 
 def resume(path: PathLike, *, steps: int | float | str | None = None, quiet: bool = False) -> Run:
@@ -51,9 +52,9 @@ def resume(path: PathLike, *, steps: int | float | str | None = None, quiet: boo
     if not (path / folder.CONFIG).is_file():
         raise UsageError(f"{path} is not a run: it has no {folder.CONFIG}.")
     source = config.read(path / folder.CONFIG)
-    plan = _plan(source, {} if steps is None else {"steps": steps}, console)
-    saved = checkpoints.saved(path / folder.CHECKPOINTS)
-    with contextlib.closing(Driver(plan, console, launched)) as driver:
+    plan = _plan(source, source.env, {} if steps is None else {"steps": steps}, console)
+    with folder.locked(path), contextlib.closing(Driver(plan, console, launched)) as driver:
+        saved = checkpoints.saved(path / folder.CHECKPOINTS)
         if not saved:
             if (path / folder.SUMMARY).exists():
                 raise UsageError(
@@ -71,20 +72,19 @@ def resume(path: PathLike, *, steps: int | float | str | None = None, quiet: boo
 def _source(algo: PathLike, env: str | None) -> Config:
     name = os.fspath(algo)
     if Path(name).suffix or os.sep in name:
-        stored = config.read(Path(name))
-        return Config(stored.algo, env or stored.env, stored.settings)
+        return config.read(Path(name))
     if env is None:
         raise UsageError(f"{name!r} is not a .toml file, so name an env too: ppo CartPole-v1.")
     return Config(name, env, {})
 
 
-def _plan(source: Config, overrides: Values, console: Console) -> Plan:
+def _plan(source: Config, env: str, overrides: Values, console: Console) -> Plan:
     algo = source.algo.lower()
     known = known_settings(algo)
     stored, given = parse(known, source.settings), parse(known, overrides)
     for warning in hardware.prepare((stored | given).get("deterministic", True)):
         console.warn(warning)
-    plan = make_plan(algo, source.env, stored, given)
+    plan = make_plan(algo, env, stored, given, same_env=env == source.env)
     steps = plan.iterations * plan.batch
     rounded = "" if steps == plan.run.steps else f" (rounded up from {plan.run.steps:,})"
     console.say(f"{algo} on {plan.env_id}, seed {plan.run.seed}, device: {hardware.device()}")

@@ -17,8 +17,8 @@ from jaxrl.runs import policy
 from jaxrl.runs.config import Config
 from jaxrl.settings import Setting, Values, setting
 from jaxrl.spaces import EnvSpec
-from jaxrl.training import hardware
 from jaxrl.types import Agent, DeviceEnv, HostEnv, Job
+from jaxrl.xla import require_memory
 
 _INT32_MAX = 2**31 - 1  # the device counts iterations and a rollout's rows in int32
 _BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extras take
@@ -86,12 +86,16 @@ def parse(known: Mapping[str, Setting], given: Mapping[str, Any]) -> Values:
     return values
 
 
-def make_plan(algo: str, env_name: str, stored: Values, given: Values) -> Plan:
+def make_plan(
+    algo: str, env_name: str, stored: Values, given: Values, same_env: bool = True
+) -> Plan:
     """Lays a file's `stored` settings over the preset, and the `given` ones over those.
 
-    Both come from `parse`.
+    Both come from `parse`. `same_env` says whether the file was written for this env.
     """
     known = known_settings(algo)
+    if not same_env:
+        stored = {name: x for name, x in stored.items() if name not in ("backend", "env_kwargs")}
     chosen = _override(known, stored, given)
     env_id = envs.find(env_name, chosen.get("backend"))
     tuned = parse(known, preset(algo, env_id.family, env_id.id))
@@ -113,6 +117,8 @@ def make_plan(algo: str, env_name: str, stored: Values, given: Values) -> Plan:
     unused = _unused(known, values, **facts)
     # A file's setting is no mistake if only an override makes it idle.
     idle_in_file = _unused(known, values | stored, **facts).keys() & stored.keys()
+    if not same_env or stored.get("backend", env_id.backend) != env_id.backend:
+        idle_in_file.clear()
     if refused := [name for name in unused if name in given or name in idle_in_file]:
         raise UsageError(
             "\n".join(
@@ -129,12 +135,8 @@ def _check_size(spec: EnvSpec, values: Values, iterations: int) -> None:
     num_envs, length = values["num_envs"], values["rollout_length"]
     sizes = f"num_envs * rollout_length = {num_envs} * {length}"
     row = math.prod(spec.observation.shape) * np.dtype(spec.observation.dtype).itemsize
-    needed, available = num_envs * (length + 1) * (row + _BYTES_BESIDE_OBS), hardware.memory()
-    if available and needed > available:
-        raise UsageError(
-            f"a rollout of {sizes} steps takes {needed / 1e9:,.1f} GB, and the device has "
-            f"{available / 1e9:,.1f} GB of memory. Lower one of the two."
-        )
+    needed = num_envs * (length + 1) * (row + _BYTES_BESIDE_OBS)
+    require_memory(needed, f"a rollout of {sizes} steps", "Lower one of the two.")
     if num_envs * length > _INT32_MAX:
         raise UsageError(f"{sizes} is above {_INT32_MAX:,}. Lower one of the two.")
     if iterations > _INT32_MAX:
@@ -146,7 +148,8 @@ def _check_size(spec: EnvSpec, values: Values, iterations: int) -> None:
 
 def _override(known: Mapping[str, Setting], under: Values, over: Values) -> Values:
     replaced = {known[name].replaces for name, value in over.items() if value is not None}
-    return {name: value for name, value in under.items() if name not in replaced} | over
+    merged = {n: under[n] | x for n, x in over.items() if isinstance(under.get(n), dict)}
+    return {name: value for name, value in under.items() if name not in replaced} | over | merged
 
 
 def _unused(known: Mapping[str, Setting], values: Values, **facts: Any) -> dict[str, str]:

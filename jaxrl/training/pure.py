@@ -1,5 +1,6 @@
 """A whole training run as one pure function, for callers to `jit` and `vmap`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jaxrl.collect import scores
 from jaxrl.errors import UsageError
 from jaxrl.runs.policy import Policy
 from jaxrl.settings import declared
+from jaxrl.training import hardware
 from jaxrl.training.iteration import Training
 from jaxrl.training.loops import DeviceProgram
 from jaxrl.training.plan import RunSettings, known_settings, make_plan, parse
@@ -35,16 +37,19 @@ def make_train(
     """A pure function from a key to a trained policy, for an env that runs on the device.
 
     `agent` names the algorithm, and `settings` override the env's preset. Those that are floats,
-    such as `lr`, may be traced. Nothing is printed or written.
+    such as `lr`, may be traced. It shows no progress and writes no run folder.
     """
-    if idle := sorted(settings.keys() & declared(RunSettings).keys()):
+    if idle := sorted(settings.keys() & declared(RunSettings).keys() - {"deterministic"}):
         raise UsageError(
-            f"{', '.join(idle)} would have no effect: make_train writes nothing, sets nothing up "
+            f"{', '.join(idle)} would have no effect: make_train writes nothing, "
             "and takes a key in place of a seed."
         )
     algo = str(agent).lower()
     given = settings if steps is None else {**settings, "steps": steps}
-    plan = make_plan(algo, env, {}, parse(known_settings(algo), given))
+    given = parse(known_settings(algo), given)
+    for warning in hardware.prepare(given.get("deterministic", True)):
+        warnings.warn(warning, stacklevel=2)
+    plan = make_plan(algo, env, {}, given)
     if not isinstance(plan.env, DeviceEnv):
         raise UsageError(
             f"{plan.env_id} steps on the host, so it needs jaxrl.train, not make_train."

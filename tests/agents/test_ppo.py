@@ -48,7 +48,7 @@ def test_statistics_count_valid_rows_only():
 def test_the_update_ends_before_the_first_step_whose_kl_passes_the_target():
     values = {"lr": 0.1, "minibatches": 1, "lr_schedule": "adaptive", "adaptive_kl": 1e3}
     once, limited = (
-        make_agent(DISCRETE, epochs=1, **values),
+        make_agent(DISCRETE, epochs=1, lr=0.1, minibatches=1),
         make_agent(DISCRETE, epochs=6, target_kl=1e-6, **values),
     )
     state = start(once)

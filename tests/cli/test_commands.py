@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import jaxrl
 from jaxrl.cli import main
 from jaxrl.training.console import Console
 from tests.support import ROOT, SMALL, flags, python
@@ -46,6 +47,7 @@ def test_envs_searches_every_back_end(capsys):
         ("train ppo Pong-v5 --num-envs 5 --env-groups 2", "multiple of env_groups"),
         ("train ppo Pong-v5 --frame-stack 0", "frame_stack = '0'"),
         ("train ppo Pong-v5 --num-envs 1e6", "of memory"),
+        ("train ppo Pong-v5 --epochs 1 --minibatches 1", "use lr_schedule = 'constant'"),
         ("train ppo CartPole-v1 --steps 1e18", "iterations"),
         ("train ppo Pong-v5 --env-kwargs noop_max=0", "noop_max = 0"),
         ("train absent.toml", "cannot read absent.toml"),
@@ -62,6 +64,12 @@ def test_a_mistake_exits_with_2_and_a_message_before_anything_is_written(line, m
     assert exit.value.code == 2
     assert said.startswith("error: ")
     assert message in said
+    assert not list(Path().iterdir())
+
+
+def test_a_network_too_large_for_the_device_is_refused_before_it_is_built():
+    with pytest.raises(jaxrl.UsageError, match=r"GB of memory\. Lower .* hidden"):
+        jaxrl.train("ppo", "CartPole-v1", hidden=10**6, num_envs=10**4, minibatches=1, quiet=True)
     assert not list(Path().iterdir())
 
 

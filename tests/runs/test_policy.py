@@ -5,8 +5,9 @@ import safetensors
 import safetensors.numpy
 
 import jaxrl
+from jaxrl import settings
 from jaxrl.runs import policy as policy_file
-from tests.support import ROOT, python
+from tests.support import IMAGES, ROOT, make_agent, python, start
 
 SAMPLE = ROOT / "tests/runs/samples/v1"
 OBS = np.array([[1.0, 0, 0.5], [0, -1, -8], [-0.6, 0.8, 3]])
@@ -94,3 +95,12 @@ def test_a_cut_or_missing_file_is_refused(tmp_path):
     (tmp_path / "policy.safetensors").write_bytes((SAMPLE / "policy.safetensors").read_bytes()[:-9])
     with pytest.raises(jaxrl.UsageError, match="damaged"):
         jaxrl.load(tmp_path)
+
+
+def test_pixels_that_were_scaled_already_are_refused():
+    agent = make_agent(IMAGES)
+    description = policy_file.describe("ppo", "any", settings.flatten(agent), IMAGES)
+    policy = jaxrl.Policy(start(agent).params, description)
+    assert policy.act(np.zeros(IMAGES.observation.shape, np.uint8)) in range(3)
+    with pytest.raises(jaxrl.UsageError, match="raw uint8 pixels"):
+        policy.act(np.zeros(IMAGES.observation.shape))

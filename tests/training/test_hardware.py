@@ -12,11 +12,11 @@ def test_the_deterministic_flag_is_set_before_jax_starts_and_keeps_other_flags(d
     code = f"""
 import os, jaxrl.cli.train
 from jaxrl.training import hardware
-print(hardware.prepare({deterministic}), os.environ["XLA_FLAGS"])
+hardware.prepare({deterministic})
+print(os.environ["XLA_FLAGS"])
 """
     printed = python("-c", code, env=os.environ | {"XLA_FLAGS": "--xla_cpu_ftz=true"})
     assert printed.split() == [
-        "[]",
         "--xla_cpu_ftz=true",
         f"--xla_gpu_deterministic_ops={str(deterministic).lower()}",
     ]

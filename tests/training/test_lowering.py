@@ -23,8 +23,9 @@ def plan_on(backend, env, **values):
         return plan_for(env, **values)
 
 
-def lowered(platform, function, *arguments):
-    exported = jax.export.export(jax.jit(function), platforms=[platform])(*arguments)
+def lowered(platform, function, *arguments, donate=()):
+    jitted = jax.jit(function, donate_argnums=donate)
+    exported = jax.export.export(jitted, platforms=[platform])(*arguments)
     assert exported.platforms == (platform,)
     return exported.mlir_module()
 
@@ -53,10 +54,10 @@ def test_the_host_path_lowers(backend, platform, env, dtypes):
     state = jax.eval_shape(lambda: begin(agent, KEY, None, rollout))
 
     lowered(platform, recorder.begin, envs, params, KEY)
-    lowered(platform, recorder.finish, tape, envs.waiting)
+    lowered(platform, recorder.finish, tape, envs.waiting, donate=0)
     lowered(platform, agent.init, KEY)
-    act = lowered(platform, recorder.step, tape, params, envs.waiting[0])
-    learn = lowered(platform, learn_on_host, agent, KEY, state, rollout)
+    act = lowered(platform, recorder.step, tape, params, envs.waiting[0], donate=0)
+    learn = lowered(platform, learn_on_host, agent, KEY, state, rollout, donate=2)
     assert convolution_dtypes(act) == convolution_dtypes(learn) == dtypes
     assert "optimization_barrier" not in learn
 
@@ -71,7 +72,7 @@ def test_the_host_path_lowers(backend, platform, env, dtypes):
     ],
 )
 def test_the_device_path_lowers(backend, platform, env, env_kwargs, dtypes):
-    text = lowered(platform, *chunk_of(plan_on(backend, env, env_kwargs=env_kwargs)))
+    text = lowered(platform, *chunk_of(plan_on(backend, env, env_kwargs=env_kwargs)), donate=2)
     assert convolution_dtypes(text) == dtypes
     assert "callback" not in text
 

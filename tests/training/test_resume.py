@@ -102,6 +102,7 @@ def test_a_damaged_or_deleted_checkpoint_is_named_and_nothing_is_overwritten():
     [
         ("gymnax", signal.SIGINT, 130),
         ("envpool", signal.SIGINT, 130),
+        ("envpool", signal.SIGHUP, -signal.SIGHUP),
         ("gymnax", signal.SIGTERM, -signal.SIGTERM),
         ("gymnax", signal.SIGKILL, -signal.SIGKILL),
     ],
@@ -120,8 +121,13 @@ def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
                 assert child.poll() is None, child.stderr.read()
                 assert time.time() < deadline
                 time.sleep(0.1)
+            with pytest.raises(jaxrl.UsageError, match="still going"):
+                jaxrl.resume("run", quiet=True)
+            if sent == signal.SIGHUP:  # nobody reads the output any more
+                child.stderr.close()
             child.send_signal(sent)
-            said = child.communicate(timeout=60)[1]
+            child.wait(timeout=60)
+            said = "" if child.stderr.closed else child.stderr.read()
         finally:
             child.kill()
     assert child.returncode == status
@@ -130,7 +136,7 @@ def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
     step = int(checkpoints.saved(Path("run/checkpoints"))[-1].name)
     if not killed:
         assert json.loads(Path("run/summary.json").read_text())["steps"] == step
-        assert "jaxrl resume run" in said
+        assert "jaxrl resume run" in said or sent == signal.SIGHUP
     resumed = jaxrl.resume("run", steps=step + 6400, quiet=True)
     assert resumed.summary["steps"] == step + 6400
     if backend == "gymnax":

@@ -54,10 +54,25 @@ def test_the_config_repeats_the_run_and_flags_override_it():
     assert (run.path.name, again.path.name) == ("ppo-CartPole-v1-1", "ppo-CartPole-v1-2")
     assert (again.path / "config.toml").read_text() == (run.path / "config.toml").read_text()
 
-    changed = jaxrl.train(run.path / "config.toml", optimizer="adam", minibatch_size=8, quiet=True)
+    changed = jaxrl.train(
+        run.path / "config.toml",
+        optimizer="adam",
+        minibatch_size=8,
+        env_kwargs="tau=0.01",
+        quiet=True,
+    )
     stored = tomllib.loads((changed.path / "config.toml").read_text())
     assert {"weight_decay", "minibatches"}.isdisjoint(stored)
+    assert stored["env_kwargs"] == {"gravity": 5, "tau": 0.01}
     assert rows(changed.path / "metrics.csv")[0]["minibatches"] == "16"
+
+
+def test_a_config_serves_another_env_but_may_not_hold_an_idle_setting_for_its_own():
+    config = train("Hopper-v4", steps=64).path / "config.toml"
+    assert jaxrl.train(config, "CartPole-v1", quiet=True).summary["steps"] == 64
+    config.write_text(f"{config.read_text()}weight_decay = 0.1\n")
+    with pytest.raises(jaxrl.UsageError, match=r"weight_decay = 0\.1 would have no effect"):
+        jaxrl.train(config)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,9 @@ def watched():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
-@pytest.mark.parametrize("read", [float, lambda x: np.asarray(x), lambda x: x.item(), lambda x: x.tolist()])
+@pytest.mark.parametrize(
+    "read", [float, lambda x: np.asarray(x), lambda x: x.item(), lambda x: x.tolist()]
+)
 def test_the_watch_sees_reads(read):
     x = jnp.ones(())
     with watched() as counts, jax.transfer_guard_device_to_host("allow"):
