@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+GAMES = 30
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -20,12 +22,12 @@ def main() -> None:
     log = np.genfromtxt(arguments.run / "metrics.csv", delimiter=",", names=True)
     score, _, seconds = np.loadtxt(arguments.run / "monitor.csv", delimiter=",", skiprows=2).T
     steps = np.interp(seconds, [0, *log["seconds"]], [0, *log["step"]]) / 1e6
-    logged = log[log["episodes"] > 0]
+    latest = [score[max(0, end - GAMES) : end].mean() for end in range(1, len(score) + 1)]
 
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.plot(steps, score, ".", markersize=3, alpha=0.3, color="tab:blue", label="one game")
-    axes.plot(logged["step"] / 1e6, logged["episode_return"], color="tab:blue", label="logged mean")
+    axes.plot(steps, latest, color="tab:blue", label=f"mean of the latest {GAMES}")
     axes.set(xlabel="million steps", ylabel="score in training")
     axes.set_title(f"{config['algo'].upper()} on {config['env']}, seed {config['seed']}")
     axes.grid(alpha=0.3)

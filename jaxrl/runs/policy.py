@@ -31,7 +31,7 @@ FILE_NAME = "policy.safetensors"
 def describe(algo: str, env: str, values: Mapping[str, Any], spec: EnvSpec) -> str:
     """JSON from which the network can be built again, and the env found."""
     described = {"algo": algo, "env": env, "settings": values, "spec": spec.to_json()}
-    return json.dumps(described, sort_keys=True)
+    return json.dumps(described, sort_keys=True, default=repr)
 
 
 @jax.tree_util.register_dataclass

@@ -55,7 +55,7 @@ def versions(backend: str) -> dict[str, str]:
 
 
 def _cache_compilations() -> None:
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl", "xla")
