@@ -75,7 +75,10 @@ def learn(agent, state, rollout, iteration=0):
 
 
 def train(env="CartPole-v1", **given):
-    return jaxrl.train("ppo", env, quiet=True, **{**SMALL, "steps": 256, **given})
+    values = {**SMALL, "steps": 256, **given}
+    if "minibatch_size" in given:
+        del values["minibatches"]
+    return jaxrl.train("ppo", env, quiet=True, **values)
 
 
 def sha(run):
