@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxrl.errors import DivergenceError, UsageError
     from jaxrl.runs.folder import Run
-    from jaxrl.runs.policy import Policy, load
+    from jaxrl.runs.policy import Policy
+    from jaxrl.runs.policy_file import load
     from jaxrl.training.evaluation import evaluate
     from jaxrl.training.launch import resume, train
     from jaxrl.training.pure import make_train
@@ -34,7 +35,7 @@ _MODULES = {
     "Run": "runs.folder",
     "UsageError": "errors",
     "evaluate": "training.evaluation",
-    "load": "runs.policy",
+    "load": "runs.policy_file",
     "make_train": "training.pure",
     "resume": "training.launch",
     "train": "training.launch",

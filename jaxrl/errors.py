@@ -12,6 +12,10 @@ class DivergenceError(RuntimeError):
     """A reward, observation, action or loss stopped being a finite number."""
 
 
+class HostError(RuntimeError):
+    """Another process of a run that spans several has ended, or cannot be reached."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to `name`, or "" if none is near."""
     by_lower = {option.lower(): option for option in known}

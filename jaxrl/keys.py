@@ -1,9 +1,12 @@
 """Every random number of a run derives from one root key, by purpose."""
 
 import enum
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -33,7 +36,36 @@ def per_step(key: Array, length: int, num_envs: int) -> Array:
     return jax.vmap(lambda k: jax.random.split(k, length), out_axes=1)(per_env(key, num_envs))
 
 
-def env_seeds(key: Array, num_envs: int) -> list[int]:
-    """Unrelated 31-bit seeds for envs that take integers."""
-    bits = jax.vmap(lambda k: jax.random.bits(k, dtype=jnp.uint32))(per_env(key, num_envs))
-    return [int(word) >> 1 for word in jax.device_get(bits)]
+def roots(seeds: Sequence[int]) -> np.ndarray:
+    """The data of each seed's root key. The host keeps keys as data, `[..., 2]`."""
+    return np.asarray(_roots(np.array(seeds, np.uint32)))
+
+
+def for_envs(roots: np.ndarray, num_envs: int, iteration: int) -> np.ndarray:
+    """The data of the keys of each root's envs, `[M, N, 2]`, when they start at `iteration`."""
+    return np.asarray(_for_envs(roots, num_envs, np.int32(iteration)))
+
+
+def integer_seeds(data: np.ndarray) -> list[int]:
+    """Unrelated 31-bit seeds, for envs that take integers."""
+    return (np.asarray(_words(data)) >> 1).tolist()
+
+
+@jax.jit
+@jax.vmap
+def _roots(seed: Array) -> Array:
+    return jax.random.key_data(jax.random.key(seed))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _for_envs(roots: Array, num_envs: int, iteration: Array) -> Array:
+    def one(root: Array) -> Array:
+        return per_env(derive(root, Purpose.ENVS, iteration), num_envs)
+
+    return jax.random.key_data(jax.vmap(one)(jax.random.wrap_key_data(roots)))
+
+
+@jax.jit
+@jax.vmap
+def _words(data: Array) -> Array:
+    return jax.random.bits(jax.random.wrap_key_data(data), dtype=jnp.uint32)

@@ -7,6 +7,7 @@ import ast
 import dataclasses
 import math
 import numbers
+import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -47,6 +48,8 @@ class Setting:
     most: float | None = None
     needs: Needs | None = None
     replaces: str | None = None
+    parser: Callable[[Any], Any] | None = None  # in place of the one for `kind`
+    metavar: str | None = None
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -59,8 +62,11 @@ class Setting:
         if self.kind is float and isinstance(given, jax.core.Tracer):
             return given
         try:
-            value = _choice(given, self.choices) if self.choices else _PARSERS[self.kind](given)
+            read = self.parser or _PARSERS.get(self.kind)
+            value = read(given) if read else _choice(given, self.choices)
             self._check_range(value)
+        except UsageError:
+            raise
         except ValueError as error:
             raise UsageError(f"{self.name} = {given!r}: it must be {error}.") from None
         return value
@@ -136,7 +142,7 @@ def _is_none(text: str) -> bool:
     return text.strip().lower() in ("none", "null")
 
 
-def _count(given: Any) -> int:
+def count(given: Any) -> int:
     """Reads 1000000, 1e6, 1_000_000 and 1M alike."""
     text = str(given).strip().lower()
     if text[-1:] in _SUFFIXES:
@@ -173,11 +179,11 @@ def _choice(given: Any, choices: tuple[str, ...]) -> str:
 
 
 def _sizes(given: Any) -> tuple[int, ...]:
-    """Reads 64, "64,64", ["64", "64"] and (64, 64)."""
+    """Reads 64, "64,64", "64x64", "[64,64]", ["64", "64"] and (64, 64)."""
     parts = given if isinstance(given, list | tuple) else [given]
-    words = [word for part in parts for word in str(part).replace(",", " ").split()]
+    words = [word for part in parts for word in re.findall(r"[^][,x\s]+", str(part))]
     try:
-        sizes = tuple(_count(word) for word in words)
+        sizes = tuple(count(word) for word in words)
         if all(size > 0 for size in sizes):
             return sizes
     except ValueError:
@@ -188,20 +194,20 @@ def _sizes(given: Any) -> tuple[int, ...]:
 def _keywords(given: Any) -> dict[str, Any]:
     """Reads a mapping, or the `name=value` words of a flag."""
     if isinstance(given, Mapping):
-        return {str(name): _plain(value) for name, value in given.items()}
+        return {str(name): plain(value) for name, value in given.items()}
     words = given if isinstance(given, list | tuple) else [given]
     pairs = [str(word).partition("=") for word in words]
     if not all(name and equals for name, equals, _ in pairs):
         raise ValueError("name=value pairs, such as max_episode_steps=200")
-    return {name: _literal(text) for name, _, text in pairs}
+    return {name: literal(text) for name, _, text in pairs}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """NumPy's scalars as Python's, which files can hold."""
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
@@ -212,7 +218,7 @@ def _literal(text: str) -> Any:
 
 
 _PARSERS: dict[Any, Callable[[Any], Any]] = {
-    int: _count,
+    int: count,
     float: _number,
     bool: _switch,
     tuple[int, ...]: _sizes,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.settings import pytree
@@ -99,6 +101,11 @@ class Agent(Protocol):
         """The state after learning from a rollout, and scalar metrics."""
 
 
+def acting_shapes(agent: Agent) -> PyTree:
+    """The shapes of what `agent.acting` returns."""
+    return jax.eval_shape(lambda: agent.acting(agent.init(jax.random.key(0)), jnp.int32(0)))
+
+
 @runtime_checkable
 class DeviceEnv(Protocol):
     """One env as pure functions. Its state holds its own key."""
@@ -110,14 +117,10 @@ class DeviceEnv(Protocol):
     def step(self, state: PyTree, previous: TimeStep, action: Array) -> tuple[PyTree, TimeStep]: ...
 
 
-class HostEnv(Protocol):
+class RunningEnvs(Protocol):
     """Envs outside JAX, in equal groups that step in the background."""
 
-    spec: EnvSpec
-    groups: int
-
-    def start(self, key: Array) -> list[TimeStep]:
-        """Builds and resets the envs, and returns each group's first rows."""
+    first: list[TimeStep]  # each group's first rows
 
     def send(self, group: int, action: Any) -> None:
         """Starts a step of one group, and returns at once."""
@@ -128,9 +131,14 @@ class HostEnv(Protocol):
     def close(self) -> None: ...
 
 
-class Collector(Protocol):
-    """Plays a policy in a batch of envs."""
+class HostEnv(Protocol):
+    """A kind of env that steps outside JAX."""
 
-    def init(self, key: Array) -> PyTree: ...
+    @property
+    def spec(self) -> EnvSpec: ...
 
-    def collect(self, state: PyTree, params: PyTree, key: Array) -> tuple[PyTree, Rollout]: ...
+    @property
+    def groups(self) -> int: ...
+
+    def start(self, keys: Any) -> RunningEnvs:
+        """Builds and resets an env for each key. `keys` is key data, `[groups, envs, 2]`."""

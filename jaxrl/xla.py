@@ -1,45 +1,83 @@
 """Compiling ahead of time, with the options that suit the platform and a check of its memory."""
 
+import contextlib
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src.interpreters import mlir
+from jax.extend.random import threefry2x32_p
+from jax.stages import Compiled, Lowered
 
 from jaxrl.errors import UsageError
 
 # Leaves only matrix products to YNNPACK. Its convolutions are slower than Eigen's for the shapes
 # of a filter gradient (docs/performance.md).
 CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def compile_for(
-    function: Callable[..., Any], *examples: Any, donate: int | tuple[int, ...] = ()
-) -> jax.stages.Compiled:
-    """Compiles `function` once. A later call with other shapes or dtypes is an error."""
-    options: dict[str, Any] = CPU_OPTIONS if jax.default_backend() == "cpu" else {}
-    compiled = jax.jit(function, donate_argnums=donate).lower(*examples).compile(options)
-    if size := compiled.memory_analysis():
-        held = size.argument_size_in_bytes + size.output_size_in_bytes - size.alias_size_in_bytes
-        require_memory(
-            held + size.temp_size_in_bytes,
-            "one step of this run",
-            "Lower num_envs, rollout_length or hidden, or raise minibatches.",
-        )
-    return compiled
+def lower(function: Callable[..., Any], *examples: Any, **jit_options: Any) -> Lowered:
+    """Traces `function` once. A later call with other shapes or dtypes is an error."""
+    # On a CPU, JAX draws random bits in a loop of some seventy small kernels, which costs more
+    # than the step of a small env. The rule of the other platforms gives the same bits in one.
+    rules = ((threefry2x32_p, mlir._lowerings[threefry2x32_p].rule),)
+    parameters = mlir.LoweringParameters(override_lowering_rules=rules if _on_cpu() else None)
+    return jax.jit(function, **jit_options).trace(*examples).lower(_private_parameters=parameters)
+
+
+def compile_all(*programs: Lowered, meanwhile: Callable[[], Any] = lambda: None) -> list[Compiled]:
+    """Compiles the programs, or reads them from the cache, beside each other and `meanwhile`."""
+    options: dict[str, Any] = CPU_OPTIONS if _on_cpu() else {}
+    with ThreadPoolExecutor() as threads:
+        compiled = threads.map(lambda program: program.compile(options), programs)
+        meanwhile()
+        return list(compiled)
+
+
+def compile_for(function: Callable[..., Any], *examples: Any) -> Compiled:
+    return compile_all(lower(function, *examples))[0]
+
+
+def footprint(program: Compiled) -> int:
+    """The bytes that one call takes on each device, its arguments included."""
+    size = program.memory_analysis()
+    if size is None:
+        return 0
+    held = size.argument_size_in_bytes + size.output_size_in_bytes - size.alias_size_in_bytes
+    return held + size.temp_size_in_bytes
+
+
+def device_memory() -> int | None:
+    """The bytes of one accelerator, or those that all CPU devices share."""
+    if not _on_cpu():
+        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limits = []
+    if os.name == "posix":
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path(file).read_text()))
+    return min(limits, default=None)
 
 
 def require_memory(needed: int, what: str, fix: str) -> None:
     """Refuses what the device could not hold even with nothing else in it."""
-    device = jax.local_devices()[0]
-    if device.platform != "cpu":
-        available = (device.memory_stats() or {}).get("bytes_limit")
-    else:
-        available = (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else None
-        )
+    available = device_memory()
     if available and needed > available:
         raise UsageError(
             f"{what} takes {needed / 1e9:,.1f} GB, and the device has {available / 1e9:,.1f} GB "
             f"of memory. {fix}"
         )
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _on_cpu() -> bool:
+    return jax.local_devices()[0].platform == "cpu"

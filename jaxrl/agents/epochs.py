@@ -1,5 +1,6 @@
 """Several passes of minibatch gradient steps over one rollout."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -89,10 +90,11 @@ class Epochs:
     ) -> tuple[Descent, Metrics]:
         """Lowers the mean loss of the valid rows of `samples`, which are `[T or more, N, ...]`."""
         length, num_envs = valid.shape
+        count = self.count(num_envs, length)
+        blocks = minibatches.count_blocks(length, num_envs, count, batch_limit)
 
         def descend(now: Descent, rows: Array) -> tuple[Descent, Metrics]:
-            batch, counts = minibatches.take((samples, valid), rows)
-            grads, metrics = _mean_gradient(loss, now.weights, batch, counts, batch_limit)
+            grads, metrics = _mean_gradient(loss, now.weights, samples, valid, rows, batch_limit)
             moved = Descent(
                 *optimizer.step(now.weights, now.optimizer, grads, progress), now.stopped
             )
@@ -106,8 +108,7 @@ class Epochs:
             nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, now, rows)[1])
             return jax.lax.cond(now.stopped, lambda *_: (now, nothing), descend, now, rows)
 
-        def epoch(now: Descent, key: Array) -> tuple[Descent, Metrics]:
-            order = minibatches.shuffle(key, length, num_envs, self.count(num_envs, length))
+        def epoch(now: Descent, order: Array) -> tuple[Descent, Metrics]:
             step = descend if self.target_kl is None else unless_stopped
             now, metrics = jax.lax.scan(step, now, order)
             mean = _average(metrics)
@@ -115,21 +116,25 @@ class Epochs:
             return now._replace(optimizer=adapted), metrics
 
         start = Descent(weights, optimizer_state, jnp.array(False))
-        end, metrics = jax.lax.scan(epoch, start, jax.random.split(key, self.epochs))
+        orders = minibatches.shuffle(key, self.epochs, blocks, valid.size // blocks)
+        orders = orders.reshape(self.epochs, blocks, count, -1).swapaxes(1, 2)
+        end, metrics = jax.lax.scan(epoch, start, orders)
         return end, _average(metrics)
 
 
 def _mean_gradient(
-    loss: Loss, weights: PyTree, batch: PyTree, valid: Array, batch_limit: int | None
+    loss: Loss, weights: PyTree, samples: PyTree, valid: Array, rows: Array, batch_limit: int | None
 ) -> tuple[PyTree, Metrics]:
-    def summed(weights: PyTree, rows: PyTree, share: Array) -> tuple[Array, Metrics]:
-        return jax.tree.map(lambda x: (x * share).sum(), loss(weights, rows))
+    total = minibatches.take(valid, rows).sum(dtype=jnp.float32)
 
-    share = valid.astype(jnp.float32) / jnp.maximum(valid.sum(dtype=jnp.float32), 1)
-    grads, metrics = minibatches.sum_in_pieces(
-        lambda piece: jax.grad(summed, has_aux=True)(weights, *piece), (batch, share), batch_limit
-    )
-    return grads, {**metrics, "minibatches": valid.any().astype(jnp.float32)}
+    def summed(weights: PyTree, piece: Array) -> tuple[Array, Metrics]:
+        batch, counts = minibatches.take((samples, valid), piece)
+        share = counts.astype(jnp.float32) / jnp.maximum(total, 1)
+        return jax.tree.map(lambda x: (x * share).sum(), loss(weights, batch))
+
+    gradient = functools.partial(jax.grad(summed, has_aux=True), weights)
+    grads, metrics = minibatches.sum_in_pieces(gradient, rows, batch_limit)
+    return grads, {**metrics, "minibatches": jnp.minimum(total, 1)}
 
 
 def _average(metrics: Metrics) -> Metrics:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxrl import __version__
-from jaxrl.errors import DivergenceError, UsageError
+from jaxrl.errors import DivergenceError, HostError, UsageError
 
 _COMMANDS = {
     "train": "train an algorithm on an env, or repeat a run from its config",
@@ -51,5 +51,9 @@ def _reporting_errors(command: Callable[[], None]) -> None:
         for line in str(error).splitlines():
             print(f"error: {line}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except HostError as error:
+        for line in str(error).splitlines():
+            print(f"error: {line}", file=sys.stderr, flush=True)
+        os._exit(1)  # on a normal exit JAX would wait for the process that is gone
     except KeyboardInterrupt:
         sys.exit(130)

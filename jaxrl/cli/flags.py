@@ -55,7 +55,7 @@ def _add_flag(group: Any, setting: Setting) -> None:
     if setting.kind is bool:
         options["action"] = argparse.BooleanOptionalAction
     else:
-        options["metavar"] = "|".join(setting.choices) or _METAVARS[setting.kind]
+        options["metavar"] = setting.metavar or "|".join(setting.choices) or _METAVARS[setting.kind]
     if setting.kind == tuple[int, ...]:
         options["nargs"] = "*"
     if setting.kind == dict[str, Any]:

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
 from jaxrl.training.launch import resume
+from jaxrl.training.settings import LaunchSettings
 
 
 def run(words: Sequence[str]) -> None:
-    parser = Parser("jaxrl resume RUN [--steps N]", "Carries on from a run's latest checkpoint.")
+    parser = Parser("jaxrl resume RUN [flags]", "Carries on from a run's latest checkpoint.")
     parser.add_argument("path", metavar="RUN", help="the run's folder")
     parser.add_argument("--steps", metavar="N", help="a new total budget")
+    parser.add_argument("--devices", metavar="N|all", help="a new number of devices on each host")
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
+    parser.add_settings(LaunchSettings)
     resume(**parser.read(words))

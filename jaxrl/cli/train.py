@@ -8,7 +8,7 @@ from jaxrl.agents import AGENTS
 from jaxrl.cli.flags import Parser
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.training.launch import train
-from jaxrl.training.plan import RunSettings
+from jaxrl.training.settings import LaunchSettings, RunSettings
 
 _DEFAULTS = "The preset of the env's family overrides the defaults in brackets."
 
@@ -36,6 +36,6 @@ def _with_flags(parser: Parser) -> Parser:
     parser.add_argument("--env", metavar="ID", help="the env, in place of the script's or file's")
     parser.add_argument("--out", metavar="DIR", help="the run's folder [runs/ALGO-ENV-N]")
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
-    for cls in (RunSettings, EnvSettings, *AGENTS.values()):
+    for cls in (RunSettings, EnvSettings, *AGENTS.values(), LaunchSettings):
         parser.add_settings(cls)
     return parser

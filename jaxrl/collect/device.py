@@ -37,9 +37,9 @@ class DeviceCollector:
         def one(now: State, key: Array) -> tuple[State, PyTree]:
             action, carry, extras = self.act(params, key, now.carry, now.step)
             env, step = self.env.step(now.env, now.step, self.env.spec.action.to_env(action))
-            return State(env, step, carry), (now.step, action, extras)
+            return State(env, step, carry), (step, action, extras)
 
         step_keys = keys.per_step(key, self.length, self.num_envs)
         end, (steps, action, extras) = jax.lax.scan(jax.vmap(one), state, step_keys)
-        steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), steps, end.step)
+        steps = jax.tree.map(lambda first, x: jnp.concatenate([first[None], x]), state.step, steps)
         return end, Rollout(steps, action, extras, state.carry)

@@ -6,165 +6,164 @@ the other groups' envs are stepping.
 """
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.stages import Compiled, Lowered
 
 from jaxrl import keys
-from jaxrl.types import Act, HostEnv, PyTree, Rollout, TimeStep
-from jaxrl.xla import compile_for
+from jaxrl.collect.tape import TAPE_SPECS, Recorder, Rows
+from jaxrl.layout import BY_ENV, BY_MEMBER, BY_ROW, SHARED, Layout, shapes
+from jaxrl.types import Act, HostEnv, PyTree, Rollout, RunningEnvs, TimeStep
 
-_SIGNAL_DTYPES = TimeStep(None, "float32", bool, bool, bool, bool, bool, "float32", "int32")[1:]
+ROLLOUT_SPECS = Rollout(BY_ROW, BY_ROW, BY_ROW, BY_ENV)  # type: ignore[arg-type]
 
 
 class Game(NamedTuple):
     """A finished game, and when it ended on `time.time`'s clock."""
 
+    member: int
+    env: int
+    row: int  # counted from the run's start
     score: float
     length: int
     time: float
 
 
-class Rows(NamedTuple):
-    """Time steps as two arrays, since each array is a transfer of its own."""
+@dataclass
+class Playing:
+    """Some members' envs between rollouts. `games` grows as games end; the caller empties it."""
 
-    obs: Any
-    signals: Any  # [..., 8]: the other fields, as float32
-
-    @classmethod
-    def pack(cls, step: TimeStep) -> "Rows":
-        return cls(step.obs, np.stack(step[1:], axis=-1, dtype=np.float32))
-
-    def unpack(self) -> TimeStep:
-        fields = (self.signals[..., i].astype(dtype) for i, dtype in enumerate(_SIGNAL_DTYPES))
-        return TimeStep(self.obs, *fields)
-
-
-class State(NamedTuple):
+    envs: RunningEnvs
     waiting: list[Rows]  # by group: the rows on which no action has been taken
     carry: PyTree
-
-
-class Tape(NamedTuple):
-    """A rollout in the making."""
-
-    calls: Array  # t * groups + group
-    keys: Array  # [T, N]
-    rows: Rows  # [T + 1, N]
-    action: PyTree  # [T, N]
-    extras: PyTree  # [T, N]
-    carry: PyTree  # [N]
-
-
-@dataclass(frozen=True)
-class Recorder:
-    """The device's side of collection, as pure functions."""
-
-    env: HostEnv
-    act: Act
-    num_envs: int
-    length: int
-
-    def begin(self, state: State, params: PyTree, key: Array) -> Tape:
-        def blank(tree: PyTree, length: int) -> PyTree:
-            lead = (length, self.num_envs)
-            return jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), tree)
-
-        row, carry = jax.tree.map(lambda x: x[0], (state.waiting[0], state.carry))
-        action, _, extras = jax.eval_shape(self.act, params, key, carry, row.unpack())
-        return Tape(
-            jnp.zeros((), jnp.int32),
-            keys.per_step(key, self.length, self.num_envs),
-            blank(row, self.length + 1),
-            blank(action, self.length),
-            blank(extras, self.length),
-            state.carry,
-        )
-
-    def step(self, tape: Tape, params: PyTree, rows: Rows) -> tuple[Tape, Array]:
-        """Acts on the next group's rows, and returns the actions that its envs take."""
-        size = self.num_envs // self.env.groups
-        t, start = tape.calls // self.env.groups, tape.calls % self.env.groups * size
-
-        def write(whole: Array, part: Array) -> Array:
-            corner = (t, start, *[jnp.zeros_like(t)] * (part.ndim - 1))
-            return jax.lax.dynamic_update_slice(whole, part[None], corner)
-
-        step_keys, carry = jax.tree.map(
-            lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), (tape.keys[t], tape.carry)
-        )
-        act = jax.vmap(self.act, (None, 0, 0, 0))
-        action, carry, extras = act(params, step_keys, carry, rows.unpack())
-        kept = jax.tree.map(write, (tape.rows, tape.action, tape.extras), (rows, action, extras))
-        carry = jax.tree.map(
-            lambda x, part: jax.lax.dynamic_update_slice_in_dim(x, part, start, 0),
-            tape.carry,
-            carry,
-        )
-        tape = Tape(tape.calls + 1, tape.keys, kept[0], kept[1], kept[2], carry)
-        return tape, self.env.spec.action.to_env(action)
-
-    def finish(self, tape: Tape, waiting: Sequence[Rows]) -> Tape:
-        last = jax.tree.map(lambda *groups: jnp.concatenate(groups), *waiting)
-        return tape._replace(rows=jax.tree.map(lambda x, y: x.at[-1].set(y), tape.rows, last))
+    games: list[Game] = field(default_factory=list)
 
 
 class HostCollector:
-    """Drives the envs and the `Recorder`. `games` grows as games end; the caller empties it."""
+    """Drives a `Recorder` and this process's share of the envs of `members` members.
+
+    Arrays have a leading member axis, and `roots` is the data of each member's root key. A group
+    is one pool that holds an equal part of the envs of every member and every device.
+    """
 
     def __init__(
-        self, env: HostEnv, act: Act, initial_carry: PyTree, num_envs: int, length: int
+        self,
+        env: HostEnv,
+        act: Act,
+        initial_carry: PyTree,
+        layout: Layout,
+        *,
+        members: int,
+        num_envs: int,
+        length: int,
     ) -> None:
-        self.games: list[Game] = []
-        self.recorder = Recorder(env, act, num_envs, length)
-        self._env, self._initial_carry = env, initial_carry
-        self._compiled: tuple[Any, Any, Any, Any] | None = None
+        self.seconds: Counter[str] = Counter()
+        self._env, self._layout, self._members = env, layout, members
+        self._recorder = Recorder(env.spec, act, initial_carry, num_envs, env.groups, length)
+        self._own_members, own_envs = layout.local(members, num_envs)
+        by_group = own_envs.reshape(len(own_envs), env.groups, -1).swapaxes(0, 1)
+        self._own_envs = by_group.reshape(env.groups, -1)
+        self._tape: PyTree = None
 
-    def init(self, key: Array) -> State:
-        lead = (self.recorder.num_envs,)
-        carry = jax.tree.map(lambda x: jnp.broadcast_to(x, lead + x.shape), self._initial_carry)
-        return State([jax.device_put(Rows.pack(step)) for step in self._env.start(key)], carry)
-
-    def compile(self, state: State, params: PyTree, key: Array) -> Rollout:
-        """Compiles all that `collect` calls, and returns the shapes of a rollout."""
-        tape = jax.eval_shape(self.recorder.begin, state, params, key)
-        self._compiled = (
-            compile_for(self.recorder.begin, state, params, key),
-            compile_for(self.recorder.step, tape, params, state.waiting[0], donate=0),
-            compile_for(self.recorder.finish, tape, state.waiting, donate=0),
-            compile_for(_signals, tape.rows.signals),
+    def lower(self, params: PyTree, roots: Any) -> tuple[list[Lowered], Rollout]:
+        """The programs for `use`, and the shapes of one member's rollout. `params` is one's."""
+        recorder, lower = self._recorder, self._layout.lower
+        one = recorder.shapes(params)
+        tape, params, rows, carry = shapes(
+            (one, params, recorder.row_shapes(), one.carry), self._members
         )
-        steps = jax.eval_shape(Rows.unpack, tape.rows)
-        return Rollout(steps, tape.action, tape.extras, tape.carry)
+        tape, roots, number = (tape, TAPE_SPECS), (roots, BY_MEMBER), (np.int32(0), SHARED)
 
-    def collect(self, state: State, params: PyTree, key: Array) -> tuple[State, Rollout]:
-        assert self._compiled, "call compile first"
-        begin, step, finish, signals = self._compiled
-        groups = range(self._env.groups)
-        tape = begin(state, params, key)
-        for t in range(self.recorder.length):
+        def blank(root: Array) -> tuple[PyTree]:
+            return (jax.tree.map(jax.numpy.zeros_like, one),)
+
+        apart: dict[str, Any] = {"donate": 0, "envs_interact": False}
+        programs = [
+            lower(blank, roots, out=(TAPE_SPECS,)),
+            lower(
+                recorder.begin,
+                *(tape, (carry, BY_ENV), roots, number),
+                out=(TAPE_SPECS, SHARED),
+                donate=0,
+            ),
+            lower(
+                recorder.step,
+                *(tape, number, (params, BY_MEMBER), (rows, BY_ENV)),
+                out=(TAPE_SPECS, SHARED, BY_ENV),
+                **apart,
+            ),
+            lower(
+                recorder.finish,
+                *(tape, ([rows] * self._env.groups, BY_ENV)),
+                out=(TAPE_SPECS, BY_ROW, BY_ENV),
+                **apart,
+            ),
+        ]
+        return programs, Rollout(jax.eval_shape(Rows.unpack, one.rows), *one[2:])
+
+    def use(self, programs: list[Compiled]) -> None:
+        self._blank, self._begin, self._step, self._finish = programs
+
+    def start(self, roots: np.ndarray, iteration: int) -> Playing:
+        """Builds the envs. An env's key depends on its member's root and its number alone."""
+        own = keys.for_envs(roots[self._own_members], self._recorder.num_envs, iteration)
+        by_group = own[:, self._own_envs].swapaxes(0, 1)
+        envs = self._env.start(by_group.reshape(self._env.groups, -1, own.shape[-1]))
+        lead = (self._members, self._recorder.num_envs)
+        carry = jax.tree.map(
+            lambda x: np.broadcast_to(x, lead + x.shape), self._recorder.initial_carry
+        )
+        waiting = [self._to_device(step) for step in envs.first]
+        return Playing(envs, waiting, self._layout.put(carry, BY_ENV))
+
+    def collect(self, playing: Playing, params: PyTree, roots: Array, iteration: int) -> Rollout:
+        """One rollout. The next one is written over it."""
+        groups, length = range(self._env.groups), self._recorder.length
+        tape, self._tape = self._tape or self._blank(roots)[0], None
+        number = self._layout.put(np.array(iteration, np.int32), SHARED)
+        tape, calls = self._begin(tape, playing.carry, roots, number)
+        self._clock = time.perf_counter()
+        for t in range(length):
             for group in groups:
-                rows = self._receive(group) if t else state.waiting[group]
-                tape, action = step(tape, params, rows)
-                self._env.send(group, jax.device_get(action))
-        waiting = [self._receive(group) for group in groups]
-        tape = finish(tape, waiting)
-        steps = signals(tape.rows.signals)._replace(obs=tape.rows.obs)
-        return State(waiting, tape.carry), Rollout(steps, tape.action, tape.extras, state.carry)
+                row = iteration * length + t
+                rows = self._receive(playing, group, row) if t else playing.waiting[group]
+                tape, calls, action = self._step(tape, calls, params, rows)
+                action = self._layout.get_local(action)
+                self._lap("act")
+                playing.envs.send(group, action.reshape(-1, *action.shape[2:]))
+        playing.waiting = [self._receive(playing, g, (iteration + 1) * length) for g in groups]
+        first_carry = playing.carry
+        self._tape, signals, playing.carry = self._finish(tape, playing.waiting)
+        steps = signals._replace(obs=self._tape.rows.obs)
+        return Rollout(steps, self._tape.action, self._tape.extras, first_carry)
 
-    def _receive(self, group: int) -> Rows:
-        step = self._env.recv(group)
+    def release(self) -> None:
+        """Frees the memory of the latest rollout."""
+        self._tape = None
+
+    def _receive(self, playing: Playing, group: int, row: int) -> Rows:
+        step = playing.envs.recv(group)
+        self._lap("env")
         for i in np.flatnonzero(step.game_last):
-            self.games.append(Game(float(step.score[i]), int(step.length[i]), time.time()))
-        rows: Rows = jax.device_put(Rows.pack(step))
+            member, env = divmod(i, self._own_envs.shape[1])
+            who = int(self._own_members[member]), int(self._own_envs[group, env])
+            playing.games.append(
+                Game(*who, row, float(step.score[i]), int(step.length[i]), time.time())
+            )
+        rows = self._to_device(step)
+        self._lap("transfer")
         return rows
 
+    def _to_device(self, step: TimeStep) -> Rows:
+        lead = (len(self._own_members), -1)
+        rows = Rows(*(x.reshape(lead + x.shape[1:]) for x in Rows.pack(step)))
+        return self._layout.put_local(rows)
 
-def _signals(signals: Array) -> TimeStep:
-    """Unpacks all but the observations, which a compiled call would copy."""
-    return Rows(None, signals).unpack()
+    def _lap(self, name: str) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self.seconds[name] += self._clock - before  # type: ignore[assignment]

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl.types import TimeStep
@@ -36,7 +37,11 @@ def remember(recent: Array, new: Tally) -> Array:
 
 
 def recent_mean(recent: Any) -> Any:
-    """The mean score of the latest 100 or more games (all, if fewer), in NumPy or JAX."""
-    newer_games = recent[:, 0].cumsum() - recent[:, 0]
-    games, score = (recent * (newer_games < RECENT_GAMES)[:, None]).sum(0)
-    return score / games
+    """The mean score of the latest 100 or more games (all, if fewer), in NumPy or JAX.
+
+    It is NaN if no game has ended. Leading axes are batch axes.
+    """
+    newer_games = recent[..., 0].cumsum(-1) - recent[..., 0]
+    total = (recent * (newer_games < RECENT_GAMES)[..., None]).sum(-2)
+    with np.errstate(invalid="ignore"):
+        return total[..., 1] / total[..., 0]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,15 +11,15 @@ import envpool
 import gymnasium
 import numpy as np
 from envpool.registration import registry
-from jax import Array
 
-from jaxrl import keys
 from jaxrl.envs import envpool_options
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.settings import EnvId, EnvSettings
-from jaxrl.errors import DivergenceError, UsageError
+from jaxrl.errors import UsageError
+from jaxrl.keys import integer_seeds
 from jaxrl.spaces import Box, Discrete, EnvSpec, Space
 from jaxrl.types import TimeStep
+from jaxrl.xla import cores
 
 _FAMILIES = {
     "envpool.atari": "atari",
@@ -59,7 +58,7 @@ def find(name: str) -> EnvId | None:
     return None
 
 
-def make(env: EnvId, settings: EnvSettings) -> "Pools":
+def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     num_envs = settings.num_envs
     groups = settings.env_groups or (2 if num_envs >= 32 and num_envs % 2 == 0 else 1)
     if num_envs % groups:
@@ -74,48 +73,45 @@ def make(env: EnvId, settings: EnvSettings) -> "Pools":
             _observations(described.gymnasium_observation_space),
             _actions(described.gymnasium_action_space),
         )
-    threads = min(settings.env_threads or _cores(), num_envs // groups)
 
     def pool(seeds: list[int]) -> Any:
+        threads = min(settings.env_threads or cores(), len(seeds))
         with _quietly():
             return envpool.make_gymnasium(
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options
             )
 
-    return Pools(pool, spec, num_envs, groups, settings.clip_rewards)
+    return PoolEnv(pool, spec, groups, settings.clip_rewards)
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolEnv:
+    """`make_pool` builds a synchronous pool with an env for each integer seed."""
+
+    make_pool: Callable[[list[int]], Any]
+    spec: EnvSpec
+    groups: int
+    clip_rewards: bool
+
+    def start(self, keys: np.ndarray) -> "Pools":
+        pools = [self.make_pool(integer_seeds(group)) for group in keys]
+        return Pools(pools, self.spec, self.clip_rewards)
 
 
 class Pools:
     """One synchronous pool per group, so that rows always arrive in the same order."""
 
-    def __init__(
-        self,
-        make_pool: Callable[[list[int]], Any],
-        spec: EnvSpec,
-        num_envs: int,
-        groups: int,
-        clip_rewards: bool,
-    ) -> None:
-        self.spec, self.groups = spec, groups
-        self._make_pool, self._clip_rewards = make_pool, clip_rewards
-        self._size = num_envs // groups
-        self._pools: list[Any] = []
-        self._rows: list[TimeStep] = []
+    def __init__(self, pools: list[Any], spec: EnvSpec, clip_rewards: bool) -> None:
+        self._pools, self.spec, self._clip_rewards = pools, spec, clip_rewards
         self._stepping: set[int] = set()
-
-    def start(self, key: Array) -> list[TimeStep]:
-        self.close()
-        size, seeds = self._size, keys.env_seeds(key, self._size * self.groups)
-        self._pools = [
-            self._make_pool(seeds[g * size : (g + 1) * size]) for g in range(self.groups)
-        ]
         with _quietly():
-            first = [self._obs(pool.reset()[0]) for pool in self._pools]
-        self._rows = [first_row(obs, np.zeros(size)) for obs in first]
-        return list(self._rows)
+            first = [self._obs(pool.reset()[0]) for pool in pools]
+        self._size = len(first[0])
+        self.first = [first_row(obs, np.zeros(self._size)) for obs in first]
+        self._rows = list(self.first)
 
     def send(self, group: int, action: np.ndarray) -> None:
-        self._check(group, action)
+        self._check(action)
         self._pools[group].send(action)
         self._stepping.add(group)
 
@@ -142,16 +138,13 @@ class Pools:
     def _obs(self, obs: np.ndarray) -> np.ndarray:
         return obs.astype(self.spec.observation.dtype, copy=False)
 
-    def _check(self, group: int, action: np.ndarray) -> None:
+    def _check(self, action: np.ndarray) -> None:
         """envpool crashes on some bad actions, and plays others in silence."""
         space = self.spec.action
         if action.shape != (self._size, *space.shape):
             raise ValueError(f"actions have shape {action.shape}, not {(self._size, *space.shape)}")
         if action.dtype.kind == "f" and not np.isfinite(action).all():
-            index = int(np.argwhere(~np.isfinite(action))[0, 0])
-            seen = np.isfinite(self._rows[group].obs[index]).all()
-            cause = "the policy's action for" if seen else "the observation of"
-            raise DivergenceError(f"{cause} env {group * self._size + index} is NaN or infinite")
+            raise ValueError("actions must be finite")
         if isinstance(space, Discrete):
             end = space.start + space.n
             if action.dtype.kind not in "iu" or action.min() < space.start or action.max() >= end:
@@ -168,10 +161,6 @@ def _actions(space: Any) -> Space:
     if isinstance(space, gymnasium.spaces.Discrete):
         return Discrete(int(space.n), int(space.start))
     return Box.bounded(space.shape, space.low, space.high)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager

@@ -5,17 +5,21 @@ import inspect
 import numbers
 from typing import Any
 
-import gymnax
 import jax
 import jax.numpy as jnp
-from gymnax.environments import spaces as gymnax_spaces
 from jax import Array
 
 from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.deferred import deferring
 from jaxrl.envs.settings import EnvId, EnvSettings
 from jaxrl.errors import UsageError, suggest
 from jaxrl.spaces import Box, Discrete, EnvSpec, Space
 from jaxrl.types import PyTree, TimeStep
+
+# These two take nine tenths of the time of gymnax's import.
+with deferring("matplotlib", "pyplot", "colors"), deferring("seaborn"):
+    import gymnax
+    from gymnax.environments import spaces as gymnax_spaces
 
 
 def catalogue() -> list[EnvId]:

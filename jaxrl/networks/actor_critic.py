@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.errors import UsageError
 from jaxrl.networks import encoders
+from jaxrl.networks.dense import Dense
 from jaxrl.networks.heads import PolicyHead
 from jaxrl.ops.distributions import LOG_STD_RANGE, Distribution
 from jaxrl.settings import Needs, pytree, setting
@@ -27,6 +29,17 @@ class NetworkSettings:
     title = "Network"
     encoder: Literal["mlp", "nature"] | None = setting(
         None, "mlp flattens the observation; nature is the Atari CNN. Default: nature for images"
+    )
+    pixel_stride: int = setting(
+        1,
+        "the mlp encoder sees every n-th row and column of an image",
+        least=1,
+        needs=Needs(
+            "images and encoder = 'mlp'",
+            lambda s: (
+                s["encoder"] == "mlp" and bool(getattr(s["spec"].observation, "layout", None))
+            ),
+        ),
     )
     hidden: tuple[int, ...] = setting((64, 64), "widths of the dense layers after the encoder")
     shared_trunk: bool | None = setting(
@@ -106,19 +119,27 @@ class ActorCritic(nn.Module):
             actor, critic = self._trunk(x, "actor"), self._trunk(x, "critic")
         actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
         critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
-        policy = PolicyHead(self.spec.action, settings.log_std_init, name="policy")(actor)
-        return carry, Outputs(policy, encoders.dense(1, "value", gain=1.0)(critic)[:, 0])
+        policy = PolicyHead(self.spec.action, settings.log_std_init, self.platform, name="policy")(
+            actor
+        )
+        return carry, Outputs(policy, Dense(1, self.platform, 1.0, name="value")(critic)[:, 0])
 
     def _trunk(self, x: Array, owner: str) -> Array:
+        layout = getattr(self.spec.observation, "layout", None)
         if self.settings.encoder == "nature":
             x = encoders.NatureCNN(
-                getattr(self.spec.observation, "layout", None) == "CHW",
+                layout == "CHW",
                 getattr(nn, self.settings.activation),
                 self.settings.precision or "float32",
                 self.platform,
                 name=f"{owner}_encoder",
             )(x)
+        elif layout:
+            strides = [1, *(self.settings.pixel_stride if axis in "HW" else 1 for axis in layout)]
+            x = jax.lax.slice(x, [0] * x.ndim, x.shape, strides)
         return self._layers(jnp.reshape(x, (len(x), -1)), self.settings.hidden, f"{owner}_trunk")
 
     def _layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
-        return encoders.MLP(widths, getattr(nn, self.settings.activation), name=name)(x)
+        return encoders.MLP(
+            widths, getattr(nn, self.settings.activation), self.platform, name=name
+        )(x)

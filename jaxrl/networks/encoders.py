@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.networks.convolution import Conv
+from jaxrl.networks.dense import Dense
 from jaxrl.spaces import Box, Discrete, Space
 
 Activation = Callable[[Array], Array]
@@ -37,20 +38,17 @@ def fits_nature(space: Space) -> bool:
     return all(space.shape[space.layout.index(side)] >= NATURE_SMALLEST for side in "HW")
 
 
-def dense(width: int, name: str, gain: float = 2**0.5) -> nn.Dense:
-    return nn.Dense(width, kernel_init=nn.initializers.orthogonal(gain), name=name)
-
-
 class MLP(nn.Module):
     """Dense layers, each with an activation."""
 
     widths: tuple[int, ...]
     activation: Activation
+    platform: str
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, width in enumerate(self.widths):
-            x = self.activation(dense(width, f"dense{index}")(x))
+            x = self.activation(Dense(width, self.platform, name=f"dense{index}")(x))
         return x
 
 

@@ -5,7 +5,7 @@ import math
 import flax.linen as nn
 from jax import Array
 
-from jaxrl.networks.encoders import dense
+from jaxrl.networks.dense import Dense
 from jaxrl.ops.distributions import Categorical, Distribution, Gaussian
 from jaxrl.spaces import Discrete, Space
 
@@ -17,12 +17,13 @@ class PolicyHead(nn.Module):
 
     space: Space
     log_std_init: float
+    platform: str
 
     @nn.compact
     def __call__(self, x: Array) -> Distribution:
         if isinstance(self.space, Discrete):
-            return Categorical(dense(self.space.n, "logits", _GAIN)(x))
+            return Categorical(Dense(self.space.n, self.platform, _GAIN, name="logits")(x))
         shape = self.space.shape
-        mean = dense(math.prod(shape), "mean", _GAIN)(x).reshape(len(x), *shape)
+        mean = Dense(math.prod(shape), self.platform, _GAIN, name="mean")(x).reshape(len(x), *shape)
         start = nn.initializers.constant(self.log_std_init)
         return Gaussian(mean, self.param("log_std", start, shape, "float32"))

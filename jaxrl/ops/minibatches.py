@@ -9,46 +9,71 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl.types import PyTree
 
+_ROUNDS = 16  # a row is left where it was by all of them once in 2^16
+_MIX = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, with evenly spread bits
 
-def shuffle(key: Array, length: int, num_envs: int, minibatches: int) -> Array:
-    """Row numbers for `take`, `[minibatches, blocks, share]`, that cover the rollout once."""
-    envs_per_block = minibatches // math.gcd(minibatches, length)
-    blocks, rows = num_envs // envs_per_block, envs_per_block * length
-    order = jnp.broadcast_to(jnp.arange(rows), (blocks, rows))
-    order = jax.random.permutation(key, order, axis=1, independent=True)
-    return order.reshape(blocks, minibatches, -1).swapaxes(0, 1)
+
+def count_blocks(length: int, num_envs: int, minibatches: int, most: int | None) -> int:
+    """As many blocks as divide into the minibatches, but no more than `most`."""
+    blocks = num_envs * math.gcd(minibatches, length) // minibatches
+    return next(n for n in range(min(blocks, most or blocks), 0, -1) if blocks % n == 0)
+
+
+def shuffle(key: Array, epochs: int, blocks: int, rows: int) -> Array:
+    """An order of each block's `rows` for each epoch, `[epochs, blocks, rows]`.
+
+    This is the swap-or-not shuffle (Hoang, Morris and Rogaway 2012). Each round pairs every x
+    with `pivot - x` and tosses a coin for the pair. It needs no sort, which is slow.
+    """
+    draws = jax.random.bits(key, (_ROUNDS, 2, epochs, blocks, 1), jnp.uint32)
+    size = np.uint32(rows)
+
+    def swap_or_not(x: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = draw
+        partner = jnp.where(x <= pivot, pivot - x, pivot + size - x)
+        coin = (jnp.maximum(x, partner) + salt) * _MIX[0]
+        coin = (coin ^ coin >> 15) * _MIX[1]
+        return jnp.where(coin >> 31 == 1, partner, x), None
+
+    start = jnp.broadcast_to(jnp.arange(rows, dtype=jnp.uint32), (epochs, blocks, rows))
+    return jax.lax.scan(swap_or_not, start, (draws[:, 0] % size, draws[:, 1]))[0].astype(jnp.int32)
 
 
 def take(tree: PyTree, rows: Array) -> PyTree:
     """The `[blocks, share]` rows of arrays that are `[T or more, N, ...]`, as one flat batch."""
-    blocks = rows.shape[0]
+
+    def from_block(x: Array, rows: Array) -> Array:
+        if x.shape[1] == 1:
+            return x[:, 0].at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        index = jnp.divmod(rows, x.shape[1])
+        return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def pick(x: Array) -> Array:
-        width = x.shape[1] // blocks
-        env = jnp.arange(blocks)[:, None] * width + rows % width
-        return x.at[(rows // width).ravel(), env.ravel()].get(mode="promise_in_bounds")
+        blocked = x.reshape(len(x), len(rows), -1, *x.shape[2:])
+        return jax.vmap(from_block, (1, 0))(blocked, rows).reshape(rows.size, *x.shape[2:])
 
     return jax.tree.map(pick, tree)
 
 
-def sum_in_pieces(function: Callable[[PyTree], PyTree], batch: PyTree, most: int | None) -> PyTree:
-    """`function(batch)` for a function that sums over rows, about `most` rows at a time."""
-    size = len(jax.tree.leaves(batch)[0])
-    if most is None or size <= most:
-        return function(batch)
-    pieces, spare = divmod(size, most)
-    whole = jax.tree.map(lambda x: x[spare:].reshape(pieces, most, *x.shape[1:]), batch)
+def sum_in_pieces(function: Callable[[Array], PyTree], rows: Array, most: int | None) -> PyTree:
+    """`function(rows)` for a function that sums over `[blocks, share]` rows, `most` at a time."""
+    if most is None or rows.size <= most:
+        return function(rows)
+    blocks, share = rows.shape
+    width = max(1, most // blocks)
+    pieces, spare = divmod(share, width)
+    whole = rows[:, spare:].reshape(blocks, pieces, width).swapaxes(0, 1)
     if spare:
-        total = function(jax.tree.map(lambda x: x[:spare], batch))
+        total = function(rows[:, :spare])
     else:
-        shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], whole))
-        total = jax.tree.map(jnp.zeros_like, shapes)
+        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, whole[0]))
 
-    def add(total: PyTree, piece: PyTree) -> tuple[PyTree, None]:
+    def add(total: PyTree, piece: Array) -> tuple[PyTree, None]:
         return jax.tree.map(jnp.add, total, function(piece)), None
 
     return jax.lax.scan(add, total, whole)[0]

@@ -13,7 +13,7 @@ from jaxrl.errors import UsageError
 from jaxrl.runs import files
 from jaxrl.types import PyTree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEPT = 2
 _RECORD = "record.json"
 
@@ -24,14 +24,17 @@ def saved(folder: Path) -> list[Path]:
     return sorted(complete, key=lambda path: int(path.name))
 
 
-def save(folder: Path, step: int, state: PyTree, record: dict[str, Any]) -> None:
-    """Writes a new folder and then renames it: overwriting would lose both on a kill."""
+def save(folder: Path, step: int, states: list[PyTree], record: dict[str, Any]) -> None:
+    """Writes a new folder and then renames it: overwriting would lose both on a kill.
+
+    `states` has one for each cohort, in NumPy, with a leading axis for the members.
+    """
     final, partial = folder / str(step), folder / "partial"
     if final.exists():
         return
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    arrays = {name: x for name, x in files.named(jax.device_get(state)).items() if x.size}
+    arrays = {name: x for name, x in files.named(states).items() if x.size}
     with _checkpointer() as checkpointer:
         checkpointer.save(partial.resolve() / "state", _rename(arrays, "/", "."))
     text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
@@ -42,20 +45,30 @@ def save(folder: Path, step: int, state: PyTree, record: dict[str, Any]) -> None
 
 
 def read_record(checkpoint: Path) -> dict[str, Any]:
+    version, record = _versioned_record(checkpoint)
+    if version == 1:
+        record["iterations"] = [record.pop("iteration")]
+    return record
+
+
+def _versioned_record(checkpoint: Path) -> tuple[int, dict[str, Any]]:
     try:
         record: dict[str, Any] = json.loads((checkpoint / _RECORD).read_bytes())
     except (OSError, ValueError) as error:
         raise _damaged(checkpoint, error) from error
-    files.check_version(checkpoint, record.pop("format_version", None), FORMAT_VERSION)
-    return record
+    version = record.pop("format_version", None)
+    files.check_version(checkpoint, version, FORMAT_VERSION)
+    return version, record
 
 
-def read_state(checkpoint: Path, like: PyTree) -> PyTree:
+def read_state(checkpoint: Path, like: list[PyTree]) -> list[PyTree]:
     try:
         with _checkpointer() as checkpointer:
             arrays = _rename(checkpointer.restore(checkpoint.resolve() / "state"), ".", "/")
     except Exception as error:  # Orbax has no error class of its own
         raise _damaged(checkpoint, error) from error
+    if _versioned_record(checkpoint)[0] == 1:  # one member, with no axis for it
+        arrays = {f"0/{name}": np.asarray(x)[None] for name, x in arrays.items()}
     # Orbax refuses empty arrays, so they are not stored.
     empty = {name: np.zeros(x.shape) for name, x in files.named(like).items() if not x.size}
     return files.from_named({**arrays, **empty}, like, checkpoint)
@@ -77,9 +90,12 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow to import, so not before training starts
+    import orbax.checkpoint as ocp  # slow to import: see `folder.import_writers`
 
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     # With OCDBT, Orbax reads the path as a glob pattern, and under a folder such as "run[1]" it
     # writes a checkpoint that cannot be opened.
     logging.getLogger("absl").addFilter(_is_news)
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -41,7 +41,7 @@ def named(tree: PyTree) -> dict[str, Any]:
 
 
 def from_named(arrays: Mapping[str, np.ndarray], like: PyTree, source: Path) -> PyTree:
-    """The inverse of `named`, on the device. `like` gives the structure and the shapes."""
+    """The inverse of `named`. `like` gives the structure and the shapes."""
     wanted = named(like)
     for name in sorted(wanted.keys() | arrays.keys()):
         found, needed = (tuple(x[name].shape) if name in x else "absent" for x in (arrays, wanted))
@@ -50,4 +50,4 @@ def from_named(arrays: Mapping[str, np.ndarray], like: PyTree, source: Path) -> 
                 f"{source} does not fit its settings: {name} is {found}, and should be {needed}."
             )
     leaves = [np.asarray(arrays[name], x.dtype) for name, x in wanted.items()]
-    return jax.device_put(jax.tree.unflatten(jax.tree.structure(like), leaves), may_alias=False)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)

@@ -1,6 +1,7 @@
 """Choosing and creating a run's folder, and what a finished run hands back."""
 
 import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -20,11 +21,15 @@ SUMMARY_VERSION = 1
 CONFIG = "config.toml"
 SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
+PROFILE = "profile"
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It can stand wherever the path of its folder can."""
+    """A finished run. It can stand wherever the path of its folder can.
+
+    Of a population, `policy` is the best member of the best settings.
+    """
 
     path: Path
     summary: dict[str, Any] = field(repr=False)
@@ -32,6 +37,12 @@ class Run:
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+
+def import_writers() -> None:
+    """These take most of a second, which a run can spend while it waits for the compiler."""
+    importlib.import_module("tensorboardX")
+    importlib.import_module("orbax.checkpoint")
 
 
 def check_free(out: Path) -> None:
@@ -45,7 +56,15 @@ def check_free(out: Path) -> None:
         raise UsageError(f"out = '{out}' exists and is not an empty folder. Choose another.")
 
 
-def create(out: Path | None, name: str, config: str) -> Path:
+@contextlib.contextmanager
+def created(out: Path | None, name: str, config: str) -> Iterator[Path]:
+    """A new run's folder, locked."""
+    folder = _create(out, name, config)
+    with locked(folder):
+        yield folder
+
+
+def _create(out: Path | None, name: str, config: str) -> Path:
     """Makes the folder, `runs/NAME-N` by default, and claims it by writing the config."""
     stem = re.sub(r"[^\w.-]+", "-", name)
     numbered = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
@@ -56,7 +75,7 @@ def create(out: Path | None, name: str, config: str) -> Path:
             file.write(config)
     except OSError as error:
         if out is None and (folder / CONFIG).exists():  # another run took this number first
-            return create(out, name, config)
+            return _create(out, name, config)
         raise UsageError(f"out = '{folder}' cannot be written: {error.strerror}.") from None
     return folder
 
@@ -78,6 +97,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    summary = {"format_version": SUMMARY_VERSION, **summary}
-    files.write_whole(folder / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
-    return summary
+    """Returns the summary as a reader of the file will see it."""
+    text = json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2)
+    files.write_whole(folder / SUMMARY, f"{text}\n".encode())
+    return json.loads(text)

@@ -1,76 +1,104 @@
-"""`metrics.csv`, `monitor.csv` and TensorBoard's event files."""
+"""`metrics.csv`, the Monitor files and TensorBoard's event files."""
 
 import csv
 import json
+import math
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TextIO
 
-from tensorboardX import SummaryWriter
+import numpy as np
 
 from jaxrl.collect.host import Game
 
 METRICS = "metrics.csv"
 MONITOR = "monitor.csv"
+_MOST_CURVES = 32  # TensorBoard is slow to write and to read with more
 
 
 class Logs:
-    """Appends to a run's logs, after cutting them back to what `sizes` says a checkpoint saw."""
+    """Appends to a run's logs, after cutting them back to what `sizes` says a checkpoint saw.
 
-    def __init__(self, folder: Path, sizes: Mapping[str, int], step: int) -> None:
-        self._folder, self._sizes = folder, sizes
-        self._files: dict[str, TextIO] = {}
-        self._open(METRICS)
-        self._columns = next(csv.reader([self._first_line(METRICS)]))
-        resumed = (folder / "tensorboard").exists()
-        self._events = SummaryWriter(
-            str(folder / "tensorboard"),
-            purge_step=step + 1 if resumed else None,
-            filename_suffix=f".{os.getpid()}.{step}",
-        )
+    `labels` names each member's swept settings, and `steps` says where each starts.
+    """
 
-    def start_monitor(self, env: str, started: float) -> None:
+    def __init__(
+        self, folder: Path, labels: list[str], sizes: Mapping[str, int], steps: Mapping[int, int]
+    ) -> None:
+        from tensorboardX import SummaryWriter  # slow to import: see `folder.import_writers`
+
+        self._folder, self._members, self._sizes = folder, len(labels), dict(sizes)
+        self._cut_back(METRICS)
+        with (folder / METRICS).open(encoding="utf-8") as file:
+            self._columns = next(csv.reader([file.readline()]))
+
+        shown = list(dict.fromkeys(labels))[:_MOST_CURVES]
+        curve_of = {label: index for index, label in enumerate(shown)}
+        self._curves = np.array([curve_of.get(label, -1) for label in labels])
+        self._events = []
+        for index, label in enumerate(shown):
+            name = f"{index}_{re.sub(r'[^A-Za-z0-9_=.+-]+', ',', label)[:100]}" if label else ""
+            place, step = folder / "tensorboard" / name, steps[labels.index(label)]
+            purge, suffix = step + 1 if place.exists() else None, f".{os.getpid()}.{step}"
+            self._events.append(SummaryWriter(str(place), purge_step=purge, filename_suffix=suffix))
+
+    def start_monitors(self, env: str, started: float) -> None:
         """Opens Stable-Baselines' Monitor format. `started` is when `t` was 0."""
-        file = self._open(MONITOR)
         self._started = started
-        if not file.tell():
-            file.write(f"#{json.dumps({'t_start': started, 'env_id': env})}\nr,l,t\n")
-            file.flush()
+        for name in map(self._monitor, range(self._members)):
+            if not self._cut_back(name):
+                self._append(name, f"#{json.dumps({'t_start': started, 'env_id': env})}\nr,l,t\n")
 
     def games(self, games: Iterable[Game]) -> None:
-        for score, length, time in games:
-            self._files[MONITOR].write(f"{round(score, 6)},{length},{time - self._started:.3f}\n")
+        lines = defaultdict(list)
+        for game in sorted(games, key=lambda game: (game.row, game.time)):
+            seconds = game.time - self._started
+            lines[game.member].append(f"{round(game.score, 6)},{game.length},{seconds:.3f}\n")
+        for member, own in lines.items():
+            self._append(self._monitor(member), "".join(own))
 
-    def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
-        """One row. None leaves the cell empty."""
-        writer = csv.writer(self._files[METRICS], lineterminator="\n")
+    def metrics(self, step: int, members: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+        """A row for each of `members`, and the mean of each curve. NaN leaves a cell empty."""
+        lines = []
         if not self._columns:
             self._columns = ["step", "member", *values]
-            writer.writerow(self._columns)
-        cells = (values.get(name) for name in self._columns[2:])
-        writer.writerow([step, 0, *("" if x is None else f"{x:.8g}" for x in cells)])
-        for name, value in values.items():
-            if value is not None:
-                self._events.add_scalar(name, value, step)
+            lines.append(",".join(self._columns) + "\n")
+        names, absent = self._columns[2:], np.full(len(members), math.nan)
+        table = np.stack([values.get(name, absent) for name in names], 1)
+        form = f"{step},%d{',%.8g' * len(names)}\n"
+        for member, row in zip(members.tolist(), table.tolist(), strict=True):
+            lines.append((form % (member, *row)).replace("nan", ""))
+        self._append(METRICS, "".join(lines))
 
-    def flush(self) -> dict[str, int]:
-        """Writes everything out, and returns the size of each file."""
-        for file in self._files.values():
-            file.flush()
-        self._events.flush()
-        return {name: file.tell() for name, file in self._files.items()}
+        curves = self._curves[members]
+        for curve in np.unique(curves[curves >= 0]):
+            own = table[curves == curve]
+            totals, counts = np.nansum(own, 0), (~np.isnan(own)).sum(0)
+            for name, total, count in zip(names, totals.tolist(), counts.tolist(), strict=True):
+                if count:
+                    self._events[curve].add_scalar(name, total / count, step)
+            self._events[curve].flush()
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each file, all of which is written."""
+        return dict(self._sizes)
 
     def close(self) -> None:
-        self._events.close()
-        for file in self._files.values():
-            file.close()
+        for writer in self._events:
+            writer.close()
 
-    def _open(self, name: str) -> TextIO:
-        file = self._files[name] = (self._folder / name).open("a", encoding="utf-8", newline="")
-        file.seek(file.truncate(min(file.tell(), self._sizes.get(name, 0))))
-        return file
+    def _monitor(self, member: int) -> str:
+        return MONITOR if self._members == 1 else f"{member}.{MONITOR}"
 
-    def _first_line(self, name: str) -> str:
-        with (self._folder / name).open(encoding="utf-8") as file:
-            return file.readline()
+    def _cut_back(self, name: str) -> int:
+        with (self._folder / name).open("ab") as file:
+            self._sizes[name] = file.truncate(min(file.tell(), self._sizes.get(name, 0)))
+        return self._sizes[name]
+
+    def _append(self, name: str, text: str) -> None:
+        """Keeps no file open: a population can have more than a process may."""
+        with (self._folder / name).open("ab") as file:
+            file.write(text.encode())
+            self._sizes[name] = file.tell()

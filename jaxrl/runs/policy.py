@@ -1,31 +1,21 @@
-"""A trained policy, and `policy.safetensors`, which holds one without any code."""
+"""A trained policy, and the description from which its network is built."""
 
 import functools
-import hashlib
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import safetensors
-import safetensors.numpy
 from jax import Array
 
 from jaxrl import settings
 from jaxrl.agents import agent_class
 from jaxrl.envs.convention import first_row
 from jaxrl.errors import UsageError
-from jaxrl.runs import files
 from jaxrl.spaces import EnvSpec
 from jaxrl.types import Agent, Job, PyTree, TimeStep
-
-FORMAT_VERSION = 1
-FILE_NAME = "policy.safetensors"
 
 
 def describe(algo: str, env: str, values: Mapping[str, Any], spec: EnvSpec) -> str:
@@ -131,48 +121,3 @@ def _value(policy: Policy, obs: Array) -> Any:
     return _over_batch(
         policy, obs, lambda row: agent.value(policy.params, agent.initial_carry(), row)
     )
-
-
-def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
-
-
-def save(policy: Policy, path: Path) -> str:
-    """Writes the policy as a population of one, and returns the hash of its parameters."""
-    arrays = files.named(jax.device_get(policy.params))
-    # safetensors scrambles an array that is not C-contiguous.
-    tensors = {name: np.ascontiguousarray(x[None]) for name, x in arrays.items()}
-    metadata = {
-        "format_version": str(FORMAT_VERSION),
-        "description": policy._description,
-        "sha256": sha256(tensors, policy._description),
-    }
-    files.write_whole(path, safetensors.numpy.save(tensors, metadata))
-    return sha256(arrays)
-
-
-def load(path: str | os.PathLike[str]) -> Policy:
-    """The policy of a run folder or of a `.safetensors` file. Needs no env, and runs no code."""
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-    if not file.is_file():
-        raise UsageError(f"no policy at {file}. Give a run's folder, or its {FILE_NAME}.")
-    try:
-        with safetensors.safe_open(file, "numpy") as stored:
-            metadata = stored.metadata() or {}
-            if not metadata.get("format_version", "").isdecimal():
-                raise UsageError(f"{file} is not a jaxrl policy: it has no format version.")
-            files.check_version(file, int(metadata["format_version"]), FORMAT_VERSION)
-            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise UsageError(f"{file} is damaged, or not a policy: {error}.") from None
-    description = metadata.get("description", "")
-    if metadata.get("sha256") != sha256(tensors, description):
-        raise UsageError(f"{file} is damaged: its contents do not match its checksum.")
-    agent = _agent(description)
-    like = jax.eval_shape(lambda: agent.acting(agent.init(jax.random.key(0)), jnp.int32(0)))
-    first_member = {name: x[0] for name, x in tensors.items()}
-    return Policy(files.from_named(first_member, like, file), description)

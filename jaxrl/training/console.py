@@ -13,14 +13,14 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Console:
-    """Writes to standard error. A quiet one shows only warnings.
+    """Writes to standard error. A quiet one shows only warnings, and a silent one nothing.
 
     Output that cannot be written never stops a run: Ctrl-C on `jaxrl train | tee` ends `tee`
     before the run has saved.
     """
 
-    def __init__(self, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool, silent: bool = False) -> None:
+        self._quiet, self._silent = quiet or silent, silent
         self._bar: Progress | None = None
         self._next_line = 0.0
 
@@ -29,14 +29,19 @@ class Console:
             self._write(text)
 
     def warn(self, text: str) -> None:
-        self._write(f"warning: {text}")
+        if not self._silent:
+            self._write(f"warning: {text}")
 
-    def progress(self, step: int, total: int, rate: float | None, score: float | None) -> None:
+    def progress(
+        self, step: int, total: int, rate: float | None, score: float | None, members: int = 1
+    ) -> None:
+        """`step` and `total` are one member's, and `rate` is that of all together."""
         parts = [f"{step:,}/{total:,} steps"]
         if rate:
             parts.append(f"{rate:,.0f} steps/s")
-            parts.append("no episode yet" if score is None else f"return {score:.5g}")
-            parts.append(f"{timedelta(seconds=math.ceil((total - step) / rate))} left")
+            name = "return" if members == 1 else "median return"
+            parts.append("no episode yet" if score is None else f"{name} {score:.5g}")
+            parts.append(f"{timedelta(seconds=math.ceil((total - step) * members / rate))} left")
         text = "  ".join(parts)
         if self._quiet:
             return
@@ -47,7 +52,8 @@ class Console:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self._write(text)
 
-    def end_progress(self) -> None:
+    def close(self) -> None:
+        """Ends the progress bar."""
         if self._bar:
             with contextlib.suppress(OSError):
                 self._bar.stop()

@@ -2,187 +2,262 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.collect import scores
+from jaxrl.collect.host import Game
 from jaxrl.errors import DivergenceError, UsageError
-from jaxrl.runs import checkpoints, folder, policy
+from jaxrl.runs import checkpoints, folder
 from jaxrl.runs.folder import Run
 from jaxrl.runs.logs import Logs
-from jaxrl.training import hardware, interrupts
+from jaxrl.training import hardware, interrupts, placement, ranking, results
+from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
-from jaxrl.training.iteration import Report, raise_fault
-from jaxrl.training.loops import make_loop
-from jaxrl.training.plan import Plan
+from jaxrl.training.hosts import Hosts
+from jaxrl.training.iteration import describe_fault
+from jaxrl.training.population import Population, label
 from jaxrl.types import DeviceEnv
 
 _CHUNK_SECONDS = 0.5
 _CHECKPOINT_SECONDS = 300
 _MOST_STEPS_PER_CHUNK = 2**31  # the device counts transitions modulo 2^32
+_PROFILED_ITERATIONS = 3
+_MOST_NAMED = 8
 
 
 @dataclass
 class Totals:
     """What the host counts, in Python's integers. A checkpoint's record holds these."""
 
-    iteration: int = 0
+    iterations: list[int]  # by cohort
     transitions: int = 0
     seconds: float = 0.0  # of training, without start-up
     log_sizes: dict[str, int] = field(default_factory=dict)
 
 
 class Driver:
-    """One sitting of a run: from its start or a checkpoint, until it ends or is stopped."""
+    """One sitting of a run: from its start or a checkpoint, until it ends or is stopped.
 
-    def __init__(self, plan: Plan, console: Console, launched: float) -> None:
-        self._plan, self._console, self._launched = plan, console, launched
-        self._loop = make_loop(plan.agent, plan.env, jax.random.key(plan.run.seed))
-        self._totals = Totals()
+    Every process of a run has a driver, and all take the same decisions. The first one writes.
+    """
+
+    def __init__(
+        self, population: Population, hosts: Hosts, console: Console, launched: float
+    ) -> None:
+        self._population, self._hosts = population, hosts
+        self._console, self._launched = console, launched
+        self._cohorts: list[Cohort] = []
+        self._logs: Logs | None = None
+        self._stopping = False
 
     def start(self, checkpoint: Path | None) -> None:
-        """Starts the envs and compiles. Nothing is written yet."""
-        restore = None
+        """Compiles, and starts the envs. Nothing is written yet."""
+        members, hosts = self._population.members, self._hosts
+        devices = placement.choose_devices(self._population.run.devices, len(members) > 1, hosts)
+        with hosts.together():
+            for numbers in self._population.cohorts():
+                self._cohorts.append(Cohort(numbers, [members[n] for n in numbers], devices))
+            park = placement.must_park([cohort.resting_bytes for cohort in self._cohorts])
+        used = max(self._cohorts, key=lambda cohort: cohort.layout.size)
+        self._devices = [hardware.name(device) for device in devices[: used.layout.size]]
+        batches = sum(cohort.batches for cohort in self._cohorts)
+        self._console.say(placement.describe(self._devices, hosts, len(self._cohorts), batches))
+
+        self._totals, saved = Totals([0] * len(self._cohorts)), [None] * len(self._cohorts)
         if checkpoint:
-            self._totals = Totals(**checkpoints.read_record(checkpoint))
-            restore = functools.partial(checkpoints.read_state, checkpoint)
-            if self._totals.iteration > self._plan.iterations:
-                raise UsageError(
-                    f"steps = {self._plan.run.steps}, but the run has taken {self._step:,} already."
-                )
+            self._totals, saved = self._read(checkpoint)
+        for cohort, *where in zip(self._cohorts, self._totals.iterations, saved, strict=True):
+            cohort.start(*where, parks=park)
+        if checkpoint:
             self._console.say(f"resuming from step {self._step:,}")
-            if not isinstance(self._plan.env, DeviceEnv):
+            if self._on_host:
                 self._console.say("these envs cannot be saved, so they start new episodes")
-        self._loop.start(self._totals.iteration, restore)
-        self._report: Report = jax.device_get(self._loop.state.report)
 
     def close(self) -> None:
-        self._loop.close()
+        for cohort in self._cohorts:
+            cohort.close()
 
-    def run(self, path: Path) -> Run:
-        totals, self._path = self._totals, path
-        self._startup_seconds = time.monotonic() - self._launched
-        self._logs = Logs(path, totals.log_sizes, self._step)
-        if not isinstance(self._plan.env, DeviceEnv):
-            self._logs.start_monitor(self._plan.config.env, time.time() - totals.seconds)
-        with interrupts.deferred() as signals, contextlib.closing(self._logs):
-            try:
-                self._train(signals)
-            except DivergenceError as error:
-                self._read_report()
-                self._save_results()
-                raise DivergenceError(
-                    f"training stopped after step {self._step:,}: {error}. "
-                    f"The last finite policy is in {path}."
-                ) from None
-            finally:
-                self._console.end_progress()
+    def run(self, path: Path, profile: bool) -> Run:
+        self._path, self._startup_seconds = path, time.monotonic() - self._launched
+        with interrupts.deferred() as self._signals, contextlib.ExitStack() as stack:
+            if self._hosts.first:
+                self._logs = stack.enter_context(contextlib.closing(self._open_logs()))
+            with contextlib.closing(self._console):
+                self._clock_zero = time.monotonic() - self._totals.seconds
+                if profile:
+                    self._profile()
+                self._train()
+            if not any(cohort.alive.any() for cohort in self._cohorts):
+                raise DivergenceError(self._why_none_is_left(self._save_results()))
             run = self._save()
-            done = totals.iteration == self._plan.iterations
-            more = "" if done else f"; carry on with `jaxrl resume {path}`"
+            if len(self._population.members) > 1:
+                self._console.say(ranking.table(run.summary["ranking"]))
+            more = f"; carry on with `jaxrl resume {path}`" if self._unfinished() else ""
             self._console.say(f"saved {self._step:,} steps in {path}{more}")
         return run
 
     @property
     def _step(self) -> int:
-        return self._totals.iteration * self._plan.batch
+        """The mean over the cohorts. While any trains, one that has diverged counts as done."""
+        alive = [cohort.alive.any() for cohort in self._cohorts]
+        pairs = zip(self._cohorts, alive, strict=True)
+        steps = [c.step if own or not any(alive) else c.plan.steps for c, own in pairs]
+        return sum(steps) // len(steps)
 
-    def _train(self, signals: list[int]) -> None:
+    @property
+    def _on_host(self) -> bool:
+        return not isinstance(self._cohorts[0].plan.env, DeviceEnv)
+
+    def _unfinished(self) -> list[Cohort]:
+        return [c for c in self._cohorts if c.iteration < c.plan.iterations and c.alive.any()]
+
+    def _train(self, chunks: int = -1, fixed_chunk: int = 0) -> None:
         """The clock decides only where chunks end, which changes no result."""
-        plan, totals = self._plan, self._totals
-        saved = time.monotonic()
-        clock_zero, chunk = saved - totals.seconds, 1
+        run, saved = self._population.run, time.monotonic()
+        sizes: dict[Cohort, int] = {}
+        cohort = None
         self._show_progress()
-        while totals.iteration < plan.iterations and not signals:
-            first, began = totals.iteration, time.monotonic()
-            log_at, save_at = map(self._next, (plan.run.log_every, plan.run.checkpoint_every))
-            self._loop.advance(first, min(first + chunk, log_at, save_at))
-            self._read_report()
-            now = time.monotonic()
-            totals.seconds = now - clock_zero
-            raise_fault(self._report)
+        while chunks and not self._stopping and (waiting := self._unfinished()):
+            # The one that is due first, so that the order of rows does not depend on the clock.
+            before, cohort = cohort, min(waiting, key=Cohort.next_due)
+            if before and before is not cohort:
+                before.loop.release()
+            save_due = min(c.due(run.checkpoint_every) for c in waiting)
+            first, began = cohort.iteration, time.monotonic()
+            self._advance(cohort, fixed_chunk or sizes.get(cohort, 1))
+            now, chunks = time.monotonic(), chunks - 1
 
-            if totals.iteration == log_at:
-                self._log()
-            self._show_progress()
-            overdue = not plan.run.checkpoint_every and now - saved > _CHECKPOINT_SECONDS
-            if (totals.iteration == save_at or overdue) and totals.iteration < plan.iterations:
+            fits = (cohort.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
+            size = max(1, min(int(fits), _MOST_STEPS_PER_CHUNK // cohort.plan.batch))
+            overdue = not run.checkpoint_every and now - saved > _CHECKPOINT_SECONDS
+            said = self._hosts.exchange([size, overdue, self._signals[:1]])
+            sizes[cohort], overdue, _ = said[0]
+            if signals := [number for *_, caught in said for number in caught]:
+                self._signals.extend(signals)  # so that every process ends in the same way
+                self._stopping = True
+            elif (left := self._unfinished()) and (
+                overdue or all(c.step >= save_due for c in left)
+            ):
                 self._save()
                 saved = now
-            fits = (totals.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
-            chunk = max(1, min(int(fits), _MOST_STEPS_PER_CHUNK // plan.batch))
 
-    def _next(self, every: int | None) -> int:
-        """The iteration that reaches the next multiple of `every` steps, or else the last one."""
-        if every is None:
-            return self._plan.iterations
-        due = (self._step // every + 1) * every
-        return min(-(-due // self._plan.batch), self._plan.iterations)
+    def _advance(self, cohort: Cohort, most: int) -> None:
+        """Trains one chunk of a cohort, and logs what came of it."""
+        run, was_alive = cohort.plan.run, cohort.alive
+        log_at, save_at = map(cohort.reaching, (run.log_every, run.checkpoint_every))
+        stop = min(cohort.iteration + most, log_at, save_at)
+        self._totals.transitions += cohort.advance(stop, clear_window=stop == log_at)
+        self._totals.seconds = time.monotonic() - self._clock_zero
+        games = self._hosts.exchange(list(cohort.finished_games())) if self._on_host else []
+        if self._logs:
+            self._logs.games(Game(*game) for own in games for game in own)
+        if self._logs and stop == log_at and cohort.alive.any():
+            times = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._rate()}
+            columns = results.window_means(cohort.report.window)
+            columns |= {name: np.full(len(was_alive), x, float) for name, x in times.items()}
+            members = np.array(cohort.numbers)[cohort.alive]
+            self._logs.metrics(
+                cohort.step, members, {n: x[cohort.alive] for n, x in columns.items()}
+            )
+        if len(self._population.members) > 1:
+            self._warn_of_divergence(cohort, np.flatnonzero(was_alive & ~cohort.alive))
+        self._show_progress()
 
-    def _read_report(self) -> None:
-        before, self._report = self._report, jax.device_get(self._loop.state.report)
-        self._totals.iteration = int(self._report.iteration)
-        self._totals.transitions += (
-            int(self._report.transitions) - int(before.transitions)
-        ) % 2**32
-        self._logs.games(self._loop.finished_games())
+    def _profile(self) -> None:
+        """Traces some iterations after the first, which pays for warming up."""
+        if any(c.plan.iterations - c.iteration > 1 for c in self._unfinished()):
+            self._train(chunks=1)
+        place = self._path / folder.PROFILE
+        with jax.profiler.trace(place) if self._hosts.first else contextlib.nullcontext():
+            self._train(chunks=_PROFILED_ITERATIONS, fixed_chunk=1)
+        self._console.say(f"wrote a trace to {place}")
 
-    def _log(self) -> None:
-        iterations, (games, score, length), metrics = window = self._report.window
-        row = {
-            "episode_return": float(score / games) if games else None,
-            "episode_length": float(length / games) if games else None,
-            "episodes": float(games),
-            **{name: float(total / iterations) for name, total in metrics.items()},
-            "seconds": round(self._totals.seconds, 3),
-            "steps_per_second": self._rate(),
-        }
-        self._logs.metrics(self._step, row)
-        self._logs.flush()
-        state = self._loop.state
-        empty = jax.device_put(jax.tree.map(np.zeros_like, window), may_alias=False)
-        self._loop.state = state._replace(report=state.report._replace(window=empty))
+    def _warn_of_divergence(self, cohort: Cohort, rows: np.ndarray) -> None:
+        for row in rows[:_MOST_NAMED]:
+            member = self._population.members[cohort.numbers[row]]
+            who = f"seed={member.seed} {label(member.settings)}".strip()
+            cause = describe_fault(cohort.report.fault[row])
+            self._console.warn(f"member {cohort.numbers[row]} ({who}) has stopped: {cause}.")
+        if len(rows) > _MOST_NAMED:
+            self._console.warn(f"so have {len(rows) - _MOST_NAMED:,} more; see summary.json.")
+
+    def _why_none_is_left(self, run: Run) -> str:
+        members = run.summary["members"]
+        cause = members[0]["diverged"]
+        if len(members) > 1:
+            return (
+                f"every member has diverged. In member 0, {cause}. "
+                f"The last finite policies are in {self._path}."
+            )
+        return (
+            f"training stopped after step {self._step:,}: {cause}. "
+            f"The last finite policy is in {self._path}."
+        )
 
     def _show_progress(self) -> None:
-        total = self._plan.iterations * self._plan.batch
-        self._console.progress(self._step, total, self._rate(), self._mean_return())
+        total = sum(cohort.plan.steps for cohort in self._cohorts) // len(self._cohorts)
+        score, members = results.typical_return(self._cohorts), len(self._population.members)
+        self._console.progress(self._step, total, self._rate(), score, members)
 
     def _rate(self) -> float | None:
         seconds = self._totals.seconds
         return round(self._totals.transitions / seconds, 1) if seconds else None
 
-    def _mean_return(self) -> float | None:
-        recent = self._report.recent
-        return float(scores.recent_mean(recent)) if recent.any() else None
+    def _open_logs(self) -> Logs:
+        labels = [label(member.settings) for member in self._population.members]
+        steps = {number: cohort.step for cohort in self._cohorts for number in cohort.numbers}
+        logs = Logs(self._path, labels, self._totals.log_sizes, steps)
+        if self._on_host:
+            logs.start_monitors(self._population.config.env, time.time() - self._totals.seconds)
+        return logs
+
+    def _read(self, checkpoint: Path) -> tuple[Totals, list[Any]]:
+        hosts, like = self._hosts, [cohort.state_shapes for cohort in self._cohorts]
+        totals = Totals(**hosts.from_first(lambda: checkpoints.read_record(checkpoint)))
+        with hosts.together():
+            saved = checkpoints.read_state(checkpoint, like) if hosts.first else None
+        for cohort, iteration in zip(self._cohorts, totals.iterations, strict=True):
+            if iteration > cohort.plan.iterations:
+                raise UsageError(
+                    f"steps = {cohort.plan.run.steps}, but the run has taken "
+                    f"{iteration * cohort.plan.batch:,} already."
+                )
+        return totals, hosts.broadcast(saved, like)
 
     def _save(self) -> Run:
-        self._totals.log_sizes = self._logs.flush()
-        record = dataclasses.asdict(self._totals)
-        checkpoints.save(self._path / folder.CHECKPOINTS, self._step, self._loop.state, record)
+        states = [cohort.read(lambda state: state) for cohort in self._cohorts]
+        if self._logs:
+            self._totals.iterations = [cohort.iteration for cohort in self._cohorts]
+            self._totals.log_sizes = self._logs.sizes()
+            record = dataclasses.asdict(self._totals)
+            checkpoints.save(self._path / folder.CHECKPOINTS, self._step, states, record)
         return self._save_results()
 
     def _save_results(self) -> Run:
-        plan = self._plan
-        trained = policy.Policy(self._loop.state.params, plan.description)
-        member = {
-            "seed": plan.run.seed,
-            "settings": {},
-            "mean_return": self._mean_return(),
-            "params_sha256": policy.save(trained, self._path / policy.FILE_NAME),
-        }
+        reached = results.Results(self._population, self._cohorts, self._step)
+        spent: Counter[str] = sum((Counter(c.loop.seconds) for c in self._cohorts), Counter())
         summary = {
             "steps": self._step,
             "transitions": self._totals.transitions,
             "seconds": round(self._totals.seconds, 3),
             "startup_seconds": round(self._startup_seconds, 3),
             "steps_per_second": self._rate(),
-            "versions": hardware.versions(plan.env_id.backend),
-            "devices": [hardware.device()],
-            "members": [member],
+            "seconds_in": {name: round(seconds, 3) for name, seconds in spent.items()},
+            "versions": hardware.versions(self._cohorts[0].plan.env_id.backend),
+            "devices": self._devices,
+            "processes": self._hosts.count,
+            "members": reached.members,
+            "ranking": reached.ranking,
         }
-        return Run(self._path, folder.write_summary(self._path, summary), trained)
+
+        def write() -> dict[str, Any]:
+            reached.save_policies(self._path)
+            return folder.write_summary(self._path, summary)
+
+        return Run(self._path, self._hosts.from_first(write), reached.best_policy())

@@ -3,7 +3,6 @@
 import functools
 import os
 import statistics
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,8 @@ from jaxrl.collect.play import play
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.errors import UsageError
 from jaxrl.keys import Purpose, derive
-from jaxrl.runs.policy import Policy, agent_of, description_of, load
+from jaxrl.runs.policy import Policy, agent_of, description_of
+from jaxrl.runs.policy_file import load
 from jaxrl.settings import setting
 from jaxrl.training import hardware
 from jaxrl.training.plan import parse
@@ -31,6 +31,9 @@ class EvaluationSettings:
     episodes: int = setting(10, "whole games to play", least=1)
     seed: int = setting(
         0, "decides the envs, which differ from training's", least=0, most=2**32 - 1
+    )
+    member: int | None = setting(
+        None, "which member of a population. Default: the best of the best settings", least=0
     )
     stochastic: bool = setting(False, "sample actions, in place of taking the most likely")
 
@@ -50,13 +53,15 @@ def evaluate(
 ) -> Evaluation:
     """Plays a policy, or that of a run, on `env` or else on the env that it was trained on.
 
-    The options are `episodes` (10), `seed` (0) and `stochastic` (False).
+    The options are `episodes` (10), `seed` (0), `stochastic` (False) and a population's `member`.
     """
     given = parse(settings.declared(EvaluationSettings), options)
     asked: EvaluationSettings = settings.build(EvaluationSettings, given)
-    for warning in hardware.prepare(deterministic=True):
-        warnings.warn(warning, stacklevel=2)
-    policy = policy if isinstance(policy, Policy) else load(policy)
+    hardware.prepare(deterministic=True)
+    if not isinstance(policy, Policy):
+        policy = load(policy, member=asked.member)
+    elif asked.member is not None:
+        raise UsageError("member would have no effect: a Policy is one member. Give the run.")
     described, agent = description_of(policy), agent_of(policy)
 
     known = settings.declared(EnvSettings)

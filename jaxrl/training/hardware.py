@@ -2,8 +2,11 @@
 
 import os
 import platform
+import warnings
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
@@ -14,43 +17,51 @@ _NVIDIA_SIGNS = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy")
 
 
-def prepare(deterministic: bool) -> list[str]:
-    """Turns on the compilation cache and deterministic operations. Returns any warnings."""
+def _warn_the_caller(text: str) -> None:
+    warnings.warn(text, stacklevel=4)
+
+
+def prepare(
+    deterministic: bool, warn: Callable[[str], None] = _warn_the_caller, cpu_devices: int = 1
+) -> None:
+    """Turns on the compilation cache and deterministic operations, and starts JAX.
+
+    If it has not started yet, and the user has not chosen, the CPU counts as `cpu_devices`.
+    """
     _cache_compilations()
     flags = os.environ.get("XLA_FLAGS", "").split()
     if not backends_are_initialized():
         flags = [flag for flag in flags if not flag.startswith(_DETERMINISTIC)]
         flags.append(f"{_DETERMINISTIC}={str(deterministic).lower()}")
         os.environ["XLA_FLAGS"] = " ".join(flags)
-    warnings = []
+        chosen = any("device_count" in flag for flag in flags)
+        if cpu_devices > 1 and not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
     in_force = bool({_DETERMINISTIC, f"{_DETERMINISTIC}=true"} & set(flags))
     if jax.default_backend() == "gpu" and in_force != deterministic:
-        warnings.append(
+        warn(
             f"JAX had already started, so deterministic = {deterministic} cannot take effect. "
             f"Set XLA_FLAGS={_DETERMINISTIC}={str(deterministic).lower()} before Python starts."
         )
     if jax.default_backend() == "cpu" and any(map(os.path.exists, _NVIDIA_SIGNS)):
-        warnings.append(
+        warn(
             "this machine has an NVIDIA GPU that JAX cannot see, so the run uses the CPU. Install "
             "the cuda extra (pip install '.[cuda]'), and check JAX_PLATFORMS and "
             "CUDA_VISIBLE_DEVICES."
         )
-    return warnings
 
 
-def device() -> str:
-    """The device that runs use."""
-    used = jax.local_devices()[0]
-    return "cpu" if used.platform == "cpu" else f"{used.platform} ({used.device_kind})"
+def name(device: Any) -> str:
+    return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
 
 
 def versions(backend: str) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in (*_PACKAGES, backend):
+    for package in (*_PACKAGES, backend):
         try:
-            found[name] = metadata.version(name)
+            found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:  # imported from a folder on PYTHONPATH
-            found[name] = "not installed"
+            found[package] = "not installed"
     return found
 
 

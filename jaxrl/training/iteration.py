@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.collect import scores
-from jaxrl.errors import DivergenceError
 from jaxrl.keys import Purpose, derive
 from jaxrl.types import Agent, Metrics, PyTree, Rollout
 
@@ -50,7 +49,7 @@ def begin(agent: Agent, key: Array, collector: PyTree, rollout: Rollout) -> Trai
     """The state before the first iteration. Of `rollout`, only the shapes count."""
     zero = jnp.zeros((), jnp.int32)
     state = agent.init(derive(key, Purpose.INIT))
-    metrics = jax.eval_shape(agent.learn, state, key, rollout, zero)[1]
+    metrics = jax.eval_shape(_learn, agent, state, key, rollout, zero)[1]
     window = Window(zero, jax.eval_shape(scores.tally, rollout.steps), metrics)
     window = jax.tree.map(jnp.zeros_like, window)
     fault = jnp.full(2, -1, jnp.int32)
@@ -61,7 +60,7 @@ def begin(agent: Agent, key: Array, collector: PyTree, rollout: Rollout) -> Trai
 def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration: Array) -> Training:
     """Learns from a rollout. After a fault, `params` and the report stay as they were."""
     learn_key = derive(key, Purpose.LEARN, iteration)
-    state, metrics = agent.learn(old.agent, learn_key, rollout, iteration)
+    state, metrics = _learn(agent, old.agent, learn_key, rollout, iteration)
     params = agent.acting(state, iteration + 1)
 
     games, report = scores.tally(rollout.steps), old.report
@@ -81,11 +80,18 @@ def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration:
     return Training(state, params, old.collector, report._replace(fault=fault))
 
 
-def raise_fault(report: Report) -> None:
-    """Raises what a report, read back to the host, says went wrong."""
-    cause, env = report.fault
-    if cause >= 0:
-        raise DivergenceError(_CAUSES[cause].format(env=env))
+def describe_fault(fault: Any) -> str | None:
+    """What one member's `Report.fault`, read back to the host, says went wrong."""
+    cause, env = fault
+    return _CAUSES[cause].format(env=env) if cause >= 0 else None
+
+
+@jax.jit  # so that `begin` and `absorb` share one trace
+def _learn(
+    agent: Agent, state: PyTree, key: Array, rollout: Rollout, iteration: Array
+) -> tuple[PyTree, Metrics]:
+    with jax.named_scope("learn"):
+        return agent.learn(state, key, rollout, iteration)
 
 
 def _find_fault(rollout: Rollout, learnt: PyTree) -> Array:

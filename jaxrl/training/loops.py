@@ -1,49 +1,66 @@
-"""Runs a chunk of iterations: as one compiled call on device envs, or from the host."""
+"""Runs a chunk of iterations for a batch of members: as one call, or from the host."""
 
-from collections.abc import Callable
+import functools
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Compiled, Lowered
 
 from jaxrl.collect.device import DeviceCollector
-from jaxrl.collect.host import Game, HostCollector
+from jaxrl.collect.host import ROLLOUT_SPECS, HostCollector, Playing
 from jaxrl.keys import Purpose, derive
+from jaxrl.layout import BY_ENV, BY_MEMBER, SHARED, Layout, shapes
 from jaxrl.training.iteration import Training, absorb, begin
-from jaxrl.types import Agent, DeviceEnv, HostEnv, Rollout
-from jaxrl.xla import compile_for
+from jaxrl.types import Agent, DeviceEnv, HostEnv, PyTree, Rollout, acting_shapes
 
-Restore = Callable[[Training], Training]
+STATE_SPECS = Training(BY_MEMBER, BY_MEMBER, BY_ENV, BY_MEMBER)  # type: ignore[arg-type]
+
+
+@dataclass
+class Batch:
+    """The members that one call trains. Every array has a leading member axis."""
+
+    agents: Agent
+    roots: Array  # key data
+    state: Training
+    playing: Playing | None
 
 
 class Loop(Protocol):
-    """Holds the training state, and moves it on without waiting for the device."""
+    """The programs for batches of one size and shape."""
 
-    state: Training
+    lowered: list[Lowered]  # the first takes agents and roots, and returns `(state,)`
 
-    def start(self, iteration: int, restore: Restore | None) -> None:
-        """Starts the envs and compiles. `restore` turns the state's shapes into a saved state."""
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """Where the host's time has gone, as far as it can tell."""
 
-    def advance(self, start: int, stop: int) -> None: ...
+    def use(self, programs: list[Compiled]) -> None:
+        """Takes the compiled forms of all but the first of `lowered`."""
 
-    def finished_games(self) -> list[Game]:
-        """The games that the host has seen end since the last call."""
+    def start_envs(self, roots: np.ndarray, iteration: int) -> Playing | None:
+        """The envs that are no part of the state."""
 
-    def close(self) -> None: ...
+    def advance(self, batch: Batch, start: int, stop: int) -> None: ...
+
+    def release(self) -> None:
+        """Frees the memory that is kept between calls of `advance`."""
 
 
 @dataclass(frozen=True)
 class DeviceProgram:
-    """Training on a device env, as pure functions."""
+    """Training one member on a device env, as pure functions."""
 
     env: DeviceEnv
 
     def init(self, agent: Agent, key: Array) -> Training:
-        collector = self._collector(agent)
-        envs = collector.init(derive(key, Purpose.ENVS))
-        rollout = jax.eval_shape(collector.collect, envs, _params_shape(agent, key), key)[1]
+        envs = self.collector(agent).init(derive(key, Purpose.ENVS))
+        rollout = jax.eval_shape(self._collect, agent, envs, acting_shapes(agent), key)[1]
         return begin(agent, key, envs, rollout)
 
     def chunk(self, agent: Agent, key: Array, state: Training, bounds: Array) -> Training:
@@ -51,83 +68,112 @@ class DeviceProgram:
 
         def iterate(iteration: Array, state: Training) -> Training:
             act_key = derive(key, Purpose.ACT, iteration)
-            envs, rollout = self._collector(agent).collect(state.collector, state.params, act_key)
+            envs, rollout = self._collect(agent, state.collector, state.params, act_key)
             return absorb(agent, key, state._replace(collector=envs), rollout, iteration)
 
         return jax.lax.fori_loop(bounds[0], bounds[1], iterate, state)
 
-    def _collector(self, agent: Agent) -> DeviceCollector:
+    def collector(self, agent: Agent) -> DeviceCollector:
         sizes = agent.job.num_envs, agent.rollout_length
         return DeviceCollector(self.env, agent.act, agent.initial_carry(), *sizes)
 
+    @functools.partial(jax.jit, static_argnums=0)  # so that `init` and `chunk` share one trace
+    def _collect(
+        self, agent: Agent, envs: PyTree, params: PyTree, key: Array
+    ) -> tuple[PyTree, Rollout]:
+        with jax.named_scope("collect"):
+            return self.collector(agent).collect(envs, params, key)
+
 
 class DeviceLoop:
-    state: Training
+    def __init__(self, env: DeviceEnv, layout: Layout, agents: Agent, roots: np.ndarray) -> None:
+        self.seconds: Mapping[str, float] = {}
+        self._layout, program = layout, DeviceProgram(env)
 
-    def __init__(self, agent: Agent, env: DeviceEnv, key: Array) -> None:
-        self._program = DeviceProgram(env)
-        self._fixed = (jax.device_put(agent), key)
+        def init(agent: Agent, root: Array) -> tuple[Training]:
+            return (program.init(agent, jax.random.wrap_key_data(root)),)
 
-    def start(self, iteration: int, restore: Restore | None) -> None:
-        init = compile_for(self._program.init, *self._fixed)
-        self.state = restore(init.out_info) if restore else init(*self._fixed)
-        bounds = np.zeros(2, np.int32)
-        self._chunk = compile_for(self._program.chunk, *self._fixed, self.state, bounds, donate=2)
+        def chunk(agent: Agent, root: Array, state: Training, bounds: Array) -> tuple[Training]:
+            return (program.chunk(agent, jax.random.wrap_key_data(root), state, bounds),)
 
-    def advance(self, start: int, stop: int) -> None:
-        bounds = jax.device_put(np.array([start, stop], np.int32))
-        self.state = self._chunk(*self._fixed, self.state, bounds)
+        fixed, out = ((agents, BY_MEMBER), (roots, BY_MEMBER)), (STATE_SPECS,)
+        first = layout.lower(init, *fixed, out=out)
+        state, bounds = (first.out_info[0], STATE_SPECS), (np.zeros(2, np.int32), SHARED)
+        self.lowered = [first, layout.lower(chunk, *fixed, state, bounds, out=out, donate=2)]
 
-    def finished_games(self) -> list[Game]:
-        return []
+    def use(self, programs: list[Compiled]) -> None:
+        (self._chunk,) = programs
 
-    def close(self) -> None:
-        """Device envs hold nothing to release."""
+    def start_envs(self, roots: np.ndarray, iteration: int) -> None:
+        """Device envs are part of the state."""
+
+    def advance(self, batch: Batch, start: int, stop: int) -> None:
+        bounds = self._layout.put(np.array([start, stop], np.int32), SHARED)
+        (batch.state,) = self._chunk(batch.agents, batch.roots, batch.state, bounds)
+
+    def release(self) -> None:
+        """A call frees its own memory."""
 
 
 class HostLoop:
-    state: Training
+    def __init__(self, env: HostEnv, layout: Layout, agents: Agent, roots: np.ndarray) -> None:
+        # What `act` needs of the swept numbers is in its parameters, so one agent acts for all.
+        first = jax.tree.map(lambda x: x[0], agents)
+        self._layout, self._learning = layout, 0.0
+        self._collector = HostCollector(
+            env,
+            first.act,
+            first.initial_carry(),
+            layout,
+            members=len(roots),
+            num_envs=first.job.num_envs,
+            length=first.rollout_length,
+        )
+        collecting, rollout = self._collector.lower(acting_shapes(first), roots)
 
-    def __init__(self, agent: Agent, env: HostEnv, key: Array) -> None:
-        sizes = agent.job.num_envs, agent.rollout_length
-        self._collector = HostCollector(env, agent.act, agent.initial_carry(), *sizes)
-        self._agent, self._env, self._key = jax.device_put(agent), env, key
+        def init(agent: Agent, root: Array) -> tuple[Training]:
+            return (begin(agent, jax.random.wrap_key_data(root), None, rollout),)
 
-    def start(self, iteration: int, restore: Restore | None) -> None:
-        agent, key = self._agent, self._key
-        self._envs = self._collector.init(derive(key, Purpose.ENVS, iteration))
-        rollout = self._collector.compile(self._envs, _params_shape(agent, key), key)
-        init = compile_for(lambda agent, key: begin(agent, key, None, rollout), agent, key)
-        self.state = restore(init.out_info) if restore else init(agent, key)
-        self._act_key = compile_for(_act_key, key, self.state.report.iteration)
-        self._learn = compile_for(learn_on_host, agent, key, self.state, rollout, donate=2)
+        def learn(agent: Agent, root: Array, *rest: PyTree) -> tuple[Training]:
+            return (absorb(agent, jax.random.wrap_key_data(root), *rest),)
 
-    def advance(self, start: int, stop: int) -> None:
-        for _ in range(start, stop):
-            key = self._act_key(self._key, self.state.report.iteration)
-            self._envs, rollout = self._collector.collect(self._envs, self.state.params, key)
-            self.state = self._learn(self._agent, self._key, self.state, rollout)
-            del rollout  # or two would be in memory during the next collection
+        fixed, out = ((agents, BY_MEMBER), (roots, BY_MEMBER)), (STATE_SPECS,)
+        starting = layout.lower(init, *fixed, out=out)
+        rest = (
+            (starting.out_info[0], STATE_SPECS),
+            (shapes(rollout, len(roots)), ROLLOUT_SPECS),
+            (np.int32(0), SHARED),
+        )
+        learning = layout.lower(learn, *fixed, *rest, out=out, donate=2)
+        self.lowered = [starting, learning, *collecting]
 
-    def finished_games(self) -> list[Game]:
-        games, self._collector.games = self._collector.games, []
-        return games
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        return {**self._collector.seconds, "learn": self._learning}
 
-    def close(self) -> None:
-        self._env.close()
+    def use(self, programs: list[Compiled]) -> None:
+        self._learn, *collecting = programs
+        self._collector.use(collecting)
+
+    def start_envs(self, roots: np.ndarray, iteration: int) -> Playing:
+        return self._collector.start(roots, iteration)
+
+    def advance(self, batch: Batch, start: int, stop: int) -> None:
+        assert batch.playing
+        for iteration in range(start, stop):
+            state, roots = batch.state, batch.roots
+            rollout = self._collector.collect(batch.playing, state.params, roots, iteration)
+            began = time.perf_counter()
+            number = self._layout.put(np.array(iteration, np.int32), SHARED)
+            (batch.state,) = self._learn(batch.agents, roots, state, rollout, number)
+            jax.block_until_ready(batch.state)  # the next action would wait for it anyway
+            self._learning += time.perf_counter() - began
+
+    def release(self) -> None:
+        self._collector.release()
 
 
-def make_loop(agent: Agent, env: DeviceEnv | HostEnv, key: Array) -> Loop:
-    return DeviceLoop(agent, env, key) if isinstance(env, DeviceEnv) else HostLoop(agent, env, key)
-
-
-def learn_on_host(agent: Agent, key: Array, state: Training, rollout: Rollout) -> Training:
-    return absorb(agent, key, state, rollout, state.report.iteration)
-
-
-def _act_key(key: Array, iteration: Array) -> Array:
-    return derive(key, Purpose.ACT, iteration)
-
-
-def _params_shape(agent: Agent, key: Array) -> object:
-    return jax.eval_shape(lambda: agent.acting(agent.init(key), jax.numpy.int32(0)))
+def make_loop(env: DeviceEnv | HostEnv, layout: Layout, agents: Agent, roots: np.ndarray) -> Loop:
+    if isinstance(env, DeviceEnv):
+        return DeviceLoop(env, layout, agents, roots)
+    return HostLoop(env, layout, agents, roots)

@@ -1,6 +1,5 @@
 """A whole training run as one pure function, for callers to `jit` and `vmap`."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from jaxrl.settings import declared
 from jaxrl.training import hardware
 from jaxrl.training.iteration import Training
 from jaxrl.training.loops import DeviceProgram
-from jaxrl.training.plan import RunSettings, known_settings, make_plan, parse
+from jaxrl.training.plan import known_settings, make_plan, parse
+from jaxrl.training.settings import RunSettings
 from jaxrl.types import DeviceEnv
 
 _POINTS = 100
@@ -42,14 +42,13 @@ def make_train(
     if idle := sorted(settings.keys() & declared(RunSettings).keys() - {"deterministic"}):
         raise UsageError(
             f"{', '.join(idle)} would have no effect: make_train writes nothing, "
-            "and takes a key in place of a seed."
+            "takes a key in place of a seed, and leaves populations and devices to its caller."
         )
     algo = str(agent).lower()
     given = settings if steps is None else {**settings, "steps": steps}
     given = parse(known_settings(algo), given)
-    for warning in hardware.prepare(given.get("deterministic", True)):
-        warnings.warn(warning, stacklevel=2)
-    plan = make_plan(algo, env, {}, given)
+    hardware.prepare(given.get("deterministic", True))
+    plan = make_plan(algo, env, given)
     if not isinstance(plan.env, DeviceEnv):
         raise UsageError(
             f"{plan.env_id} steps on the host, so it needs jaxrl.train, not make_train."

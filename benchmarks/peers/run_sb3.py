@@ -1,0 +1,125 @@
+"""Stable-Baselines3's or SBX's PPO on a workload's settings. It prints one line of JSON.
+
+    python run_sb3.py stable_baselines3|sbx SETTINGS_JSON
+
+The first iteration, in which SBX compiles, is left out of the rate. With `save`, the model is
+written there; with `score`, the model there is evaluated in place of training.
+"""
+
+import importlib
+import json
+import sys
+import time
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnv
+
+
+class Pool(VecEnv):
+    """The thinnest adapter: it spends no time on resets or on final observations."""
+
+    def __init__(self, pool: Any) -> None:
+        self.pool = pool
+        super().__init__(len(pool), pool.observation_space, pool.action_space)
+
+    def reset(self) -> np.ndarray:
+        return self.pool.reset()[0]
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.pool.send(actions)
+
+    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict]]:
+        obs, reward, terminated, truncated, _ = self.pool.recv()
+        return obs, reward, terminated | truncated, [{} for _ in obs]
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self.pool, attr_name)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def _unsupported(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("envpool's envs are no Python objects")
+
+    set_attr = env_method = _unsupported
+
+
+class Stopwatch(BaseCallback):
+    """Notes the time and the step count whenever an iteration starts, and at the end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.laps: list[tuple[float, int]] = []
+
+    def _on_rollout_start(self) -> None:
+        self.laps.append((time.monotonic(), self.model.num_timesteps))
+
+    _on_training_end = _on_rollout_start
+
+    def _on_step(self) -> bool:
+        return True
+
+
+def make_envs(s: dict[str, Any]) -> VecEnv:
+    if "save" in s:  # a run of seconds gains less from envpool than its import costs
+        return make_vec_env(s["env"], s["num_envs"], s["seed"])
+    import envpool
+
+    atari = {"episodic_life": True, "reward_clip": True} if s.get("episodic_life") else {}
+    return Pool(envpool.make_gymnasium(s["env"], num_envs=s["num_envs"], **atari))
+
+
+def scheduled(s: dict[str, Any], name: str) -> Any:
+    start = s[name]
+    return (lambda left: left * start) if s[f"{name}_schedule"] == "linear" else start
+
+
+def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
+    # Their defaults are the workloads' networks: the Nature CNN, or separate 64x64 tanh layers.
+    model = importlib.import_module(package).PPO(
+        "CnnPolicy" if s.get("encoder") == "nature" else "MlpPolicy",
+        make_envs(s),
+        n_steps=s["rollout_length"],
+        batch_size=s["num_envs"] * s["rollout_length"] // s["minibatches"],
+        n_epochs=s["epochs"],
+        learning_rate=scheduled(s, "lr"),
+        gamma=s["gamma"],
+        gae_lambda=s["gae_lambda"],
+        clip_range=scheduled(s, "clip"),
+        ent_coef=s["entropy_coef"],
+        vf_coef=s["value_coef"],
+        max_grad_norm=s["max_grad_norm"],
+        seed=s.get("seed"),
+        device="auto" if s.get("encoder") == "nature" or package == "sbx" else "cpu",
+    )
+    watch = Stopwatch()
+    model.learn(s["steps"], watch)
+    if "save" in s:
+        model.save(s["save"])
+    (began, _), (warm, first), (ended, last) = watch.laps[0], watch.laps[1], watch.laps[-1]
+    rate = (last - first) / (ended - warm)
+    names = ("sbx-rl", "jax") if package == "sbx" else ("stable-baselines3", "torch")
+    return {
+        "steps_per_second": rate,
+        "compile_seconds": max(0.0, warm - began - first / rate) if package == "sbx" else 0.0,
+        "versions": {name: metadata.version(name) for name in (*names, "envpool")},
+    }
+
+
+def score(package: str, s: dict[str, Any]) -> dict[str, Any]:
+    model = importlib.import_module(package).PPO.load(s["score"])
+    envs = make_vec_env(s["env"], s["episodes"], 1000 + s["seed"])
+    return {"score": float(evaluate_policy(model, envs, s["episodes"])[0])}
+
+
+if __name__ == "__main__":
+    settings = json.loads(sys.argv[2])
+    print(json.dumps((score if "score" in settings else train)(sys.argv[1], settings)))

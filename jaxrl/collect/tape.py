@@ -1,0 +1,117 @@
+"""The device's side of collecting from host envs, as pure functions of one member."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl import keys
+from jaxrl.keys import Purpose
+from jaxrl.layout import BY_ENV, BY_ROW, shapes
+from jaxrl.spaces import EnvSpec
+from jaxrl.types import Act, PyTree, TimeStep
+
+_SIGNAL_DTYPES = TimeStep(None, "float32", bool, bool, bool, bool, bool, "float32", "int32")[1:]
+
+
+class Rows(NamedTuple):
+    """Time steps as two arrays, since each array is a transfer of its own."""
+
+    obs: Any
+    signals: Any  # [..., 8]: the other fields, as float32
+
+    @classmethod
+    def pack(cls, step: TimeStep) -> "Rows":
+        return cls(step.obs, np.stack(step[1:], axis=-1, dtype=np.float32))
+
+    def unpack(self) -> TimeStep:
+        fields = (self.signals[..., i].astype(dtype) for i, dtype in enumerate(_SIGNAL_DTYPES))
+        return TimeStep(self.obs, *fields)
+
+
+class Tape(NamedTuple):
+    """A rollout in the making."""
+
+    keys: Any  # [T, N], as key data
+    rows: Any  # [T + 1, N]
+    action: PyTree  # [T, N]
+    extras: PyTree  # [T, N]
+    carry: PyTree  # [N]
+
+
+TAPE_SPECS = Tape(BY_ROW, BY_ROW, BY_ROW, BY_ROW, BY_ENV)
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Acts on one group's rows at a time. `step` and `finish` also work on a shard of the envs."""
+
+    spec: EnvSpec
+    act: Act
+    initial_carry: PyTree
+    num_envs: int
+    groups: int
+    length: int
+
+    def row_shapes(self) -> Rows:
+        """The shapes of one group's rows."""
+        return shapes(self._row(), self.num_envs // self.groups)
+
+    def shapes(self, params: PyTree) -> Tape:
+        def one(params: PyTree, row: Rows) -> PyTree:
+            key = jax.random.key(0)
+            return jax.random.key_data(key), self.act(params, key, self.initial_carry, row.unpack())
+
+        key, (action, carry, extras) = jax.eval_shape(one, params, self._row())
+        key, action, extras = shapes((key, action, extras), self.length, self.num_envs)
+        rows = shapes(self._row(), self.length + 1, self.num_envs)
+        return Tape(key, rows, action, extras, shapes(carry, self.num_envs))
+
+    def begin(self, tape: Tape, carry: PyTree, root: Array, iteration: Array) -> tuple[Tape, Array]:
+        """Rewinds the tape. Also returns the count of calls of `step`, which is 0."""
+        key = keys.derive(jax.random.wrap_key_data(root), Purpose.ACT, iteration)
+        step_keys = jax.random.key_data(keys.per_step(key, self.length, self.num_envs))
+        return tape._replace(keys=step_keys, carry=carry), jnp.zeros((), jnp.int32)
+
+    def step(
+        self, tape: Tape, calls: Array, params: PyTree, rows: Rows
+    ) -> tuple[Tape, Array, Array]:
+        """Acts on the next group's rows, and returns the actions that its envs take."""
+        size = len(rows.signals)
+        t, start = calls // self.groups, calls % self.groups * size
+
+        def write(whole: Array, part: Array) -> Array:
+            corner = (t, start, *[jnp.zeros_like(t)] * (part.ndim - 1))
+            return jax.lax.dynamic_update_slice(whole, part[None], corner)
+
+        step_keys, carry = jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), (tape.keys[t], tape.carry)
+        )
+        act = jax.vmap(self.act, (None, 0, 0, 0))
+        action, carry, extras = act(
+            params, jax.random.wrap_key_data(step_keys), carry, rows.unpack()
+        )
+        kept = jax.tree.map(write, (tape.rows, tape.action, tape.extras), (rows, action, extras))
+        carry = jax.tree.map(
+            lambda x, part: jax.lax.dynamic_update_slice_in_dim(x, part, start, 0),
+            tape.carry,
+            carry,
+        )
+        # The tape keeps a NaN, to be reported with its member. The pool serves others too.
+        sent = self.spec.action.to_env(jnp.where(jnp.isfinite(action), action, 0))
+        return Tape(tape.keys, kept[0], kept[1], kept[2], carry), calls + 1, sent
+
+    def finish(self, tape: Tape, waiting: Sequence[Rows]) -> tuple[Tape, TimeStep, PyTree]:
+        """Adds the last row. Also returns the rows without observations, and the next carry."""
+        last = jax.tree.map(lambda *groups: jnp.concatenate(groups), *waiting)
+        rows = jax.tree.map(lambda x, y: x.at[-1].set(y), tape.rows, last)
+        return tape._replace(rows=rows), rows._replace(obs=None).unpack(), tape.carry
+
+    def _row(self) -> Rows:
+        space = self.spec.observation
+        signals = jax.ShapeDtypeStruct((len(_SIGNAL_DTYPES),), "float32")
+        return Rows(jax.ShapeDtypeStruct(space.shape, space.dtype), signals)

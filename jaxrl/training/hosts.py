@@ -1,0 +1,191 @@
+"""The processes of a run: finding them, and letting them agree."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed
+from jax._src.xla_bridge import backends_are_initialized
+from jax.experimental import multihost_utils
+
+from jaxrl.errors import HostError, UsageError
+from jaxrl.training.settings import LaunchSettings
+
+_HEARTBEAT_SECONDS = 30  # after which JAX ends every process, even one inside a collective
+_JOIN_SECONDS = 300
+_PATIENCE_MS = 24 * 3600 * 1000  # a slow process is waited for; the heartbeat finds a dead one
+# For each launcher: the number of processes, and this one's number on its own host.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+_rounds = itertools.count()  # names each exchange; all processes count alike
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """This process among those of its run. All of them must make the same calls in one order."""
+
+    index: int = 0
+    count: int = 1
+
+    @property
+    def first(self) -> bool:
+        """Whether this is the process that writes the run's folder."""
+        return self.index == 0
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every process's `value`, which JSON must be able to hold."""
+        if self.count == 1:
+            return [value]
+        store, turn = distributed.global_state.client, next(_rounds)
+        assert store
+        store.key_value_set(f"jaxrl/{turn}/{self.index}", json.dumps(value, default=repr))
+        names = (f"jaxrl/{turn}/{index}" for index in range(self.count))
+        values = [json.loads(store.blocking_key_value_get(name, _PATIENCE_MS)) for name in names]
+        store.key_value_delete(f"jaxrl/{turn - 1}/{self.index}")  # all have read it by now
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all at the block's end. A `UsageError` in one process is raised in all."""
+        try:
+            yield
+        except UsageError as error:
+            self.exchange(str(error))
+            raise
+        for index, mistake in enumerate(self.exchange(None)):
+            if mistake:
+                raise UsageError(f"in process {index}: {mistake}")
+
+    def from_first(self, function: Callable[[], Any]) -> Any:
+        """Calls `function` in the first process alone, and gives all its result."""
+        with self.together():
+            result = function() if self.first else None
+        return self.exchange(result)[0]
+
+    def broadcast(self, arrays: Any, like: Any) -> Any:
+        """The first process's pytree of NumPy arrays, whose shapes are `like`."""
+        if self.count == 1:
+            return arrays
+        own = arrays if self.first else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+        received = multihost_utils.broadcast_one_to_all(own)  # a sum, which widens booleans
+        return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), received, like)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Says so when a failed collective or exchange shows that another process has gone."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            signs = ("gloo", "nccl", "unavailable", "coordination")
+            if self.count == 1 or not any(sign in str(error).lower() for sign in signs):
+                raise
+            cause = str(error).partition("\n")[0][:300]
+            raise HostError(
+                f"process {self.index} lost contact with another of the run's {self.count} "
+                "processes. `jaxrl resume` carries on from the latest checkpoint.\n"
+                f"JAX reported: {cause}"
+            ) from error
+
+
+def join(launch: LaunchSettings, command: Any, warn: Callable[[str], None]) -> Hosts:
+    """Joins the processes that were started with this one, if all were given one `command`."""
+    explicit = _check(launch)
+    if launch.processes == 1:
+        return Hosts()
+    connects = not jax.distributed.is_initialized()
+    if connects:
+        if not explicit and not _was_launched():
+            return Hosts()
+        if backends_are_initialized():
+            late = (
+                "JAX had already started, so this process cannot join the others. Call "
+                "jax.distributed.initialize first, or jaxrl.train before any other use of JAX."
+            )
+            if explicit:
+                raise UsageError(late)
+            warn(f"{late} It trains alone, as processes = 1 asks without this warning.")
+            return Hosts()
+        _connect(launch)
+    state = distributed.global_state
+    hosts = Hosts(state.process_id, state.num_processes)
+    if len({json.dumps(x, sort_keys=True) for x in hosts.exchange(command)}) == 1:
+        return hosts
+    if explicit:
+        raise UsageError(
+            "the processes were given different commands. Only process_id may differ between them."
+        )
+    warn("the processes were given different commands, so each trains a run of its own.")
+    if connects:
+        jax.distributed.shutdown()
+        _show_gpus("all")
+    return Hosts()
+
+
+def _check(launch: LaunchSettings) -> bool:
+    """Whether the user has asked in so many words for several processes."""
+    size, own = launch.processes, launch.process_id
+    if size is not None and own is not None and own >= size:
+        raise UsageError(f"process_id = {own}: it must be below processes = {size}.")
+    given = {"coordinator": launch.coordinator, "processes": size, "process_id": own}
+    given["coordinator"] = launch.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    explicit = size != 1 and (launch.coordinator, size, own) != (None, None, None)
+    missing = [name for name, value in given.items() if value is None]
+    if explicit and missing and not (_was_launched() or jax.distributed.is_initialized()):
+        raise UsageError(
+            f"{' and '.join(missing)} must be given too: without mpirun or srun, each process "
+            "needs coordinator, processes and process_id."
+        )
+    return explicit
+
+
+def _was_launched() -> bool:
+    several_tpu_hosts = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return several_tpu_hosts or any(os.environ.get(size, "1") != "1" for size, _ in _LAUNCHERS)
+
+
+def _connect(launch: LaunchSettings) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    told_all = None not in (launch.coordinator, launch.processes, launch.process_id)
+    try:
+        jax.distributed.initialize(
+            launch.coordinator,
+            launch.processes,
+            launch.process_id,
+            cluster_detection_method="deactivate" if told_all and not _was_launched() else None,
+            initialization_timeout=_JOIN_SECONDS,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(
+            f"the processes could not join: {cause} Give coordinator, processes and process_id, "
+            "or processes = 1 to train alone."
+        ) from None
+
+
+def show_own_gpus(hosts: Hosts, devices: int | str | None) -> None:
+    """Deals a host's GPUs to its processes. Under a launcher, JAX would show each just one."""
+    local = next((os.environ[name] for _, name in _LAUNCHERS if name in os.environ), None)
+    chosen = "JAX_LOCAL_DEVICE_IDS" in os.environ or backends_are_initialized()
+    if hosts.count == 1 or local is None or chosen:
+        return
+    each = devices if isinstance(devices, int) else 1
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices == "all" or (listed and len(listed.split(",")) <= each):  # the launcher dealt them
+        _show_gpus("all")
+    else:
+        own = range(int(local) * each, (int(local) + 1) * each)
+        _show_gpus(",".join(map(str, own)))
+
+
+def _show_gpus(which: str) -> None:
+    for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        jax.config.update(name, which)

@@ -1,0 +1,137 @@
+"""From seeds and sweeps to members, and to the cohorts of them that can share a program."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxrl import settings
+from jaxrl.errors import UsageError, suggest
+from jaxrl.runs.config import Config
+from jaxrl.settings import Setting, Values
+from jaxrl.training.plan import Plan, Planner, override, refuse_idle
+from jaxrl.training.settings import MOST_MEMBERS, RunSettings
+
+
+@dataclass(frozen=True)
+class Member:
+    """One agent of a run. Members are numbered by their settings, and within those by seed."""
+
+    seed: int
+    settings: Values  # those that are swept
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Population:
+    """All the members of a run. A lone run is a population of one."""
+
+    config: Config
+    members: list[Member]
+    seeds: Sequence[int]
+
+    @property
+    def run(self) -> RunSettings:
+        return self.members[0].plan.run
+
+    def cohorts(self) -> list[list[int]]:
+        """The members' numbers, grouped so that only seeds and floats differ within a group."""
+        groups: dict[Any, list[int]] = {}
+        for first in range(0, len(self.members), len(self.seeds)):
+            plan = self.members[first].plan
+            program = id(plan.env), jax.tree.structure(plan.agent), plan.iterations
+            groups.setdefault(program, []).extend(range(first, first + len(self.seeds)))
+        return list(groups.values())
+
+
+def make_population(planner: Planner, stored: Values, given: Values) -> Population:
+    """Plans every point of the grid. `stored` is a file's, and `given` overrides it."""
+    sweep = _sweep_in_force(planner, stored, given)
+    stored, given = ({n: x for n, x in v.items() if n != "sweep"} for v in (stored, given))
+    chosen = override(planner.known, stored, given)
+    seeds = chosen.get("seeds") or [chosen.get("seed", planner.known["seed"].default)]
+    size = len(seeds) * math.prod(map(len, sweep.values()))
+    if size > MOST_MEMBERS:
+        raise UsageError(
+            f"seeds and sweep make {size:,} members, and a run holds at most {MOST_MEMBERS:,}."
+        )
+    points = [dict(zip(sweep, x, strict=True)) for x in itertools.product(*sweep.values())]
+    plans = [_plan_point(planner, stored, given, point) for point in points]
+    refuse_idle(plans)
+    members = [
+        Member(seed, point, plan)
+        for point, plan in zip(points, plans, strict=True)
+        for seed in seeds
+    ]
+    shared = _shared_settings(plans, sweep) | ({"sweep": sweep} if sweep else {})
+    return Population(Config(plans[0].config.algo, plans[0].config.env, shared), members, seeds)
+
+
+def label(swept: Values) -> str:
+    """Settings as `--sweep` writes them."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, tuple | list):
+            return "x".join(map(str, value)) or "[]"
+        return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+    return " ".join(f"{name}={text(value)}" for name, value in swept.items())
+
+
+def _sweep_in_force(planner: Planner, stored: Values, given: Values) -> dict[str, list[Any]]:
+    fixed = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs", {}))}
+    sweep = {
+        name: values
+        for name, values in stored.get("sweep", {}).items()
+        if name not in fixed and (planner.same_env or "." not in name)
+    } | given.get("sweep", {})
+    checked = {name: _values(planner.known, name, values) for name, values in sweep.items()}
+    if both := sorted(fixed & sweep.keys()):
+        raise UsageError(f"{both[0]} is both given and swept. Leave out one of the two.")
+    return checked
+
+
+def _values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:
+    if name.startswith("env_kwargs."):
+        parsed = [settings.literal(x) if isinstance(x, str) else settings.plain(x) for x in values]
+    elif name not in known:
+        raise UsageError(f"sweep: unknown setting {name!r}.{suggest(name, known)}")
+    elif name in (*settings.declared(RunSettings), "backend", "env_kwargs"):
+        fixes = {"seed": "Use seeds.", "env_kwargs": "Name one option: env_kwargs.NAME=a,b."}
+        fix = fixes.get(name.replace("seeds", "seed"), "Start a run for each value.")
+        raise UsageError(f"sweep: {name} cannot be swept. {fix}")
+    else:
+        parsed = [known[name].parse(value) for value in values]
+    if len(set(map(repr, parsed))) < len(parsed):
+        widths = f" Join the widths of one network with x: {name}=64x64,256."
+        hint = widths if isinstance(parsed[0], tuple) else ""
+        raise UsageError(f"sweep: {name} has the same value twice in {values}.{hint}")
+    return parsed
+
+
+def _plan_point(planner: Planner, stored: Values, given: Values, point: Values) -> Plan:
+    options = {name.partition(".")[2]: x for name, x in point.items() if "." in name}
+    swept = {name: x for name, x in point.items() if "." not in name}
+    if options:
+        swept["env_kwargs"] = given.get("env_kwargs", {}) | options
+    try:
+        return planner.plan(stored, given | swept)
+    except UsageError as error:
+        if not point:
+            raise
+        raise UsageError(f"with {label(point)}: {error}") from None
+
+
+def _shared_settings(plans: list[Plan], sweep: Mapping[str, Any]) -> Values:
+    """The settings that have one value wherever they are used, and are not swept."""
+    shared, varying = {}, set(sweep)
+    for plan in plans:
+        used = dict(plan.config.settings)
+        used["env_kwargs"] = {
+            name: x for name, x in used["env_kwargs"].items() if f"env_kwargs.{name}" not in sweep
+        }
+        varying |= {name for name, value in used.items() if shared.setdefault(name, value) != value}
+    return {name: value for name, value in shared.items() if name not in varying}

@@ -1,0 +1,75 @@
+"""Ranks a population's settings by the interquartile mean of their seeds' returns.
+
+The interquartile mean and the percentile bootstrap follow Agarwal et al. 2021, arXiv:2108.13264.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.training.population import label
+
+_RESAMPLES = 2000
+_MOST_AT_ONCE = 2**20  # resampled scores
+_MOST_LINES = 20
+
+
+def interquartile_mean(scores: np.ndarray) -> Any:
+    """The mean over the last axis without the lowest and the highest quarter, rounded down."""
+    size = scores.shape[-1]
+    return np.sort(scores)[..., size // 4 : size - size // 4].mean(-1)
+
+
+def interval(scores: np.ndarray) -> list[float]:
+    """A 95% interval of the interquartile mean. The same scores always give the same one."""
+    generator = np.random.default_rng(0)
+    parts = -(-_RESAMPLES * len(scores) // _MOST_AT_ONCE)
+    shape = (-(-_RESAMPLES // parts), len(scores))
+    means = [interquartile_mean(generator.choice(scores, shape)) for _ in range(parts)]
+    return np.percentile(means, [2.5, 97.5]).tolist()
+
+
+def rank(members: Sequence[Mapping[str, Any]], seeds: int) -> list[dict[str, Any]]:
+    """An entry for each choice of settings, best first, from the members of a summary.
+
+    A member that diverged counts with its last return, and one without any is left out.
+    """
+    entries = []
+    for first in range(0, len(members), seeds):
+        own = {number: members[number] for number in range(first, first + seeds)}
+        scored = {n: m["mean_return"] for n, m in own.items() if m["mean_return"] is not None}
+        scores = np.array(list(scored.values()), float)
+        entries.append(
+            {
+                "settings": members[first]["settings"],
+                "iqm": float(interquartile_mean(scores)) if scored else None,
+                "interval": interval(scores) if len(scored) > 1 else None,
+                "seeds": len(scored),
+                "diverged": sum("diverged" in member for member in own.values()),
+                "best_member": max(scored, key=scored.__getitem__, default=first),
+            }
+        )
+    return sorted(entries, key=lambda entry: math.inf if entry["iqm"] is None else -entry["iqm"])
+
+
+def table(ranking: Sequence[Mapping[str, Any]]) -> str:
+    rows = [["rank", "IQM", "95% interval", "seeds", "best member", "settings"]]
+    for place, entry in enumerate(ranking[:_MOST_LINES], 1):
+        diverged = f" ({entry['diverged']} diverged)" if entry["diverged"] else ""
+        rows.append(
+            [
+                str(place),
+                "-" if entry["iqm"] is None else f"{entry['iqm']:.5g}",
+                "{:.5g} to {:.5g}".format(*entry["interval"]) if entry["interval"] else "-",
+                str(entry["seeds"]),
+                str(entry["best_member"]),
+                (label(entry["settings"]) or "-") + diverged,
+            ]
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(5)]
+    lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+    if len(ranking) > _MOST_LINES:
+        lines.append(f"and {len(ranking) - _MOST_LINES:,} more in summary.json")
+    return "\n".join(lines)
