@@ -14,7 +14,7 @@ VERSION := $(shell $(PYTHON) $(VERSION_OF))
 INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install train test test-all lint format learning
+.PHONY: install train test test-all lint format learning bench
 
 install: $(INSTALLED)
 
@@ -48,6 +48,9 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix --exit-zero .
 	$(BIN)/ruff format .
+
+bench: install
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 learning: install
 	$(BIN)/python benchmarks/learning.py $(ARGS)

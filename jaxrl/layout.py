@@ -30,8 +30,8 @@ class Layout:
         self.size, (self.member_shards, self.env_shards) = grid.size, grid.shape
         self._mesh = Mesh(grid, ("members", "envs"))
         self._mine = np.vectorize(lambda device: device.process_index == jax.process_index())(grid)
-        self.local_devices = int(self._mine.sum())
         self._one_process = bool(self._mine.all())
+        self._one_cpu = grid.size == 1 and devices[0].platform == "cpu"
         self._shardings: dict[Spec, Sharding] = {
             spec: NamedSharding(self._mesh, spec)
             if grid.size > 1
@@ -87,6 +87,10 @@ class Layout:
         if self._one_process:
             return jax.device_put(tree, sharding)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
+
+    def hand_over(self, tree: Any) -> Any:
+        """`put_local` for the arguments of one call, which on one CPU device does it faster."""
+        return tree if self._one_cpu else self.put_local(tree)
 
     def get(self, tree: Any) -> Any:
         """Whole arrays in NumPy. Every process must make the same call."""

@@ -1,6 +1,7 @@
 """Compiling ahead of time, with the options that suit the platform and a check of its memory."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,6 @@ import jax
 from jax._src.interpreters import mlir
 from jax.extend.random import threefry2x32_p
 from jax.stages import Compiled, Lowered
-
-from jaxrl.errors import UsageError
 
 # Leaves only matrix products to YNNPACK. Its convolutions are slower than Eigen's for the shapes
 # of a filter gradient (docs/performance.md).
@@ -51,27 +50,26 @@ def footprint(program: Compiled) -> int:
     return held + size.temp_size_in_bytes
 
 
-def device_memory() -> int | None:
-    """The bytes of one accelerator, or those that all CPU devices share."""
+def device_memory() -> float:
+    """The bytes of one accelerator, or those that all CPU devices share. Infinite if unknown."""
     if not _on_cpu():
-        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        return (local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     limits = []
     if os.name == "posix":
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for file in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
             limits.append(int(Path(file).read_text()))
-    return min(limits, default=None)
+    return min(limits, default=math.inf)
 
 
-def require_memory(needed: int, what: str, fix: str) -> None:
-    """Refuses what the device could not hold even with nothing else in it."""
-    available = device_memory()
-    if available and needed > available:
-        raise UsageError(
-            f"{what} takes {needed / 1e9:,.1f} GB, and the device has {available / 1e9:,.1f} GB "
-            f"of memory. {fix}"
-        )
+def local_devices() -> list[Any]:
+    """This process's devices, starting with the default one."""
+    default = jax.config.values["jax_default_device"]
+    if isinstance(default, jax.Device):
+        own = jax.local_devices(backend=default.platform)
+        return [default, *(device for device in own if device != default)]
+    return jax.local_devices(backend=default)
 
 
 def cores() -> int:
@@ -80,4 +78,4 @@ def cores() -> int:
 
 
 def _on_cpu() -> bool:
-    return jax.local_devices()[0].platform == "cpu"
+    return local_devices()[0].platform == "cpu"

@@ -91,11 +91,9 @@ class ProbePool:
 SPEC = EnvSpec(Box((2,)), Discrete(2))
 
 
-def pools(make_pool, num_envs, spec=SPEC, groups=1, clip_rewards=False):
+def pools(make_pool, spec=SPEC, groups=1, clip_rewards=False):
     """The envpool adapter over scripted pools. `make_pool` takes a pool's size."""
-    return envpool_adapter.Pools(
-        lambda seeds: make_pool(len(seeds)), spec, num_envs, groups, clip_rewards
-    )
+    return envpool_adapter.PoolEnv(lambda seeds: make_pool(len(seeds)), spec, groups, clip_rewards)
 
 
 def install(monkeypatch):
@@ -109,7 +107,6 @@ def install(monkeypatch):
         params = dataclasses.replace(Params(), **settings.env_kwargs)
         return pools(
             lambda size: ProbePool(size, params),
-            settings.num_envs,
             groups=settings.env_groups or 1,
             clip_rewards=settings.clip_rewards,
         )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,8 @@ from jaxrl import settings
 from jaxrl.agents import AGENTS
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.spaces import Box, Discrete, EnvSpec
-from jaxrl.training.plan import known_settings, make_plan, parse
+from jaxrl.training.plan import Planner, known_settings, make_plan, parse
+from jaxrl.training.population import make_population
 from jaxrl.types import Job, Rollout
 
 ROOT = Path(__file__).parent.parent
@@ -32,7 +34,7 @@ def make_agent(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, **va
 
 
 def plan_for(env, **given):
-    return make_plan("ppo", env, {}, parse(known_settings("ppo"), given))
+    return make_plan("ppo", env, parse(known_settings("ppo"), given))
 
 
 def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
@@ -81,8 +83,18 @@ def train(env="CartPole-v1", **given):
     return jaxrl.train("ppo", env, quiet=True, **values)
 
 
-def sha(run):
-    return run.summary["members"][0]["params_sha256"]
+def population_for(env="CartPole-v1", stored=None, **given):
+    planner = Planner("ppo", env)
+    return make_population(planner, *(parse(planner.known, x) for x in (stored or {}, given)))
+
+
+def assert_same_policy(a, b):
+    """To rounding: Adam turns a tiny difference between small gradients into a larger one."""
+    chex.assert_trees_all_close(a.params, b.params, atol=2e-5, rtol=1e-4)
+
+
+def sha(run, member=0):
+    return run.summary["members"][member]["params_sha256"]
 
 
 def rows(path):
@@ -98,7 +110,7 @@ def untimed_metrics(run):
 
 
 def flags(values):
-    return [f"--{name}={value}" for name, value in values.items()]
+    return [f"--{name}" if x is True else f"--{name}={x}" for name, x in values.items()]
 
 
 def python(*words, **options):

@@ -89,7 +89,7 @@ class PPO:
     def init(self, key: Array) -> State:
         space = self.job.spec.observation
         inputs = jnp.zeros((1, *float_shape(space)), jnp.float32)
-        weights = self._module.init(key, self.initial_carry(), inputs)["params"]
+        weights = self._module().init(key, self.initial_carry(), inputs)["params"]
         params = Params(weights, self.normalizer.init(space))
         return State(params, self.optimizer.init(weights), jnp.zeros(self.job.num_envs, "float32"))
 
@@ -156,7 +156,7 @@ class PPO:
     def _loss(self, params: Params, batch: Samples, progress: Array) -> tuple[Array, Metrics]:
         clip = self.clip * schedules.factor(self.clip_schedule, progress)
         entropy_coef = self.entropy_coef * schedules.factor(self.entropy_coef_schedule, progress)
-        _, (policy, value) = self._apply(params, self.initial_carry(), batch.obs)
+        _, (policy, value) = self._apply(params, self.initial_carry(), batch.obs, in_loss=True)
         log_ratio = jnp.minimum(policy.log_prob(batch.action) - batch.log_prob, _LOG_RATIO_LIMIT)
         policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, clip)
         value_loss = losses.value_loss(value, batch.value, batch.target, self.value_clip)
@@ -169,10 +169,11 @@ class PPO:
             "clip_fraction": (jnp.abs(jnp.expm1(log_ratio)) > clip).astype(jnp.float32),
         }
 
-    def _apply(self, params: Params, carry: PyTree, obs: Array) -> tuple[PyTree, Outputs]:
+    def _apply(
+        self, params: Params, carry: PyTree, obs: Array, in_loss: bool = False
+    ) -> tuple[PyTree, Outputs]:
         inputs = params.statistics.inputs(self.job.spec.observation, obs)
-        return self._module.apply({"params": params.weights}, carry, inputs)  # type: ignore[return-value]
+        return self._module(in_loss).apply({"params": params.weights}, carry, inputs)  # type: ignore[return-value]
 
-    @property
-    def _module(self) -> ActorCritic:
-        return ActorCritic(self.network, self.job.spec, self.job.platform)
+    def _module(self, in_loss: bool = False) -> ActorCritic:
+        return ActorCritic(self.network, self.job.spec, self.job.platform, in_loss)

@@ -1,10 +1,14 @@
 """The `jaxrl` command. `main` and `experiment` are public."""
 
 import argparse
+import atexit
+import contextlib
+import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrl import __version__
@@ -41,9 +45,22 @@ def experiment(algo: str, env: str, **settings: Any) -> None:
     _reporting_errors(lambda: run_experiment(algo, env, settings, sys.argv[1:]))
 
 
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Python's collector takes over a second to find no garbage in the imports and at the exit."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000, *before[1:])
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def _reporting_errors(command: Callable[[], None]) -> None:
     try:
-        command()
+        with _collecting_rarely():
+            command()
     except BrokenPipeError:  # as in `jaxrl envs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -57,3 +74,8 @@ def _reporting_errors(command: Callable[[], None]) -> None:
         os._exit(1)  # on a normal exit JAX would wait for the process that is gone
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:
+        if "jax" not in sys.modules or not sys.modules["jax"].distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        os._exit(1)  # the others may be waiting in a collective, and only this wakes them

@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
+from jaxrl.runs.policy_file import members
 from jaxrl.training.evaluation import EvaluationSettings, evaluate
 
 
@@ -17,6 +19,10 @@ def run(words: Sequence[str]) -> None:
     given = parser.read(words)
     as_json = given.pop("json", False)
     result = evaluate(**given)
+    if "member" not in given:
+        default, size = members(given["policy"])
+        if size > 1:
+            print(f"member {default} of {size}, the best; --member picks another", file=sys.stderr)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
     else:

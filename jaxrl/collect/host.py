@@ -118,7 +118,7 @@ class HostCollector:
         carry = jax.tree.map(
             lambda x: np.broadcast_to(x, lead + x.shape), self._recorder.initial_carry
         )
-        waiting = [self._to_device(step) for step in envs.first]
+        waiting = self._layout.put_local([self._by_member(step) for step in envs.first])
         return Playing(envs, waiting, self._layout.put(carry, BY_ENV))
 
     def collect(self, playing: Playing, params: PyTree, roots: Array, iteration: int) -> Rollout:
@@ -131,12 +131,17 @@ class HostCollector:
         for t in range(length):
             for group in groups:
                 row = iteration * length + t
-                rows = self._receive(playing, group, row) if t else playing.waiting[group]
+                if t:
+                    rows = self._layout.hand_over(self._receive(playing, group, row))
+                    self._lap("transfer")
+                else:
+                    rows = playing.waiting[group]
                 tape, calls, action = self._step(tape, calls, params, rows)
                 action = self._layout.get_local(action)
                 self._lap("act")
                 playing.envs.send(group, action.reshape(-1, *action.shape[2:]))
-        playing.waiting = [self._receive(playing, g, (iteration + 1) * length) for g in groups]
+        last = [self._receive(playing, group, (iteration + 1) * length) for group in groups]
+        playing.waiting = self._layout.put_local(last)
         first_carry = playing.carry
         self._tape, signals, playing.carry = self._finish(tape, playing.waiting)
         steps = signals._replace(obs=self._tape.rows.obs)
@@ -155,14 +160,11 @@ class HostCollector:
             playing.games.append(
                 Game(*who, row, float(step.score[i]), int(step.length[i]), time.time())
             )
-        rows = self._to_device(step)
-        self._lap("transfer")
-        return rows
+        return self._by_member(step)
 
-    def _to_device(self, step: TimeStep) -> Rows:
+    def _by_member(self, step: TimeStep) -> Rows:
         lead = (len(self._own_members), -1)
-        rows = Rows(*(x.reshape(lead + x.shape[1:]) for x in Rows.pack(step)))
-        return self._layout.put_local(rows)
+        return Rows(*(x.reshape(lead + x.shape[1:]) for x in Rows.pack(step)))
 
     def _lap(self, name: str) -> None:
         before, self._clock = self._clock, time.perf_counter()

@@ -69,7 +69,7 @@ def rollouts(
             state, rollout = collect(state, params, derive(key, Purpose.ACT, iteration))
             yield jax.device_get(rollout)
     else:
-        layout = Layout(jax.local_devices()[:1])
+        layout = Layout(xla.local_devices()[:1])
         host = HostCollector(
             env, act, initial_carry, layout, members=1, num_envs=num_envs, length=length
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import envpool
 import gymnasium
+import jax
 import numpy as np
 from envpool.registration import registry
 
@@ -60,7 +61,9 @@ def find(name: str) -> EnvId | None:
 
 def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     num_envs = settings.num_envs
-    groups = settings.env_groups or (2 if num_envs >= 32 and num_envs % 2 == 0 else 1)
+    # On a CPU, acting takes its cores from the envs, so a second group only adds calls.
+    overlaps = jax.default_backend() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
+    groups = settings.env_groups or (2 if overlaps else 1)
     if num_envs % groups:
         raise UsageError(
             f"num_envs = {num_envs} does not divide into env_groups = {groups} equal groups. "

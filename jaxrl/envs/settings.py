@@ -35,7 +35,8 @@ class EnvSettings:
     num_envs: int = setting(16, "envs that step side by side", least=1, most=2**24)
     env_groups: int | None = setting(
         None,
-        "one group steps while another's actions are computed. Default: 2 from 32 envs up, else 1",
+        "one group steps while another's actions are computed. Default: 2 on an accelerator from "
+        "32 envs up, else 1",
         least=1,
         needs=_HOST,
     )

@@ -109,6 +109,7 @@ class ActorCritic(nn.Module):
     settings: NetworkSettings
     spec: EnvSpec
     platform: str
+    in_loss: bool = False  # whether its gradient is about to be taken
 
     @nn.compact
     def __call__(self, carry: PyTree, x: Array) -> tuple[PyTree, Outputs]:
@@ -119,10 +120,14 @@ class ActorCritic(nn.Module):
             actor, critic = self._trunk(x, "actor"), self._trunk(x, "critic")
         actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
         critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
-        policy = PolicyHead(self.spec.action, settings.log_std_init, self.platform, name="policy")(
-            actor
-        )
-        return carry, Outputs(policy, Dense(1, self.platform, 1.0, name="value")(critic)[:, 0])
+        policy = PolicyHead(
+            self.spec.action, settings.log_std_init, self._cpu_gradient, name="policy"
+        )(actor)
+        return carry, Outputs(policy, Dense(1, self._cpu_gradient, 1.0, name="value")(critic)[:, 0])
+
+    @property
+    def _cpu_gradient(self) -> bool:
+        return self.in_loss and self.platform == "cpu"
 
     def _trunk(self, x: Array, owner: str) -> Array:
         layout = getattr(self.spec.observation, "layout", None)
@@ -141,5 +146,5 @@ class ActorCritic(nn.Module):
 
     def _layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
         return encoders.MLP(
-            widths, getattr(nn, self.settings.activation), self.platform, name=name
+            widths, getattr(nn, self.settings.activation), self._cpu_gradient, name=name
         )(x)

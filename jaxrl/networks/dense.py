@@ -1,7 +1,8 @@
 """A dense layer, in the form that is fast on each platform.
 
 On a CPU, XLA's fast matrix product takes no transposed left side, which the gradient of a kernel
-has. `cpu_product` makes that transpose itself. Accelerators get the plain form.
+has. `cpu_product` makes that transpose itself. It has no forward-mode derivative, so only a loss on
+a CPU uses it.
 """
 
 import flax.linen as nn
@@ -34,7 +35,7 @@ class Dense(nn.Module):
     """`[B, inputs] -> [B, width]`, starting from an orthogonal kernel."""
 
     width: int
-    platform: str
+    cpu_gradient: bool
     gain: float = 2**0.5
 
     @nn.compact
@@ -42,4 +43,4 @@ class Dense(nn.Module):
         shape = (x.shape[-1], self.width)
         kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.width,), "float32")
-        return (cpu_product(x, kernel) if self.platform == "cpu" else x @ kernel) + bias[None]
+        return (cpu_product(x, kernel) if self.cpu_gradient else x @ kernel) + bias[None]

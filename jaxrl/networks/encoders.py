@@ -43,12 +43,12 @@ class MLP(nn.Module):
 
     widths: tuple[int, ...]
     activation: Activation
-    platform: str
+    cpu_gradient: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, width in enumerate(self.widths):
-            x = self.activation(Dense(width, self.platform, name=f"dense{index}")(x))
+            x = self.activation(Dense(width, self.cpu_gradient, name=f"dense{index}")(x))
         return x
 
 

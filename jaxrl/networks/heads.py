@@ -17,13 +17,15 @@ class PolicyHead(nn.Module):
 
     space: Space
     log_std_init: float
-    platform: str
+    cpu_gradient: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Distribution:
         if isinstance(self.space, Discrete):
-            return Categorical(Dense(self.space.n, self.platform, _GAIN, name="logits")(x))
+            return Categorical(Dense(self.space.n, self.cpu_gradient, _GAIN, name="logits")(x))
         shape = self.space.shape
-        mean = Dense(math.prod(shape), self.platform, _GAIN, name="mean")(x).reshape(len(x), *shape)
+        mean = Dense(math.prod(shape), self.cpu_gradient, _GAIN, name="mean")(x).reshape(
+            len(x), *shape
+        )
         start = nn.initializers.constant(self.log_std_init)
         return Gaussian(mean, self.param("log_std", start, shape, "float32"))

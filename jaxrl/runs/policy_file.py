@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,7 +39,8 @@ def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
 def save(path: Path, stacks: Sequence[Stack], descriptions: Sequence[str], default: int) -> None:
     """`descriptions` has one for each member, and `default` is the one that `load` takes."""
     distinct = {text: index for index, text in enumerate(dict.fromkeys(descriptions))}
-    tensors, places = {}, {}
+    tensors: dict[str, np.ndarray] = {}
+    places: dict[int, list[int]] = {}
     for number, stack in enumerate(stacks):
         # safetensors scrambles an array that is not C-contiguous.
         named = files.named(stack.params).items()
@@ -64,25 +64,12 @@ def load(path: str | os.PathLike[str], *, member: int | None = None) -> Policy:
 
     Of a population it takes `member`, or else the best member of the best settings.
     """
-    return load_member(path, member)[0]
-
-
-def load_member(path: str | os.PathLike[str], member: int | None) -> tuple[Policy, int, int]:
-    """The policy, its member's number, and how many members the file holds."""
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-    tensors, metadata = _read(file)
-    # Version 1 holds one member, and no index.
-    alone = {
-        "default": 0,
-        "places": [[0, 0, 0]],
-        "descriptions": [json.loads(metadata["description"])],
-    }
-    index = json.loads(metadata["members"]) if "members" in metadata else alone
+    file, tensors, index = _read(path)
     size = len(index["places"])
     member = index["default"] if member is None else member
     if (
         isinstance(member, bool)
-        or not isinstance(member, numbers.Integral)
+        or not isinstance(member, int | np.integer)
         or not 0 <= member < size
     ):
         held = f"members 0 to {size - 1}" if size > 1 else "only member 0"
@@ -96,10 +83,18 @@ def load_member(path: str | os.PathLike[str], member: int | None) -> tuple[Polic
         if _stack_of(name) == stack
     }
     params = jax.device_put(files.from_named(own, like, file), may_alias=False)
-    return Policy(params, description), int(member), size
+    return Policy(params, description)
 
 
-def _read(file: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def members(path: str | os.PathLike[str]) -> tuple[int, int]:
+    """The member that `load` takes by default, and how many there are."""
+    index = _read(path)[2]
+    return index["default"], len(index["places"])
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[Path, dict[str, np.ndarray], dict[str, Any]]:
+    """The file, its tensors and its index of members."""
+    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise UsageError(f"no policy at {file}. Give a run's folder, or its {FILE_NAME}.")
     try:
@@ -114,7 +109,10 @@ def _read(file: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     text = metadata.get("description", "") + metadata.get("members", "")
     if metadata.get("sha256") != sha256(tensors, text):
         raise UsageError(f"{file} is damaged: its contents do not match its checksum.")
-    return tensors, metadata
+    if "members" in metadata:
+        return file, tensors, json.loads(metadata["members"])
+    described = json.loads(metadata["description"])  # version 1 holds one member, and no index
+    return file, tensors, {"default": 0, "places": [[0, 0, 0]], "descriptions": [described]}
 
 
 def _prefix(stack: int) -> str:

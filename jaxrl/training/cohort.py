@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -11,9 +11,9 @@ from jaxrl import keys, xla
 from jaxrl.collect.host import Game
 from jaxrl.layout import BY_MEMBER
 from jaxrl.runs.folder import import_writers
-from jaxrl.training import placement
-from jaxrl.training.iteration import Report, Training
+from jaxrl.training.iteration import Report, Training, Window
 from jaxrl.training.loops import STATE_SPECS, Batch, make_loop
+from jaxrl.training.placement import Site
 from jaxrl.training.population import Member
 from jaxrl.types import PyTree
 
@@ -26,39 +26,45 @@ class Cohort:
 
     report: Report
 
-    def __init__(self, numbers: list[int], members: Sequence[Member], devices: list[Any]) -> None:
+    def __init__(self, numbers: list[int], members: Sequence[Member], site: Site) -> None:
         """Compiles, for as many members at once as fit in memory."""
         self.numbers, self.plan, self.iteration = numbers, members[0].plan, 0
-        self.layout = layout = placement.choose_layout(devices, self.plan, len(members))
-        self._batches: list[Batch] = []
+        self.layout = layout = site.layout(self.plan, len(members))
+        self.batches: list[Batch] = []
         self._roots = keys.roots([member.seed for member in members])
         agents = (member.plan.agent for member in members)
         self._agents = jax.tree.map(lambda *x: np.array(x, np.float32), *agents)
 
-        width, tried = placement.choose_width(layout, self.plan, len(members)), 0
+        each = -(-len(members) // layout.member_shards)
+        width, tried = site.first_width(layout, self.plan, len(members)), 0
         while width != tried:
             self.size, tried = width * layout.member_shards, width
             self.loop = make_loop(self.plan.env, layout, *self._part((self._agents, self._roots)))
-            programs = xla.compile_all(*self.loop.lowered, meanwhile=import_writers)
-            needed = placement.in_memory(layout, max(map(xla.footprint, programs)))
-            width = placement.narrowed(layout, len(members), width, needed)
+            window = (self.loop.lowered[0].out_info[0].report.window, BY_MEMBER)
+            clear = layout.lower(_cleared, window, out=(BY_MEMBER,))
+            programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=import_writers)
+            needed = max(map(xla.footprint, programs))
+            width = site.narrowed(each, width, needed)
         fix = "Lower num_envs, rollout_length or hidden, or raise minibatches."
-        xla.require_memory(needed, "one step of this run", fix)
-        self._init = programs[0]
-        self.loop.use(programs[1:])
+        site.require(needed, "one step of this run", fix)
+        threads = min(site.threads(self.plan, needed), self.turns)
+        self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
+        self._clear, self._init, *others = programs
+        self.loop.use(others)
 
     @property
     def step(self) -> int:
         return self.iteration * self.plan.batch
 
     @property
-    def batches(self) -> int:
+    def turns(self) -> int:
+        """How many batches there are."""
         return -(-len(self.numbers) // self.size)
 
     @property
     def alive(self) -> np.ndarray:
         """Which members have not diverged."""
-        return self.report.fault[:, 0] < 0
+        return np.asarray(self.report.fault[:, 0] < 0)
 
     @property
     def state_shapes(self) -> Training:
@@ -71,7 +77,7 @@ class Cohort:
         """What the states of all batches take of a device's memory."""
         leaves = jax.tree.leaves(self._init.out_info)
         one = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-        return placement.in_memory(self.layout, one * self.batches)
+        return one * self.turns
 
     def due(self, every: int | None) -> float:
         """The next multiple of `every` steps."""
@@ -88,26 +94,29 @@ class Cohort:
     def start(self, iteration: int, saved: Training | None, *, parks: bool) -> None:
         """With `parks`, states wait in the host's memory between their turns."""
         self.iteration, self._parks, reports = iteration, parks, []
-        for index in range(self.batches):
+        for index in range(self.turns):
             agents, roots = self._part((self._agents, self._roots), index)
-            fixed = self.layout.put((agents, roots), BY_MEMBER)
+            playing = self.loop.start_envs(roots, iteration)
+            agents, roots = self.layout.put((agents, roots), BY_MEMBER)
             if saved is None:
-                (state,) = self._init(*fixed)
+                (state,) = self._init(agents, roots)
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
-            batch = Batch(*fixed, state, self.loop.start_envs(roots, iteration))
-            self._batches.append(batch)
+            batch = Batch(agents, roots, state, playing)
+            self.batches.append(batch)
             reports.append(self._end_turn(batch))
         self.report = self._joined(reports)
 
     def advance(self, stop: int, clear_window: bool) -> int:
         """Trains up to iteration `stop`, reads `report`, and returns the transitions taken."""
-        reports = []
-        for batch in self._batches:
+
+        def turn(batch: Batch) -> Report:
             if self._parks:
                 batch.state = self.layout.put(batch.state, STATE_SPECS)
             self.loop.advance(batch, self.iteration, stop)
-            reports.append(self._end_turn(batch, clear_window))
+            return self._end_turn(batch, clear_window)
+
+        reports = list((self._threads.map if self._threads else map)(turn, self.batches))
         before, self.report, self.iteration = self.report, self._joined(reports), stop
         if not self.alive.any():
             self.iteration = int(self.report.iteration.max())
@@ -115,7 +124,7 @@ class Cohort:
 
     def finished_games(self) -> Iterator[Game]:
         """The games that this process has seen end since the last call, by the run's numbers."""
-        for index, batch in enumerate(self._batches):
+        for index, batch in enumerate(self.batches):
             if batch.playing:
                 games, batch.playing.games = batch.playing.games, []
                 for game in games:
@@ -125,18 +134,20 @@ class Cohort:
 
     def read(self, pick: Callable[[Training], PyTree]) -> PyTree:
         """A part of the state. Every process must make the same call."""
-        parts = [pick(batch.state) for batch in self._batches]
+        parts = [pick(batch.state) for batch in self.batches]
         return self._joined(parts if self._parks else [self.layout.get(part) for part in parts])
 
     def close(self) -> None:
-        for batch in self._batches:
+        if self._threads:
+            self._threads.shutdown(cancel_futures=True)
+        for batch in self.batches:
             if batch.playing:
                 batch.playing.envs.close()
 
     def _end_turn(self, batch: Batch, clear_window: bool = False) -> Report:
         report: Report = self.layout.get(batch.state.report)
         if clear_window:
-            empty = self.layout.put(jax.tree.map(np.zeros_like, report.window), BY_MEMBER)
+            (empty,) = self._clear(batch.state.report.window)
             batch.state = batch.state._replace(report=batch.state.report._replace(window=empty))
         if self._parks:
             batch.state = self.layout.get(batch.state)
@@ -151,3 +162,7 @@ class Cohort:
 
     def _joined(self, parts: list[PyTree]) -> PyTree:
         return jax.tree.map(lambda *x: np.concatenate(x)[: len(self.numbers)], *parts)
+
+
+def _cleared(window: Window) -> tuple[Window]:
+    return (jax.tree.map(jax.numpy.zeros_like, window),)

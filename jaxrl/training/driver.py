@@ -16,11 +16,12 @@ from jaxrl.errors import DivergenceError, UsageError
 from jaxrl.runs import checkpoints, folder
 from jaxrl.runs.folder import Run
 from jaxrl.runs.logs import Logs
-from jaxrl.training import hardware, interrupts, placement, ranking, results
+from jaxrl.training import hardware, interrupts, ranking, results
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.hosts import Hosts
 from jaxrl.training.iteration import describe_fault
+from jaxrl.training.placement import Site
 from jaxrl.training.population import Population, label
 from jaxrl.types import DeviceEnv
 
@@ -59,21 +60,20 @@ class Driver:
     def start(self, checkpoint: Path | None) -> None:
         """Compiles, and starts the envs. Nothing is written yet."""
         members, hosts = self._population.members, self._hosts
-        devices = placement.choose_devices(self._population.run.devices, len(members) > 1, hosts)
+        self._site = site = Site.find(self._population.run.devices, hosts)
+        began = time.monotonic()
         with hosts.together():
             for numbers in self._population.cohorts():
-                self._cohorts.append(Cohort(numbers, [members[n] for n in numbers], devices))
-            park = placement.must_park([cohort.resting_bytes for cohort in self._cohorts])
-        used = max(self._cohorts, key=lambda cohort: cohort.layout.size)
-        self._devices = [hardware.name(device) for device in devices[: used.layout.size]]
-        batches = sum(cohort.batches for cohort in self._cohorts)
-        self._console.say(placement.describe(self._devices, hosts, len(self._cohorts), batches))
+                self._cohorts.append(Cohort(numbers, [members[n] for n in numbers], site))
+            park = site.must_park(sum(cohort.resting_bytes for cohort in self._cohorts))
+        self._compile_seconds = time.monotonic() - began
+        self._console.say(site.describe([cohort.turns for cohort in self._cohorts]))
 
         self._totals, saved = Totals([0] * len(self._cohorts)), [None] * len(self._cohorts)
         if checkpoint:
             self._totals, saved = self._read(checkpoint)
-        for cohort, *where in zip(self._cohorts, self._totals.iterations, saved, strict=True):
-            cohort.start(*where, parks=park)
+        for cohort, done, state in zip(self._cohorts, self._totals.iterations, saved, strict=True):
+            cohort.start(done, state, parks=park)
         if checkpoint:
             self._console.say(f"resuming from step {self._step:,}")
             if self._on_host:
@@ -90,7 +90,7 @@ class Driver:
                 self._logs = stack.enter_context(contextlib.closing(self._open_logs()))
             with contextlib.closing(self._console):
                 self._clock_zero = time.monotonic() - self._totals.seconds
-                if profile:
+                if any(self._hosts.exchange(profile)):
                     self._profile()
                 self._train()
             if not any(cohort.alive.any() for cohort in self._cohorts):
@@ -104,11 +104,7 @@ class Driver:
 
     @property
     def _step(self) -> int:
-        """The mean over the cohorts. While any trains, one that has diverged counts as done."""
-        alive = [cohort.alive.any() for cohort in self._cohorts]
-        pairs = zip(self._cohorts, alive, strict=True)
-        steps = [c.step if own or not any(alive) else c.plan.steps for c, own in pairs]
-        return sum(steps) // len(steps)
+        return max(cohort.step for cohort in self._cohorts)
 
     @property
     def _on_host(self) -> bool:
@@ -117,8 +113,11 @@ class Driver:
     def _unfinished(self) -> list[Cohort]:
         return [c for c in self._cohorts if c.iteration < c.plan.iterations and c.alive.any()]
 
-    def _train(self, chunks: int = -1, fixed_chunk: int = 0) -> None:
-        """The clock decides only where chunks end, which changes no result."""
+    def _train(self, chunks: int = -1) -> None:
+        """A cohort's first chunk is one iteration, and the clock sizes the later ones.
+
+        Where chunks end changes no result.
+        """
         run, saved = self._population.run, time.monotonic()
         sizes: dict[Cohort, int] = {}
         cohort = None
@@ -130,7 +129,7 @@ class Driver:
                 before.loop.release()
             save_due = min(c.due(run.checkpoint_every) for c in waiting)
             first, began = cohort.iteration, time.monotonic()
-            self._advance(cohort, fixed_chunk or sizes.get(cohort, 1))
+            self._advance(cohort, sizes.get(cohort, 1))
             now, chunks = time.monotonic(), chunks - 1
 
             fits = (cohort.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
@@ -167,15 +166,22 @@ class Driver:
             )
         if len(self._population.members) > 1:
             self._warn_of_divergence(cohort, np.flatnonzero(was_alive & ~cohort.alive))
-        self._show_progress()
+        if self._unfinished() or cohort.alive.any():
+            self._show_progress()
 
     def _profile(self) -> None:
         """Traces some iterations after the first, which pays for warming up."""
+        if not self._unfinished():
+            self._console.warn("the budget is spent, so there is nothing to profile.")
+            return
         if any(c.plan.iterations - c.iteration > 1 for c in self._unfinished()):
             self._train(chunks=1)
         place = self._path / folder.PROFILE
         with jax.profiler.trace(place) if self._hosts.first else contextlib.nullcontext():
-            self._train(chunks=_PROFILED_ITERATIONS, fixed_chunk=1)
+            for number in range(_PROFILED_ITERATIONS):
+                with jax.profiler.StepTraceAnnotation("iteration", step_num=number):
+                    self._train(chunks=1)
+        self._clock_zero = time.monotonic() - self._totals.seconds  # writing it is no training
         self._console.say(f"wrote a trace to {place}")
 
     def _warn_of_divergence(self, cohort: Cohort, rows: np.ndarray) -> None:
@@ -201,9 +207,11 @@ class Driver:
         )
 
     def _show_progress(self) -> None:
-        total = sum(cohort.plan.steps for cohort in self._cohorts) // len(self._cohorts)
+        budgets = [cohort.plan.steps for cohort in self._cohorts]
+        left = sum(cohort.plan.steps - cohort.step for cohort in self._unfinished())
+        step, total = (sum(budgets) - left) // len(budgets), sum(budgets) // len(budgets)
         score, members = results.typical_return(self._cohorts), len(self._population.members)
-        self._console.progress(self._step, total, self._rate(), score, members)
+        self._console.progress(step, total, self._rate(), score, members)
 
     def _rate(self) -> float | None:
         seconds = self._totals.seconds
@@ -236,7 +244,8 @@ class Driver:
             self._totals.iterations = [cohort.iteration for cohort in self._cohorts]
             self._totals.log_sizes = self._logs.sizes()
             record = dataclasses.asdict(self._totals)
-            checkpoints.save(self._path / folder.CHECKPOINTS, self._step, states, record)
+            mean_step = sum(cohort.step for cohort in self._cohorts) // len(self._cohorts)
+            checkpoints.save(self._path / folder.CHECKPOINTS, mean_step, states, record)
         return self._save_results()
 
     def _save_results(self) -> Run:
@@ -247,10 +256,11 @@ class Driver:
             "transitions": self._totals.transitions,
             "seconds": round(self._totals.seconds, 3),
             "startup_seconds": round(self._startup_seconds, 3),
+            "compile_seconds": round(self._compile_seconds, 3),
             "steps_per_second": self._rate(),
             "seconds_in": {name: round(seconds, 3) for name, seconds in spent.items()},
             "versions": hardware.versions(self._cohorts[0].plan.env_id.backend),
-            "devices": self._devices,
+            "devices": [hardware.name(device) for device in self._site.devices],
             "processes": self._hosts.count,
             "members": reached.members,
             "ranking": reached.ranking,

@@ -13,6 +13,8 @@ from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental.compilation_cache import compilation_cache
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops"
+# Processes that share the tuning of kernels would wait for one that finds its program in its cache.
+_UNSHARED_TUNING = "--xla_gpu_shard_autotuning=false"
 _NVIDIA_SIGNS = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1")
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy")
 
@@ -33,6 +35,8 @@ def prepare(
     if not backends_are_initialized():
         flags = [flag for flag in flags if not flag.startswith(_DETERMINISTIC)]
         flags.append(f"{_DETERMINISTIC}={str(deterministic).lower()}")
+        if jax.distributed.is_initialized() and _UNSHARED_TUNING not in flags:
+            flags.append(_UNSHARED_TUNING)
         os.environ["XLA_FLAGS"] = " ".join(flags)
         chosen = any("device_count" in flag for flag in flags)
         if cpu_devices > 1 and not chosen and jax.config.values["jax_num_cpu_devices"] < 0:

@@ -14,7 +14,8 @@ from jax._src import distributed
 from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import multihost_utils
 
-from jaxrl.errors import HostError, UsageError
+from jaxrl.errors import DivergenceError, HostError, UsageError
+from jaxrl.training.console import Console
 from jaxrl.training.settings import LaunchSettings
 
 _HEARTBEAT_SECONDS = 30  # after which JAX ends every process, even one inside a collective
@@ -25,6 +26,8 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
+_SIGNS_OF_LOSS = ("gloo", "nccl", "unavailable:", "coordination")
+_FAILED = "!"  # no JSON starts with it
 _rounds = itertools.count()  # names each exchange; all processes count alike
 
 
@@ -44,11 +47,13 @@ class Hosts:
         """Every process's `value`, which JSON must be able to hold."""
         if self.count == 1:
             return [value]
-        store, turn = distributed.global_state.client, next(_rounds)
-        assert store
-        store.key_value_set(f"jaxrl/{turn}/{self.index}", json.dumps(value, default=repr))
-        names = (f"jaxrl/{turn}/{index}" for index in range(self.count))
-        values = [json.loads(store.blocking_key_value_get(name, _PATIENCE_MS)) for name in names]
+        store, turn = self._post(json.dumps(value, default=repr))
+        values = []
+        for index in range(self.count):
+            text = store.blocking_key_value_get(f"jaxrl/{turn}/{index}", _PATIENCE_MS)
+            if text.startswith(_FAILED):
+                raise HostError(f"process {index} failed with {text.removeprefix(_FAILED)}")
+            values.append(json.loads(text))
         store.key_value_delete(f"jaxrl/{turn - 1}/{self.index}")  # all have read it by now
         return values
 
@@ -75,27 +80,38 @@ class Hosts:
         if self.count == 1:
             return arrays
         own = arrays if self.first else jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
-        received = multihost_utils.broadcast_one_to_all(own)  # a sum, which widens booleans
+        received = multihost_utils.broadcast_one_to_all(own, is_source=self.first)
+        # It is a sum, which widens booleans.
         return jax.tree.map(lambda x, shape: np.asarray(x, shape.dtype), received, like)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Says so when a failed collective or exchange shows that another process has gone."""
+        """Tells the others if this process fails, and says so if one of them has gone."""
         try:
             yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            signs = ("gloo", "nccl", "unavailable", "coordination")
-            if self.count == 1 or not any(sign in str(error).lower() for sign in signs):
+        except (UsageError, DivergenceError, HostError):  # all processes raise these together
+            raise
+        except Exception as error:
+            if self.count == 1:
                 raise
             cause = str(error).partition("\n")[0][:300]
+            if not any(sign in str(error).lower() for sign in _SIGNS_OF_LOSS):
+                self._post(f"{_FAILED}{type(error).__name__}: {cause}")
+                raise
             raise HostError(
                 f"process {self.index} lost contact with another of the run's {self.count} "
                 "processes. `jaxrl resume` carries on from the latest checkpoint.\n"
                 f"JAX reported: {cause}"
             ) from error
 
+    def _post(self, text: str) -> tuple[Any, int]:
+        store, turn = distributed.global_state.client, next(_rounds)
+        assert store
+        store.key_value_set(f"jaxrl/{turn}/{self.index}", text)
+        return store, turn
 
-def join(launch: LaunchSettings, command: Any, warn: Callable[[str], None]) -> Hosts:
+
+def join(launch: LaunchSettings, command: Any, console: Console) -> Hosts:
     """Joins the processes that were started with this one, if all were given one `command`."""
     explicit = _check(launch)
     if launch.processes == 1:
@@ -111,8 +127,10 @@ def join(launch: LaunchSettings, command: Any, warn: Callable[[str], None]) -> H
             )
             if explicit:
                 raise UsageError(late)
-            warn(f"{late} It trains alone, as processes = 1 asks without this warning.")
+            console.warn(f"{late} It trains alone, as processes = 1 asks without this warning.")
             return Hosts()
+        if launch.process_id in (0, None):
+            console.say("waiting for the other processes (--processes 1 trains alone)")
         _connect(launch)
     state = distributed.global_state
     hosts = Hosts(state.process_id, state.num_processes)
@@ -122,9 +140,10 @@ def join(launch: LaunchSettings, command: Any, warn: Callable[[str], None]) -> H
         raise UsageError(
             "the processes were given different commands. Only process_id may differ between them."
         )
-    warn("the processes were given different commands, so each trains a run of its own.")
+    console.warn("the processes were given different commands, so each trains a run of its own.")
     if connects:
         jax.distributed.shutdown()
+        state.process_id, state.num_processes = 0, 1  # which the shutdown leaves as they were
         _show_gpus("all")
     return Hosts()
 
@@ -147,6 +166,8 @@ def _check(launch: LaunchSettings) -> bool:
 
 
 def _was_launched() -> bool:
+    if "SLURM_PTY_PORT" in os.environ and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return False  # a shell from `srun --pty`, which is one process whatever its step's size
     several_tpu_hosts = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
     return several_tpu_hosts or any(os.environ.get(size, "1") != "1" for size, _ in _LAUNCHERS)
 
@@ -171,7 +192,7 @@ def _connect(launch: LaunchSettings) -> None:
         ) from None
 
 
-def show_own_gpus(hosts: Hosts, devices: int | str | None) -> None:
+def show_own_gpus(hosts: Hosts, devices: int | str) -> None:
     """Deals a host's GPUs to its processes. Under a launcher, JAX would show each just one."""
     local = next((os.environ[name] for _, name in _LAUNCHERS if name in os.environ), None)
     chosen = "JAX_LOCAL_DEVICE_IDS" in os.environ or backends_are_initialized()

@@ -1,18 +1,20 @@
 """Starting a new run, and resuming one."""
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
 from typing import Any
 
 from jaxrl import settings as declarations
+from jaxrl import xla
 from jaxrl.errors import UsageError
 from jaxrl.runs import checkpoints, config, files, folder
 from jaxrl.runs.config import Config
 from jaxrl.runs.folder import Run
 from jaxrl.settings import Values
-from jaxrl.training import hardware, hosts, placement
+from jaxrl.training import hardware, hosts
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
 from jaxrl.training.hosts import Hosts
@@ -40,11 +42,12 @@ def train(
     path, env = None if out is None else Path(out), env or source.env
     known = known_settings(source.algo.lower())
     launch, given = _split(parse(known | declarations.declared(LaunchSettings), settings))
-    team = hosts.join(launch, [vars(source), env, given, path], Console(quiet).warn)
+    team = hosts.join(launch, [vars(source), env, given, path], Console(quiet))
     console = Console(quiet, silent=not team.first)
 
     with team.watching(), contextlib.ExitStack() as stack:
-        team.from_first(lambda: path and folder.check_free(path))
+        if path:
+            team.from_first(functools.partial(folder.check_free, path))
         population = _plan(source, env, given, team, console)
         text = population.config.to_toml()
         driver = Driver(population, team, console, launched)
@@ -77,7 +80,7 @@ def resume(
     launch, _ = _split(parse(declarations.declared(LaunchSettings), launch_settings))
     changed = {name: x for name, x in (("steps", steps), ("devices", devices)) if x is not None}
     given = parse(declarations.declared(RunSettings), changed)
-    team = hosts.join(launch, [path, given], Console(quiet).warn)
+    team = hosts.join(launch, [path, given], Console(quiet))
     console = Console(quiet, silent=not team.first)
 
     with team.watching(), contextlib.ExitStack() as stack:
@@ -133,9 +136,9 @@ def _plan(source: Config, env: str, given: Values, team: Hosts, console: Console
     planner = Planner(source.algo.lower(), env, same_env=env == source.env)
     stored = parse(planner.known, source.settings)
     chosen = override(planner.known, stored, given)
-    several = bool(chosen.get("seeds") or chosen.get("sweep"))
-    hosts.show_own_gpus(team, chosen.get("devices"))
-    cpu_devices = placement.cpu_devices(chosen.get("devices"), several)
+    devices = chosen.get("devices", 1)
+    hosts.show_own_gpus(team, devices)
+    cpu_devices = min(team.exchange(xla.cores() if devices == "all" else devices))
     hardware.prepare(chosen.get("deterministic", True), console.warn, cpu_devices)
     with team.together():
         population = make_population(planner, stored, given)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,111 +10,117 @@ import jax
 from jaxrl import xla
 from jaxrl.errors import UsageError
 from jaxrl.layout import Layout
+from jaxrl.training import hardware
 from jaxrl.training.hosts import Hosts
 from jaxrl.training.plan import Plan, rollout_bytes
 from jaxrl.types import DeviceEnv
 
-_WORKING_SHARE = 0.6  # of a device's memory, for one call; the rest holds other members' states
+_WORKING_SHARE = 0.6  # of a device's memory, for the calls; the rest holds other members' states
 _COPIES_TO_SAVE = 2  # the state, and the stack of it that is written
 # A CPU is fastest with just enough members at once to fill its vectors, and slows down once they
 # fall out of the cache.
 _CPU_ROWS = 4096
 _CPU_ROLLOUT_BYTES = 2**21
 _CPU_LEAST_BATCHES = 4  # so that a small population still has work for several cores
+_HOST_ENV_FACTOR = 4  # a step from the host has a fixed cost, which more members share
 
 
-def cpu_devices(asked: int | str | None, population: bool) -> int:
-    """How many devices a CPU should count as."""
-    if isinstance(asked, int):
-        return asked
-    return xla.cores() if asked == "all" or population else 1
+@dataclass(frozen=True)
+class Site:
+    """What a run has to work with. It is the same in every process, so that all plan alike."""
 
+    devices: list[Any]  # in the order of their processes
+    processes: int
+    memory: float  # the bytes of one device; CPU devices have equal shares of their host's
 
-def choose_devices(asked: int | str | None, population: bool, hosts: Hosts) -> list[Any]:
-    """The devices of every process, in the order of the processes."""
-    local = jax.local_devices()
-    on_cpu = local[0].platform == "cpu"
-    if isinstance(asked, int):
-        number = asked
-    else:
-        every = asked == "all" or (population and on_cpu) or (hosts.count > 1 and not on_cpu)
-        number = len(local) if every else 1
-    present = min(hosts.exchange(len(local)))
-    if isinstance(asked, int) and asked > present:
-        late = f"Set JAX_NUM_CPU_DEVICES={asked} before Python starts, or lower devices."
-        raise UsageError(
-            f"devices = {asked}, but JAX has {present} on a host. "
-            + (late if on_cpu else "Lower devices, or use devices = all.")
+    @classmethod
+    def find(cls, asked: int | str, hosts: Hosts) -> "Site":
+        """The first `asked` devices of every process."""
+        local = xla.local_devices()
+        on_cpu = local[0].platform == "cpu"
+        present, memory = map(
+            min, zip(*hosts.exchange([len(local), xla.device_memory()]), strict=True)
         )
-    number = min(hosts.exchange(number))
-    if hosts.count == 1:
-        return local[:number]
-    return [d for process in range(hosts.count) for d in jax.local_devices(process)[:number]]
+        number = asked if isinstance(asked, int) else present
+        if number > present:
+            late = f"Set JAX_NUM_CPU_DEVICES={asked} before Python starts, or lower devices."
+            raise UsageError(
+                f"devices = {asked}, but JAX has {present} on a host. "
+                + (late if on_cpu else "Lower devices, or use devices = all.")
+            )
+        each = [local] if hosts.count == 1 else map(jax.local_devices, range(hosts.count))
+        devices = [device for own in each for device in own[:number]]
+        return cls(devices, hosts.count, memory / number if on_cpu else memory)
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
 
-def choose_layout(devices: list[Any], plan: Plan, members: int) -> Layout:
-    """Spreads the members if there are enough of them, and else also each member's envs."""
-    processes = len({device.process_index for device in devices})
-    if plan.run.devices is None and processes == 1:
-        # Only whole members are spread unasked: their bits do not depend on the devices.
-        return Layout(devices[: -(-members // _most_at_once(plan, members))])
-    if members >= len(devices):
-        return Layout(devices)
-    local, num_envs = len(devices) // processes, plan.agent.job.num_envs
-    groups = 1 if isinstance(plan.env, DeviceEnv) else plan.env.groups
-    for shards in (len(devices) // math.gcd(members, len(devices)), len(devices)):
-        if num_envs % (shards * groups) == 0 and (shards % local == 0 or local % shards == 0):
-            return Layout(devices, shards)
-    if members > 1:
-        return Layout(devices)
-    multiple = len(devices) * groups
-    in_groups = f" in each of env_groups = {groups}" if groups > 1 else ""
-    raise UsageError(
-        f"num_envs = {num_envs} does not divide over {len(devices)} devices{in_groups}. Set "
-        f"num_envs to a multiple of {multiple}, such as {-(-num_envs // multiple) * multiple}."
-    )
+    def layout(self, plan: Plan, members: int) -> Layout:
+        """Spreads the members if there are enough of them, and else also each member's envs."""
+        size, num_envs = len(self.devices), plan.agent.job.num_envs
+        if members >= size:
+            return Layout(self.devices)
+        local = size // self.processes
+        groups = 1 if isinstance(plan.env, DeviceEnv) else plan.env.groups
+        for shards in (size // math.gcd(members, size), size):
+            if num_envs % (shards * groups) == 0 and (shards % local == 0 or local % shards == 0):
+                return Layout(self.devices, shards)
+        if members > 1:
+            return Layout(self.devices)
+        multiple = size * groups
+        in_groups = f" in each of env_groups = {groups}" if groups > 1 else ""
+        raise UsageError(
+            f"num_envs = {num_envs} does not divide over {size} devices{in_groups}. Set num_envs "
+            f"to a multiple of {multiple}, such as {-(-num_envs // multiple) * multiple}."
+        )
 
+    def first_width(self, layout: Layout, plan: Plan, members: int) -> int:
+        """Members on each device at once, as far as that can be told before compiling."""
+        num_envs, length = plan.agent.job.num_envs, plan.agent.rollout_length
+        rollout = rollout_bytes(plan.env.spec, num_envs, length) // layout.env_shards
+        sizes = f"num_envs * rollout_length = {num_envs} * {length}"
+        self.require(rollout, f"a rollout of {sizes} steps", "Lower one of the two.")
+        each = -(-members // layout.member_shards)
+        width = _evenly(each, _most_at_once(plan, members))
+        return self.narrowed(each, width, rollout * width)
 
-def choose_width(layout: Layout, plan: Plan, members: int) -> int:
-    """Members on each device at once, as far as that can be told before compiling."""
-    num_envs, length = plan.agent.job.num_envs, plan.agent.rollout_length
-    rollout = in_memory(layout, rollout_bytes(plan.env.spec, num_envs, length) // layout.env_shards)
-    sizes = f"num_envs * rollout_length = {num_envs} * {length}"
-    xla.require_memory(rollout, f"a rollout of {sizes} steps", "Lower one of the two.")
-    width = min(_most_at_once(plan, members), -(-members // layout.member_shards))
-    return narrowed(layout, members, width, rollout * width)
+    def narrowed(self, members: int, width: int, needed: int) -> int:
+        """`width` if its `needed` bytes fit, or else one that deals a device's members evenly."""
+        room = _WORKING_SHARE * self.memory
+        return width if needed <= room else _evenly(members, max(1, int(width * room / needed)))
 
+    def threads(self, plan: Plan, needed: int) -> int:
+        """How many batches of `needed` bytes train at the same time, which changes no result.
 
-def narrowed(layout: Layout, members: int, width: int, needed: int) -> int:
-    """`width` if its `needed` bytes fit, or else a smaller one that gives even batches."""
-    available = xla.device_memory()
-    if not available or needed <= _WORKING_SHARE * available:
-        return width
-    fits = max(1, int(width * _WORKING_SHARE * available / needed))
-    return _evenly(-(-members // layout.member_shards), fits)
+        XLA hardly spreads a small program over a CPU's cores, so each core takes a batch.
+        """
+        if not self.on_cpu or len(self.devices) > 1 or not isinstance(plan.env, DeviceEnv):
+            return 1
+        return max(1, int(min(xla.cores(), _WORKING_SHARE * self.memory / max(needed, 1))))
 
+    def must_park(self, resting: int) -> bool:
+        """Whether states of so many bytes on each device must wait outside its memory."""
+        if self.on_cpu:
+            fix = "Train fewer members in one run, or smaller networks."
+            self.require(_COPIES_TO_SAVE * resting, "saving every member's state", fix)
+        return not self.on_cpu and resting > (1 - _WORKING_SHARE) * self.memory
 
-def must_park(resting: Sequence[int]) -> bool:
-    """Whether the cohorts' states, of these sizes, must wait outside the device's memory."""
-    if jax.default_backend() == "cpu":
-        fix = "Train fewer members in one run, or smaller networks."
-        xla.require_memory(_COPIES_TO_SAVE * sum(resting), "saving every member's state", fix)
-        return False
-    available = xla.device_memory()
-    return available is not None and sum(resting) > (1 - _WORKING_SHARE) * available
+    def require(self, needed: int, what: str, fix: str) -> None:
+        """Refuses what a device could not hold even with nothing else in it."""
+        if needed > self.memory:
+            raise UsageError(
+                f"{what} takes {needed / 1e9:,.1f} GB, and the device has "
+                f"{self.memory / 1e9:,.1f} GB of memory. {fix}"
+            )
 
-
-def describe(names: Sequence[str], hosts: Hosts, programs: int, batches: int) -> str:
-    """`names` are those of the devices in use."""
-    text = f"device: {names[0]}" if len(names) == 1 else f"devices: {len(names)} x {names[0]}"
-    text += f", in {hosts.count} processes" if hosts.count > 1 else ""
-    text += f"; members take turns in {batches:,} batches" if batches > 1 else ""
-    return text + (f" of {programs:,} programs" if programs > 1 else "")
-
-
-def in_memory(layout: Layout, per_device: int) -> int:
-    """What so many bytes on each device take of `xla.device_memory`, which CPU devices share."""
-    return per_device * (layout.local_devices if jax.default_backend() == "cpu" else 1)
+    def describe(self, turns: Sequence[int]) -> str:
+        """`turns` is each cohort's number of batches."""
+        name, size = hardware.name(self.devices[0]), len(self.devices)
+        text = f"device: {name}" if size == 1 else f"devices: {size} x {name}"
+        text += f", in {self.processes} processes" if self.processes > 1 else ""
+        text += f"; members take turns in {sum(turns):,} batches" if sum(turns) > 1 else ""
+        return text + (f" of {len(turns):,} programs" if len(turns) > 1 else "")
 
 
 def _most_at_once(plan: Plan, members: int) -> int:
@@ -121,8 +128,12 @@ def _most_at_once(plan: Plan, members: int) -> int:
     if plan.agent.job.platform != "cpu":
         return members
     size = rollout_bytes(plan.env.spec, plan.agent.job.num_envs, plan.agent.rollout_length)
-    limits = _CPU_ROWS // plan.batch, _CPU_ROLLOUT_BYTES // size, members // _CPU_LEAST_BATCHES
-    return _evenly(members, max(1, min(limits)))
+    fits = min(_CPU_ROWS / plan.batch, _CPU_ROLLOUT_BYTES / size)
+    if isinstance(plan.env, DeviceEnv):
+        return max(1, min(int(fits), members // _CPU_LEAST_BATCHES))
+    # vmap turns convolutions into grouped ones, which a CPU runs slowly.
+    images = getattr(plan.env.spec.observation, "layout", None)
+    return 1 if images else max(1, int(_HOST_ENV_FACTOR * fits))
 
 
 def _evenly(total: int, most: int) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,7 +117,9 @@ class Planner:
         facts = {"family": env_id.family, "spec": env.spec}
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
-        idle_in_file = _unused(known, values | stored, **facts).keys() & stored.keys()
+        idle_in_file = (
+            _unused(known, values | stored, **facts).keys() & stored.keys() & chosen.keys()
+        )
         if not self.same_env or stored.get("backend", env_id.backend) != env_id.backend:
             idle_in_file.clear()
         idle = {
@@ -142,10 +144,10 @@ class Planner:
         return self._envs[key]
 
 
-def refuse_idle(plans: Sequence[Plan]) -> None:
-    """Refuses the user's settings that none of the plans would use."""
-    idle = [text for name, text in plans[0].idle.items() if all(name in p.idle for p in plans)]
-    if idle:
+def refuse_idle(plans: Sequence[Plan], spared: Collection[str] = ()) -> None:
+    """Refuses the user's settings that none of the plans would use, but for the `spared` ones."""
+    everywhere = [name for name in plans[0].idle if all(name in plan.idle for plan in plans)]
+    if idle := [plans[0].idle[name] for name in everywhere if name not in spared]:
         raise UsageError("\n".join(idle))
 
 

@@ -50,6 +50,9 @@ class Population:
 def make_population(planner: Planner, stored: Values, given: Values) -> Population:
     """Plans every point of the grid. `stored` is a file's, and `given` overrides it."""
     sweep = _sweep_in_force(planner, stored, given)
+    # A file's setting may have served values of the file's sweep that flags have now taken out.
+    narrowed = stored.get("sweep", {}).keys() & {*given, *given.get("sweep", {})}
+    spared = stored.keys() - given.keys() - sweep.keys() if narrowed else set()
     stored, given = ({n: x for n, x in v.items() if n != "sweep"} for v in (stored, given))
     chosen = override(planner.known, stored, given)
     seeds = chosen.get("seeds") or [chosen.get("seed", planner.known["seed"].default)]
@@ -60,7 +63,7 @@ def make_population(planner: Planner, stored: Values, given: Values) -> Populati
         )
     points = [dict(zip(sweep, x, strict=True)) for x in itertools.product(*sweep.values())]
     plans = [_plan_point(planner, stored, given, point) for point in points]
-    refuse_idle(plans)
+    refuse_idle(plans, spared)
     members = [
         Member(seed, point, plan)
         for point, plan in zip(points, plans, strict=True)
@@ -127,7 +130,8 @@ def _plan_point(planner: Planner, stored: Values, given: Values, point: Values) 
 
 def _shared_settings(plans: list[Plan], sweep: Mapping[str, Any]) -> Values:
     """The settings that have one value wherever they are used, and are not swept."""
-    shared, varying = {}, set(sweep)
+    shared: Values = {}
+    varying = set(sweep)
     for plan in plans:
         used = dict(plan.config.settings)
         used["env_kwargs"] = {

@@ -34,12 +34,16 @@ def interval(scores: np.ndarray) -> list[float]:
 def rank(members: Sequence[Mapping[str, Any]], seeds: int) -> list[dict[str, Any]]:
     """An entry for each choice of settings, best first, from the members of a summary.
 
-    A member that diverged counts with its last return, and one without any is left out.
+    A member that diverged counts with the lowest return of the whole population, so that settings
+    gain nothing by failing. One that has not finished a game yet is left out.
     """
+    lowest = min((m["mean_return"] for m in members if m["mean_return"] is not None), default=None)
+    returns = [lowest if "diverged" in member else member["mean_return"] for member in members]
     entries = []
     for first in range(0, len(members), seeds):
-        own = {number: members[number] for number in range(first, first + seeds)}
-        scored = {n: m["mean_return"] for n, m in own.items() if m["mean_return"] is not None}
+        own = range(first, first + seeds)
+        sound = [number for number in own if "diverged" not in members[number]]
+        scored = {number: returns[number] for number in own if returns[number] is not None}
         scores = np.array(list(scored.values()), float)
         entries.append(
             {
@@ -47,11 +51,16 @@ def rank(members: Sequence[Mapping[str, Any]], seeds: int) -> list[dict[str, Any
                 "iqm": float(interquartile_mean(scores)) if scored else None,
                 "interval": interval(scores) if len(scored) > 1 else None,
                 "seeds": len(scored),
-                "diverged": sum("diverged" in member for member in own.values()),
-                "best_member": max(scored, key=scored.__getitem__, default=first),
+                "diverged": seeds - len(sound),
+                "best_member": max(sound or own, key=lambda number: scored.get(number, -math.inf)),
             }
         )
-    return sorted(entries, key=lambda entry: math.inf if entry["iqm"] is None else -entry["iqm"])
+
+    def place(entry: dict[str, Any]) -> tuple[bool, float, int]:
+        worse = math.inf if entry["iqm"] is None else -entry["iqm"]
+        return entry["diverged"] == seeds, worse, entry["diverged"]
+
+    return sorted(entries, key=place)
 
 
 def table(ranking: Sequence[Mapping[str, Any]]) -> str:

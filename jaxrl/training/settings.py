@@ -120,10 +120,9 @@ class RunSettings:
         parser=_sweep,
         metavar="NAME=A,B",
     )
-    devices: int | None = setting(
-        None,
-        "devices of each host to spread members or envs over. Default: one, but a population on "
-        "a CPU uses every core",
+    devices: int = setting(
+        1,
+        "devices of each process, over which members or envs are spread; or all",
         parser=_devices,
         metavar="N|all",
     )

@@ -113,7 +113,7 @@ def test_a_terminal_gets_a_bar_and_the_users_text_stays_text(monkeypatch, capsys
     console = Console(quiet=False)
     console.progress(250, 1000, 50.0, -20.5)
     console.say("[red]run[/red] :smile:")
-    console.end_progress()
+    console.close()
     shown = capsys.readouterr().err
     assert "━" in shown
     assert "250/1,000 steps  50 steps/s  return -20.5  0:00:15 left" in shown

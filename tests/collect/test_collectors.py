@@ -1,32 +1,32 @@
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import envs, keys
+from jaxrl import DivergenceError, envs
+from jaxrl.collect import play as playing
 from jaxrl.collect import scores
-from jaxrl.collect.device import DeviceCollector
-from jaxrl.collect.host import HostCollector
 from jaxrl.collect.play import play
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.spaces import Box, Discrete, EnvSpec
-from jaxrl.types import DeviceEnv
 from tests import probes
 from tests.support import make_agent, start
 
 
 class OnTheHost:
-    """A device env behind the host's protocol."""
+    """A device env behind the host's protocols."""
 
-    def __init__(self, env, num_envs, groups):
-        self.spec, self.groups, self._num_envs = env.spec, groups, num_envs
+    def __init__(self, env, groups):
+        self.spec, self.groups = env.spec, groups
         self._reset, self._step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
 
-    def start(self, key):
-        grouped = keys.per_env(key, self._num_envs).reshape(self.groups, -1)
-        self._now = [self._reset(group) for group in grouped]
-        return [self.recv(group) for group in range(self.groups)]
+    def start(self, keys):
+        self._now = [self._reset(group) for group in jax.random.wrap_key_data(keys)]
+        self.first = [self.recv(group) for group in range(self.groups)]
+        return self
 
     def send(self, group, action):
         self._now[group] = self._step(*self._now[group], action)
@@ -34,21 +34,13 @@ class OnTheHost:
     def recv(self, group):
         return jax.device_get(self._now[group][1])
 
+    def close(self):
+        pass
+
 
 def rollouts(env, act, params=(), carry=(), num_envs=4, length=8, count=2):
-    key = jax.random.key(0)
-    if isinstance(env, DeviceEnv):
-        collector = DeviceCollector(env, act, carry, num_envs, length)
-        state, collect = collector.init(key), jax.jit(collector.collect)
-    else:
-        collector = HostCollector(env, act, carry, num_envs, length)
-        state, collect = collector.init(key), collector.collect
-        collector.compile(state, params, key)
-    made = []
-    for i in range(count):
-        state, rollout = collect(state, params, jax.random.key(i + 1))
-        made.append(rollout)
-    return jax.device_get(made)
+    stream = playing.rollouts(env, act, carry, params, jax.random.key(0), num_envs, length)
+    return list(itertools.islice(stream, count))
 
 
 def probe(backend, **env_kwargs):
@@ -67,7 +59,7 @@ def test_one_env_gives_the_same_rollouts_through_both_collectors(name, groups):
     env = envs.make(envs.find(name), EnvSettings(env_kwargs={"max_steps_in_episode": 15}))
     agent = make_agent(env.spec)
     arguments = {"act": agent.act, "params": start(agent).params, "length": 20}
-    device, host = rollouts(env, **arguments), rollouts(OnTheHost(env, 4, groups), **arguments)
+    device, host = rollouts(env, **arguments), rollouts(OnTheHost(env, groups), **arguments)
     assert device[1].steps.truncated.any()
     chex.assert_trees_all_equal_shapes_and_dtypes(host, device)
     as_floats = jax.tree.map(np.float32, (host, device))
@@ -108,7 +100,7 @@ def test_the_env_gets_actions_inside_its_space(space, check):
     pool, spec = probes.ProbePool(4, probes.Params()), EnvSpec(Box((2,)), space)
     agent = make_agent(spec)
     (rollout,) = rollouts(
-        probes.pools(lambda _: pool, 4, spec), agent.act, start(agent).params, count=1
+        probes.pools(lambda _: pool, spec), agent.act, start(agent).params, count=1
     )
     assert rollout.action.max() > 1
     assert check(np.stack(pool.actions), rollout.action)
@@ -116,9 +108,19 @@ def test_the_env_gets_actions_inside_its_space(space, check):
 
 def test_playing_does_not_favour_short_episodes():
     params = probes.Params(max_steps_in_episode=np.array([1, 100]))
-    env = probes.pools(lambda size: probes.ProbePool(size, params), 2)
+    env = probes.pools(lambda size: probes.ProbePool(size, params))
     returns, lengths = play(env, idle, (), (), jax.random.key(0), num_envs=2, games=10)
     assert np.mean(lengths) == np.mean(returns) == 50.5
+
+
+def test_playing_names_an_env_whose_observation_is_not_finite(backend):
+    def follow(params, key, carry, step):
+        return step.obs[:1], carry, ()
+
+    env = probe(backend, bad_obs_at=2)
+    object.__setattr__(env, "spec", EnvSpec(env.spec.observation, Box.bounded((1,), -1, 1)))
+    with pytest.raises(DivergenceError, match="the observation of env 0 is NaN"):
+        play(env, follow, (), (), jax.random.key(0), num_envs=2, games=2)
 
 
 def test_the_recent_mean_is_over_the_latest_hundred_games_or_just_more():

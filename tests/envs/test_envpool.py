@@ -5,16 +5,20 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl import DivergenceError, UsageError, envs, keys
+from jaxrl import UsageError, envs, keys
 from jaxrl.envs.settings import EnvSettings
 from tests import probes
+
+
+def env_keys(num_envs):
+    return keys.for_envs(keys.roots([0]), num_envs, 0)
 
 
 @contextlib.contextmanager
 def started(name, **values):
     env = envs.make(envs.find(name, "envpool"), EnvSettings(**{"num_envs": 1, **values}))
-    with contextlib.closing(env):
-        yield env, env.start(jax.random.key(0))[0]
+    with contextlib.closing(env.start(env_keys(values.get("num_envs", 1)))) as pools:
+        yield pools, pools.first[0]
 
 
 def stream(env, first, actions):
@@ -45,8 +49,8 @@ class ThreeLives:
 
 
 def test_a_game_of_three_lives_is_one_score_of_raw_rewards():
-    env = probes.pools(ThreeLives, 1, clip_rewards=True)
-    steps = stream(env, env.start(jax.random.key(0))[0], [0] * 18)
+    env = probes.pools(ThreeLives, clip_rewards=True).start(env_keys(1))
+    steps = stream(env, env.first[0], [0] * 18)
     assert steps.score[steps.game_last].tolist() == [21, 21]
     assert steps.length[steps.game_last].tolist() == [6, 6]
     assert steps.reward[steps.terminated].tolist() == [1] * 6
@@ -61,7 +65,7 @@ def test_real_atari_scores_are_whole_raw_games_under_lives_and_clipping():
     assert steps.terminated[: end + 1].sum() == 3
     assert steps.reward.max() == 1
 
-    seeds = keys.env_seeds(jax.random.key(0), 1)
+    seeds = keys.integer_seeds(env_keys(1)[0])
     plain = envpool.make_gymnasium("SpaceInvaders-v5", seed=seeds, episodic_life=True)
     plain.reset()
     raw = sum(plain.step(np.array([action]))[4]["reward"][0] for action in actions[:end])
@@ -90,11 +94,11 @@ def test_atari_settings_reach_the_pool(name, sticky):
 @pytest.mark.parametrize(
     ("name", "action", "error", "message"),
     [
-        ("Pong-v5", [0, np.nan], DivergenceError, "action for env 1 is NaN"),
+        ("Pong-v5", [0, np.nan], ValueError, "must be finite"),
         ("Pong-v5", [0, 6], ValueError, "from 0 to 5"),
         ("Pong-v5", [-1, 0], ValueError, "from 0 to 5"),
         ("Pong-v5", [0], ValueError, r"shape \(1,\), not \(2,\)"),
-        ("Hopper-v4", [[0, 0, np.inf], [0, 0, 0]], DivergenceError, "action for env 0"),
+        ("Hopper-v4", [[0, 0, np.inf], [0, 0, 0]], ValueError, "must be finite"),
         ("Hopper-v4", [[0.0, 0], [0, 0]], ValueError, r"not \(2, 3\)"),
     ],
 )

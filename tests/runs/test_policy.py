@@ -6,7 +6,8 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl import settings
-from jaxrl.runs import policy as policy_file
+from jaxrl.runs import policy_file
+from jaxrl.runs.policy import describe
 from tests.support import IMAGES, ROOT, make_agent, python, start
 
 SAMPLE = ROOT / "tests/runs/samples/v1"
@@ -51,8 +52,9 @@ def test_a_wrong_shape_is_named(policy):
 
 
 def test_arrays_in_any_memory_order_survive_saving(policy, tmp_path):
-    params = jax.tree.map(lambda x: np.array(x, order="F"), policy.params)
-    policy_file.save(jaxrl.Policy(params, policy._description), tmp_path / "saved.safetensors")
+    params = jax.tree.map(lambda x: np.array(x[None], order="F"), policy.params)
+    stacks = [policy_file.Stack([0], params)]
+    policy_file.save(tmp_path / "saved.safetensors", stacks, [policy._description], 0)
     np.testing.assert_array_equal(jaxrl.load("saved.safetensors").act(OBS), policy.act(OBS))
 
 
@@ -80,7 +82,7 @@ def test_a_strangers_file_cannot_name_code_to_import(tmp_path, monkeypatch):
     [
         (lambda t, m: t.update({"weights/value/bias": t["weights/value/bias"] + 1}), "damaged"),
         (lambda t, m: m.update(description=m["description"].replace("tanh", "relu")), "damaged"),
-        (lambda t, m: m.update(format_version="2"), "format version 2.*Upgrade"),
+        (lambda t, m: m.update(format_version="99"), "format version 99.*Upgrade"),
         (lambda t, m: m.pop("format_version"), "not a jaxrl policy"),
     ],
 )
@@ -99,8 +101,13 @@ def test_a_cut_or_missing_file_is_refused(tmp_path):
 
 def test_pixels_that_were_scaled_already_are_refused():
     agent = make_agent(IMAGES)
-    description = policy_file.describe("ppo", "any", settings.flatten(agent), IMAGES)
+    description = describe("ppo", "any", settings.flatten(agent), IMAGES)
     policy = jaxrl.Policy(start(agent).params, description)
     assert policy.act(np.zeros(IMAGES.observation.shape, np.uint8)) in range(3)
     with pytest.raises(jaxrl.UsageError, match="raw uint8 pixels"):
         policy.act(np.zeros(IMAGES.observation.shape))
+
+
+def test_a_policy_has_derivatives_in_both_modes(policy):
+    forward, backward = (mode(policy.value)(OBS[0]) for mode in (jax.jacfwd, jax.jacrev))
+    np.testing.assert_allclose(forward, backward, rtol=1e-4)

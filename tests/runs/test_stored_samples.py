@@ -38,12 +38,12 @@ def test_a_version_1_config_trains_what_it_trained():
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("config.toml", "format_version = 1", "format_version = 2"),
-        ("checkpoints/256/record.json", '"format_version": 1', '"format_version": 2'),
+        ("config.toml", "format_version = 1", "format_version = 99"),
+        ("checkpoints/256/record.json", '"format_version": 1', '"format_version": 99'),
     ],
 )
 def test_a_newer_format_is_named(file, old, new, tmp_path):
     path = shutil.copytree(SAMPLES / "v1", tmp_path / "run") / file
     path.write_text(path.read_text().replace(old, new))
-    with pytest.raises(jaxrl.UsageError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(jaxrl.UsageError, match=r"format version 99.*Upgrade"):
         jaxrl.resume("run", quiet=True)

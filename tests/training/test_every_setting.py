@@ -16,11 +16,14 @@ BASES = {
         "normalize_value": True,
     },
     "atari": {"env": "Breakout-v5", "steps": 192, "num_envs": 2, "epochs": 1},
+    "pixels": {"env": "Breakout-MinAtar"},
 }
 CHANGES = {
     "vector": {
         "steps": 320,
         "seed": 1,
+        "seeds": "1:3",
+        "sweep": "gamma=0.5,0.6",
         "backend": "envpool",
         "env_kwargs": {"g": 5.0},
         "num_envs": 2,
@@ -57,8 +60,16 @@ CHANGES = {
         "value_clip": 0.01,
     },
     "atari": {"frame_stack": 2, "episodic_life": False, "encoder": "mlp", "precision": "bfloat16"},
+    "pixels": {"pixel_stride": 2},
 }
-CHANGE_NO_RESULT = {"log_every", "checkpoint_every", "env_threads", "env_groups", "deterministic"}
+CHANGE_NO_RESULT = {
+    "log_every",
+    "checkpoint_every",
+    "env_threads",
+    "env_groups",
+    "deterministic",
+    "devices",
+}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +78,7 @@ def unchanged():
 
 
 def test_no_setting_is_left_out():
-    assert {*CHANGES["vector"], *CHANGES["atari"], *CHANGE_NO_RESULT} == set(known_settings("ppo"))
+    assert CHANGE_NO_RESULT.union(*CHANGES.values()) == set(known_settings("ppo"))
 
 
 @pytest.mark.slow

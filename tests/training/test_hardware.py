@@ -7,6 +7,12 @@ from jaxrl.training import hardware
 from tests.support import python
 
 
+def warnings_of(deterministic):
+    said = []
+    hardware.prepare(deterministic, said.append)
+    return said
+
+
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_the_deterministic_flag_is_set_before_jax_starts_and_keeps_other_flags(deterministic):
     code = f"""
@@ -26,17 +32,17 @@ def test_a_gpu_that_started_without_the_flag_gets_a_warning(monkeypatch):
     jax.devices()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setenv("XLA_FLAGS", "")
-    (warning,) = hardware.prepare(deterministic=True)
+    (warning,) = warnings_of(deterministic=True)
     assert "XLA_FLAGS=--xla_gpu_deterministic_ops=true before Python starts" in warning
-    assert hardware.prepare(deterministic=False) == []
+    assert warnings_of(deterministic=False) == []
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
-    assert hardware.prepare(deterministic=True) == []
+    assert warnings_of(deterministic=True) == []
 
 
 def test_a_gpu_that_jax_cannot_see_gets_a_warning(monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setattr(hardware, "_NVIDIA_SIGNS", [tmp_path / "nvidiactl"])
-    assert hardware.prepare(deterministic=True) == []
+    assert warnings_of(deterministic=True) == []
     (tmp_path / "nvidiactl").touch()
-    (warning,) = hardware.prepare(deterministic=True)
+    (warning,) = warnings_of(deterministic=True)
     assert "NVIDIA GPU that JAX cannot see" in warning

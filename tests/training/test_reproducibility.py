@@ -49,14 +49,20 @@ def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
     for seed in range(10):
         root = jax.random.key(seed)
         for key in (root, keys.derive(root, Purpose.EVALUATE)):
-            key = keys.derive(key, Purpose.ENVS)
+            own = keys.for_envs(jax.random.key_data(key)[None], 8, 0)
             first = (
-                env.start(key)[0]
+                env.start(own).first[0]
                 if backend == "envpool"
-                else jax.vmap(env.reset)(keys.per_env(key, 8))[1]
+                else jax.vmap(env.reset)(jax.random.wrap_key_data(own[0]))[1]
             )
             states.update(map(tuple, first.obs.tolist()))
     assert len(states) == 160
+
+
+def test_root_keys_are_those_that_jax_makes_of_the_seeds():
+    seeds = [0, 7, 2**31, 2**32 - 1]
+    made = [jax.random.key_data(jax.random.key(seed)) for seed in seeds]
+    np.testing.assert_array_equal(keys.roots(seeds), made)
 
 
 def test_evaluation_repeats_for_a_seed_and_leaves_the_policy_alone():

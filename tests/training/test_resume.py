@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.layout import shapes
 from jaxrl.runs import checkpoints
 from jaxrl.training.loops import DeviceProgram
 from tests.support import NORMALIZE_ALL, SMALL, flags, plan_for, rows, sha, train, untimed_metrics
@@ -66,15 +67,13 @@ def test_a_budget_can_grow_but_not_fall_below_what_is_spent(capsys):
 def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
     run = train(log_every=64, lr=1e-3, lr_schedule="linear")
     plan, folder = plan_for("CartPole-v1", **SMALL), run.path / "checkpoints"
-    like = jax.eval_shape(DeviceProgram(plan.env).init, plan.agent, jax.random.key(0))
-    state, record = (
-        checkpoints.read_state(folder / "256", like),
-        checkpoints.read_record(folder / "256"),
-    )
+    like = shapes(jax.eval_shape(DeviceProgram(plan.env).init, plan.agent, jax.random.key(0)), 1)
+    (state,) = checkpoints.read_state(folder / "256", [like])
+    record = checkpoints.read_record(folder / "256")
     done = 2**32 // 64 - 1
-    report = state.report._replace(iteration=np.int32(done), transitions=np.uint32(done * 64))
-    record.update(iteration=done, transitions=done * 64)
-    checkpoints.save(folder, done * 64, state._replace(report=report), record)
+    report = state.report._replace(iteration=np.int32([done]), transitions=np.uint32([done * 64]))
+    record.update(iterations=[done], transitions=done * 64)
+    checkpoints.save(folder, done * 64, [state._replace(report=report)], record)
 
     summary = jaxrl.resume(run, steps=2**32 + 128, quiet=True).summary
     assert summary["steps"] == 2**32 + 128

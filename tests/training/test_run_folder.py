@@ -26,7 +26,8 @@ def test_logs_count_episodes_of_three_steps_and_leave_cells_empty_before_any_end
     assert json.loads((run.path / "summary.json").read_text()) == run.summary
     said = capsys.readouterr().err
     assert "32 steps (rounded up from 30)" in said
-    assert f"({backend}), seed 0, device: {run.summary['devices'][0]}" in said
+    assert f"({backend}), seed 0\n" in said
+    assert f"device: {run.summary['devices'][0]}\n" in said
     assert "\x1b" not in said
 
     monitor = run.path / "monitor.csv"

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from jax._src.array import ArrayImpl
 
+from jaxrl.collect.host import HostCollector
+from jaxrl.layout import Layout
 from jaxrl.training.driver import Driver
 from jaxrl.training.loops import DeviceLoop, HostLoop
 from tests.support import train
@@ -31,9 +33,9 @@ def watched():
         finally:
             explicit.pop()
 
-    def device_put(tree, **options):
-        counts["pixels"] += sum(x.nbytes for x in jax.tree.leaves(tree) if x.ndim == 4)
-        return put(tree, **options)
+    def device_put(tree, *where, **options):
+        counts["pixels"] += sum(x.nbytes for x in jax.tree.leaves(tree) if x.ndim == 5)
+        return put(tree, *where, **options)
 
     def noting(read):
         def noted(x, *args, **options):
@@ -91,6 +93,7 @@ def test_no_compilation_and_one_read_per_group_step_and_chunk(env, groups, pixel
         seen.append(+counts)
 
     monkeypatch.setattr(Driver, "_train", watch)
+    monkeypatch.setattr(Layout, "hand_over", Layout.put_local)  # as on an accelerator
     monkeypatch.setattr(loop, "advance", lambda *args: chunks.append(advance(*args)))
     train(env, steps=6 * 64, log_every=3 * 64, **({"env_groups": groups} if groups else {}))
     reads = 6 * 16 * groups + len(chunks)
@@ -114,11 +117,26 @@ def test_a_group_is_stepping_while_the_others_actions_are_computed(monkeypatch):
 def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
     donated, advance = [], DeviceLoop.advance
 
-    def noted(self, *bounds):
-        before = jax.tree.leaves(self.state.agent)
-        advance(self, *bounds)
+    def noted(self, batch, *bounds):
+        before = jax.tree.leaves(batch.state.agent)
+        advance(self, batch, *bounds)
         donated.extend(x.is_deleted() for x in before)
 
     monkeypatch.setattr(DeviceLoop, "advance", noted)
     train()
     assert set(donated) == {True}
+
+
+@pytest.mark.parametrize("members", [1, 8])
+def test_every_rollout_of_host_envs_is_written_into_the_same_memory(members, monkeypatch):
+    places, collect = [], HostCollector.collect
+
+    def noted(*arguments):
+        rollout = collect(*arguments)
+        places.append(rollout.steps.obs.unsafe_buffer_pointer())
+        return rollout
+
+    monkeypatch.setattr(HostCollector, "collect", noted)
+    train(backend="envpool", seeds=range(members), devices=1)
+    assert len(places) >= 4
+    assert len(set(places)) == 1

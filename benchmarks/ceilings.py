@@ -1,0 +1,108 @@
+"""What no trainer can beat: the envs alone, and the arithmetic of a matrix product.
+
+    python benchmarks/ceilings.py machine
+    python benchmarks/ceilings.py envs '[{"env": "Pong-v5", "num_envs": 64, "steps": 8192}]'
+
+It prints one line of JSON.
+"""
+
+import json
+import platform
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import xla
+
+_PRODUCT_SECONDS = 2.0
+
+
+def machine() -> dict[str, Any]:
+    """The hardware, and the best rate that it shows on a large float32 product."""
+    device = jax.local_devices()[0]
+    size = 2048 if device.platform == "cpu" else 8192
+    x, product = jnp.ones((size, size)), jax.jit(jnp.matmul)
+    product(x, x).block_until_ready()
+    times: list[float] = []
+    while sum(times) < _PRODUCT_SECONDS:
+        began = time.perf_counter()
+        product(x, x).block_until_ready()
+        times.append(time.perf_counter() - began)
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "platform": device.platform,
+        "device": device.device_kind,
+        "cpu": named[1] if named else platform.processor(),
+        "cores": xla.cores(),
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+        "flops": 2 * size**3 / min(times),
+    }
+
+
+def pools_alone(s: dict[str, Any]) -> float:
+    """Steps per second with random actions, in as many synchronous pools as a run would use."""
+    import envpool
+
+    groups = s.get("env_groups") or (1 if jax.default_backend() == "cpu" else 2)
+    size, rounds = s["num_envs"] // groups, s["steps"] // s["num_envs"]
+    options = {"episodic_life": True} if s.get("episodic_life") else {}
+    threads = min(xla.cores(), size)
+    pools = [
+        envpool.make_gymnasium(s["env"], num_envs=size, num_threads=threads, **options)
+        for _ in range(groups)
+    ]
+    space = pools[0].action_space
+    space.seed(0)
+    drawn = np.array([space.sample() for _ in range(1024)])
+    actions = np.random.default_rng(0).choice(drawn, (rounds, size))
+    for pool in pools:
+        pool.reset()
+    began = time.perf_counter()
+    for step, action in enumerate(actions):
+        for pool in pools:
+            if step:
+                pool.recv()
+            pool.send(action)
+    for pool in pools:
+        pool.recv()
+    return rounds * size * groups / (time.perf_counter() - began)
+
+
+def gymnax_alone(s: dict[str, Any]) -> float:
+    """Steps per second with random actions, inside one compiled loop."""
+    import gymnax
+
+    env, params = gymnax.make(s["env"])
+    size, rounds = s["num_envs"] * len(s.get("seeds", [0])), s["steps"] // s["num_envs"]
+
+    def one(key: jax.Array) -> Any:
+        def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            obs, state, reward, *_ = env.step(
+                key, state, env.action_space(params).sample(key), params
+            )
+            return state, obs.sum() + reward  # or XLA would not compute them
+
+        return jax.lax.scan(step, env.reset(key, params)[1], jax.random.split(key, rounds))[1].sum()
+
+    keys = jax.random.split(jax.random.key(0), size)
+    play = xla.compile_for(jax.vmap(one), keys)
+    began = time.perf_counter()
+    play(keys).block_until_ready()
+    return rounds * size / (time.perf_counter() - began)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "machine":
+        print(json.dumps(machine()))
+    else:
+        jobs = json.loads(sys.argv[2])
+        rates = [(gymnax_alone if s.get("backend") == "gymnax" else pools_alone)(s) for s in jobs]
+        print(json.dumps({"rates": rates}))

@@ -1,0 +1,44 @@
+"""Installs each peer into a venv of its own: their requirements conflict with ours."""
+
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+VENVS = Path(__file__).resolve().parent.parent / ".venvs"
+_ENVPOOL = "envpool>=1.2.5,<1.3"
+_REQUIREMENTS = {
+    "Stable-Baselines3": ["stable-baselines3>=2.9,<3", _ENVPOOL],
+    "SBX": ["sbx-rl>=0.28,<1", _ENVPOOL],
+    "rejax": ["rejax>=0.1.3,<0.2", "gymnax==0.0.9"],  # it needs five values from an env's step
+}
+_JAX_EXTRAS = {"jax-cuda13-plugin": "[cuda13]", "jax-cuda12-plugin": "[cuda12]", "libtpu": "[tpu]"}
+
+
+def python_of(peer: str) -> Path:
+    """The peer's interpreter, which is of our version. A JAX peer also gets our JAX."""
+    requirements = list(_REQUIREMENTS[peer])
+    if peer != "Stable-Baselines3":
+        ours = {package.name.replace("_", "-") for package in metadata.distributions()}
+        extra = next((extra for name, extra in _JAX_EXTRAS.items() if name in ours), "")
+        requirements.append(f"jax{extra}=={metadata.version('jax')}")
+    venv = VENVS / f"{peer.lower()}-{sys.version_info.major}.{sys.version_info.minor}"
+    python, stamp = venv / "bin/python", venv / "requirements.txt"
+    if not stamp.exists() or stamp.read_text().split() != requirements:
+        print(f"installing {peer} into {venv}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        installer = [python, "-m", "pip", "install", "--quiet", "--compile"]
+        if shutil.which("uv"):
+            installer = [
+                "uv",
+                "pip",
+                "install",
+                "--quiet",
+                "--compile-bytecode",
+                "--python",
+                python,
+            ]
+        subprocess.run([*installer, *requirements], check=True, stdout=sys.stderr)
+        stamp.write_text("\n".join(requirements))
+    return python

@@ -1,0 +1,72 @@
+"""The shares of an iteration's time on device envs, where one program hides them from the host.
+
+It times one batch of members three ways: stepping the envs with a fixed action, collecting, and
+training. It takes a JSON list of settings, and prints one line of JSON.
+"""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import keys, xla
+from jaxrl.layout import BY_MEMBER
+from jaxrl.training import hardware
+from jaxrl.training.cohort import Cohort
+from jaxrl.training.hosts import Hosts
+from jaxrl.training.loops import DeviceProgram
+from jaxrl.training.placement import Site
+from jaxrl.training.plan import Planner, parse
+from jaxrl.training.population import make_population
+
+_SECONDS = 0.5
+
+
+def fastest(call: Callable[[], Any]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _SECONDS:
+        began = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def shares(settings: dict[str, Any]) -> dict[str, float]:
+    planner = Planner("ppo", settings.pop("env"))
+    members = make_population(planner, {}, parse(planner.known, settings)).members
+    cohort = Cohort(list(range(len(members))), members, Site.find(1, Hosts()))
+    cohort.start(0, None, parks=False)
+    batch, plan = cohort.batches[0], cohort.plan
+    collector = DeviceProgram(plan.env).collector(plan.agent)
+    space = plan.env.spec.action
+
+    def idle(params: Any, key: jax.Array, carry: Any, step: Any) -> tuple[Any, Any, Any]:
+        return jnp.zeros(space.shape, space.dtype), carry, ()
+
+    def collecting(act: Any) -> float:
+        def collect(state: Any, params: Any, root: jax.Array) -> tuple[Any]:
+            key = keys.derive(jax.random.wrap_key_data(root), keys.Purpose.ACT)
+            return (dataclasses.replace(collector, act=act).collect(state, params, key),)
+
+        given = batch.state.collector, batch.state.params, batch.roots
+        lowered = cohort.layout.lower(collect, *((x, BY_MEMBER) for x in given), out=(BY_MEMBER,))
+        (program,) = xla.compile_all(lowered)
+        return fastest(lambda: program(*given))
+
+    def training() -> Any:
+        cohort.loop.advance(batch, 0, 1)
+        return batch.state
+
+    env, collect, whole = collecting(idle), collecting(collector.act), fastest(training)
+    times = {"env": env, "act": max(collect - env, 0), "transfer": 0, "learn": whole - collect}
+    return {name: seconds / sum(times.values()) for name, seconds in times.items()}
+
+
+if __name__ == "__main__":
+    hardware.prepare(deterministic=True)
+    print(json.dumps({"shares": [shares(settings) for settings in json.loads(sys.argv[1])]}))

@@ -1,0 +1,73 @@
+"""What must not grow: memory and compile time with the budget, and logging with a population.
+
+python benchmarks/scaling.py              # or some of: budget memory logging
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import processes
+import report
+
+_MEMBERS = 1024
+
+
+def budget() -> list[list[str]]:
+    """Whole runs, each with an empty compilation cache, in alternating repeats."""
+    runs: dict[int, list[dict]] = {10_240: [], 1_024_000: []}
+    for _ in range(3):
+        for steps, own in runs.items():
+            with tempfile.TemporaryDirectory() as cache:
+                own.append(
+                    processes.train({"env": "CartPole-v1", "steps": steps}, cache=Path(cache))
+                )
+    lines = []
+    for name, title, unit in (("peak_bytes", "Peak GB", 1e9), ("compile_seconds", "Compile s", 1)):
+        small, large = (median(run[name] for run in own) / unit for own in runs.values())
+        change = f"{small:.2f} and {large:.2f} ({large / small - 1:+.1%})"
+        lines.append([f"{title} of CartPole at 10k and 1M steps", change])
+    return lines
+
+
+def memory() -> list[list[str]]:
+    with tempfile.TemporaryDirectory() as out:
+        job = [processes.HERE.parent / "experiments/ppo_atari.py", "--num-envs=64", "--steps=16384"]
+        peak = processes.run([sys.executable, *job, "--out", out]).peak_bytes
+        rate = json.loads(Path(out, "summary.json").read_text())["steps_per_second"]
+    return [
+        ["Peak GB of the main job over two iterations", f"{peak / 1e9:.2f} ({rate:.0f} steps/s)"]
+    ]
+
+
+def logging() -> list[list[str]]:
+    """A row of metrics for every member in every iteration, against one row at the end."""
+    settings = {"env": "CartPole-v1", "seeds": f"0:{_MEMBERS}", "steps": 2048}
+    rates: dict[int, list[float]] = {1: [], 2048: []}
+    for _ in range(3):
+        for every, own in rates.items():
+            own.append(processes.train(settings | {"log_every": every})["steps_per_second"])
+    always, once = map(median, rates.values())
+    spread = "; ".join(", ".join(f"{rate:,.0f}" for rate in own) for own in rates.values())
+    result = f"{always:,.0f} and {once:,.0f}: it costs {1 - always / once:.1%} (repeats: {spread})"
+    return [[f"Steps/s of {_MEMBERS:,} members that log always and once", result]]
+
+
+def main() -> None:
+    checks = {check.__name__: check for check in (budget, memory, logging)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=", ".join(checks))
+    asked = parser.parse_args().checks or checks
+    if unknown := sorted(set(asked) - checks.keys()):
+        parser.error(f"unknown check {', '.join(unknown)}. Choose from {', '.join(checks)}.")
+    lines = [line for name, check in checks.items() if name in asked for line in check()]
+    print(report.markdown(["Measure", "Result"], lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The work that `make bench` gives to jaxrl and to its peers, in jaxrl's names for the settings."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SB3, SBX, REJAX, ALONE = "Stable-Baselines3", "SBX", "rejax", "envs alone"
+
+# Everything that the peers can be told, with the presets' extras turned off.
+PLAIN = {
+    "rollout_length": 128,
+    "epochs": 4,
+    "minibatches": 4,
+    "hidden": [64, 64],
+    "activation": "tanh",
+    "lr": 3e-4,
+    "lr_schedule": "constant",
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "clip": 0.2,
+    "clip_schedule": "constant",
+    "entropy_coef": 0.01,
+    "value_coef": 0.5,
+    "max_grad_norm": 0.5,
+    "normalize_obs": False,
+    "normalize_reward": False,
+    "normalize_value": False,
+}
+ON_DEVICE = {**PLAIN, "backend": "gymnax", "value_clip": 0.2}  # rejax always clips values
+CARTPOLE = {**ON_DEVICE, "env": "CartPole-v1"}
+PONG = {**PLAIN, "env": "Pong-v5", "num_envs": 64, "episodic_life": True}
+LINEAR = {"encoder": "mlp", "pixel_stride": 8, "hidden": [], "epochs": 1}
+CHEETAH = {**PLAIN, "env": "HalfCheetah-v4", "num_envs": 64, "rollout_length": 32}
+CHEETAH |= {"epochs": 10, "minibatches": 32, "log_std_init": 0.0}
+
+# jaxrl's preset. Stable-Baselines3 solves the env sooner with it than with the RL Zoo's settings.
+SOLVING = {**PLAIN, "env": "CartPole-v1", "num_envs": 8, "rollout_length": 64, "epochs": 10}
+SOLVING |= {"lr": 1e-3, "lr_schedule": "linear", "clip_schedule": "linear", "entropy_coef": 0.0}
+SOLVED = 475
+SOLVING_STEPS = {"jaxrl": 16_384, SB3: 32_768}  # what `bench.py --find-budgets` finds
+BUDGETS = [2048 * n for n in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`iterations` gives each side's length, since a rate does not depend on it. Ours is first."""
+
+    title: str
+    settings: dict[str, Any]
+    iterations: dict[str, int]
+    layers: list[tuple[int, bool]]  # each one's multiply-adds, and whether its input is learnt
+    must: float  # our rate over that of the fastest rival
+    goal: float
+    once: tuple[str, ...] = field(default=())  # sides too far behind to be worth a repeat
+    extra_repeats: int = 0
+
+
+def _mlps(inputs: int, actions: int) -> list[tuple[int, bool]]:
+    return [(2 * inputs * 64, False), (2 * 64 * 64, True), (64 * (actions + 1), True)]
+
+
+def workloads(platform: str) -> dict[str, Workload]:
+    on_cpu = platform == "cpu"
+    pong = PONG | {"rollout_length": 32 if on_cpu else 128}
+    nature = [(20 * 20 * 32 * 256, False), (9 * 9 * 64 * 512, True), (7 * 7 * 64 * 576, True)]
+    linear = {name: x for name, x in (pong | LINEAR).items() if name != "activation"}
+    return {
+        "pong": Workload(
+            "Pong, 64 envs",
+            pong | {"encoder": "nature", "hidden": [512], "activation": "relu"},
+            {"jaxrl": 2 if on_cpu else 10, SB3: 2, SBX: 2},
+            [*nature, (3136 * 512, True), (512 * 7, True)],
+            1.5,
+            2.5,
+            once=(SBX,) if on_cpu else (),
+        ),
+        "pong-linear": Workload(
+            "Pong, linear policy",
+            linear,
+            {"jaxrl": 6, ALONE: 6},
+            [(4 * 11 * 11 * 7, False)],
+            0.85,
+            0.95,
+            extra_repeats=2,  # the margin is narrow, and a repeat is short
+        ),
+        "halfcheetah": Workload(
+            "HalfCheetah, 64 envs", CHEETAH, {"jaxrl": 20, SB3: 4, SBX: 6}, _mlps(17, 6), 2.5, 4
+        ),
+        "cartpole": Workload(
+            "CartPole, 64 envs",
+            CARTPOLE | {"num_envs": 64},
+            {"jaxrl": 128, REJAX: 96, SB3: 5, SBX: 5},
+            _mlps(4, 2),
+            1.25,
+            2,
+            once=(SB3, SBX),
+        ),
+        "minatar": Workload(
+            "Breakout-MinAtar, 64 envs",
+            ON_DEVICE | {"env": "Breakout-MinAtar", "num_envs": 64},
+            {"jaxrl": 40, REJAX: 32},
+            _mlps(400, 3),
+            1.25,
+            2,
+        ),
+        "cartpole-seeds": Workload(
+            "CartPole, 64 seeds of 4 envs",
+            CARTPOLE | {"num_envs": 4, "seeds": list(range(64))},
+            {"jaxrl": 40, REJAX: 24},
+            _mlps(4, 2),
+            1.25,
+            2,
+        ),
+        "cartpole-small": Workload(
+            "CartPole, 4 envs",
+            CARTPOLE | {"num_envs": 4},
+            {"jaxrl": 1500, REJAX: 800},
+            _mlps(4, 2),
+            1,
+            1.5,
+        ),
+    }
+
+
+def flops_per_step(workload: Workload) -> int:
+    """In matrix products: one pass to act, and in each epoch one forward and one or two back."""
+    epochs = workload.settings["epochs"]
+    return sum(2 * size * (1 + epochs * (2 + learnt)) for size, learnt in workload.layers)

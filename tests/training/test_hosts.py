@@ -1,0 +1,220 @@
+"""Runs that span real processes, over loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxrl
+from jaxrl.training import hosts
+from jaxrl.training.console import Console
+from jaxrl.training.settings import LaunchSettings
+from tests.support import NORMALIZE_ALL, SMALL, assert_same_policy, flags, rows, train
+
+BASE = {**SMALL, **NORMALIZE_ALL, "num_envs": 8, "steps": 128, "lr_schedule": "constant"}
+BASE |= {"clip_schedule": "constant"}  # so that the budget is no part of the result
+TRAIN = ("train", "ppo", "CartPole-v1", "--out=run")
+FOR_EVER = flags({**BASE, "steps": "1e10", "log_every": 640})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def variables(port):
+    return os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+
+
+@contextlib.contextmanager
+def pair(*words, own=lambda rank: (), slurm=False):
+    """Two processes, each in a folder of its own, as on hosts that share no disk."""
+    port, children = free_port(), []
+    try:
+        for rank in range(2):
+            env, told = variables(port), []
+            if slurm:
+                step = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2, "STEP_NUM_TASKS": 2}
+                step |= {"PROCID": rank, "LOCALID": rank}
+                env |= {f"SLURM_{name}": str(x) for name, x in step.items()}
+                env["JAX_COORDINATOR_PORT"] = str(port)
+            else:
+                told = flags(
+                    {"coordinator": f"127.0.0.1:{port}", "processes": 2, "process_id": rank}
+                )
+            Path(f"host{rank}").mkdir(exist_ok=True)
+            with Path(f"said{rank}").open("w") as said:
+                command = [sys.executable, "-m", "jaxrl", *words, *told, *own(rank)]
+                children.append(
+                    subprocess.Popen(command, cwd=f"host{rank}", env=env, stdout=said, stderr=said)
+                )
+        yield children
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+def said(rank):
+    return Path(f"said{rank}").read_text()
+
+
+def finish(*words, status=0, **options):
+    with pair(*words, **options) as children:
+        assert [child.wait(timeout=240) for child in children] == [status] * 2, said(0) + said(1)
+
+
+def wait_for_training(children):
+    log, deadline = Path("host0/run/metrics.csv"), time.time() + 180
+    while not (log.exists() and rows(log)):
+        assert all(child.poll() is None for child in children), said(0) + said(1)
+        assert time.time() < deadline
+        time.sleep(0.1)
+
+
+def games(file):
+    return sorted((row["r"], row["l"]) for row in rows(file))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("values", "devices", "slurm"),
+    [
+        ({"backend": "gymnax"}, 1, False),
+        ({"backend": "envpool", "env_groups": 2}, 2, False),
+        ({"backend": "gymnax", "seeds": "0:3"}, 1, True),
+        ({"backend": "envpool", "seeds": "0:3"}, 1, False),
+    ],
+)
+def test_two_processes_agree_with_one_and_only_the_first_writes(values, devices, slurm):
+    finish(*TRAIN, *flags({**BASE, **values, "devices": devices}), slurm=slurm)
+    lone, summary = train(**BASE, **values), json.loads(Path("host0/run/summary.json").read_text())
+    assert (summary["processes"], len(summary["devices"])) == (2, 2 * devices)
+    assert summary["transitions"] == lone.summary["transitions"]
+    for member in range(len(lone.summary["members"])):
+        assert_same_policy(jaxrl.load("host0/run", member=member), jaxrl.load(lone, member=member))
+    for monitor in lone.path.glob("*monitor.csv"):
+        assert games(Path("host0/run", monitor.name)) == games(monitor) != []
+    assert not list(Path("host1").iterdir())
+    assert "saved" in said(0)
+    assert "saved" not in said(1)
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_process_saves_and_stops_both_and_they_resume_with_the_same_bits():
+    with pair(*TRAIN, *FOR_EVER) as children:
+        wait_for_training(children)
+        children[1].send_signal(signal.SIGINT)
+        assert [child.wait(timeout=60) for child in children] == [130, 130], said(0) + said(1)
+    steps = json.loads(Path("host0/run/summary.json").read_text())["steps"] + 1280
+    finish("resume", "run", f"--steps={steps}")
+    finish(*TRAIN, *FOR_EVER, f"--steps={steps}", "--out=whole")
+    resumed, whole = (Path("host0", name, "summary.json").read_text() for name in ("run", "whole"))
+    assert json.loads(resumed)["members"] == json.loads(whole)["members"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("victim", "more"),
+    [(1, ["--backend=envpool"]), (0, []), (1, ["--seeds=0:2"])],
+)
+def test_when_one_process_is_killed_the_other_ends_with_a_message(victim, more):
+    with pair(*TRAIN, *FOR_EVER, *more) as children:
+        wait_for_training(children)
+        children[victim].kill()
+        status = children[1 - victim].wait(timeout=60)
+    assert status in (1, -signal.SIGABRT), said(1 - victim)
+    # Without the coordinator, JAX itself may end the process before jaxrl can.
+    by_jax = victim == 0 and "another task died" in said(1)
+    assert by_jax or "lost contact with another of the run's 2 processes" in said(1 - victim)
+    assert "Traceback" not in said(1 - victim)
+
+
+@pytest.mark.slow
+def test_when_the_first_process_cannot_write_both_end():
+    with pair(*TRAIN, *FOR_EVER, "--seeds=0:2", own=lambda rank: ["--profile"] * rank) as children:
+        wait_for_training(children)
+        Path("host0/run").rename("gone")
+        assert all(child.wait(timeout=60) for child in children)
+    assert "FileNotFoundError" in said(0)
+
+
+@pytest.mark.slow
+def test_a_mistake_that_only_the_first_process_sees_ends_both():
+    Path("host0/run").mkdir(parents=True)
+    Path("host0/run/notes").touch()
+    finish(*TRAIN, status=2)
+    assert "not an empty folder" in said(0)
+    assert "in process 0: out = 'run' exists" in said(1)
+    finish(*TRAIN, own=lambda rank: [f"--seed={rank}"], status=2)
+    assert "different commands" in said(1)
+
+
+@pytest.mark.slow
+def test_tasks_of_one_job_with_different_commands_train_runs_of_their_own():
+    finish(*TRAIN, *flags(BASE), own=lambda rank: [f"--seed={rank}"], slurm=True)
+    for rank in range(2):
+        alone = train(**BASE, seed=rank).summary["members"]
+        assert json.loads(Path(f"host{rank}/run/summary.json").read_text())["members"] == alone
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_two_ranks_under_mpirun():
+    port = free_port()
+    launcher = ["mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
+    command = [sys.executable, "-m", "jaxrl", *TRAIN, *flags(BASE), "--backend=envpool"]
+    command.append(f"--coordinator=127.0.0.1:{port}")
+    subprocess.run([*launcher, *command], env=variables(port), check=True, timeout=240)
+    assert json.loads(Path("run/summary.json").read_text())["processes"] == 2
+    assert_same_policy(jaxrl.load("run"), train(**BASE, backend="envpool").policy)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"coordinator": "node0"}, "a host and a port"),
+        ({"coordinator": "127.0.0.1:1"}, "processes and process_id must be given too"),
+        ({"processes": 2, "process_id": 0}, "coordinator must be given too"),
+        ({"processes": 2, "process_id": 2}, "below processes = 2"),
+        ({"coordinator": "127.0.0.1:1", "processes": 2, "process_id": 0}, "had already started"),
+    ],
+)
+def test_settings_that_cannot_join_are_refused(given, message):
+    jax.devices()
+    with pytest.raises(jaxrl.UsageError, match=message):
+        train(**given)
+
+
+def test_under_a_launcher_a_process_trains_alone_if_asked_or_if_jax_has_started(
+    monkeypatch, capsys
+):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    jax.devices()
+    assert hosts.join(LaunchSettings(processes=1), [], Console(quiet=True)).count == 1
+    assert not capsys.readouterr().err
+    assert hosts.join(LaunchSettings(), [], Console(quiet=True)).count == 1
+    assert "cannot join the others" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("devices", "listed", "shown"),
+    [(1, None, "1"), (4, None, "4,5,6,7"), ("all", None, "all"), (1, "5", "all")],
+)
+def test_the_gpus_of_a_hosts_second_process(devices, listed, shown, monkeypatch):
+    seen = []
+    monkeypatch.setattr(hosts, "_show_gpus", seen.append)
+    monkeypatch.setattr(hosts, "backends_are_initialized", lambda: False)
+    monkeypatch.setenv("SLURM_LOCALID", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
+    hosts.show_own_gpus(hosts.Hosts(1, 2), devices)
+    assert seen == [shown]
