@@ -97,7 +97,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "minatar": Workload(
             "Breakout-MinAtar, 64 envs",
             ON_DEVICE | {"env": "Breakout-MinAtar", "num_envs": 64},
-            {"jaxrl": 40, REJAX: 32},
+            {"jaxrl": 64, REJAX: 48},
             _mlps(400, 3),
             1.25,
             2,
@@ -113,7 +113,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "cartpole-small": Workload(
             "CartPole, 4 envs",
             CARTPOLE | {"num_envs": 4},
-            {"jaxrl": 1500, REJAX: 800},
+            {"jaxrl": 1000, REJAX: 600},
             _mlps(4, 2),
             1,
             1.5,

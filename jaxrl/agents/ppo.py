@@ -34,7 +34,7 @@ class State(NamedTuple):
 
 class Extras(NamedTuple):
     log_prob: Array
-    value: Array  # in scaled rewards
+    value: Array | None  # in scaled rewards; None where `learn` works it out
 
 
 class Samples(NamedTuple):
@@ -104,7 +104,8 @@ class PPO:
     ) -> tuple[PyTree, PyTree, Extras]:
         carry, (policy, value) = self._apply(params, carry, step.obs[None])
         action = policy.mode() if greedy else policy.sample(key)
-        extras = Extras(policy.log_prob(action), params.statistics.from_output(value))
+        kept = None if self.network.values_later(self.job) else params.statistics.from_output(value)
+        extras = Extras(policy.log_prob(action), kept)
         action, extras = jax.tree.map(lambda x: x[0], (action, extras))
         return action, carry, extras
 
@@ -121,8 +122,7 @@ class PPO:
         statistics, running = old.see_rewards(moves, running)
         moves = moves._replace(reward=moves.reward / statistics.reward_scale())
 
-        last_value = old.from_output(self._apply(state.params, rollout.carry, obs[-1])[1].value)
-        values = jnp.concatenate([rollout.extras.value, last_value[None]])
+        values = self._values(state.params, rollout)
         advantage = returns.gae(moves, values, self.gae_lambda)
         target = values[:-1] + advantage
         statistics = statistics.see_targets(target, moves.valid)
@@ -152,6 +152,16 @@ class PPO:
         metrics["explained_variance"] = losses.explained_variance(target, advantage, moves.valid)
         metrics["lr"] = self.optimizer.rate(optimizer, progress)
         return State(Params(weights, statistics), optimizer, running), metrics
+
+    def _values(self, params: Params, rollout: Rollout) -> Array:
+        """Those of all T + 1 rows, in scaled rewards."""
+
+        def of(obs: Array) -> Array:
+            return params.statistics.from_output(self._apply(params, rollout.carry, obs)[1].value)
+
+        if rollout.extras.value is None:
+            return jax.vmap(of)(rollout.steps.obs)
+        return jnp.concatenate([rollout.extras.value, of(rollout.steps.obs[-1])[None]])
 
     def _loss(self, params: Params, batch: Samples, progress: Array) -> tuple[Array, Metrics]:
         clip = self.clip * schedules.factor(self.clip_schedule, progress)

@@ -37,9 +37,19 @@ class DeviceCollector:
         def one(now: State, key: Array) -> tuple[State, PyTree]:
             action, carry, extras = self.act(params, key, now.carry, now.step)
             env, step = self.env.step(now.env, now.step, self.env.spec.action.to_env(action))
-            return State(env, step, carry), (step, action, extras)
+            return State(env, step, carry), (action, extras)
+
+        def row(so_far: tuple[State, TimeStep], now: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
+            (before, steps), (t, own_keys) = so_far, now
+            after, acted = jax.vmap(one)(before, own_keys)
+            steps = jax.tree.map(
+                lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, t, 0), steps, after.step
+            )
+            return (after, steps), acted
 
         step_keys = keys.per_step(key, self.length, self.num_envs)
-        end, (steps, action, extras) = jax.lax.scan(jax.vmap(one), state, step_keys)
-        steps = jax.tree.map(lambda first, x: jnp.concatenate([first[None], x]), state.step, steps)
+        # Rows are written in place: joining the first to the others would copy them all.
+        steps = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.length + 1, *x.shape)), state.step)
+        times = jnp.arange(1, self.length + 1, dtype=jnp.uint32)
+        (end, steps), (action, extras) = jax.lax.scan(row, (state, steps), (times, step_keys))
         return end, Rollout(steps, action, extras, state.carry)

@@ -90,6 +90,11 @@ class NetworkSettings:
             precision=self.precision or ("float32" if job.platform == "cpu" else "bfloat16"),
         )
 
+    def values_later(self, job: Job) -> bool:
+        """Whether it is cheaper to run the critic on a whole rollout than at each step."""
+        as_floats_is_larger = job.spec.observation.dtype == "uint8"
+        return self.encoder == "mlp" and not self.shared_trunk and not as_floats_is_larger
+
     def batch_limit(self, job: Job) -> int | None:
         """The most rows whose gradient is worth computing at once."""
         return _CPU_IMAGE_BATCH if job.platform == "cpu" and self.encoder != "mlp" else None

@@ -5,6 +5,8 @@ has. `cpu_product` makes that transpose itself. It has no forward-mode derivativ
 a CPU uses it.
 """
 
+import math
+
 import flax.linen as nn
 import jax
 from jax import Array, lax
@@ -22,10 +24,19 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    # Without the barriers XLA folds the transposes back into the products.
-    pin = lax.optimization_barrier
+    # A sum over many rows falls out of the cache, so it is taken in pieces of about 256. They
+    # come in eights, so that rows which are spread over devices seldom have to move.
+    pieces = math.gcd(len(x), 8 * round(len(x) / 2000)) if len(x) > 1000 else 1
+
+    def turned_product(left: Array, right: Array) -> Array:
+        pin = lax.optimization_barrier  # or XLA folds the transposes back into the product
+        if pieces == 1:
+            return pin(pin(left.T) @ right)
+        left, right = (side.reshape(pieces, -1, side.shape[1]) for side in (left, right))
+        return pin(pin(left.mT) @ right).sum(0)
+
     cheaper_to_turn_x = x.size <= dy.size + kernel.size
-    return dy @ kernel.T, pin(x.T) @ dy if cheaper_to_turn_x else pin(pin(dy.T) @ x).T
+    return dy @ kernel.T, turned_product(x, dy) if cheaper_to_turn_x else turned_product(dy, x).T
 
 
 cpu_product.defvjp(_forward, _backward)

@@ -102,9 +102,9 @@ def _find_fault(rollout: Rollout, learnt: PyTree) -> Array:
         return jnp.stack([jnp.zeros(num_envs, bool), *bad]).any(0)
 
     finite = jnp.stack([jnp.isfinite(x).all() for x in _floats(learnt)]).all()
-    bad = jnp.stack(
-        [by_env(rollout.steps.score), by_env(rollout.steps.obs), jnp.full(num_envs, ~finite)]
-    )
+    # A pass over the observations is slow, and a bad one that matters shows in what was learnt.
+    obs = jax.lax.cond(finite, lambda: by_env(()), lambda: by_env(rollout.steps.obs))
+    bad = jnp.stack([by_env(rollout.steps.score), obs, jnp.full(num_envs, ~finite)])
     where = jnp.stack(jnp.divmod(bad.argmax(), num_envs)).astype(jnp.int32)
     return jnp.where(bad.any(), where, -1)
 

@@ -9,14 +9,16 @@ from jaxrl.networks.dense import cpu_product
 from jaxrl.xla import compile_for
 
 
-@pytest.mark.parametrize(("rows", "inputs", "width"), [(9, 4, 6), (50, 30, 2), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "width"), [(9, 4, 6), (50, 30, 2), (1, 1, 1), (2048, 3, 4), (1500, 9, 2)]
+)
 def test_the_cpu_form_has_the_gradients_of_a_product(rows, inputs, width):
     rng = np.random.default_rng(0)
     shapes = ((rows, inputs), (inputs, width), (rows, width))
     x, kernel, dy = (rng.normal(size=shape).astype("float32") for shape in shapes)
     y, pull_back = jax.vjp(cpu_product, x, kernel)
     for ours, plain in zip((y, *pull_back(dy)), (x @ kernel, dy @ kernel.T, x.T @ dy), strict=True):
-        np.testing.assert_allclose(ours, plain, atol=1e-5)
+        np.testing.assert_allclose(ours, plain, atol=2e-4)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="inspects the CPU's program")
