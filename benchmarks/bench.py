@@ -53,7 +53,7 @@ def rate_of(side: str, settings: dict[str, Any], cache: Path) -> Result:
 def measure(workload: Workload, repeats: int, scratch: Path) -> Result:
     """Each side starts with an empty compilation cache, so its first repeat compiles."""
     runs: dict[str, list[Result]] = {side: [] for side in workload.iterations}
-    for repeat in range(repeats + workload.extra_repeats):
+    for repeat in range(repeats):
         for side, own in runs.items():
             if not (repeat and side in workload.once):
                 own.append(rate_of(side, sized(workload, side), scratch / side))

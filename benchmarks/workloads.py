@@ -1,6 +1,6 @@
 """The work that `make bench` gives to jaxrl and to its peers, in jaxrl's names for the settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 SB3, SBX, REJAX, ALONE = "Stable-Baselines3", "SBX", "rejax", "envs alone"
@@ -50,8 +50,7 @@ class Workload:
     layers: list[tuple[int, bool]]  # each one's multiply-adds, and whether its input is learnt
     must: float  # our rate over that of the fastest rival
     goal: float
-    once: tuple[str, ...] = field(default=())  # sides too far behind to be worth a repeat
-    extra_repeats: int = 0
+    once: tuple[str, ...] = ()  # sides too far behind to be worth a repeat
 
 
 def _mlps(inputs: int, actions: int) -> list[tuple[int, bool]]:
@@ -80,15 +79,20 @@ def workloads(platform: str) -> dict[str, Workload]:
             [(4 * 11 * 11 * 7, False)],
             0.85,
             0.95,
-            extra_repeats=2,  # the margin is narrow, and a repeat is short
         ),
         "halfcheetah": Workload(
-            "HalfCheetah, 64 envs", CHEETAH, {"jaxrl": 20, SB3: 4, SBX: 6}, _mlps(17, 6), 2.5, 4
+            "HalfCheetah, 64 envs",
+            CHEETAH,
+            {"jaxrl": 16, SB3: 3, SBX: 5},
+            _mlps(17, 6),
+            2.5,
+            4,
+            once=(SB3,),
         ),
         "cartpole": Workload(
             "CartPole, 64 envs",
             CARTPOLE | {"num_envs": 64},
-            {"jaxrl": 128, REJAX: 96, SB3: 5, SBX: 5},
+            {"jaxrl": 128, REJAX: 64, SB3: 4, SBX: 4},
             _mlps(4, 2),
             1.25,
             2,
@@ -97,7 +101,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "minatar": Workload(
             "Breakout-MinAtar, 64 envs",
             ON_DEVICE | {"env": "Breakout-MinAtar", "num_envs": 64},
-            {"jaxrl": 64, REJAX: 48},
+            {"jaxrl": 48, REJAX: 24},
             _mlps(400, 3),
             1.25,
             2,
@@ -105,7 +109,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "cartpole-seeds": Workload(
             "CartPole, 64 seeds of 4 envs",
             CARTPOLE | {"num_envs": 4, "seeds": list(range(64))},
-            {"jaxrl": 40, REJAX: 24},
+            {"jaxrl": 32, REJAX: 16},
             _mlps(4, 2),
             1.25,
             2,
@@ -113,7 +117,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "cartpole-small": Workload(
             "CartPole, 4 envs",
             CARTPOLE | {"num_envs": 4},
-            {"jaxrl": 1000, REJAX: 600},
+            {"jaxrl": 800, REJAX: 400},
             _mlps(4, 2),
             1,
             1.5,

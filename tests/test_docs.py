@@ -29,6 +29,15 @@ def test_the_readmes_first_run_solves_cartpole(capsys):
 
 
 @pytest.mark.slow
+def test_the_sweep_example_ranks_its_settings_and_scores_a_member(capsys):
+    for line in blocks("docs/populations.md", "sh")[0].splitlines():
+        main(shlex.split(line)[1:])
+    printed = capsys.readouterr()
+    assert len(re.findall(r"^ +[12] .* to .* lr=0\.0+3$", printed.err, re.MULTILINE)) == 2
+    assert printed.out.startswith("return ")
+
+
+@pytest.mark.slow
 def test_the_python_examples_run():
     names = {}
     exec("\n".join(blocks("docs/usage.md", "python")), names)

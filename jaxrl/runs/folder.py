@@ -41,7 +41,7 @@ class Run:
 
 def import_writers() -> None:
     """These take most of a second, which a run can spend while it waits for the compiler."""
-    importlib.import_module("tensorboardX")
+    importlib.import_module("jaxrl.runs.events")
     importlib.import_module("orbax.checkpoint")
 
 

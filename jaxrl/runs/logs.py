@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -27,7 +26,7 @@ class Logs:
     def __init__(
         self, folder: Path, labels: list[str], sizes: Mapping[str, int], steps: Mapping[int, int]
     ) -> None:
-        from tensorboardX import SummaryWriter  # slow to import: see `folder.import_writers`
+        from jaxrl.runs.events import EventFile  # slow to import: see `folder.import_writers`
 
         self._folder, self._members, self._sizes = folder, len(labels), dict(sizes)
         self._cut_back(METRICS)
@@ -41,8 +40,7 @@ class Logs:
         for index, label in enumerate(shown):
             name = f"{index}_{re.sub(r'[^A-Za-z0-9_=.+-]+', ',', label)[:100]}" if label else ""
             place, step = folder / "tensorboard" / name, steps[labels.index(label)]
-            purge, suffix = step + 1 if place.exists() else None, f".{os.getpid()}.{step}"
-            self._events.append(SummaryWriter(str(place), purge_step=purge, filename_suffix=suffix))
+            self._events.append(EventFile(place, step))
 
     def start_monitors(self, env: str, started: float) -> None:
         """Opens Stable-Baselines' Monitor format. `started` is when `t` was 0."""
@@ -76,10 +74,8 @@ class Logs:
         for curve in np.unique(curves[curves >= 0]):
             own = table[curves == curve]
             totals, counts = np.nansum(own, 0), (~np.isnan(own)).sum(0)
-            for name, total, count in zip(names, totals.tolist(), counts.tolist(), strict=True):
-                if count:
-                    self._events[curve].add_scalar(name, total / count, step)
-            self._events[curve].flush()
+            columns = zip(names, totals.tolist(), counts.tolist(), strict=True)
+            self._events[curve].write(step, {name: x / n for name, x, n in columns if n})
 
     def sizes(self) -> dict[str, int]:
         """The size of each file, all of which is written."""

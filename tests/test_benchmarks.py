@@ -1,0 +1,59 @@
+"""The benchmarks' arithmetic and plumbing. Their figures are no business of the tests."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, population_for, python
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+def test_jaxrl_takes_every_workloads_settings_and_the_solving_peer_gets_its_preset(module):
+    workloads = module("workloads")
+    for workload in workloads.workloads("cpu").values():
+        assert population_for(**workload.settings).members
+    preset = population_for("CartPole-v1").config.settings
+    differing = {n for n, x in workloads.SOLVING.items() if n in preset and preset[n] != x}
+    assert differing == {"hidden", "normalize_reward"}  # a list for a tuple; the peer has none
+    assert list(preset["hidden"]) == workloads.SOLVING["hidden"]
+
+
+def test_the_report_compares_medians_with_the_fastest_rival_and_names_a_miss(module, tmp_path):
+    def runs(*rates):
+        return [{"steps_per_second": x, "compile_seconds": 2, "peak_bytes": 1e9} for x in rates]
+
+    workload = {"title": "Work", "must": 1.5, "goal": 2, "flops_per_step": 10, "envs_alone": 600}
+    workload["runs"] = {"jaxrl": runs(90, 120, 999), "slow": runs(50), "fast": runs(100, 99, 101)}
+    machine = {"platform": "cpu", "cores": 2, "cpu": "X", "flops": 4000, "python": "3", "jax": "0"}
+    results = {"machine": machine, "workloads": {"work": workload}, "seconds": 60}
+    table = module("report").write(results, tmp_path)
+    assert "| Work | fast | **1.20x** (missed) | 1.5x | 2x |" in table
+    assert "| Work | jaxrl | 120 | 90 to 999 | 2.0 | 1.00 |" in table
+    assert "| Work | 600 | 400 | 50% |" in table
+    assert json.loads((tmp_path / "results.json").read_text()) == results
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_side_that_fails_or_overruns_is_reported(module):
+    processes = module("processes")
+    with pytest.raises(processes.ChildError, match=r"status 1:\nno luck"):
+        processes.run([sys.executable, "-c", "raise SystemExit('no luck')"])
+    with pytest.raises(processes.ChildError, match="did not end within"):
+        processes.run([sys.executable, "-c", "import time; time.sleep(99)"], limit=0.2)
+
+
+@pytest.mark.slow
+def test_the_throughput_script_splits_the_time_of_a_host_env():
+    printed = python(ROOT / "benchmarks/throughput.py", "mujoco", "--seconds=1", "--out=out.json")
+    for row in json.loads(Path("out.json").read_text())["rows"].values():
+        assert row["shares"].keys() == {"env", "act", "transfer", "learn"}
+        assert 0 < sum(row["shares"].values()) < 1.01
+    assert "| HalfCheetah, 256 envs |" in printed
