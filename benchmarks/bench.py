@@ -118,6 +118,7 @@ def run_all(names: list[str], repeats: int, out: Path, scratch: Path) -> None:
 
     began, results = time.monotonic(), {"machine": machine, "workloads": {}}
     jobs = [sized(workload, "jaxrl") for workload in chosen.values()]
+    jobs = [job | {"steps": job["steps"] // 2} for job in jobs]
     alone = processes.script(sys.executable, "ceilings.py", "envs", jobs)["rates"]
     out.mkdir(parents=True, exist_ok=True)
     try:

@@ -14,6 +14,7 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -83,6 +84,8 @@ def scheduled(s: dict[str, Any], name: str) -> Any:
 
 
 def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
+    if s.get("encoder") != "nature":
+        torch.set_num_threads(1)  # more only slow a small network down
     # Their defaults are the workloads' networks: the Nature CNN, or separate 64x64 tanh layers.
     model = importlib.import_module(package).PPO(
         "CnnPolicy" if s.get("encoder") == "nature" else "MlpPolicy",

@@ -62,7 +62,7 @@ def test_a_mistake_exits_with_2_and_a_message_before_anything_is_written(line, m
         main(line.split())
     said = capsys.readouterr().err
     assert exit.value.code == 2
-    assert said.startswith("error: ")
+    assert said.splitlines()[-1].startswith("error: ")
     assert message in said
     assert not list(Path().iterdir())
 

@@ -11,7 +11,7 @@ from tests import probes
 
 
 def env_keys(num_envs):
-    return keys.for_envs(keys.roots([0]), num_envs, 0)
+    return jax.random.key_data(keys.per_env(jax.random.key(0), num_envs))[None]
 
 
 @contextlib.contextmanager
