@@ -43,7 +43,7 @@ def rank(members: Sequence[Mapping[str, Any]], seeds: int) -> list[dict[str, Any
     for first in range(0, len(members), seeds):
         own = range(first, first + seeds)
         sound = [number for number in own if "diverged" not in members[number]]
-        scored = {number: returns[number] for number in own if returns[number] is not None}
+        scored = {number: x for number in own if (x := returns[number]) is not None}
         scores = np.array(list(scored.values()), float)
         entries.append(
             {
