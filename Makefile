@@ -14,7 +14,7 @@ VERSION := $(shell $(PYTHON) $(VERSION_OF))
 INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install train test test-all lint format learning bench
+.PHONY: install train test test-all lint format docs learning bench
 
 install: $(INSTALLED)
 
@@ -48,6 +48,9 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix --exit-zero .
 	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/python -m jaxrl.cli.reference > docs/settings.md
 
 bench: install
 	$(BIN)/python benchmarks/bench.py $(ARGS)

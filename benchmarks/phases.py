@@ -16,12 +16,13 @@ import jax.numpy as jnp
 
 from jaxrl import keys, xla
 from jaxrl.layout import BY_MEMBER
+from jaxrl.settings import parse
 from jaxrl.training import hardware
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.hosts import Hosts
 from jaxrl.training.loops import DeviceProgram
 from jaxrl.training.placement import Site
-from jaxrl.training.plan import Planner, parse
+from jaxrl.training.plan import Planner
 from jaxrl.training.population import make_population
 
 _SECONDS = 0.5

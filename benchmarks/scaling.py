@@ -1,6 +1,6 @@
-"""What must not grow: memory and compile time with the budget, and logging with a population.
+"""What must not grow: memory and compile time with the budget, and the cost of logs and saves.
 
-python benchmarks/scaling.py              # or some of: budget memory logging
+python benchmarks/scaling.py              # or some of: budget memory logging saving
 """
 
 import argparse
@@ -12,6 +12,8 @@ from statistics import median
 
 import processes
 import report
+
+from jaxrl.training.driver import CHECKPOINT_SECONDS
 
 _MEMBERS = 1024
 
@@ -56,8 +58,23 @@ def logging() -> list[list[str]]:
     return [[f"Steps/s of {_MEMBERS:,} members that log always and once", result]]
 
 
+def saving() -> list[list[str]]:
+    """A whole save, against the default interval. Short rollouts leave its size as it is."""
+    evaluated = {"eval_every": 10**6, "eval_episodes": 1, "eval_max_steps": 64}
+    jobs = {
+        "Pong": {"env": "Pong-v5", "rollout_length": 8, "steps": 512, "exact_resume": True},
+        f"{_MEMBERS:,} CartPoles": {"env": "CartPole-v1", "seeds": f"0:{_MEMBERS}", "steps": 512},
+    }
+    lines = []
+    for name, job in jobs.items():
+        times = sorted(processes.train(job | evaluated)["save_seconds"] for _ in range(3))
+        share = f"{times[1] / CHECKPOINT_SECONDS:.2%} of the interval"
+        lines.append([f"Seconds to save {name}", f"{times[1]} ({times[0]} to {times[2]}): {share}"])
+    return lines
+
+
 def main() -> None:
-    checks = {check.__name__: check for check in (budget, memory, logging)}
+    checks = {check.__name__: check for check in (budget, memory, logging, saving)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,7 +1,10 @@
 """The errors that jaxrl reports without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+_MOST_MISTAKES = 50
 
 
 class UsageError(ValueError):
@@ -14,6 +17,31 @@ class DivergenceError(RuntimeError):
 
 class HostError(RuntimeError):
     """Another process of a run that spans several has ended, or cannot be reached."""
+
+
+class DiskFullError(OSError):
+    """There was no room for what a run had to write."""
+
+
+class Mistakes:
+    """Gathers `UsageError`s, so that a user hears of all at once."""
+
+    def __init__(self, lines: Iterable[str] = ()) -> None:
+        self.lines = list(lines)
+
+    @contextlib.contextmanager
+    def noted(self, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self.lines += [where + line for line in str(error).splitlines()]
+
+    def report(self) -> None:
+        """Raises them as one error with a line for each, if there are any."""
+        if lines := list(dict.fromkeys(self.lines)):
+            more = len(lines) - _MOST_MISTAKES
+            rest = [f"and {more:,} more."] if more > 1 else lines[_MOST_MISTAKES:]
+            raise UsageError("\n".join(lines[:_MOST_MISTAKES] + rest))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -19,6 +19,7 @@ class Purpose(enum.IntEnum):
     ACT = 2
     LEARN = 3
     EVALUATE = 4
+    MONITOR = 5
 
 
 def derive(key: Array, purpose: Purpose, iteration: ArrayLike = 0) -> Array:
@@ -41,6 +42,11 @@ def roots(seeds: Sequence[int]) -> np.ndarray:
     return np.asarray(_roots(np.array(seeds, np.uint32)))
 
 
+def derived(roots: np.ndarray, purpose: Purpose, iteration: int = 0) -> np.ndarray:
+    """`derive` for the data of several keys."""
+    return np.asarray(_derived(roots, purpose, np.int32(iteration)))
+
+
 def for_envs(roots: np.ndarray, num_envs: int, iteration: int) -> np.ndarray:
     """The data of the keys of each root's envs, `[M, N, 2]`, when they start at `iteration`."""
     return np.asarray(_for_envs(roots, num_envs, np.int32(iteration)))
@@ -55,6 +61,12 @@ def integer_seeds(data: np.ndarray) -> list[int]:
 @jax.vmap
 def _roots(seed: Array) -> Array:
     return jax.random.key_data(jax.random.key(seed))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _derived(roots: Array, purpose: Purpose, iteration: Array) -> Array:
+    made = jax.vmap(lambda root: derive(root, purpose, iteration))(jax.random.wrap_key_data(roots))
+    return jax.random.key_data(made)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -66,6 +66,10 @@ class Layout:
             donate_argnums=donate,
         )
 
+    def share(self, members: int) -> int:
+        """How many of `members` fall to one device."""
+        return -(-members // self.member_shards)
+
     def local(self, members: int, envs: int) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of this process's members, and of its envs as `[shard, env]`."""
         own_members = np.arange(members).reshape(self.member_shards, -1)[self._mine.any(1)]

@@ -7,6 +7,7 @@ import ast
 import dataclasses
 import math
 import numbers
+import os
 import re
 import typing
 from collections.abc import Callable, Mapping
@@ -17,11 +18,12 @@ from typing import Any, Literal, TypeVar
 import jax
 import numpy as np
 
-from jaxrl.errors import UsageError
+from jaxrl.errors import Mistakes, UsageError, suggest
 
 T = TypeVar("T")
 Values = dict[str, Any]
 
+_MOST_HINTS = 100  # finding the nearest name is slow
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -50,6 +52,7 @@ class Setting:
     replaces: str | None = None
     parser: Callable[[Any], Any] | None = None  # in place of the one for `kind`
     metavar: str | None = None
+    shapes_policy: bool = False  # whether a run that starts from a policy must share it
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -68,7 +71,8 @@ class Setting:
         except UsageError:
             raise
         except ValueError as error:
-            raise UsageError(f"{self.name} = {given!r}: it must be {error}.") from None
+            shown = text if len(text := repr(given)) < 200 else f"{text[:200]}..."
+            raise UsageError(f"{self.name} = {shown}: it must be {error}.") from None
         return value
 
     def _check_range(self, value: Any) -> None:
@@ -84,6 +88,35 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     """Declares a dataclass field as a setting. `rules` are the later fields of `Setting`."""
     metadata = {"setting": {"default": default, "help": help, **rules}}
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+def parse(known: Mapping[str, Setting], given: Mapping[str, Any]) -> Values:
+    """The checked values, or a `UsageError` with a line for each mistake."""
+    mistakes = Mistakes()
+    values = parse_sound(known, given, mistakes)
+    mistakes.report()
+    return values
+
+
+def parse_sound(
+    known: Mapping[str, Setting], given: Mapping[str, Any], mistakes: Mistakes, where: str = ""
+) -> Values:
+    """The checked values that hold no mistake."""
+    values = {}
+    for name, value in given.items():
+        with mistakes.noted(where):
+            if name not in known:
+                hint = suggest(name, known) if len(mistakes.lines) < _MOST_HINTS else ""
+                raise UsageError(f"unknown setting {name!r}.{hint}")
+            values[name] = known[name].parse(value)
+    return values
+
+
+def override(known: Mapping[str, Setting], under: Values, over: Values) -> Values:
+    """`over` laid on `under`. Tables are merged, and a setting drops the one that it replaces."""
+    replaced = {known[name].replaces for name, value in over.items() if value is not None}
+    merged = {n: under[n] | x for n, x in over.items() if isinstance(under.get(n), dict)}
+    return {name: value for name, value in under.items() if name not in replaced} | over | merged
 
 
 def pytree(cls: type[T]) -> type[T]:
@@ -156,7 +189,7 @@ def count(given: Any) -> int:
     raise ValueError("a whole number, such as 64, 1e6 or 1M")
 
 
-def _number(given: Any) -> float:
+def number(given: Any) -> float:
     try:
         if not isinstance(given, bool) and math.isfinite(float(given)):
             return float(given)
@@ -191,8 +224,25 @@ def _sizes(given: Any) -> tuple[int, ...]:
     raise ValueError("a list of layer widths above 0, such as 64,64")
 
 
+def _path(given: Any) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given) or "\0" in os.fspath(given):
+        raise ValueError("a path, as text")
+    return os.path.expanduser(given)
+
+
+def names(given: Any) -> tuple[str, ...]:
+    """Reads "a,b", "a b", ["a", "b"] and "none"."""
+    parts = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError("a list of names")
+    words = [word for part in parts for word in part.replace(",", " ").split()]
+    return tuple(word for word in dict.fromkeys(words) if not _is_none(word))
+
+
 def _keywords(given: Any) -> dict[str, Any]:
     """Reads a mapping, or the `name=value` words of a flag."""
+    if given is None:  # a table with nothing in it, in YAML
+        return {}
     if isinstance(given, Mapping):
         return {str(name): plain(value) for name, value in given.items()}
     words = given if isinstance(given, list | tuple) else [given]
@@ -219,7 +269,9 @@ def literal(text: str) -> Any:
 
 _PARSERS: dict[Any, Callable[[Any], Any]] = {
     int: count,
-    float: _number,
+    float: number,
+    str: _path,
+    tuple[str, ...]: names,
     bool: _switch,
     tuple[int, ...]: _sizes,
     dict[str, Any]: _keywords,

@@ -1,5 +1,6 @@
 """The data that envs, collectors and agents exchange, and the protocols they follow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -32,6 +33,7 @@ class TimeStep(NamedTuple):
     game_last: Any
     score: Any  # the game's raw return so far
     length: Any  # the game's transitions so far
+    info: Any = None  # a float for each of the env's `info_keys`, if it has any
 
     @property
     def last(self) -> Any:
@@ -95,6 +97,12 @@ class Agent(Protocol):
     def value(self, params: PyTree, carry: PyTree, step: TimeStep) -> Array:
         """The expected discounted return, in the units of `step.reward`."""
 
+    def distribution(self, params: PyTree, carry: PyTree, step: TimeStep) -> Any:
+        """The `Distribution` that `act` draws from, as a batch of one."""
+
+    def adopt(self, state: PyTree, params: PyTree) -> PyTree:
+        """A first state that acts with a saved policy's `params`. Leading axes pass through."""
+
     def learn(
         self, state: PyTree, key: Array, rollout: Rollout, iteration: Array
     ) -> tuple[PyTree, Metrics]:
@@ -111,6 +119,10 @@ class DeviceEnv(Protocol):
     """One env as pure functions. Its state holds its own key."""
 
     spec: EnvSpec
+    info_keys: tuple[str, ...]
+
+    def draw(self, obs: Any) -> Any:
+        """An RGB picture of one observation, in NumPy."""
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]: ...
 
@@ -139,6 +151,12 @@ class HostEnv(Protocol):
 
     @property
     def groups(self) -> int: ...
+
+    @property
+    def info_keys(self) -> tuple[str, ...]: ...
+
+    def filmed(self, camera: Callable[[Any], None]) -> "HostEnv":
+        """The same envs, which give `camera` an RGB picture of the first of them at every row."""
 
     def start(self, keys: Any) -> RunningEnvs:
         """Builds and resets an env for each key. `keys` is key data, `[groups, envs, 2]`."""

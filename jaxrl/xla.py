@@ -72,10 +72,15 @@ def local_devices() -> list[Any]:
     return jax.local_devices(backend=default)
 
 
+def platform() -> str:
+    """That of the default device: cpu, gpu or tpu."""
+    return local_devices()[0].platform
+
+
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _on_cpu() -> bool:
-    return local_devices()[0].platform == "cpu"
+    return platform() == "cpu"

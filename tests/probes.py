@@ -37,6 +37,10 @@ def _reward(xp, time, params):
     return xp.where(time == params.bad_reward_at, xp.nan, params.reward)
 
 
+def _info(time, params):
+    return {"is_success": time >= params.terminal_at, "time": time}
+
+
 class Probe(environment.Environment):
     @property
     def default_params(self):
@@ -48,7 +52,8 @@ class Probe(environment.Environment):
     def step_env(self, key, state, action, params):
         time = state.time + 1
         obs, reward = _observe(jnp, time, params), _reward(jnp, time, params)
-        return obs, environment.EnvState(time=time), reward, time >= params.terminal_at, {}
+        ended = time >= params.terminal_at
+        return obs, environment.EnvState(time=time), reward, ended, _info(time, params)
 
     def observation_space(self, params):
         return spaces.Box(-jnp.inf, jnp.inf, (2,))
@@ -82,7 +87,7 @@ class ProbePool:
         truncated = self._time >= self.params.max_steps_in_episode
         terminated = (self._time >= self.params.terminal_at) & ~truncated
         self._done = terminated | truncated
-        return self._obs, reward, terminated, truncated, {}
+        return self._obs, reward, terminated, truncated, _info(self._time, self.params)
 
     def close(self):
         pass
@@ -91,9 +96,11 @@ class ProbePool:
 SPEC = EnvSpec(Box((2,)), Discrete(2))
 
 
-def pools(make_pool, spec=SPEC, groups=1, clip_rewards=False):
+def pools(make_pool, spec=SPEC, groups=1, clip_rewards=False, info_keys=()):
     """The envpool adapter over scripted pools. `make_pool` takes a pool's size."""
-    return envpool_adapter.PoolEnv(lambda seeds: make_pool(len(seeds)), spec, groups, clip_rewards)
+    return envpool_adapter.PoolEnv(
+        lambda seeds: make_pool(len(seeds)), spec, groups, clip_rewards, info_keys
+    )
 
 
 def install(monkeypatch):
@@ -109,6 +116,7 @@ def install(monkeypatch):
             lambda size: ProbePool(size, params),
             groups=settings.env_groups or 1,
             clip_rewards=settings.clip_rewards,
+            info_keys=settings.log_info,
         )
 
     monkeypatch.setattr(envpool_adapter, "make", make_probe)

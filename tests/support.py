@@ -1,6 +1,7 @@
 """Short ways to build agents, rollouts and runs."""
 
 import csv
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,11 @@ import jaxrl
 from jaxrl import settings
 from jaxrl.agents import AGENTS
 from jaxrl.envs.convention import first_row, next_row
+from jaxrl.runs import checkpoints
+from jaxrl.settings import parse
 from jaxrl.spaces import Box, Discrete, EnvSpec
-from jaxrl.training.plan import Planner, known_settings, make_plan, parse
+from jaxrl.training import iteration as iterating
+from jaxrl.training.plan import Planner, known_settings, make_plan
 from jaxrl.training.population import make_population
 from jaxrl.types import Job, Rollout
 
@@ -73,7 +77,7 @@ def start(agent, seed=0):
 
 @jax.jit
 def learn(agent, state, rollout, iteration=0):
-    return agent.learn(state, jax.random.key(1), rollout, jnp.int32(iteration))
+    return iterating.learn(agent, state, jax.random.key(1), rollout, jnp.int32(iteration))
 
 
 def train(env="CartPole-v1", **given):
@@ -100,6 +104,13 @@ def sha(run, member=0):
 def rows(path):
     lines = [line for line in Path(path).read_text().splitlines() if not line.startswith("#")]
     return list(csv.DictReader(lines))
+
+
+def lose_the_end(run):
+    """Leaves the folder as a kill just before the last checkpoint would."""
+    shutil.rmtree(checkpoints.saved(Path(run, "checkpoints"))[-1])
+    with Path(run, "metrics.csv").open("a") as file:
+        file.write("999,0,half a ro")
 
 
 def untimed_metrics(run):

@@ -2,10 +2,12 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
-from jaxrl.cli import main
+from jaxrl.cli import main, reference
+from jaxrl.training.plan import known_settings
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,9 +18,13 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
 def test_the_readmes_first_run_solves_cartpole(capsys):
@@ -37,10 +43,56 @@ def test_the_sweep_example_ranks_its_settings_and_scores_a_member(capsys):
     assert printed.out.startswith("return ")
 
 
-@pytest.mark.slow
-def test_the_python_examples_run():
+def small(words):
+    """The command with a short budget, unless it has none."""
+    if words[0] == "train" and "inf" not in words:
+        return [*words, "--steps=256", "--num-envs=4", "--rollout-length=16"]
+    return [*words, "--steps=512"] if words[0] == "resume" and "--steps" in words else words
+
+
+def follow(page):
+    """Does what a reader would. A block that starts with a file's name is saved as that file."""
     names = {}
-    exec("\n".join(blocks("docs/usage.md", "python")), names)
-    assert names["run"].summary["steps"] >= 30_000
-    assert names["seeds"].mean_return.shape == (4,)
-    assert names["best"].act(names["obs"]) in (0, 1)
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        if file := re.match(r"# (\S+\.\w+)\n", text):
+            Path(file[1]).write_text(text)
+        elif language == "python":
+            exec(text, names)
+        else:
+            for line in text.splitlines():
+                program, *words = shlex.split(line, comments=True)
+                assert program == "jaxrl"
+                main(small(words))
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "leaves", "holds"),
+    [
+        ("guide", "cart.gif", lambda names: names["total"] > 5),
+        (
+            "usage",
+            "runs/python/summary.json",
+            lambda names: names["seeds"].mean_return.shape == (4,),
+        ),
+        ("run-files", "runs/ppo-Pendulum-v1-1/best.safetensors", None),
+        ("long-runs", "runs/hopper/checkpoints/512", None),
+        ("results", "expert.npz", lambda names: names["action"] in (0, 1)),
+    ],
+)
+def test_a_pages_examples_run(page, leaves, holds):
+    names = follow(f"docs/{page}.md")
+    assert Path(leaves).exists()
+    assert holds is None or holds(names)
+
+
+def test_the_settings_reference_is_what_the_code_declares():
+    assert (ROOT / "docs/settings.md").read_text() == reference.markdown(), "run `make docs`"
+
+
+def test_the_table_for_newcomers_names_real_settings():
+    table = (ROOT / "docs/migrating.md").read_text().partition("## Tasks")[0]
+    ours = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
+    assert len(ours) > 20
+    assert set(ours) <= known_settings("ppo").keys()

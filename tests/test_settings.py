@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from jaxrl import UsageError
-from jaxrl.training.plan import known_settings, parse
+from jaxrl.settings import parse
+from jaxrl.training.plan import known_settings
 from tests.support import plan_for
 
 KNOWN = known_settings("ppo")
@@ -18,6 +19,8 @@ KNOWN = known_settings("ppo")
         ),
         ("steps", ["2.5M", "2.5e6"], 2_500_000),
         ("steps", ["9007199254740993"], 2**53 + 1),
+        ("steps", ["inf", "Infinity", float("inf")], float("inf")),
+        ("log_info", ["a,b", ["a", "b"], ["a b", "a"]], ("a", "b")),
         ("lr", ["3e-4", "0.0003", 3e-4], 3e-4),
         ("gamma", [1, "1"], 1.0),
         ("hidden", ["64,32", "64 32", ["64", "32"], (64, 32)], (64, 32)),
@@ -41,7 +44,7 @@ def test_values_are_read_in_their_usual_forms(name, forms, expected):
 @pytest.mark.parametrize(
     ("name", "bad"),
     [
-        ("steps", ["1.5", "many", "inf", "nan", "1e999999999", "", 0, True, None, "1,000"]),
+        ("steps", ["1.5", "many", "-inf", "nan", "1e999999999", "", 0, True, None, "1,000"]),
         ("lr", ["fast", "nan", "inf", 0, -1, True, [1], "0,001"]),
         ("gamma", [1.01]),
         ("seed", [-1, 2**32]),
@@ -78,6 +81,11 @@ def test_all_mistakes_are_reported_together():
         ("CartPole-v1", {"entropy_coef_schedule": "linear", "entropy_coef": 0}, "above 0"),
         ("CartPole-v1", {"clip": 0.1, "epochs": 1, "minibatches": 1}, "more than one"),
         ("CartPole-v1", {"target_kl": 0.1, "epochs": 1, "minibatch_size": 512}, "more than one"),
+        ("CartPole-v1", {"exact_resume": True}, "envpool"),
+        ("CartPole-v1", {"eval_episodes": 3}, "eval_every or stop_return"),
+        ("CartPole-v1", {"init_member": 0}, "init_from"),
+        ("CartPole-v1", {"value_clip_schedule": "linear"}, "value_clip above 0"),
+        ("CartPole-v1", {"weight_decay_schedule": "linear"}, "adamw"),
         ("Hopper-v4", {"episodic_life": False}, "Atari"),
         ("Hopper-v4", {"frame_stack": 4}, "Atari"),
     ],

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.errors import UsageError
-from jaxrl.ops import minibatches
+from jaxrl.ops import minibatches, schedules
 from jaxrl.settings import Needs, pytree, setting
 from jaxrl.types import Metrics, PyTree
 
@@ -58,6 +58,7 @@ class Epochs:
         above=0,
         needs=SEVERAL_STEPS,
     )
+    target_kl_schedule: str = schedules.of("target_kl", SEVERAL_STEPS)
 
     def count(self, num_envs: int, rollout_length: int) -> int:
         """Minibatches per epoch, or a `UsageError` that offers sizes which fit."""
@@ -84,7 +85,6 @@ class Epochs:
         weights: PyTree,
         optimizer: Optimizer,
         optimizer_state: OptimizerState,
-        progress: Array,
         key: Array,
         batch_limit: int | None,
     ) -> tuple[Descent, Metrics]:
@@ -95,9 +95,7 @@ class Epochs:
 
         def descend(now: Descent, rows: Array) -> tuple[Descent, Metrics]:
             grads, metrics = _mean_gradient(loss, now.weights, samples, valid, rows, batch_limit)
-            moved = Descent(
-                *optimizer.step(now.weights, now.optimizer, grads, progress), now.stopped
-            )
+            moved = Descent(*optimizer.step(now.weights, now.optimizer, grads), now.stopped)
             if self.target_kl is None:
                 return moved, metrics
             stop = metrics["approx_kl"] > self.target_kl

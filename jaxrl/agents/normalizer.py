@@ -74,9 +74,15 @@ class Normalizer:
     """Which quantities are normalised."""
 
     title = "Normalisation"
-    normalize_obs: bool = setting(False, "standardise each entry of the observation")
-    normalize_reward: bool = setting(False, "divide rewards by the deviation of returns")
-    normalize_value: bool = setting(False, "have the critic predict standardised returns")
+    normalize_obs: bool = setting(
+        False, "standardise each entry of the observation", shapes_policy=True
+    )
+    normalize_reward: bool = setting(
+        False, "divide rewards by the deviation of returns", shapes_policy=True
+    )
+    normalize_value: bool = setting(
+        False, "have the critic predict standardised returns", shapes_policy=True
+    )
     normalize_advantage: bool = setting(True, "standardise advantages over each rollout")
 
     def init(self, space: Space) -> Statistics:

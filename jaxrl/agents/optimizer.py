@@ -1,5 +1,6 @@
 """Gradient steps and their learning rate."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,9 @@ from jax import Array
 from jaxrl.ops import schedules
 from jaxrl.settings import Needs, pytree, setting
 from jaxrl.types import PyTree
+
+_ADAPTIVE = Needs("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive")
+_ADAMW = Needs("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw")
 
 
 class OptimizerState(NamedTuple):
@@ -26,38 +30,36 @@ class Optimizer:
     title = "Optimiser"
     optimizer: Literal["adam", "adamw", "rmsprop"] = setting("adam", "the update rule")
     lr: float = setting(3e-4, "learning rate", above=0)
-    lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] = setting(
-        "constant", "linear and cosine fall to 0 over the budget; adaptive follows adaptive_kl"
+    lr_schedule: str = setting(
+        "constant",
+        f"how lr changes: {schedules.FORMS}; or adaptive, which follows adaptive_kl",
+        parser=functools.partial(schedules.read, others=("adaptive",)),
+        metavar="SCHEDULE",
     )
     adaptive_kl: float = setting(
         0.01,
         "the KL divergence from the acting policy that the adaptive schedule aims at",
         above=0,
-        needs=Needs("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive"),
+        needs=_ADAPTIVE,
     )
+    adaptive_kl_schedule: str = schedules.of("adaptive_kl", _ADAPTIVE)
     optimizer_eps: float = setting(1e-5, "added to the optimiser's denominator", above=0)
-    weight_decay: float = setting(
-        0.01,
-        "AdamW's decay",
-        least=0,
-        needs=Needs("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw"),
-    )
+    weight_decay: float = setting(0.01, "AdamW's decay", least=0, needs=_ADAMW)
+    weight_decay_schedule: str = schedules.of("weight_decay", _ADAMW)
     max_grad_norm: float | None = setting(0.5, "clip gradients to this norm, or none", above=0)
+    max_grad_norm_schedule: str = schedules.of("max_grad_norm")
 
     def init(self, params: PyTree) -> OptimizerState:
         return OptimizerState(self._direction().init(params), jnp.ones((), jnp.float32))
 
-    def rate(self, state: OptimizerState, progress: Array) -> Array:
-        """The learning rate when a share `progress` of the budget is spent."""
-        if self.lr_schedule == "adaptive":
-            return self.lr * state.lr_scale
-        return self.lr * schedules.factor(self.lr_schedule, progress)
+    def rate(self, state: OptimizerState) -> Array:
+        return self.lr * state.lr_scale
 
     def step(
-        self, params: PyTree, state: OptimizerState, grads: PyTree, progress: Array
+        self, params: PyTree, state: OptimizerState, grads: PyTree
     ) -> tuple[PyTree, OptimizerState]:
         direction, moments = self._direction().update(grads, state.moments, params)
-        rate = self.rate(state, progress)
+        rate = self.rate(state)
         params = jax.tree.map(lambda p, d: p - rate * d, params, direction)
         return params, state._replace(moments=moments)
 

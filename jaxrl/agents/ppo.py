@@ -15,7 +15,8 @@ from jaxrl.errors import UsageError
 from jaxrl.networks.actor_critic import ActorCritic, NetworkSettings, Outputs
 from jaxrl.networks.encoders import float_shape
 from jaxrl.ops import losses, returns, schedules
-from jaxrl.settings import Needs, pytree, setting
+from jaxrl.ops.distributions import Distribution
+from jaxrl.settings import pytree, setting
 from jaxrl.types import Job, Metrics, PyTree, Rollout, TimeStep
 
 _LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
@@ -59,23 +60,21 @@ class PPO:
     epochs: Epochs
     rollout_length: int = setting(128, "steps of each env per iteration", least=1)
     gamma: float = setting(0.99, "discount", least=0, most=1)
+    gamma_schedule: str = schedules.of("gamma")
     gae_lambda: float = setting(0.95, "GAE's lambda: 0 is one-step, 1 Monte Carlo", least=0, most=1)
+    gae_lambda_schedule: str = schedules.of("gae_lambda")
     clip: float = setting(
         0.2, "how far the probability ratio may move from 1", above=0, needs=SEVERAL_STEPS
     )
-    clip_schedule: schedules.Schedule = setting(
-        "constant", "how clip falls over the budget", needs=SEVERAL_STEPS
-    )
+    clip_schedule: str = schedules.of("clip", SEVERAL_STEPS)
     entropy_coef: float = setting(0.01, "weight of the entropy bonus", least=0)
-    entropy_coef_schedule: schedules.Schedule = setting(
-        "constant",
-        "how entropy_coef falls over the budget",
-        needs=Needs("entropy_coef above 0", lambda s: s["entropy_coef"] != 0),
-    )
+    entropy_coef_schedule: str = schedules.of("entropy_coef")
     value_coef: float = setting(0.5, "weight of the squared value error", least=0)
+    value_coef_schedule: str = schedules.of("value_coef")
     value_clip: float | None = setting(
         None, "how far a value may move per update", above=0, needs=SEVERAL_STEPS
     )
+    value_clip_schedule: str = schedules.of("value_clip", SEVERAL_STEPS)
 
     def checked(self) -> "PPO":
         steps = self.epochs.epochs * self.epochs.count(self.job.num_envs, self.rollout_length)
@@ -96,6 +95,9 @@ class PPO:
     def acting(self, state: State, iteration: Array) -> Params:
         return state.params
 
+    def adopt(self, state: State, params: Params) -> State:
+        return state._replace(params=params)
+
     def initial_carry(self) -> PyTree:
         return ()
 
@@ -112,6 +114,9 @@ class PPO:
     def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
         output = self._apply(params, carry, step.obs[None])[1].value[0]
         return params.statistics.from_output(output) * params.statistics.reward_scale()
+
+    def distribution(self, params: Params, carry: PyTree, step: TimeStep) -> Distribution:
+        return self._apply(params, carry, step.obs[None])[1].policy
 
     def learn(
         self, state: State, key: Array, rollout: Rollout, iteration: Array
@@ -134,15 +139,13 @@ class PPO:
             statistics.to_output(target),
             self.normalizer.advantages(advantage, moves.valid),
         )
-        progress = iteration.astype(jnp.float32) / self.job.iterations
         (weights, optimizer, _), metrics = self.epochs.minimize(
-            lambda weights, batch: self._loss(Params(weights, old), batch, progress),
+            lambda weights, batch: self._loss(Params(weights, old), batch),
             Samples(obs, *returns.blank_fillers(rows, moves.valid)),
             moves.valid,
             weights=state.params.weights,
             optimizer=self.optimizer,
             optimizer_state=state.optimizer,
-            progress=progress,
             key=key,
             batch_limit=self.network.batch_limit(self.job),
         )
@@ -150,7 +153,7 @@ class PPO:
         # Only now, so that the epochs saw observations as acting did and the first ratio was 1.
         statistics = statistics.see_observations(self.job.spec.observation, obs, moves.valid)
         metrics["explained_variance"] = losses.explained_variance(target, advantage, moves.valid)
-        metrics["lr"] = self.optimizer.rate(optimizer, progress)
+        metrics["lr"] = self.optimizer.rate(optimizer)
         return State(Params(weights, statistics), optimizer, running), metrics
 
     def _values(self, params: Params, rollout: Rollout) -> Array:
@@ -163,20 +166,18 @@ class PPO:
             return jax.vmap(of)(rollout.steps.obs)
         return jnp.concatenate([rollout.extras.value, of(rollout.steps.obs[-1])[None]])
 
-    def _loss(self, params: Params, batch: Samples, progress: Array) -> tuple[Array, Metrics]:
-        clip = self.clip * schedules.factor(self.clip_schedule, progress)
-        entropy_coef = self.entropy_coef * schedules.factor(self.entropy_coef_schedule, progress)
+    def _loss(self, params: Params, batch: Samples) -> tuple[Array, Metrics]:
         _, (policy, value) = self._apply(params, self.initial_carry(), batch.obs, in_loss=True)
         log_ratio = jnp.minimum(policy.log_prob(batch.action) - batch.log_prob, _LOG_RATIO_LIMIT)
-        policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, clip)
+        policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, self.clip)
         value_loss = losses.value_loss(value, batch.value, batch.target, self.value_clip)
         entropy = policy.entropy()
-        return policy_loss + self.value_coef * value_loss - entropy_coef * entropy, {
+        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
             "approx_kl": losses.approximate_kl(log_ratio),
-            "clip_fraction": (jnp.abs(jnp.expm1(log_ratio)) > clip).astype(jnp.float32),
+            "clip_fraction": (jnp.abs(jnp.expm1(log_ratio)) > self.clip).astype(jnp.float32),
         }
 
     def _apply(

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrl import __version__
-from jaxrl.errors import DivergenceError, HostError, UsageError
+from jaxrl.errors import DiskFullError, DivergenceError, HostError, UsageError
 
 _COMMANDS = {
-    "train": "train an algorithm on an env, or repeat a run from its config",
+    "train": "train an algorithm on an env, or from a run file",
     "resume": "carry on from a run's latest checkpoint",
     "eval": "score a run's policy",
+    "plot": "draw the learning curves of runs",
+    "record": "save a video or a dataset of a policy's games",
     "envs": "list or search the env ids",
 }
 
@@ -65,17 +67,27 @@ def _reporting_errors(command: Callable[[], None]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (UsageError, DivergenceError) as error:
-        for line in str(error).splitlines():
-            print(f"error: {line}", file=sys.stderr)
+        _report(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except HostError as error:
-        for line in str(error).splitlines():
-            print(f"error: {line}", file=sys.stderr, flush=True)
-        os._exit(1)  # on a normal exit JAX would wait for the process that is gone
+    except (HostError, DiskFullError) as error:
+        _report(error)
+        if _has_company():
+            os._exit(1)  # on a normal exit JAX would wait for the others
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception:
-        if "jax" not in sys.modules or not sys.modules["jax"].distributed.is_initialized():
+        if not _has_company():
             raise
         traceback.print_exc()
         os._exit(1)  # the others may be waiting in a collective, and only this wakes them
+
+
+def _report(error: Exception) -> None:
+    for line in str(error).splitlines():
+        with contextlib.suppress(OSError):  # standard error may be on the disk that is full
+            print(f"error: {line}", file=sys.stderr, flush=True)
+
+
+def _has_company() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()

@@ -2,31 +2,28 @@
 
 import dataclasses
 import json
-import sys
+import statistics
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
-from jaxrl.runs.policy_file import members
-from jaxrl.training.evaluation import EvaluationSettings, evaluate
+from jaxrl.training.console import Console
+from jaxrl.training.evaluation import EvaluationSettings, score
 
 
 def run(words: Sequence[str]) -> None:
     parser = Parser("jaxrl eval RUN [flags]", "Scores a policy on whole games, with raw rewards.")
-    parser.add_argument("policy", metavar="RUN", help="a run's folder, or a policy file")
-    parser.add_argument("--env", metavar="ID", help="another env with the same spaces")
-    parser.add_argument("--json", action="store_true", help="print mean, std, returns and lengths")
+    parser.add_policy()
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     parser.add_settings(EvaluationSettings)
-    given = parser.read(words)
-    as_json = given.pop("json", False)
-    result = evaluate(**given)
-    if "member" not in given:
-        default, size = members(given["policy"])
-        if size > 1:
-            print(f"member {default} of {size}, the best; --member picks another", file=sys.stderr)
+    given, console = parser.read(words), Console(quiet=False)
+    as_json, policy, env = given.pop("json", False), given.pop("policy"), given.pop("env", None)
+    result = score(policy, env, given, console.say, console.warn)
     if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
-    else:
-        print(
-            f"return {result.mean:.5g} ± {result.std:.3g} over {len(result.returns)} episodes "
-            f"(from {min(result.returns):.5g} to {max(result.returns):.5g})"
-        )
+        print(json.dumps({name: x for name, x in dataclasses.asdict(result).items() if x != {}}))
+        return
+    print(
+        f"return {result.mean:.5g} ± {result.std:.3g} over {len(result.returns)} episodes "
+        f"(from {min(result.returns):.5g} to {max(result.returns):.5g})"
+    )
+    for key, values in result.info.items():
+        print(f"{key} {statistics.fmean(values):.5g}")

@@ -2,13 +2,19 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from jaxrl.errors import UsageError, suggest
 from jaxrl.settings import Setting, declared
 
-_METAVARS = {int: "N", float: "X", tuple[int, ...]: "WIDTH", dict[str, Any]: "NAME=VALUE"}
+_METAVARS = {
+    bool: "true|false",
+    int: "N",
+    float: "X",
+    tuple[int, ...]: "WIDTH",
+    dict[str, Any]: "NAME=VALUE",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,16 +28,17 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
         )
 
-    def add_settings(self, cls: Any) -> None:
-        """A group of flags for a dataclass, under its title, and one for each nested in it."""
-        fields = dataclasses.fields(cls)
-        group = self.add_argument_group(cls.title)
-        for field in fields:
-            if "setting" in field.metadata:
-                _add_flag(group, declared(cls)[field.name])
-        for field in fields:
-            if dataclasses.is_dataclass(field.type) and declared(field.type):
-                self.add_settings(field.type)
+    def add_settings(self, *classes: Any) -> None:
+        """A group of flags for each of `groups`."""
+        for title, settings in groups(*classes):
+            group = self.add_argument_group(title)
+            for setting in settings:
+                _add_flag(group, setting)
+
+    def add_policy(self) -> None:
+        """The arguments of a command that plays a saved policy."""
+        self.add_argument("policy", metavar="RUN", help="a run's folder, or a policy file")
+        self.add_argument("--env", metavar="ID", help="another env with the same spaces")
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         given, rest = self.parse_known_args([_with_hyphens(word) for word in words])
@@ -46,19 +53,34 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. Usage: {self.format_usage().removeprefix('usage: ').strip()}")
 
 
+def groups(*classes: Any) -> Iterator[tuple[str, list[Setting]]]:
+    """The title and own settings of each dataclass, and of each that is nested in it."""
+    for cls in filter(declared, classes):
+        fields, known = dataclasses.fields(cls), declared(cls)
+        yield cls.title, [known[field.name] for field in fields if "setting" in field.metadata]
+        yield from groups(*(f.type for f in fields if dataclasses.is_dataclass(f.type)))
+
+
+def form(setting: Setting) -> str:
+    """What a value of the setting looks like."""
+    return setting.metavar or "|".join(setting.choices) or _METAVARS[setting.kind]
+
+
+def explain(setting: Setting) -> str:
+    needs = f". Needs {setting.needs.description}" if setting.needs and not setting.replaces else ""
+    return setting.help + needs
+
+
 def _add_flag(group: Any, setting: Setting) -> None:
-    options: dict[str, Any] = {"help": setting.help}
-    if setting.needs and not setting.replaces:
-        options["help"] += f". Needs {setting.needs.description}"
-    if setting.default not in (None, (), {}):
-        options["help"] += f" [{setting.default}]"
+    default = "" if setting.default in (None, (), {}) else f" [{setting.default}]"
+    options: dict[str, Any] = {"help": (explain(setting) + default).replace("%", "%%")}
     if setting.kind is bool:
         options["action"] = argparse.BooleanOptionalAction
     else:
-        options["metavar"] = setting.metavar or "|".join(setting.choices) or _METAVARS[setting.kind]
+        options["metavar"] = form(setting)
     if setting.kind == tuple[int, ...]:
         options["nargs"] = "*"
-    if setting.kind == dict[str, Any]:
+    if setting.kind in (dict[str, Any], tuple[str, ...], tuple[Any, ...]):
         options.update(nargs="+", action="extend")
     group.add_argument(f"--{setting.name.replace('_', '-')}", **options)
 

@@ -12,6 +12,20 @@ def run(words: Sequence[str]) -> None:
     parser.add_argument("path", metavar="RUN", help="the run's folder")
     parser.add_argument("--steps", metavar="N", help="a new total budget")
     parser.add_argument("--devices", metavar="N|all", help="a new number of devices on each host")
+    parser.add_argument("--trust", action="store_true", help="import the code that the run names")
+    parser.add_argument(
+        "--callbacks",
+        nargs="+",
+        action="extend",
+        metavar="FILE.py:NAME",
+        help="in place of the run's; or none",
+    )
+    parser.add_argument(
+        "--no-exact-resume",
+        dest="exact_resume",
+        action="store_false",
+        help="start new episodes, in place of replaying the run's actions",
+    )
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
     parser.add_settings(LaunchSettings)
     resume(**parser.read(words))

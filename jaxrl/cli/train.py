@@ -8,22 +8,30 @@ from jaxrl.agents import AGENTS
 from jaxrl.cli.flags import Parser
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.training.launch import train
-from jaxrl.training.settings import LaunchSettings, RunSettings
+from jaxrl.training.request import is_file_name
+from jaxrl.training.settings import LaunchSettings, OutputSettings, RunSettings
 
+CLASSES = (OutputSettings, RunSettings, EnvSettings, *AGENTS.values(), LaunchSettings)
 _DEFAULTS = "The preset of the env's family overrides the defaults in brackets."
 
 
 def run(words: Sequence[str]) -> None:
-    usage = "jaxrl train ALGO ENV [flags], or jaxrl train CONFIG.toml [flags]"
+    usage = "jaxrl train ALGO ENV [flags], or jaxrl train FILE [--algo ALGO] [flags]"
     parser = Parser(usage, f"Trains an algorithm on an env. {_DEFAULTS}")
-    parser.add_argument("algo", metavar="ALGO", help=f"{', '.join(AGENTS)}, or a config file")
+    parser.add_argument(
+        "source", metavar="ALGO", help=f"{', '.join(AGENTS)}, or a TOML, YAML or JSON file"
+    )
+    parser.add_argument("--algo", metavar="ALGO", help="which of a file's algorithms to train")
     parser.add_argument("env_id", metavar="ENV", nargs="?", help="an id from `jaxrl envs`")
     given = _with_flags(parser).read(words)
     if "env_id" in given and "env" in given:
         parser.error("the env is given twice")
     if "env_id" in given:
         given["env"] = given.pop("env_id")
-    train(**given)
+    source = given.pop("source")
+    if "algo" in given and not is_file_name(source):
+        parser.error("the algorithm is given twice")
+    train(**given | ({"file": source} if "algo" in given else {"algo": source}))
 
 
 def run_experiment(algo: str, env: str, defaults: dict[str, Any], words: Sequence[str]) -> None:
@@ -34,8 +42,5 @@ def run_experiment(algo: str, env: str, defaults: dict[str, Any], words: Sequenc
 
 def _with_flags(parser: Parser) -> Parser:
     parser.add_argument("--env", metavar="ID", help="the env, in place of the script's or file's")
-    parser.add_argument("--out", metavar="DIR", help="the run's folder [runs/ALGO-ENV-N]")
-    parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
-    for cls in (RunSettings, EnvSettings, *AGENTS.values(), LaunchSettings):
-        parser.add_settings(cls)
+    parser.add_settings(*CLASSES)
     return parser

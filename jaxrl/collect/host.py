@@ -6,6 +6,7 @@ the other groups' envs are stepping.
 """
 
 import time
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +33,15 @@ class Game(NamedTuple):
     score: float
     length: int
     time: float
+    info: list[float]
+
+
+@dataclass
+class Trail:
+    """What it takes to bring envs back to where they were, and to check that they are."""
+
+    digests: np.ndarray  # by member: a sum of checksums of this process's envs' rows
+    actions: list[np.ndarray] = field(default_factory=list)  # [M, T, N]; the caller empties it
 
 
 @dataclass
@@ -42,6 +52,7 @@ class Playing:
     waiting: list[Rows]  # by group: the rows on which no action has been taken
     carry: PyTree
     games: list[Game] = field(default_factory=list)
+    trail: Trail | None = None
 
 
 class HostCollector:
@@ -64,7 +75,9 @@ class HostCollector:
     ) -> None:
         self.seconds: Counter[str] = Counter()
         self._env, self._layout, self._members = env, layout, members
-        self._recorder = Recorder(env.spec, act, initial_carry, num_envs, env.groups, length)
+        self._recorder = Recorder(
+            env.spec, act, initial_carry, num_envs, env.groups, length, len(env.info_keys)
+        )
         self._own_members, own_envs = layout.local(members, num_envs)
         by_group = own_envs.reshape(len(own_envs), env.groups, -1).swapaxes(0, 1)
         self._own_envs = by_group.reshape(env.groups, -1)
@@ -141,15 +154,38 @@ class HostCollector:
                 self._lap("act")
                 playing.envs.send(group, action.reshape(-1, *action.shape[2:]))
         last = [self._receive(playing, group, (iteration + 1) * length) for group in groups]
-        playing.waiting = self._layout.put_local(last)
+        self._end_rollout(playing, last, iteration)
         first_carry = playing.carry
         self._tape, signals, playing.carry = self._finish(tape, playing.waiting)
+        if playing.trail:
+            playing.trail.actions.append(np.array(self._layout.get(self._tape.action)))
         steps = signals._replace(obs=self._tape.rows.obs)
         return Rollout(steps, self._tape.action, self._tape.extras, first_carry)
+
+    def replay(self, playing: Playing, actions: np.ndarray, iteration: int) -> None:
+        """Steps the envs through the actions of an earlier rollout, `[M, T, N]`."""
+        groups, sent = range(self._env.groups), self._recorder.sendable(actions[self._own_members])
+        for action in sent.swapaxes(0, 1):
+            for group in groups:
+                own = action.take(self._own_envs[group], 1)
+                playing.envs.send(group, own.reshape(-1, *own.shape[2:]))
+            last = [self._by_member(playing.envs.recv(group)) for group in groups]
+        self._end_rollout(playing, last, iteration)
 
     def release(self) -> None:
         """Frees the memory of the latest rollout."""
         self._tape = None
+
+    def _end_rollout(self, playing: Playing, last: list[Rows], iteration: int) -> None:
+        playing.waiting = self._layout.put_local(last)
+        if not playing.trail:
+            return
+        # A sum does not depend on how the envs are dealt to groups and processes.
+        for rows, envs in zip(last, self._own_envs, strict=True):
+            for m, n in np.ndindex(rows.signals.shape[:2]):
+                parts = np.array([iteration, envs[n]], "<i8"), rows.obs[m, n], rows.signals[m, n]
+                digest = zlib.crc32(b"".join(part.tobytes() for part in parts))
+                playing.trail.digests[self._own_members[m]] += digest
 
     def _receive(self, playing: Playing, group: int, row: int) -> Rows:
         step = playing.envs.recv(group)
@@ -157,8 +193,9 @@ class HostCollector:
         for i in np.flatnonzero(step.game_last):
             member, env = divmod(i, self._own_envs.shape[1])
             who = int(self._own_members[member]), int(self._own_envs[group, env])
+            info = [] if step.info is None else step.info[i].tolist()
             playing.games.append(
-                Game(*who, row, float(step.score[i]), int(step.length[i]), time.time())
+                Game(*who, row, float(step.score[i]), int(step.length[i]), time.time(), info)
             )
         return self._by_member(step)
 

@@ -17,13 +17,17 @@ class Tally(NamedTuple):
     games: Array
     score: Array
     length: Array
+    info: Array | None = None
 
 
 def tally(steps: TimeStep) -> Tally:
     """The games that end in a rollout. Its first row was counted as the previous one's last."""
     ended = steps.game_last[1:]
     sums = (jnp.where(ended, x, 0) for x in (1, steps.score[1:], steps.length[1:]))
-    return Tally(*(x.sum(dtype=jnp.float32) for x in sums))
+    games, score, length = (x.sum(dtype=jnp.float32) for x in sums)
+    if steps.info is None:
+        return Tally(games, score, length)
+    return Tally(games, score, length, jnp.where(ended[..., None], steps.info[1:], 0).sum((0, 1)))
 
 
 def no_recent() -> Array:

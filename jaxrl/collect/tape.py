@@ -15,22 +15,24 @@ from jaxrl.layout import BY_ENV, BY_ROW, shapes
 from jaxrl.spaces import EnvSpec
 from jaxrl.types import Act, PyTree, TimeStep
 
-_SIGNAL_DTYPES = TimeStep(None, "float32", bool, bool, bool, bool, bool, "float32", "int32")[1:]
+_SIGNAL_DTYPES = TimeStep(None, "float32", bool, bool, bool, bool, bool, "float32", "int32")[1:-1]
 
 
 class Rows(NamedTuple):
     """Time steps as two arrays, since each array is a transfer of its own."""
 
     obs: Any
-    signals: Any  # [..., 8]: the other fields, as float32
+    signals: Any  # [..., 8 or more]: the other fields and then the info, as float32
 
     @classmethod
     def pack(cls, step: TimeStep) -> "Rows":
-        return cls(step.obs, np.stack(step[1:], axis=-1, dtype=np.float32))
+        info = () if step.info is None else step.info.T
+        return cls(step.obs, np.stack([*step[1:-1], *info], axis=-1, dtype=np.float32))
 
     def unpack(self) -> TimeStep:
         fields = (self.signals[..., i].astype(dtype) for i, dtype in enumerate(_SIGNAL_DTYPES))
-        return TimeStep(self.obs, *fields)
+        info = self.signals[..., len(_SIGNAL_DTYPES) :]
+        return TimeStep(self.obs, *fields)._replace(info=info if info.size else None)
 
 
 class Tape(NamedTuple):
@@ -56,6 +58,7 @@ class Recorder:
     num_envs: int
     groups: int
     length: int
+    info_size: int
 
     def row_shapes(self) -> Rows:
         """The shapes of one group's rows."""
@@ -101,17 +104,23 @@ class Recorder:
             tape.carry,
             carry,
         )
-        # The tape keeps a NaN, to be reported with its member. The pool serves others too.
-        sent = self.spec.action.to_env(jnp.where(jnp.isfinite(action), action, 0))
-        return Tape(tape.keys, kept[0], kept[1], kept[2], carry), calls + 1, sent
+        return Tape(tape.keys, kept[0], kept[1], kept[2], carry), calls + 1, self.sendable(action)
+
+    def sendable(self, action: Any) -> Any:
+        """What the envs get. The tape keeps a NaN, to be reported, but a pool serves others too."""
+        xp = action.__array_namespace__()
+        return self.spec.action.to_env(xp.where(xp.isfinite(action), action, 0))
 
     def finish(self, tape: Tape, waiting: Sequence[Rows]) -> tuple[Tape, TimeStep, PyTree]:
-        """Adds the last row. Also returns the rows without observations, and the next carry."""
+        """Adds the last row. Also returns the rows without observations, and the next carry.
+
+        That is a copy of the tape's, since the tape is donated while other members take a turn.
+        """
         last = jax.tree.map(lambda *groups: jnp.concatenate(groups), *waiting)
         rows = jax.tree.map(lambda x, y: x.at[-1].set(y), tape.rows, last)
         return tape._replace(rows=rows), rows._replace(obs=None).unpack(), tape.carry
 
     def _row(self) -> Rows:
         space = self.spec.observation
-        signals = jax.ShapeDtypeStruct((len(_SIGNAL_DTYPES),), "float32")
+        signals = jax.ShapeDtypeStruct((len(_SIGNAL_DTYPES) + self.info_size,), "float32")
         return Rows(jax.ShapeDtypeStruct(space.shape, space.dtype), signals)

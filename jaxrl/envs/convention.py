@@ -1,14 +1,16 @@
 """Turns what an env returns into `TimeStep` rows. The same code serves NumPy and JAX arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxrl.types import TimeStep
 
 
-def first_row(obs: Any, zero: Any) -> TimeStep:
+def first_row(obs: Any, zero: Any, info_size: int = 0) -> TimeStep:
     """The row that a reset gives. `zero` has the shape and dtype of a reward."""
     no, yes = zero != 0, zero == 0
-    return TimeStep(obs, zero, no, no, yes, yes, no, zero, zero.astype("int32"))
+    info = zero[..., None].repeat(info_size, -1) if info_size else None
+    return TimeStep(obs, zero, no, no, yes, yes, no, zero, zero.astype("int32"), info)
 
 
 def next_row(
@@ -20,6 +22,7 @@ def next_row(
     *,
     game_over: Any,
     clip_rewards: bool,
+    info: Sequence[Any] = (),
 ) -> TimeStep:
     """The row after `previous`. If that ended an episode, only `obs` counts."""
     xp = reward.__array_namespace__()
@@ -36,4 +39,5 @@ def next_row(
         game_last=((terminated & game_over) | truncated) & played,
         score=xp.where(game_first, 0, previous.score) + reward,
         length=xp.where(game_first, 0, previous.length) + played.astype("int32"),
+        info=xp.stack([x.astype(reward.dtype) for x in info], axis=-1) if info else None,
     )

@@ -9,18 +9,17 @@ from typing import Any
 
 import envpool
 import gymnasium
-import jax
 import numpy as np
 from envpool.registration import registry
 
+from jaxrl import xla
 from jaxrl.envs import envpool_options
 from jaxrl.envs.convention import first_row, next_row
-from jaxrl.envs.settings import EnvId, EnvSettings
+from jaxrl.envs.settings import EnvId, EnvSettings, check_info
 from jaxrl.errors import UsageError
 from jaxrl.keys import integer_seeds
 from jaxrl.spaces import Box, Discrete, EnvSpec, Space
 from jaxrl.types import TimeStep
-from jaxrl.xla import cores
 
 _FAMILIES = {
     "envpool.atari": "atari",
@@ -62,7 +61,7 @@ def find(name: str) -> EnvId | None:
 def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     num_envs = settings.num_envs
     # On a CPU, acting takes its cores from the envs, so a second group only adds calls.
-    overlaps = jax.default_backend() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
+    overlaps = xla.platform() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
     groups = settings.env_groups or (2 if overlaps else 1)
     if num_envs % groups:
         raise UsageError(
@@ -76,42 +75,51 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
             _observations(described.gymnasium_observation_space),
             _actions(described.gymnasium_action_space),
         )
+    states = described.state_array_spec
+    numbers = [name for name, x in states.items() if "." not in name and x.shape in ([], [-1])]
+    check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
 
-    def pool(seeds: list[int]) -> Any:
-        threads = min(settings.env_threads or cores(), len(seeds))
+    def pool(seeds: list[int], **more: Any) -> Any:
+        threads = min(settings.env_threads or xla.cores(), len(seeds))
         with _quietly():
             return envpool.make_gymnasium(
-                env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options
+                env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
             )
 
-    return PoolEnv(pool, spec, groups, settings.clip_rewards)
+    return PoolEnv(pool, spec, groups, settings.clip_rewards, settings.log_info)
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolEnv:
     """`make_pool` builds a synchronous pool with an env for each integer seed."""
 
-    make_pool: Callable[[list[int]], Any]
+    make_pool: Callable[..., Any]
     spec: EnvSpec
     groups: int
     clip_rewards: bool
+    info_keys: tuple[str, ...] = ()
+    camera: Callable[[np.ndarray], None] | None = None
+
+    def filmed(self, camera: Callable[[np.ndarray], None]) -> "PoolEnv":
+        return dataclasses.replace(self, camera=camera)
 
     def start(self, keys: np.ndarray) -> "Pools":
-        pools = [self.make_pool(integer_seeds(group)) for group in keys]
-        return Pools(pools, self.spec, self.clip_rewards)
+        drawn = {"render_mode": "rgb_array"} if self.camera else {}
+        return Pools([self.make_pool(integer_seeds(group), **drawn) for group in keys], self)
 
 
 class Pools:
     """One synchronous pool per group, so that rows always arrive in the same order."""
 
-    def __init__(self, pools: list[Any], spec: EnvSpec, clip_rewards: bool) -> None:
-        self._pools, self.spec, self._clip_rewards = pools, spec, clip_rewards
+    def __init__(self, pools: list[Any], env: PoolEnv) -> None:
+        self._pools, self.spec, self._env = pools, env.spec, env
         self._stepping: set[int] = set()
         with _quietly():
             first = [self._obs(pool.reset()[0]) for pool in pools]
         self._size = len(first[0])
-        self.first = [first_row(obs, np.zeros(self._size)) for obs in first]
+        self.first = [first_row(obs, np.zeros(self._size), len(env.info_keys)) for obs in first]
         self._rows = list(self.first)
+        self._film(0)
 
     def send(self, group: int, action: np.ndarray) -> None:
         self._check(action)
@@ -128,8 +136,10 @@ class Pools:
             terminated,
             truncated,
             game_over=info["terminated"] != 0 if "lives" in info else True,
-            clip_rewards=self._clip_rewards,
+            clip_rewards=self._env.clip_rewards,
+            info=[info[name] for name in self._env.info_keys],
         )
+        self._film(group)
         return self._rows[group]
 
     def close(self) -> None:
@@ -137,6 +147,17 @@ class Pools:
             self._pools[self._stepping.pop()].recv()
         while self._pools:
             self._pools.pop().close()
+
+    def _film(self, group: int) -> None:
+        if self._env.camera and group == 0:
+            try:
+                picture = self._pools[0].render()[0]
+            except RuntimeError as error:
+                raise UsageError(
+                    f"envpool cannot draw this env: {error}. Without a GPU, MuJoCo needs Mesa's "
+                    "software renderer (Debian and Ubuntu: libegl-mesa0 libgl1-mesa-dri)."
+                ) from None
+            self._env.camera(picture)
 
     def _obs(self, obs: np.ndarray) -> np.ndarray:
         return obs.astype(self.spec.observation.dtype, copy=False)

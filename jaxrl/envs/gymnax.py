@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.deferred import deferring
-from jaxrl.envs.settings import EnvId, EnvSettings
+from jaxrl.envs.settings import EnvId, EnvSettings, check_info
 from jaxrl.errors import UsageError, suggest
 from jaxrl.spaces import Box, Discrete, EnvSpec, Space
 from jaxrl.types import PyTree, TimeStep
@@ -38,7 +39,7 @@ def find(name: str) -> EnvId | None:
 def make(env: EnvId, settings: EnvSettings) -> "GymnaxEnv":
     """Gives each of `env_kwargs` to the env's parameters if they have it, else to its class."""
     try:
-        return GymnaxEnv(*_construct(env.id, settings.env_kwargs), settings.clip_rewards)
+        return GymnaxEnv(*_construct(env.id, settings.env_kwargs), settings)
     except UsageError:
         raise
     except Exception as error:
@@ -69,8 +70,9 @@ def _construct(name: str, kwargs: dict[str, Any]) -> tuple[Any, Any]:
 class GymnaxEnv:
     """Resets on the step after an episode's end, where gymnax's own `step` resets at once."""
 
-    def __init__(self, env: Any, params: Any, clip_rewards: bool) -> None:
-        self._env, self._params, self._clip_rewards = env, params, clip_rewards
+    def __init__(self, env: Any, params: Any, settings: EnvSettings) -> None:
+        self._env, self._params = env, params
+        self._clip_rewards, self.info_keys = settings.clip_rewards, settings.log_info
         # Several envs declare a shape or dtype that they do not return.
         obs = jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params)[0])
         self.spec = EnvSpec(
@@ -81,14 +83,17 @@ class GymnaxEnv:
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
         key, reset_key = jax.random.split(key)
         obs, state = self._reset(reset_key)
-        return (jax.random.key_data(key), state), first_row(obs, jnp.zeros((), jnp.float32))
+        row = first_row(obs, jnp.zeros((), jnp.float32), len(self.info_keys))
+        return (jax.random.key_data(key), state), row
 
     def step(self, state: PyTree, previous: TimeStep, action: Array) -> tuple[PyTree, TimeStep]:
         # A row either steps or resets, so one key serves both.
         key, env_key = jax.random.split(jax.random.wrap_key_data(state[0]))
-        obs, moved, reward, terminated, _ = self._env.step_env(
+        obs, moved, reward, terminated, info = self._env.step_env(
             env_key, state[1], action, self._params
         )
+        arrays = [name for name, x in info.items() if isinstance(x, Array | float | int)]
+        check_info(self.info_keys, [name for name in arrays if jnp.size(info[name]) == 1])
         truncated = self._env.is_truncated(moved, self._params)
 
         def choose(fresh: Array, stepped: Array) -> Array:
@@ -105,8 +110,14 @@ class GymnaxEnv:
             _like(truncated, bool),
             game_over=True,
             clip_rewards=self._clip_rewards,
+            info=[_like(info[name], "float32") for name in self.info_keys],
         )
         return (jax.random.key_data(key), moved), row
+
+    def draw(self, obs: np.ndarray) -> np.ndarray:
+        from jaxrl.envs import drawing  # Pillow is slow to import
+
+        return drawing.picture(type(self._env).__name__, self.spec.observation, obs)
 
     def _reset(self, key: Array) -> tuple[Array, PyTree]:
         obs, state = self._env.reset_env(key, self._params)

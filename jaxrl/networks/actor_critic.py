@@ -28,12 +28,15 @@ class NetworkSettings:
 
     title = "Network"
     encoder: Literal["mlp", "nature"] | None = setting(
-        None, "mlp flattens the observation; nature is the Atari CNN. Default: nature for images"
+        None,
+        "mlp flattens the observation; nature is the Atari CNN. Default: nature for images",
+        shapes_policy=True,
     )
     pixel_stride: int = setting(
         1,
         "the mlp encoder sees every n-th row and column of an image",
         least=1,
+        shapes_policy=True,
         needs=Needs(
             "images and encoder = 'mlp'",
             lambda s: (
@@ -41,17 +44,25 @@ class NetworkSettings:
             ),
         ),
     )
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the dense layers after the encoder")
+    hidden: tuple[int, ...] = setting(
+        (64, 64), "widths of the dense layers after the encoder", shapes_policy=True
+    )
     shared_trunk: bool | None = setting(
         None,
         "actor and critic share the encoder and hidden layers. Default: on with a CNN",
+        shapes_policy=True,
         needs=Needs("a CNN or hidden layers", lambda s: s["encoder"] != "mlp" or s["hidden"]),
     )
-    actor_hidden: tuple[int, ...] = setting((), "widths of further layers for the actor alone")
-    critic_hidden: tuple[int, ...] = setting((), "widths of further layers for the critic alone")
+    actor_hidden: tuple[int, ...] = setting(
+        (), "widths of further layers for the actor alone", shapes_policy=True
+    )
+    critic_hidden: tuple[int, ...] = setting(
+        (), "widths of further layers for the critic alone", shapes_policy=True
+    )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
         "tanh",
         "the nonlinearity of every layer",
+        shapes_policy=True,
         needs=Needs(
             "a network with a CNN or a hidden layer",
             lambda s: (
@@ -65,7 +76,10 @@ class NetworkSettings:
         "log of the first deviation of continuous actions",
         least=LOG_STD_RANGE[0],
         most=LOG_STD_RANGE[1],
-        needs=Needs("continuous actions", lambda s: isinstance(s["spec"].action, Box)),
+        needs=Needs(
+            "continuous actions and no init_from",
+            lambda s: isinstance(s["spec"].action, Box) and not s["init_from"],
+        ),
     )
     precision: Literal["float32", "bfloat16"] | None = setting(
         None,

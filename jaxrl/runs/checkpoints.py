@@ -1,10 +1,16 @@
 """`checkpoints/STEP/`: the training state as named arrays, and a record of the run so far."""
 
+import errno
+import functools
 import json
 import logging
+import os
+import re
 import shutil
+import sys
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +19,22 @@ from jaxrl.errors import UsageError
 from jaxrl.runs import files
 from jaxrl.types import PyTree
 
-FORMAT_VERSION = 2
-_KEPT = 2
+FORMAT_VERSION = 3
 _RECORD = "record.json"
+_NO_NEWS = r"Skipping merge of OCDBT|_SignalingThread\.run\(\) raised"
+_NO_DAMAGE = [
+    "MemoryError",
+    *map(os.strerror, (errno.EACCES, errno.ENOMEM, errno.EMFILE, errno.ESTALE)),
+]
+
+
+class DamagedError(UsageError):
+    """A checkpoint is not as it was written."""
+
+
+class Checkpoint(NamedTuple):
+    record: dict[str, Any]
+    state: PyTree
 
 
 def saved(folder: Path) -> list[Path]:
@@ -24,78 +43,113 @@ def saved(folder: Path) -> list[Path]:
     return sorted(complete, key=lambda path: int(path.name))
 
 
-def save(folder: Path, step: int, states: list[PyTree], record: dict[str, Any]) -> None:
-    """Writes a new folder and then renames it: overwriting would lose both on a kill.
-
-    `states` has one for each cohort, in NumPy, with a leading axis for the members.
-    """
+def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
+    """Writes a new folder and then renames it: overwriting would lose both on a kill."""
     final, partial = folder / str(step), folder / "partial"
     if final.exists():
         return
+    arrays = {name: x for name, x in files.named(checkpoint.state).items() if x.size}
+    record = {"format_version": FORMAT_VERSION, **checkpoint.record}
+    record["sha256"] = files.sha256(arrays, json.dumps(record))
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    arrays = {name: x for name, x in files.named(states).items() if x.size}
-    with _checkpointer() as checkpointer:
-        checkpointer.save(partial.resolve() / "state", _rename(arrays, "/", "."))
-    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
-    files.write_whole(partial / _RECORD, text.encode())
-    partial.rename(final)
-    for old in saved(folder)[:-_KEPT]:
-        shutil.rmtree(old)
-
-
-def read_record(checkpoint: Path) -> dict[str, Any]:
-    version, record = _versioned_record(checkpoint)
-    if version == 1:
-        record["iterations"] = [record.pop("iteration")]
-    return record
-
-
-def _versioned_record(checkpoint: Path) -> tuple[int, dict[str, Any]]:
     try:
-        record: dict[str, Any] = json.loads((checkpoint / _RECORD).read_bytes())
-    except (OSError, ValueError) as error:
-        raise _damaged(checkpoint, error) from error
-    version = record.pop("format_version", None)
-    files.check_version(checkpoint, version, FORMAT_VERSION)
-    return version, record
+        partial.mkdir(parents=True)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(partial.resolve() / "state", _rename(arrays, "/", "."))
+        (partial / _RECORD).write_text(json.dumps(record, indent=2), "utf-8")
+        for path in (*partial.rglob("*"), partial):
+            files.sync(path)
+        partial.rename(final)
+        files.sync(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    for old in saved(folder)[:-keep]:
+        shutil.rmtree(old.rename(partial))  # a kill must not leave half of one under its number
 
 
-def read_state(checkpoint: Path, like: list[PyTree]) -> list[PyTree]:
+def read(path: Path, like: PyTree) -> Checkpoint:
+    """Raises `DamagedError`, or `UsageError` if it is too new or does not fit `like`."""
+    try:
+        record = json.loads((path / _RECORD).read_bytes())
+        if type(version := record["format_version"]) is not int or version < 1:
+            raise ValueError("it has no version")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _unreadable(path, error) from error
+    files.check_version(path, version, FORMAT_VERSION)
     try:
         with _checkpointer() as checkpointer:
-            arrays = _rename(checkpointer.restore(checkpoint.resolve() / "state"), ".", "/")
+            arrays = _rename(checkpointer.restore(path.resolve() / "state"), ".", "/")
     except Exception as error:  # Orbax has no error class of its own
-        raise _damaged(checkpoint, error) from error
-    if _versioned_record(checkpoint)[0] == 1:  # one member, with no axis for it
+        raise _unreadable(path, error) from error
+    checksum = record.pop("sha256", None)
+    if (checksum or version >= 3) and checksum != files.sha256(arrays, json.dumps(record)):
+        raise _damaged(path, "its contents do not match its checksum")
+
+    del record["format_version"]
+    if version == 1:  # one member, with no axis for it
+        record["iterations"] = [record.pop("iteration")]
         arrays = {f"0/{name}": np.asarray(x)[None] for name, x in arrays.items()}
     # Orbax refuses empty arrays, so they are not stored.
     empty = {name: np.zeros(x.shape) for name, x in files.named(like).items() if not x.size}
-    return files.from_named({**arrays, **empty}, like, checkpoint)
+    return Checkpoint(record, files.from_named({**arrays, **empty}, like, path))
 
 
-def _damaged(checkpoint: Path, error: Exception) -> UsageError:
-    cause = str(error).partition("\n")[0][:200]
-    return UsageError(
-        f"{checkpoint} is damaged ({cause}). Remove it to resume from an earlier one."
-    )
+def read_latest(folder: Path, like: PyTree) -> tuple[Checkpoint, dict[Path, str]]:
+    """The newest sound checkpoint, and what is wrong with each newer one."""
+    damaged: dict[Path, str] = {}
+    for path in reversed(saved(folder)):
+        try:
+            return read(path, like), damaged
+        except DamagedError as error:
+            damaged[path] = str(error)
+    again = f"No checkpoint is left. Train anew with `jaxrl train {folder.parent / 'config.toml'}`."
+    raise UsageError("\n".join([*damaged.values(), again]))
+
+
+def set_aside(path: Path) -> None:
+    """Frees a damaged checkpoint's number, and keeps its files."""
+    aside = path.with_suffix(".damaged")
+    shutil.rmtree(aside, ignore_errors=True)
+    path.rename(aside)
+
+
+def _unreadable(path: Path, error: Exception) -> UsageError:
+    """A fault of the machine's must not cost a sound checkpoint its place."""
+    told = "".join(traceback.format_exception(error))
+    if cause := next((text for text in _NO_DAMAGE if text in told), None):
+        return UsageError(f"cannot read {path}: {cause}. Mend that, or remove this checkpoint.")
+    return _damaged(path, str(error))
+
+
+def _damaged(path: Path, cause: str) -> DamagedError:
+    line = cause.partition("\n")[0][:200]
+    return DamagedError(f"{path} is damaged ({line}).")
 
 
 def _rename(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     return {name.replace(old, new): x for name, x in arrays.items()}
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return "Skipping merge of OCDBT" not in record.getMessage()
+@functools.cache
+def _hush_orbax() -> None:
+    """Hides a note on each save, and the tracebacks with which threads repeat a failure."""
+    report = sys.unraisablehook
+
+    def unless_late(raised: Any) -> None:
+        if str(raised.exc_value) != "Event loop is closed":
+            report(raised)
+
+    sys.unraisablehook = unless_late
+    logging.getLogger("absl").addFilter(lambda x: not re.search(_NO_NEWS, x.getMessage()))
 
 
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # slow to import: see `folder.import_writers`
 
+    _hush_orbax()
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     # With OCDBT, Orbax reads the path as a glob pattern, and under a folder such as "run[1]" it
     # writes a checkpoint that cannot be opened.
-    logging.getLogger("absl").addFilter(_is_news)
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

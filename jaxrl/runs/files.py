@@ -1,28 +1,83 @@
-"""What the stored formats share: whole writes, versions and named arrays."""
+"""What the stored formats share: whole writes, versions, checksums and named arrays."""
 
+import contextlib
+import errno
+import hashlib
 import os
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.errors import UsageError
+from jaxrl.errors import DiskFullError, UsageError
 from jaxrl.types import PyTree
 
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Replaces `path` in one step, so that it is never seen half written."""
-    partial = path.with_name(f".{path.name}.partial")
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces `path` in one step, never to be seen half written."""
+    partial = partial_of(path)
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or the list of a folder's entries, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems do not sync folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def watching_room(path: Path, advice: Callable[[], str] = str) -> Iterator[None]:
+    """Names a full disk as such, in whatever error a library has wrapped it."""
+    try:
+        yield
+    except Exception as error:
+        told = "".join(traceback.format_exception(error))
+        if cause := next((text for text in _NO_ROOM if text in told), None):
+            raise DiskFullError(f"cannot write to {path}: {cause}. {advice()}".strip()) from error
+        raise
+
+
+def check_target(name: str, path: Path, suffixes: tuple[str, ...]) -> None:
+    """Makes sure, before any work is done, that the file which a setting names can be written."""
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"{name} = '{path}': it must end in {' or '.join(suffixes)}.")
+    existing = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.is_dir() or not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"{name} = '{path}' cannot be written. Choose another place.")
+
+
+def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array))
+    return digest.hexdigest()
 
 
 def check_version(path: Path, found: Any, newest: int) -> None:

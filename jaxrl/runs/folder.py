@@ -22,6 +22,7 @@ CONFIG = "config.toml"
 SUMMARY = "summary.json"
 CHECKPOINTS = "checkpoints"
 PROFILE = "profile"
+_LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -52,38 +53,45 @@ def check_free(out: Path) -> None:
             f"out = '{out}' already holds a run. Choose another folder, or carry on with "
             f"`jaxrl resume {out}`."
         )
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+    leftovers = {out / _LOCK, files.partial_of(out / CONFIG)}  # of a start that was killed
+    if out.is_file() or (out.is_dir() and any(path not in leftovers for path in out.iterdir())):
         raise UsageError(f"out = '{out}' exists and is not an empty folder. Choose another.")
 
 
 @contextlib.contextmanager
 def created(out: Path | None, name: str, config: str) -> Iterator[Path]:
-    """A new run's folder, locked."""
-    folder = _create(out, name, config)
-    with locked(folder):
+    """A new run's folder, locked and with its config. It is `runs/NAME-N` by default."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = out or _numbered(name)
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder))
+            check_free(folder)  # another run may have begun there while this one compiled
+            files.write_whole(folder / CONFIG, config.encode())
+        except OSError as error:
+            place = out or "runs"
+            raise UsageError(f"out = '{place}' cannot be written: {error.strerror}.") from None
         yield folder
 
 
-def _create(out: Path | None, name: str, config: str) -> Path:
-    """Makes the folder, `runs/NAME-N` by default, and claims it by writing the config."""
-    stem = re.sub(r"[^\w.-]+", "-", name)
-    numbered = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
-    folder = out or next(path for path in numbered if not path.exists())
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / CONFIG).open("x", encoding="utf-8") as file:
-            file.write(config)
-    except OSError as error:
-        if out is None and (folder / CONFIG).exists():  # another run took this number first
-            return _create(out, name, config)
-        raise UsageError(f"out = '{folder}' cannot be written: {error.strerror}.") from None
-    return folder
+def _numbered(name: str) -> Path:
+    stem, numbers = re.sub(r"[^\w.-]+", "-", name), itertools.count(1)
+    Path("runs").mkdir(exist_ok=True)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", f"{stem}-{next(numbers)}")).mkdir()
+            return folder
+
+
+def check_is_run(path: Path) -> None:
+    if not (path / CONFIG).is_file():
+        raise UsageError(f"{path} is not a run: it has no {CONFIG}.")
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps a second process from writing to a run. The lock ends with its process."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:

@@ -1,20 +1,25 @@
-"""`metrics.csv`, the Monitor files and TensorBoard's event files."""
+"""The files that grow as a run goes on: its tables, Monitor files and TensorBoard's events."""
 
 import csv
+import io
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jaxrl.collect.host import Game
+from jaxrl.errors import UsageError
+from jaxrl.runs import files
 
 METRICS = "metrics.csv"
+EVALUATIONS = "evaluations.csv"
 MONITOR = "monitor.csv"
 _MOST_CURVES = 32  # TensorBoard is slow to write and to read with more
+Columns = Mapping[str, np.ndarray]  # each with a value for every member of a row; NaN is empty
 
 
 class Logs:
@@ -29,9 +34,9 @@ class Logs:
         from jaxrl.runs.events import EventFile  # slow to import: see `folder.import_writers`
 
         self._folder, self._members, self._sizes = folder, len(labels), dict(sizes)
-        self._cut_back(METRICS)
-        with (folder / METRICS).open(encoding="utf-8") as file:
-            self._columns = next(csv.reader([file.readline()]))
+        self._columns: dict[str, list[str]] = {}
+        self._unsynced: set[str] = set()
+        self.start_table(METRICS)
 
         shown = list(dict.fromkeys(labels))[:_MOST_CURVES]
         curve_of = {label: index for index, label in enumerate(shown)}
@@ -42,43 +47,68 @@ class Logs:
             place, step = folder / "tensorboard" / name, steps[labels.index(label)]
             self._events.append(EventFile(place, step))
 
-    def start_monitors(self, env: str, started: float) -> None:
+    def start(self, name: str, text: bool = True) -> int:
+        """Creates a file or cuts it back, and returns its size."""
+        path, wanted = self._folder / name, self._sizes.get(name, 0)
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            if text and file.tell() < wanted:  # someone has shortened it: keep its whole rows
+                wanted = path.read_bytes().rfind(b"\n") + 1
+            self._sizes[name] = file.truncate(min(file.tell(), wanted))
+        return self._sizes[name]
+
+    def start_table(self, name: str) -> None:
+        self.start(name)
+        with (self._folder / name).open(encoding="utf-8-sig") as file:
+            self._columns[name] = next(csv.reader([file.readline()]))
+
+    def start_monitors(self, env: str, started: float, info_keys: Sequence[str]) -> None:
         """Opens Stable-Baselines' Monitor format. `started` is when `t` was 0."""
         self._started = started
+        head = f"#{json.dumps({'t_start': started, 'env_id': env})}\n"
         for name in map(self._monitor, range(self._members)):
-            if not self._cut_back(name):
-                self._append(name, f"#{json.dumps({'t_start': started, 'env_id': env})}\nr,l,t\n")
+            if not self.start(name):
+                self.append(name, (head + _header(["r", "l", "t", *info_keys])).encode())
 
     def games(self, games: Iterable[Game]) -> None:
         lines = defaultdict(list)
-        for game in sorted(games, key=lambda game: (game.row, game.time)):
-            seconds = game.time - self._started
-            lines[game.member].append(f"{round(game.score, 6)},{game.length},{seconds:.3f}\n")
+        for game in sorted(games, key=lambda game: (game.row, game.env)):
+            seconds, info = game.time - self._started, "".join(f",{x:.8g}" for x in game.info)
+            lines[game.member].append(f"{round(game.score, 6)},{game.length},{seconds:.3f}{info}\n")
         for member, own in lines.items():
-            self._append(self._monitor(member), "".join(own))
+            self.append(self._monitor(member), "".join(own).encode())
 
-    def metrics(self, step: int, members: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
-        """A row for each of `members`, and the mean of each curve. NaN leaves a cell empty."""
+    def rows(self, table: str, step: int, members: np.ndarray, values: Columns) -> None:
+        """A row for each of `members`, and for TensorBoard the mean of each curve."""
         lines = []
-        if not self._columns:
-            self._columns = ["step", "member", *values]
-            lines.append(",".join(self._columns) + "\n")
-        names, absent = self._columns[2:], np.full(len(members), math.nan)
-        table = np.stack([values.get(name, absent) for name in names], 1)
+        if not self._columns[table]:
+            self._columns[table] = ["step", "member", *values]
+            lines.append(_header(self._columns[table]))
+        names, absent = self._columns[table][2:], np.full(len(members), math.nan)
+        cells = np.stack([values.get(name, absent) for name in names], 1)
         form = f"{step},%d{',%.8g' * len(names)}\n"
-        for member, row in zip(members.tolist(), table.tolist(), strict=True):
+        for member, row in zip(members.tolist(), cells.tolist(), strict=True):
             lines.append((form % (member, *row)).replace("nan", ""))
-        self._append(METRICS, "".join(lines))
+        self.append(table, "".join(lines).encode())
 
-        curves = self._curves[members]
+        curves, prefix = self._curves[members], "eval_" if table == EVALUATIONS else ""
         for curve in np.unique(curves[curves >= 0]):
-            own = table[curves == curve]
+            own = cells[curves == curve]
             totals, counts = np.nansum(own, 0), (~np.isnan(own)).sum(0)
             columns = zip(names, totals.tolist(), counts.tolist(), strict=True)
-            self._events[curve].write(step, {name: x / n for name, x, n in columns if n})
+            self._events[curve].write(step, {prefix + name: x / n for name, x, n in columns if n})
+
+    def append(self, name: str, content: bytes) -> None:
+        """Keeps no file open: a population can have more than a process may."""
+        with (self._folder / name).open("ab") as file:
+            file.write(content)
+            self._sizes[name] = file.tell()
+        self._unsynced.add(name)
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file, all of which is written."""
+        """The size of each file, all of which is then safely on the disk."""
+        while self._unsynced:
+            files.sync(self._folder / self._unsynced.pop())
         return dict(self._sizes)
 
     def close(self) -> None:
@@ -88,13 +118,21 @@ class Logs:
     def _monitor(self, member: int) -> str:
         return MONITOR if self._members == 1 else f"{member}.{MONITOR}"
 
-    def _cut_back(self, name: str) -> int:
-        with (self._folder / name).open("ab") as file:
-            self._sizes[name] = file.truncate(min(file.tell(), self._sizes.get(name, 0)))
-        return self._sizes[name]
 
-    def _append(self, name: str, text: str) -> None:
-        """Keeps no file open: a population can have more than a process may."""
-        with (self._folder / name).open("ab") as file:
-            file.write(text.encode())
-            self._sizes[name] = file.tell()
+def _header(names: Sequence[str]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(names)
+    return text.getvalue()
+
+
+def read_table(path: Path) -> dict[str, np.ndarray]:
+    """The columns of a table that a run may still be writing. An empty cell is NaN."""
+    try:
+        text = path.read_text("utf-8-sig") if path.exists() else ""
+        names, *rows = list(
+            filter(None, csv.reader(io.StringIO(text[: text.rfind("\n") + 1])))
+        ) or [[]]
+        cells = np.array([[float(cell or "nan") for cell in row] for row in rows], float)
+        return dict(zip(names, cells.reshape(len(rows), len(names)).T, strict=True))
+    except (OSError, ValueError, csv.Error) as error:
+        raise UsageError(f"{path} is not a table of numbers as jaxrl writes it: {error}.") from None

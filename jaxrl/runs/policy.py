@@ -2,20 +2,23 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxrl import settings
+from jaxrl import settings, xla
 from jaxrl.agents import agent_class
 from jaxrl.envs.convention import first_row
 from jaxrl.errors import UsageError
-from jaxrl.spaces import EnvSpec
-from jaxrl.types import Agent, Job, PyTree, TimeStep
+from jaxrl.spaces import Discrete, EnvSpec
+from jaxrl.types import Agent, Job, PyTree, TimeStep, acting_shapes
 
 
 def describe(algo: str, env: str, values: Mapping[str, Any], spec: EnvSpec) -> str:
@@ -45,6 +48,35 @@ class Policy:
     def value(self, obs: Any) -> Array:
         """The expected discounted return, in the env's reward units (clipped, if rewards were)."""
         return _value(self, self._checked(obs))
+
+    def probabilities(self, obs: Any) -> Array:
+        """The chance of each discrete action, along a last axis, from the lowest action up."""
+        if not isinstance(agent_of(self).job.spec.action, Discrete):
+            raise UsageError("the actions are continuous. log_prob(obs, action) gives a density.")
+        return _probabilities(self, self._checked(obs))
+
+    def log_prob(self, obs: Any, action: Any) -> Array:
+        """The log of an action's chance, or for a continuous one of its density before clipping."""
+        obs, action = self._checked(obs), jnp.asarray(action)
+        needed = _batch_shape(self, obs) + agent_of(self).job.spec.action.shape
+        if action.shape != needed:
+            raise UsageError(
+                f"the action has shape {action.shape}, but observations of shape {obs.shape} "
+                f"need {needed}."
+            )
+        return _log_prob(self, obs, action)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.safetensors` file for `jaxrl.load`."""
+        from jaxrl.runs import files, policy_file  # which imports this module
+
+        path, like = Path(path), files.named(acting_shapes(agent_of(self)))
+        files.check_target("path", path, (".safetensors",))
+        if any(np.shape(x) != like[name].shape for name, x in files.named(self.params).items()):
+            raise UsageError("this is a batch of policies. Pick one with jax.tree.map first.")
+        stack = policy_file.Stack([0], jax.tree.map(lambda x: np.asarray(x)[None], self.params))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        policy_file.save(path, [stack], [self._description], 0)
 
     def __repr__(self) -> str:
         described = description_of(self)
@@ -79,7 +111,7 @@ def _agent(description: str) -> Agent:
     described = json.loads(description)
     cls, stored = agent_class(described["algo"]), described["settings"]
     values = {n: s.parse(stored[n]) for n, s in settings.declared(cls).items() if n in stored}
-    job = Job(EnvSpec.from_json(described["spec"]), jax.default_backend())
+    job = Job(EnvSpec.from_json(described["spec"]), xla.platform())
     return settings.build(cls, values, job=job)
 
 
@@ -121,3 +153,28 @@ def _value(policy: Policy, obs: Array) -> Any:
     return _over_batch(
         policy, obs, lambda row: agent.value(policy.params, agent.initial_carry(), row)
     )
+
+
+@jax.jit
+def _log_prob(policy: Policy, obs: Array, action: Array) -> Any:
+    return _over_batch(policy, obs, functools.partial(_one_log_prob, policy), action)
+
+
+@jax.jit
+def _probabilities(policy: Policy, obs: Array) -> Any:
+    space = agent_of(policy).job.spec.action
+    assert isinstance(space, Discrete)
+    of_each = jax.vmap(functools.partial(_one_log_prob, policy), (None, 0))
+    actions = space.to_env(jnp.arange(space.n))
+    return jnp.exp(_over_batch(policy, obs, lambda row: of_each(row, actions)))
+
+
+def _one_log_prob(policy: Policy, row: TimeStep, action: Array) -> Array:
+    agent = agent_of(policy)
+    space = agent.job.spec.action
+    distribution = agent.distribution(policy.params, agent.initial_carry(), row)
+    if not isinstance(space, Discrete):
+        return distribution.log_prob(action[None])[0]
+    index = action - space.start
+    exists = (index >= 0) & (index < space.n) & (index % 1 == 0)
+    return jnp.where(exists, distribution.log_prob(index.astype(jnp.int32)[None])[0], -jnp.inf)

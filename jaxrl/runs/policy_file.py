@@ -1,9 +1,9 @@
-"""`policy.safetensors`, which holds the policies of a run's members without any code."""
+"""`policy.safetensors` and `best.safetensors`, which hold members' policies without any code."""
 
-import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from jaxrl.types import PyTree, acting_shapes
 
 FORMAT_VERSION = 2
 FILE_NAME = "policy.safetensors"
+BEST = "best.safetensors"
 
 
 class Stack(NamedTuple):
@@ -28,16 +29,17 @@ class Stack(NamedTuple):
     params: PyTree
 
 
-def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+def save(
+    path: Path,
+    stacks: Sequence[Stack],
+    descriptions: Sequence[str],
+    default: int,
+    absent: Sequence[int] = (),
+) -> None:
+    """`descriptions` has one for each member, and `default` is the one that `load` takes.
 
-
-def save(path: Path, stacks: Sequence[Stack], descriptions: Sequence[str], default: int) -> None:
-    """`descriptions` has one for each member, and `default` is the one that `load` takes."""
+    The rows of `absent` members are there only to fill their stacks.
+    """
     distinct = {text: index for index, text in enumerate(dict.fromkeys(descriptions))}
     tensors: dict[str, np.ndarray] = {}
     places: dict[int, list[int]] = {}
@@ -52,67 +54,88 @@ def save(path: Path, stacks: Sequence[Stack], descriptions: Sequence[str], defau
         "default": default,
         "places": [places[member] for member in range(len(descriptions))],
         "descriptions": [json.loads(text) for text in distinct],
-    }
+    } | ({"absent": absent} if absent else {})
     metadata = {"description": descriptions[default], "members": json.dumps(index)}
-    metadata["sha256"] = sha256(tensors, metadata["description"] + metadata["members"])
+    metadata["sha256"] = files.sha256(tensors, metadata["description"] + metadata["members"])
     metadata["format_version"] = str(FORMAT_VERSION)
     files.write_whole(path, safetensors.numpy.save(tensors, metadata))
 
 
-def load(path: str | os.PathLike[str], *, member: int | None = None) -> Policy:
+@dataclass(frozen=True)
+class Stored:
+    """The checked contents of a file."""
+
+    file: Path
+    tensors: dict[str, np.ndarray]
+    default: int
+    places: list[list[int]]  # each member's stack, row and description
+    descriptions: list[dict[str, Any]]
+    absent: Sequence[int] = ()
+
+    def policy(self, member: int | None = None) -> Policy:
+        size = len(self.places)
+        member = self.default if member is None else member
+        whole = isinstance(member, int | np.integer) and not isinstance(member, bool)
+        if not whole or not 0 <= member < size:
+            held = f"members 0 to {size - 1}" if size > 1 else "only member 0"
+            raise UsageError(f"member = {member!r}, but {self.file} holds {held}.")
+        if member in self.absent:
+            raise UsageError(f"member {member} has no best policy: no evaluation has scored it.")
+        stack, row, described = self.places[member]
+        description = json.dumps(self.descriptions[described], sort_keys=True)
+        like = acting_shapes(agent_of(Policy(None, description)))
+        own = {
+            name.removeprefix(_prefix(stack)): x[row]
+            for name, x in self.tensors.items()
+            if _stack_of(name) == stack
+        }
+        params = jax.device_put(files.from_named(own, like, self.file), may_alias=False)
+        return Policy(params, description)
+
+
+def load(path: str | os.PathLike[str], *, member: int | None = None, best: bool = False) -> Policy:
     """The policy of a run folder or of a `.safetensors` file. Needs no env, and runs no code.
 
-    Of a population it takes `member`, or else the best member of the best settings.
+    `best` takes the one that scored highest in the run's evaluations, in place of the latest.
+    Of a population it takes `member`, or else the best one.
     """
-    file, tensors, index = _read(path)
-    size = len(index["places"])
-    member = index["default"] if member is None else member
-    if (
-        isinstance(member, bool)
-        or not isinstance(member, int | np.integer)
-        or not 0 <= member < size
-    ):
-        held = f"members 0 to {size - 1}" if size > 1 else "only member 0"
-        raise UsageError(f"member = {member!r}, but {file} holds {held}.")
-    stack, row, described = index["places"][member]
-    description = json.dumps(index["descriptions"][described], sort_keys=True)
-    like = acting_shapes(agent_of(Policy(None, description)))
-    own = {
-        name.removeprefix(_prefix(stack)): x[row]
-        for name, x in tensors.items()
-        if _stack_of(name) == stack
-    }
-    params = jax.device_put(files.from_named(own, like, file), may_alias=False)
-    return Policy(params, description)
+    return read(path, best).policy(member)
 
 
-def members(path: str | os.PathLike[str]) -> tuple[int, int]:
-    """The member that `load` takes by default, and how many there are."""
-    index = _read(path)[2]
-    return index["default"], len(index["places"])
-
-
-def _read(path: str | os.PathLike[str]) -> tuple[Path, dict[str, np.ndarray], dict[str, Any]]:
-    """The file, its tensors and its index of members."""
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-    if not file.is_file():
-        raise UsageError(f"no policy at {file}. Give a run's folder, or its {FILE_NAME}.")
+def read(path: str | os.PathLike[str], best: bool = False) -> Stored:
+    file = _locate(Path(path), best)
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             metadata = stored.metadata() or {}
             if not metadata.get("format_version", "").isdecimal():
-                raise UsageError(f"{file} is not a jaxrl policy: it has no format version.")
+                raise UsageError(f"{file} is damaged, or not a jaxrl policy: it has no version.")
             files.check_version(file, int(metadata["format_version"]), FORMAT_VERSION)
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, TypeError) as error:  # the second for a foreign dtype
         raise UsageError(f"{file} is damaged, or not a policy: {error}.") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error}.") from None
     text = metadata.get("description", "") + metadata.get("members", "")
-    if metadata.get("sha256") != sha256(tensors, text):
+    if metadata.get("sha256") != files.sha256(tensors, text):
         raise UsageError(f"{file} is damaged: its contents do not match its checksum.")
     if "members" in metadata:
-        return file, tensors, json.loads(metadata["members"])
-    described = json.loads(metadata["description"])  # version 1 holds one member, and no index
-    return file, tensors, {"default": 0, "places": [[0, 0, 0]], "descriptions": [described]}
+        return Stored(file, tensors, **json.loads(metadata["members"]))
+    # Version 1 holds one member, and no index.
+    return Stored(file, tensors, 0, [[0, 0, 0]], [json.loads(metadata["description"])])
+
+
+def _locate(path: Path, best: bool) -> Path:
+    file = path / (BEST if best else FILE_NAME) if path.is_dir() else path
+    if best and path.is_dir() and not file.is_file():
+        raise UsageError(
+            f"{path} has no {BEST}, which a run writes once it has evaluated. Train with "
+            "eval_every, or leave out best."
+        )
+    if not file.is_file():
+        raise UsageError(f"no policy at {file}. Give a run's folder, or its {FILE_NAME}.")
+    if best and file.name != BEST:
+        raise UsageError(f"best would have no effect: {file} is one file. Give the run's folder.")
+    return file
 
 
 def _prefix(stack: int) -> str:

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxrl import keys, xla
-from jaxrl.collect.host import Game
+from jaxrl.collect.host import Game, Trail
 from jaxrl.layout import BY_MEMBER
 from jaxrl.runs.folder import import_writers
-from jaxrl.training.iteration import Report, Training, Window
-from jaxrl.training.loops import STATE_SPECS, Batch, make_loop
+from jaxrl.training.iteration import HALTED, Report, Training, Window
+from jaxrl.training.loops import STATE_SPECS, Batch, HostLoop, make_loop
 from jaxrl.training.placement import Site
 from jaxrl.training.population import Member
 from jaxrl.types import PyTree
@@ -31,15 +31,15 @@ class Cohort:
         self.numbers, self.plan, self.iteration = numbers, members[0].plan, 0
         self.layout = layout = site.layout(self.plan, len(members))
         self.batches: list[Batch] = []
-        self._roots = keys.roots([member.seed for member in members])
+        self.roots = keys.roots([member.seed for member in members])
         agents = (member.plan.agent for member in members)
         self._agents = jax.tree.map(lambda *x: np.array(x, np.float32), *agents)
 
-        each = -(-len(members) // layout.member_shards)
+        each = layout.share(len(members))
         width, tried = site.first_width(layout, self.plan, len(members)), 0
         while width != tried:
             self.size, tried = width * layout.member_shards, width
-            self.loop = make_loop(self.plan.env, layout, *self._part((self._agents, self._roots)))
+            self.loop = make_loop(self.plan.env, layout, *self._part((self._agents, self.roots)))
             window = (self.loop.lowered[0].out_info[0].report.window, BY_MEMBER)
             clear = layout.lower(_cleared, window, out=(BY_MEMBER,))
             programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=import_writers)
@@ -63,8 +63,16 @@ class Cohort:
 
     @property
     def alive(self) -> np.ndarray:
-        """Which members have not diverged."""
+        """Which members have neither diverged nor been halted."""
         return np.asarray(self.report.fault[:, 0] < 0)
+
+    @property
+    def halted(self) -> np.ndarray:
+        return np.asarray(self.report.fault[:, 0] == HALTED)
+
+    @property
+    def unfinished(self) -> bool:
+        return self.iteration < self.plan.iterations and bool(self.alive.any())
 
     @property
     def state_shapes(self) -> Training:
@@ -84,22 +92,33 @@ class Cohort:
         return math.inf if every is None else (self.step // every + 1) * every
 
     def next_due(self) -> float:
-        """The step from which the next row of metrics or the next checkpoint is due."""
-        return min(map(self.due, (self.plan.run.log_every, self.plan.run.checkpoint_every)))
+        """The step from which the next row of metrics, evaluation or checkpoint is due."""
+        run = self.plan.run
+        return min(map(self.due, (run.log_every, run.monitor.eval_every, run.checkpoint_every)))
 
     def reaching(self, every: int | None) -> int:
         """The iteration that reaches the next multiple of `every` steps, or else the last one."""
         return -(-int(min(self.due(every), self.plan.steps)) // self.plan.batch)
 
-    def start(self, iteration: int, saved: Training | None, *, parks: bool) -> None:
-        """With `parks`, states wait in the host's memory between their turns."""
+    def start(
+        self, iteration: int, saved: Training | None, *, parks: bool, params: PyTree = None
+    ) -> None:
+        """With `parks`, states wait in the host's memory between their turns.
+
+        With `params`, every member starts from that policy. With `exact_resume`, the envs start as
+        they did at first, for `replay` to bring them up to `iteration`.
+        """
         self.iteration, self._parks, reports = iteration, parks, []
+        exact = self.plan.run.exact_resume
         for index in range(self.turns):
-            agents, roots = self._part((self._agents, self._roots), index)
-            playing = self.loop.start_envs(roots, iteration)
+            agents, roots = self._part((self._agents, self.roots), index)
+            playing = self.loop.start_envs(roots, 0 if exact else iteration)
+            if playing and exact:
+                playing.trail = Trail(np.zeros(self.size, np.uint64))
             agents, roots = self.layout.put((agents, roots), BY_MEMBER)
             if saved is None:
                 (state,) = self._init(agents, roots)
+                state = state if params is None else self._adopted(state, params)
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
             batch = Batch(agents, roots, state, playing)
@@ -122,6 +141,37 @@ class Cohort:
             self.iteration = int(self.report.iteration.max())
         return int((self.report.transitions - before.transitions).sum(dtype=np.uint64))
 
+    def halt(self, rows: np.ndarray) -> None:
+        """From now on the policies and reports of these members stay as they are."""
+        if not rows.any():
+            return
+        fault = self.report.fault.copy()
+        fault[rows] = HALTED, -1
+        self.report = self.report._replace(fault=fault)
+        for index, batch in enumerate(self.batches):
+            own = self._part(fault, index)
+            own = own if self._parks else self.layout.put(own, BY_MEMBER)
+            batch.state = batch.state._replace(report=batch.state.report._replace(fault=own))
+
+    def taken_actions(self) -> list[np.ndarray]:
+        """With `exact_resume`, those of each rollout since the last call."""
+        trails = self._trails()
+        taken = [self._joined(list(x)) for x in zip(*(t.actions for t in trails), strict=True)]
+        for trail in trails:
+            trail.actions.clear()
+        return taken
+
+    def digests(self) -> np.ndarray:
+        """With `exact_resume`, each member's checksum of what this process's envs have shown."""
+        return self._joined([trail.digests for trail in self._trails()])
+
+    def replay(self, actions: np.ndarray, iteration: int) -> None:
+        """Steps the envs through one of the results of `taken_actions`."""
+        assert isinstance(self.loop, HostLoop)
+        for index, batch in enumerate(self.batches):
+            assert batch.playing
+            self.loop.replay(batch.playing, self._part(actions, index), iteration)
+
     def finished_games(self) -> Iterator[Game]:
         """The games that this process has seen end since the last call, by the run's numbers."""
         for index, batch in enumerate(self.batches):
@@ -143,6 +193,15 @@ class Cohort:
         for batch in self.batches:
             if batch.playing:
                 batch.playing.envs.close()
+
+    def _adopted(self, state: Training, params: PyTree) -> Training:
+        own = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], self.size, 0), params)
+        state = jax.tree.map(np.array, self.layout.get(state))
+        state = state._replace(agent=self.plan.agent.adopt(state.agent, own), params=own)
+        return self.layout.put(state, STATE_SPECS)
+
+    def _trails(self) -> list[Trail]:
+        return [b.playing.trail for b in self.batches if b.playing and b.playing.trail]
 
     def _end_turn(self, batch: Batch, clear_window: bool = False) -> Report:
         report: Report = self.layout.get(batch.state.report)

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import rich.console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -33,24 +34,38 @@ class Console:
             self._write(f"warning: {text}")
 
     def progress(
-        self, step: int, total: int, rate: float | None, score: float | None, members: int = 1
+        self,
+        step: int,
+        total: int | None,
+        rate: float | None,
+        score: float | None,
+        members: int = 1,
+        note: str = "",
     ) -> None:
         """`step` and `total` are one member's, and `rate` is that of all together."""
-        parts = [f"{step:,}/{total:,} steps"]
+        parts = [f"{step:,}/{total:,} steps" if total else f"{step:,} steps"]
         if rate:
             parts.append(f"{rate:,.0f} steps/s")
             name = "return" if members == 1 else "median return"
             parts.append("no episode yet" if score is None else f"{name} {score:.5g}")
+        if note:
+            parts.append(note)
+        if rate and total:
             parts.append(f"{timedelta(seconds=math.ceil((total - step) * members / rate))} left")
         text = "  ".join(parts)
         if self._quiet:
             return
         if sys.stderr.isatty():
-            bar = self._bar or self._start_bar()
+            bar = self._bar or self._start_bar(total)
             bar.update(bar.task_ids[0], completed=step, total=total, description=text)
-        elif rate and (time.monotonic() >= self._next_line or step == total):
+        elif rate:
+            self.now_and_then(text, always=step == total)
+
+    def now_and_then(self, text: str, always: bool = False) -> None:
+        """Says `text`, unless another such line has just been said."""
+        if always or time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self._write(text)
+            self.say(text)
 
     def close(self) -> None:
         """Ends the progress bar."""
@@ -59,15 +74,15 @@ class Console:
                 self._bar.stop()
             self._bar = None
 
-    def _start_bar(self) -> Progress:
+    def _start_bar(self, total: int | None) -> Progress:
         self._bar = Progress(
             BarColumn(bar_width=None),
-            TextColumn("{task.description}", markup=False),
+            TextColumn("{task.description}", markup=False, table_column=Column()),  # it wraps
             console=rich.console.Console(stderr=True),
             refresh_per_second=2,
             expand=True,
         )
-        self._bar.add_task("")
+        self._bar.add_task("", total=total)
         self._bar.start()
         return self._bar
 

@@ -1,83 +1,85 @@
-"""Trains in chunks of iterations, and between them logs and saves. It names no algorithm."""
+"""Trains in chunks of iterations, and between them logs, evaluates and saves.
+
+It names no algorithm.
+"""
 
 import contextlib
-import dataclasses
+import functools
+import math
+import operator
 import time
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.collect.host import Game
-from jaxrl.errors import DivergenceError, UsageError
-from jaxrl.runs import checkpoints, folder
+from jaxrl.errors import DivergenceError
+from jaxrl.runs import files, folder
 from jaxrl.runs.folder import Run
-from jaxrl.runs.logs import Logs
-from jaxrl.training import hardware, interrupts, ranking, results
+from jaxrl.runs.logs import EVALUATIONS, METRICS, Columns, Logs
+from jaxrl.runs.policy import Policy
+from jaxrl.training import hardware, interrupts, ranking, results, saving
+from jaxrl.training.callbacks import Callback, Caller
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.hosts import Hosts
 from jaxrl.training.iteration import describe_fault
+from jaxrl.training.monitor import Monitor
 from jaxrl.training.placement import Site
 from jaxrl.training.population import Population, label
 from jaxrl.types import DeviceEnv
 
 _CHUNK_SECONDS = 0.5
-_CHECKPOINT_SECONDS = 300
+CHECKPOINT_SECONDS = 300
 _MOST_STEPS_PER_CHUNK = 2**31  # the device counts transitions modulo 2^32
 _PROFILED_ITERATIONS = 3
 _MOST_NAMED = 8
 
 
-@dataclass
-class Totals:
-    """What the host counts, in Python's integers. A checkpoint's record holds these."""
-
-    iterations: list[int]  # by cohort
-    transitions: int = 0
-    seconds: float = 0.0  # of training, without start-up
-    log_sizes: dict[str, int] = field(default_factory=dict)
-
-
 class Driver:
     """One sitting of a run: from its start or a checkpoint, until it ends or is stopped.
 
-    Every process of a run has a driver, and all take the same decisions. The first one writes.
+    Every process of a run has a driver, and all take the same decisions. The first one writes, and
+    calls the callbacks.
     """
 
     def __init__(
-        self, population: Population, hosts: Hosts, console: Console, launched: float
+        self,
+        population: Population,
+        callbacks: Sequence[Callback],
+        hosts: Hosts,
+        console: Console,
+        launched: float,
     ) -> None:
-        self._population, self._hosts = population, hosts
+        self._population, self._hosts, self._caller = population, hosts, Caller(callbacks)
         self._console, self._launched = console, launched
         self._cohorts: list[Cohort] = []
+        self._monitors: dict[Cohort, Monitor] = {}
         self._logs: Logs | None = None
-        self._stopping = False
+        self._stopping, self._eval_seconds = False, 0.0
 
-    def start(self, checkpoint: Path | None) -> None:
+    def start(self, resumed: Path | None, first: Policy | None) -> None:
         """Compiles, and starts the envs. Nothing is written yet."""
         members, hosts = self._population.members, self._hosts
         self._site = site = Site.find(self._population.run.devices, hosts)
         began = time.monotonic()
         with hosts.together():
             for numbers in self._population.cohorts():
-                self._cohorts.append(Cohort(numbers, [members[n] for n in numbers], site))
+                self._cohorts.append(cohort := Cohort(numbers, [members[n] for n in numbers], site))
+                if cohort.plan.eval_env:
+                    self._monitors[cohort] = Monitor(cohort, hosts, self._console)
             park = site.must_park(sum(cohort.resting_bytes for cohort in self._cohorts))
         self._compile_seconds = time.monotonic() - began
         self._console.say(site.describe([cohort.turns for cohort in self._cohorts]))
+        monitors = list(self._monitors.values())
+        self._keeper = saving.Keeper(self._population, self._cohorts, monitors, hosts)
+        self._keeper.restore(resumed, first and first.params, park, self._console)
+        self._totals = self._keeper.totals
 
-        self._totals, saved = Totals([0] * len(self._cohorts)), [None] * len(self._cohorts)
-        if checkpoint:
-            self._totals, saved = self._read(checkpoint)
-        for cohort, done, state in zip(self._cohorts, self._totals.iterations, saved, strict=True):
-            cohort.start(done, state, parks=park)
-        if checkpoint:
-            self._console.say(f"resuming from step {self._step:,}")
-            if self._on_host:
-                self._console.say("these envs cannot be saved, so they start new episodes")
+    def iteration_of(self, member: int) -> int:
+        return next(cohort.iteration for cohort in self._cohorts if member in cohort.numbers)
 
     def close(self) -> None:
         for cohort in self._cohorts:
@@ -85,7 +87,10 @@ class Driver:
 
     def run(self, path: Path, profile: bool) -> Run:
         self._path, self._startup_seconds = path, time.monotonic() - self._launched
-        with interrupts.deferred() as self._signals, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            self._signals = stack.enter_context(interrupts.deferred())
+            stack.enter_context(files.watching_room(path, functools.partial(saving.advice, path)))
+            self._keeper.open(path)
             if self._hosts.first:
                 self._logs = stack.enter_context(contextlib.closing(self._open_logs()))
             with contextlib.closing(self._console):
@@ -93,13 +98,12 @@ class Driver:
                 if any(self._hosts.exchange(profile)):
                     self._profile()
                 self._train()
-            if not any(cohort.alive.any() for cohort in self._cohorts):
-                raise DivergenceError(self._why_none_is_left(self._save_results()))
+            if not any((cohort.alive | cohort.halted).any() for cohort in self._cohorts):
+                raise DivergenceError(self._why_none_is_left(self._save(checkpoint=False)))
             run = self._save()
-            if len(self._population.members) > 1:
-                self._console.say(ranking.table(run.summary["ranking"]))
-            more = f"; carry on with `jaxrl resume {path}`" if self._unfinished() else ""
-            self._console.say(f"saved {self._step:,} steps in {path}{more}")
+            self._conclude(run)
+        if self._caller.error:
+            raise self._caller.error
         return run
 
     @property
@@ -111,7 +115,7 @@ class Driver:
         return not isinstance(self._cohorts[0].plan.env, DeviceEnv)
 
     def _unfinished(self) -> list[Cohort]:
-        return [c for c in self._cohorts if c.iteration < c.plan.iterations and c.alive.any()]
+        return [cohort for cohort in self._cohorts if cohort.unfinished]
 
     def _train(self, chunks: int = -1) -> None:
         """A cohort's first chunk is one iteration, and the clock sizes the later ones.
@@ -121,6 +125,7 @@ class Driver:
         run, saved = self._population.run, time.monotonic()
         sizes: dict[Cohort, int] = {}
         cohort = None
+        self._catch_up()
         self._show_progress()
         while chunks and not self._stopping and (waiting := self._unfinished()):
             # The one that is due first, so that the order of rows does not depend on the clock.
@@ -128,46 +133,99 @@ class Driver:
             if before and before is not cohort:
                 before.loop.release()
             save_due = min(c.due(run.checkpoint_every) for c in waiting)
-            first, began = cohort.iteration, time.monotonic()
+            first, halted, began = cohort.iteration, cohort.halted.sum(), time.monotonic()
             self._advance(cohort, sizes.get(cohort, 1))
             now, chunks = time.monotonic(), chunks - 1
 
             fits = (cohort.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
             size = max(1, min(int(fits), _MOST_STEPS_PER_CHUNK // cohort.plan.batch))
-            overdue = not run.checkpoint_every and now - saved > _CHECKPOINT_SECONDS
-            said = self._hosts.exchange([size, overdue, self._signals[:1]])
-            sizes[cohort], overdue, _ = said[0]
-            if signals := [number for *_, caught in said for number in caught]:
-                self._signals.extend(signals)  # so that every process ends in the same way
+            wishes = self._caller.requests()
+            overdue = not run.checkpoint_every and now - saved > CHECKPOINT_SECONDS
+            if overdue or cohort.halted.sum() > halted:
+                wishes.append("save")
+            said = self._hosts.exchange([size, wishes, self._signals[:1]])
+            sizes[cohort], wishes, _ = said[0]
+            signals = [number for *_, caught in said for number in caught]
+            self._signals.extend(signals)  # so that every process ends in the same way
+            if signals or "stop" in wishes:
                 self._stopping = True
             elif (left := self._unfinished()) and (
-                overdue or all(c.step >= save_due for c in left)
+                "save" in wishes or all(c.step >= save_due for c in left)
             ):
                 self._save()
                 saved = now
 
     def _advance(self, cohort: Cohort, most: int) -> None:
-        """Trains one chunk of a cohort, and logs what came of it."""
+        """Trains one chunk of a cohort, and does what is due at its end."""
         run, was_alive = cohort.plan.run, cohort.alive
-        log_at, save_at = map(cohort.reaching, (run.log_every, run.checkpoint_every))
-        stop = min(cohort.iteration + most, log_at, save_at)
+        intervals = run.log_every, run.monitor.eval_every, run.checkpoint_every
+        log_at, eval_at, save_at = map(cohort.reaching, intervals)
+        stop = min(cohort.iteration + most, log_at, eval_at, save_at)
         self._totals.transitions += cohort.advance(stop, clear_window=stop == log_at)
         self._totals.seconds = time.monotonic() - self._clock_zero
         games = self._hosts.exchange(list(cohort.finished_games())) if self._on_host else []
         if self._logs:
             self._logs.games(Game(*game) for own in games for game in own)
-        if self._logs and stop == log_at and cohort.alive.any():
-            times = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._rate()}
-            columns = results.window_means(cohort.report.window)
-            columns |= {name: np.full(len(was_alive), x, float) for name, x in times.items()}
-            members = np.array(cohort.numbers)[cohort.alive]
-            self._logs.metrics(
-                cohort.step, members, {n: x[cohort.alive] for n, x in columns.items()}
-            )
+        if self._keeper.actions:
+            self._keeper.actions.extend(cohort, self._logs)
         if len(self._population.members) > 1:
             self._warn_of_divergence(cohort, np.flatnonzero(was_alive & ~cohort.alive))
-        if self._unfinished() or cohort.alive.any():
-            self._show_progress()
+
+        arrived = np.zeros_like(was_alive)
+        if stop == eval_at and cohort in self._monitors and cohort.alive.any():
+            arrived = self._evaluate(cohort)
+        self._log(cohort, cohort.alive if stop == log_at else arrived)
+        cohort.halt(arrived)
+        self._show_progress()
+
+    def _catch_up(self) -> None:
+        """Makes the evaluation that a signal cut short in the sitting before."""
+        if self._totals.unevaluated is not None and not self._stopping:
+            cohort, self._totals.unevaluated = self._cohorts[self._totals.unevaluated], None
+            arrived = self._evaluate(cohort)
+            self._stopping = self._totals.unevaluated is not None
+            self._log(cohort, arrived & (cohort.report.window.iterations > 0))
+            cohort.halt(arrived)
+
+    def _evaluate(self, cohort: Cohort) -> np.ndarray:
+        """Returns which members have now reached `stop_return`."""
+        began, goal = time.monotonic(), cohort.plan.run.monitor.stop_return
+        params = cohort.read(lambda state: state.params)
+        if not (result := self._monitors[cohort].evaluate(params, lambda: bool(self._signals))):
+            self._totals.unevaluated = self._cohorts.index(cohort)
+            return np.zeros_like(cohort.alive)
+        columns, improved = result
+        self._write(EVALUATIONS, cohort, cohort.alive, columns)
+        if improved:
+            self._keeper.save_best()
+        self._eval_seconds += time.monotonic() - began
+        self._totals.seconds = time.monotonic() - self._clock_zero
+        return cohort.alive & (columns["mean"] >= (math.inf if goal is None else goal))
+
+    def _log(self, cohort: Cohort, chosen: np.ndarray) -> None:
+        """Writes a row of metrics for the chosen members, and calls the callbacks with it."""
+        if not chosen.any():
+            return
+        times = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._totals.rate}
+        columns = results.window_means(cohort.report.window, cohort.plan.env.info_keys)
+        columns |= {name: np.full(len(chosen), x, float) for name, x in times.items()}
+        self._write(METRICS, cohort, chosen, columns)
+        if not cohort.plan.run.callbacks:
+            return
+        params = cohort.read(lambda state: state.params)
+        if cohort in self._monitors:
+            columns["eval_mean"], columns["eval_std"] = self._monitors[cohort].standing.latest.T
+        for row in np.flatnonzero(chosen) if self._hosts.first else ():
+            number = cohort.numbers[row]
+            metrics = {"member": number} | {name: float(x[row]) for name, x in columns.items()}
+            own = jax.tree.map(operator.itemgetter(row), params)
+            policy = Policy(own, self._population.members[number].plan.description)
+            self._caller.call(cohort.step, metrics, policy)
+
+    def _write(self, table: str, cohort: Cohort, chosen: np.ndarray, columns: Columns) -> None:
+        if self._logs:
+            members = np.array(cohort.numbers)[chosen]
+            self._logs.rows(table, cohort.step, members, {n: x[chosen] for n, x in columns.items()})
 
     def _profile(self) -> None:
         """Traces some iterations after the first, which pays for warming up."""
@@ -206,68 +264,51 @@ class Driver:
             f"The last finite policy is in {self._path}."
         )
 
-    def _show_progress(self) -> None:
-        budgets = [cohort.plan.steps for cohort in self._cohorts]
-        left = sum(cohort.plan.steps - cohort.step for cohort in self._unfinished())
-        step, total = (sum(budgets) - left) // len(budgets), sum(budgets) // len(budgets)
-        score, members = results.typical_return(self._cohorts), len(self._population.members)
-        self._console.progress(step, total, self._rate(), score, members)
+    def _conclude(self, run: Run) -> None:
+        members, say = run.summary["members"], self._console.say
+        if len(members) > 1:
+            say(ranking.table(run.summary["ranking"]))
+        for line in results.describe_evaluations(members, self._population.run.monitor.stop_return):
+            say(line)
+        left = self._unfinished() or self._totals.unevaluated is not None
+        more = f"; carry on with `jaxrl resume {self._path}`" if left else ""
+        say(f"saved {self._step:,} steps in {self._path}{more}")
 
-    def _rate(self) -> float | None:
-        seconds = self._totals.seconds
-        return round(self._totals.transitions / seconds, 1) if seconds else None
+    def _show_progress(self) -> None:
+        cohorts, total = self._cohorts, None
+        step = sum(cohort.step for cohort in cohorts) // len(cohorts)
+        if self._population.run.steps != math.inf:
+            total = sum(c.plan.steps if c.alive.any() else c.step for c in cohorts) // len(cohorts)
+        latest = results.median([own.standing.latest[:, 0] for own in self._monitors.values()])
+        self._console.progress(
+            step,
+            total,
+            self._totals.rate,
+            results.typical_return(cohorts),
+            len(self._population.members),
+            note="" if latest is None else f"evaluation {latest:.5g}",
+        )
 
     def _open_logs(self) -> Logs:
         labels = [label(member.settings) for member in self._population.members]
         steps = {number: cohort.step for cohort in self._cohorts for number in cohort.numbers}
-        logs = Logs(self._path, labels, self._totals.log_sizes, steps)
+        logs, plan = Logs(self._path, labels, self._totals.log_sizes, steps), self._cohorts[0].plan
         if self._on_host:
-            logs.start_monitors(self._population.config.env, time.time() - self._totals.seconds)
+            started = time.time() - self._totals.seconds
+            logs.start_monitors(plan.config.env, started, plan.env.info_keys)
+        if self._monitors:
+            logs.start_table(EVALUATIONS)
+        if self._keeper.actions:
+            self._keeper.actions.open(logs)
         return logs
 
-    def _read(self, checkpoint: Path) -> tuple[Totals, list[Any]]:
-        hosts, like = self._hosts, [cohort.state_shapes for cohort in self._cohorts]
-        totals = Totals(**hosts.from_first(lambda: checkpoints.read_record(checkpoint)))
-        with hosts.together():
-            saved = checkpoints.read_state(checkpoint, like) if hosts.first else None
-        for cohort, iteration in zip(self._cohorts, totals.iterations, strict=True):
-            if iteration > cohort.plan.iterations:
-                raise UsageError(
-                    f"steps = {cohort.plan.run.steps}, but the run has taken "
-                    f"{iteration * cohort.plan.batch:,} already."
-                )
-        return totals, hosts.broadcast(saved, like)
-
-    def _save(self) -> Run:
-        states = [cohort.read(lambda state: state) for cohort in self._cohorts]
-        if self._logs:
-            self._totals.iterations = [cohort.iteration for cohort in self._cohorts]
-            self._totals.log_sizes = self._logs.sizes()
-            record = dataclasses.asdict(self._totals)
-            mean_step = sum(cohort.step for cohort in self._cohorts) // len(self._cohorts)
-            checkpoints.save(self._path / folder.CHECKPOINTS, mean_step, states, record)
-        return self._save_results()
-
-    def _save_results(self) -> Run:
-        reached = results.Results(self._population, self._cohorts, self._step)
-        spent: Counter[str] = sum((Counter(c.loop.seconds) for c in self._cohorts), Counter())
-        summary = {
-            "steps": self._step,
-            "transitions": self._totals.transitions,
-            "seconds": round(self._totals.seconds, 3),
+    def _save(self, checkpoint: bool = True) -> Run:
+        about = {
+            "eval_seconds": round(self._eval_seconds, 3),
             "startup_seconds": round(self._startup_seconds, 3),
             "compile_seconds": round(self._compile_seconds, 3),
-            "steps_per_second": self._rate(),
-            "seconds_in": {name: round(seconds, 3) for name, seconds in spent.items()},
             "versions": hardware.versions(self._cohorts[0].plan.env_id.backend),
             "devices": [hardware.name(device) for device in self._site.devices],
             "processes": self._hosts.count,
-            "members": reached.members,
-            "ranking": reached.ranking,
         }
-
-        def write() -> dict[str, Any]:
-            reached.save_policies(self._path)
-            return folder.write_summary(self._path, summary)
-
-        return Run(self._path, self._hosts.from_first(write), reached.best_policy())
+        return self._keeper.save(self._logs, about, checkpoint)

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrl.collect import scores
 from jaxrl.keys import Purpose, derive
+from jaxrl.ops import schedules
 from jaxrl.types import Agent, Metrics, PyTree, Rollout
 
 _CAUSES = (
@@ -16,6 +17,7 @@ _CAUSES = (
     "the loss or the parameters became NaN or infinite. Try a lower lr, or normalize_obs and "
     "normalize_reward",
 )
+HALTED = len(_CAUSES)  # in place of a cause: the member has reached its goal, and stands still too
 
 
 class Window(NamedTuple):
@@ -33,7 +35,7 @@ class Report(NamedTuple):
     transitions: Array  # modulo 2^32: the host adds up the differences
     recent: Array
     window: Window
-    fault: Array  # an index into _CAUSES and the env at fault, or -1 and -1
+    fault: Array  # an index into _CAUSES or HALTED, and the env at fault, or -1 and -1
 
 
 class Training(NamedTuple):
@@ -49,7 +51,7 @@ def begin(agent: Agent, key: Array, collector: PyTree, rollout: Rollout) -> Trai
     """The state before the first iteration. Of `rollout`, only the shapes count."""
     zero = jnp.zeros((), jnp.int32)
     state = agent.init(derive(key, Purpose.INIT))
-    metrics = jax.eval_shape(_learn, agent, state, key, rollout, zero)[1]
+    metrics = jax.eval_shape(learn, agent, state, key, rollout, zero)[1]
     window = Window(zero, jax.eval_shape(scores.tally, rollout.steps), metrics)
     window = jax.tree.map(jnp.zeros_like, window)
     fault = jnp.full(2, -1, jnp.int32)
@@ -60,7 +62,7 @@ def begin(agent: Agent, key: Array, collector: PyTree, rollout: Rollout) -> Trai
 def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration: Array) -> Training:
     """Learns from a rollout. After a fault, `params` and the report stay as they were."""
     learn_key = derive(key, Purpose.LEARN, iteration)
-    state, metrics = _learn(agent, old.agent, learn_key, rollout, iteration)
+    state, metrics = learn(agent, old.agent, learn_key, rollout, iteration)
     params = agent.acting(state, iteration + 1)
 
     games, report = scores.tally(rollout.steps), old.report
@@ -83,14 +85,17 @@ def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration:
 def describe_fault(fault: Any) -> str | None:
     """What one member's `Report.fault`, read back to the host, says went wrong."""
     cause, env = fault
-    return _CAUSES[cause].format(env=env) if cause >= 0 else None
+    return _CAUSES[cause].format(env=env) if 0 <= cause < HALTED else None
 
 
 @jax.jit  # so that `begin` and `absorb` share one trace
-def _learn(
+def learn(
     agent: Agent, state: PyTree, key: Array, rollout: Rollout, iteration: Array
 ) -> tuple[PyTree, Metrics]:
+    """`agent.learn`, with the values that the schedules give its settings in this iteration."""
+    batch = agent.job.num_envs * agent.rollout_length
     with jax.named_scope("learn"):
+        agent = schedules.applied(agent, iteration, agent.job.iterations, batch)
         return agent.learn(state, key, rollout, iteration)
 
 

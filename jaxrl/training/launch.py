@@ -2,57 +2,77 @@
 
 import contextlib
 import functools
+import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl import settings as declarations
 from jaxrl import xla
-from jaxrl.errors import UsageError
-from jaxrl.runs import checkpoints, config, files, folder
-from jaxrl.runs.config import Config
+from jaxrl.errors import Mistakes, UsageError
+from jaxrl.runs import checkpoints, files, folder, policy_file, run_file
 from jaxrl.runs.folder import Run
-from jaxrl.settings import Values
-from jaxrl.training import hardware, hosts
+from jaxrl.runs.policy import Policy
+from jaxrl.training import callbacks, hardware, hosts, request
+from jaxrl.training.callbacks import Callback
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
 from jaxrl.training.hosts import Hosts
-from jaxrl.training.plan import Planner, known_settings, override, parse
+from jaxrl.training.plan import Planner
 from jaxrl.training.population import Population, make_population
+from jaxrl.training.request import Request
 from jaxrl.training.settings import LaunchSettings, RunSettings
 
 PathLike = str | os.PathLike[str]
+
+
+class Ready(NamedTuple):
+    """A request that has passed every check."""
+
+    population: Population
+    start: Policy | None
+    callbacks: list[Callback]
 
 
 def train(
     algo: PathLike,
     env: str | None = None,
     *,
+    file: PathLike | None = None,
     out: PathLike | None = None,
-    quiet: bool = False,
+    quiet: bool | None = None,
     **settings: Any,
 ) -> Run:
     """Trains `algo` on `env`, and writes the run to the folder `out`.
 
-    `algo` is a name, such as "ppo", or the path of a run's `config.toml`. `settings` override the
-    file, or the preset of the env's family. `quiet` hides all output but warnings.
+    `algo` is a name, such as "ppo", or the path of a run file. To pick one of a file's algorithms,
+    give its name and the `file`. `settings` override the file, which overrides the preset of the
+    env's family. `quiet` hides all output but warnings.
     """
-    launched, source = time.monotonic(), _source(algo, env)
-    path, env = None if out is None else Path(out), env or source.env
-    known = known_settings(source.algo.lower())
-    launch, given = _split(parse(known | declarations.declared(LaunchSettings), settings))
-    team = hosts.join(launch, [vars(source), env, given, path], Console(quiet))
+    launched, name = time.monotonic(), os.fspath(algo)
+    settings |= {} if quiet is None else {"quiet": bool(quiet)}
+    settings |= {} if out is None else {"out": Path(out)}
+    if file is None and request.is_file_name(name):
+        asked = request.make(None, env, settings, Path(name))
+    else:
+        asked = request.make(name, env, settings, None if file is None else Path(file))
+    if asked.mistakes:  # with whatever else is wrong, and without waiting for other processes
+        _prepare(asked, Hosts(), Console(quiet=True, silent=True))
+    path, quiet = Path(asked.output.out) if asked.output.out else None, asked.output.quiet
+    command = [asked.algo, asked.env, asked.stored, asked.given, path]
+    team = hosts.join(asked.launch, command, Console(quiet))
     console = Console(quiet, silent=not team.first)
 
     with team.watching(), contextlib.ExitStack() as stack:
         if path:
             team.from_first(functools.partial(folder.check_free, path))
-        population = _plan(source, env, given, team, console)
+        population, start, functions = _prepare(asked, team, console)
         text = population.config.to_toml()
-        driver = Driver(population, team, console, launched)
+        driver = Driver(population, functions, team, console, launched)
         stack.callback(driver.close)
-        driver.start(None)
+        driver.start(None, start)
 
         def claim() -> str:
             name = f"{population.config.algo}-{population.config.env}"
@@ -60,7 +80,7 @@ def train(
 
         path = Path(team.from_first(claim))
         console.say(f"writing to {path}")
-        return driver.run(path, launch.profile)
+        return driver.run(path, asked.launch.profile)
 
 
 def resume(
@@ -68,88 +88,124 @@ def resume(
     *,
     steps: int | float | str | None = None,
     devices: int | str | None = None,
+    callbacks: Sequence[Any] | None = None,
+    exact_resume: bool | None = None,
+    trust: bool = False,
     quiet: bool = False,
     **launch_settings: Any,
 ) -> Run:
-    """Carries on from a run's latest checkpoint.
+    """Carries on from a run's latest sound checkpoint.
 
-    `steps` is a new total budget, and `devices` a new number of them. The other keywords are
-    `profile`, `coordinator`, `processes` and `process_id`, as for `train`.
+    `steps` is a new total budget, and `devices` a new number of them. `callbacks` replace the
+    run's; code that only the run names is imported only with `trust`. `exact_resume=False` gives up
+    replaying. The other keywords are `profile`, `coordinator`, `processes` and `process_id`.
     """
     launched, path = time.monotonic(), Path(path)
-    launch, _ = _split(parse(declarations.declared(LaunchSettings), launch_settings))
-    changed = {name: x for name, x in (("steps", steps), ("devices", devices)) if x is not None}
-    given = parse(declarations.declared(RunSettings), changed)
+    values = declarations.parse(declarations.declared(LaunchSettings), launch_settings)
+    launch: LaunchSettings = declarations.build(LaunchSettings, values)
+    changed = {
+        "steps": steps,
+        "devices": devices,
+        "callbacks": callbacks,
+        "exact_resume": exact_resume,
+    }
+    changed = {name: x for name, x in changed.items() if x is not None}
+    given = declarations.parse(declarations.declared(RunSettings), changed)
     team = hosts.join(launch, [path, given], Console(quiet))
-    console = Console(quiet, silent=not team.first)
+    console, file = Console(quiet, silent=not team.first), path / folder.CONFIG
 
     with team.watching(), contextlib.ExitStack() as stack:
 
-        def claim() -> tuple[str, str | None]:
-            if not (path / folder.CONFIG).is_file():
-                raise UsageError(f"{path} is not a run: it has no {folder.CONFIG}.")
+        def claim() -> tuple[str, bool]:
+            folder.check_is_run(path)
             stack.enter_context(folder.locked(path))
-            return config.read_text(path / folder.CONFIG), _latest_checkpoint(path, console)
+            return run_file.read_text(file), _has_checkpoint(path, console)
 
-        text, checkpoint = team.from_first(claim)
-        source = config.parse(text, path / folder.CONFIG)
-        population = _plan(source, source.env, given, team, console)
-        driver = Driver(population, team, console, launched)
+        text, saved = team.from_first(claim)
+        asked = request.make(None, None, changed, file, text)
+        if not trust and "callbacks" not in given:
+            _refuse_code(path, asked.stored.get("callbacks", ()))
+        population, start, functions = _prepare(asked, team, console, from_the_start=not saved)
+        driver = Driver(population, functions, team, console, launched)
         stack.callback(driver.close)
-        driver.start(Path(checkpoint) if checkpoint else None)
-        if population.run.steps != source.settings.get("steps"):
-            console.say("the budget has changed: linear and cosine schedules now end with it")
-        if team.first and any(x != source.settings.get(name) for name, x in given.items()):
-            files.write_whole(path / folder.CONFIG, population.config.to_toml().encode())
+        driver.start(path if saved else None, start)
+        if population.run.steps != (before := asked.stored.get("steps", population.run.steps)):
+            console.say(_new_budget(population, before, driver))
+        if team.first and any(x != asked.stored.get(name) for name, x in asked.given.items()):
+            with files.watching_room(path):
+                files.write_whole(file, population.config.to_toml().encode())
         return driver.run(path, launch.profile)
 
 
-def _source(algo: PathLike, env: str | None) -> Config:
-    name = os.fspath(algo)
-    if Path(name).suffix or os.sep in name:
-        return config.read(Path(name))
-    if env is None:
-        raise UsageError(f"{name!r} is not a .toml file, so name an env too: ppo CartPole-v1.")
-    return Config(name, env, {})
-
-
-def _split(values: Values) -> tuple[LaunchSettings, Values]:
-    """The settings of this start, and those of the run."""
-    own = declarations.declared(LaunchSettings)
-    rest = {name: value for name, value in values.items() if name not in own}
-    return declarations.build(LaunchSettings, values), rest
-
-
-def _latest_checkpoint(path: Path, console: Console) -> str | None:
-    if saved := checkpoints.saved(path / folder.CHECKPOINTS):
-        return str(saved[-1])
+def _has_checkpoint(path: Path, console: Console) -> bool:
+    if checkpoints.saved(path / folder.CHECKPOINTS):
+        return True
     if (path / folder.SUMMARY).exists():
         raise UsageError(
             f"{path} has results but no checkpoint, and starting again would overwrite "
             f"them. Train anew with `jaxrl train {path / folder.CONFIG}`."
         )
     console.say("there is no checkpoint yet, so the run starts again")
-    return None
+    return False
 
 
-def _plan(source: Config, env: str, given: Values, team: Hosts, console: Console) -> Population:
-    planner = Planner(source.algo.lower(), env, same_env=env == source.env)
-    stored = parse(planner.known, source.settings)
-    chosen = override(planner.known, stored, given)
+def _refuse_code(path: Path, stored: Sequence[Callback]) -> None:
+    if code := [callback.name for callback in stored if callback.is_code]:
+        raise UsageError(
+            f"{path} names code to run: {', '.join(code)}. Allow it with --trust (trust=True), "
+            "name it again with --callbacks, or go without it with --callbacks none."
+        )
+
+
+def _new_budget(population: Population, before: float, driver: Driver) -> str:
+    """Of a sweep, it tells of the first member that has a schedule to move."""
+    head = f"the budget has changed from {before:,} to {population.run.steps:,} steps"
+    for number in range(0, len(population.members), len(population.seeds)):
+        member, iteration = population.members[number], driver.iteration_of(number)
+        old, new = (member.plan.schedules_at(iteration, x) for x in (before, population.run.steps))
+        if moves := ", ".join(f"{name} from {old[name]:.3g} to {x:.3g}" for name, x in new.items()):
+            who = f" in member {number}" if member.settings else ""
+            return f"{head}: schedules now end with it, which{who} moves {moves}"
+    return f"{head}: no schedule follows it"
+
+
+def _prepare(asked: Request, team: Hosts, console: Console, from_the_start: bool = True) -> Ready:
+    """Starts JAX, and reports all the mistakes that can be found. No env has stepped yet."""
+    mistakes, chosen = Mistakes(asked.mistakes), asked.chosen
     devices = chosen.get("devices", 1)
     hosts.show_own_gpus(team, devices)
     cpu_devices = min(team.exchange(xla.cores() if devices == "all" else devices))
     hardware.prepare(chosen.get("deterministic", True), console.warn, cpu_devices)
+    start, functions = None, []
     with team.together():
-        population = make_population(planner, stored, given)
+        if from_the_start and chosen.get("init_from"):
+            with mistakes.noted("init_from: "):
+                start = policy_file.load(chosen["init_from"], member=chosen.get("init_member"))
+        if team.first:
+            with mistakes.noted():
+                functions = callbacks.load(chosen.get("callbacks", ()), console.warn)
+        if asked.env:
+            with mistakes.noted():
+                planner = Planner(asked.algo, asked.env, asked.same_env, start)
+                population = make_population(planner, asked.stored, asked.given)
+        mistakes.report()
+    _announce(population, console)
+    return Ready(population, start, functions)
 
+
+def _announce(population: Population, console: Console) -> None:
     members, seeds = population.members, len(population.seeds)
     plan, who = members[0].plan, f"seed {members[0].seed}"
     if len(members) > 1:
         who = f"{len(members):,} members (settings: {len(members) // seeds:,}, seeds: {seeds:,})"
     console.say(f"{plan.config.algo} on {plan.env_id}, {who}")
+    plans = [member.plan for member in members[::seeds]]
+    for line in dict.fromkeys(line for own in plans for line in own.unfinished_schedules()):
+        console.warn(line)
     each = " each" if len(members) > 1 else ""
-    if len({member.plan.batch for member in members}) > 1:
+    if plan.run.steps == math.inf:
+        console.say("there is no budget, so the preset's schedules that follow one are constant")
+    elif len({member.plan.batch for member in members}) > 1:
         console.say(f"{plan.run.steps:,} steps each, rounded up to whole iterations")
     else:
         rounded = "" if plan.steps == plan.run.steps else f" (rounded up from {plan.run.steps:,})"
@@ -157,4 +213,3 @@ def _plan(source: Config, env: str, given: Values, team: Hosts, console: Console
             f"{plan.steps:,} steps{each}{rounded}, in {plan.iterations:,} iterations of "
             f"{plan.batch:,}"
         )
-    return population

@@ -169,6 +169,9 @@ class HostLoop:
             jax.block_until_ready(batch.state)  # the next action would wait for it anyway
             self._learning += time.perf_counter() - began
 
+    def replay(self, playing: Playing, actions: np.ndarray, iteration: int) -> None:
+        self._collector.replay(playing, actions, iteration)
+
     def release(self) -> None:
         self._collector.release()
 

@@ -81,7 +81,7 @@ class Site:
         rollout = rollout_bytes(plan.env.spec, num_envs, length) // layout.env_shards
         sizes = f"num_envs * rollout_length = {num_envs} * {length}"
         self.require(rollout, f"a rollout of {sizes} steps", "Lower one of the two.")
-        each = -(-members // layout.member_shards)
+        each = layout.share(members)
         width = _evenly(each, _most_at_once(plan, members))
         return self.narrowed(each, width, rollout * width)
 

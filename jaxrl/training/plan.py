@@ -9,20 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import envs, settings
+from jaxrl import envs, settings, xla
 from jaxrl.agents import agent_class
-from jaxrl.envs.settings import EnvId, EnvSettings
-from jaxrl.errors import UsageError, suggest
+from jaxrl.envs.settings import OF_ONE_ENV, EnvId, EnvSettings
+from jaxrl.errors import Mistakes, UsageError
+from jaxrl.ops import schedules
 from jaxrl.presets import preset
 from jaxrl.runs import policy
 from jaxrl.runs.config import Config
-from jaxrl.settings import Setting, Values
+from jaxrl.runs.policy import Policy
+from jaxrl.settings import Setting, Values, override, parse
 from jaxrl.spaces import EnvSpec
-from jaxrl.training.settings import RunSettings
+from jaxrl.training.settings import MOST_EVAL_ENVS, RunSettings
 from jaxrl.types import Agent, DeviceEnv, HostEnv, Job
 
 _INT32_MAX = 2**31 - 1  # the device counts iterations and a rollout's rows in int32
 _BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extras take
+_EVAL_GAMES = 10
+_STORED_ONLY_IF_SET = ("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info")
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,11 @@ class Plan:
     run: RunSettings
     env_id: EnvId
     env: DeviceEnv | HostEnv
+    eval_env: DeviceEnv | HostEnv | None
     agent: Agent
-    iterations: int
+    iterations: int  # with an endless budget, as many as the device can count
     idle: dict[str, str]  # the user's settings that it would not use, each with a message
+    mistakes: list[str]  # the caller must report these, and not start
 
     @property
     def batch(self) -> int:
@@ -46,6 +52,25 @@ class Plan:
     def steps(self) -> int:
         """The budget, rounded up to whole iterations."""
         return self.iterations * self.batch
+
+    def unfinished_schedules(self) -> list[str]:
+        """A line for each schedule with a leg that only a larger budget would see through."""
+        return [
+            f"{name} = {text!r} has a leg that the budget of {self.steps:,} steps cuts short."
+            for name, text in self.config.settings.items()
+            if name.endswith(schedules.SUFFIX) and schedules.outlasts(text, self.steps)
+        ]
+
+    def schedules_at(self, iteration: int, budget: float) -> dict[str, float]:
+        """The settings that follow the budget, in an iteration of a run of `budget` steps."""
+        values, found = self.config.settings, {}
+        iterations = budget if budget == math.inf else float(-(-budget // self.batch))
+        for schedule in _following_budget(values):
+            name, now = schedule.removesuffix(schedules.SUFFIX), jax.numpy.asarray(iteration)
+            found[name] = float(
+                schedules.value(values[name], values[schedule], now, iterations, self.batch)
+            )
+        return found
 
     @functools.cached_property
     def description(self) -> str:
@@ -63,57 +88,61 @@ def known_settings(algo: str) -> dict[str, Setting]:
     return settings.declared(RunSettings, EnvSettings, agent_class(algo))
 
 
-def parse(known: Mapping[str, Setting], given: Mapping[str, Any]) -> Values:
-    """The checked values, or a `UsageError` with a line for each mistake."""
-    values, mistakes = {}, []
-    for name, value in given.items():
-        try:
-            if name not in known:
-                raise UsageError(f"unknown setting {name!r}.{suggest(name, known)}")
-            values[name] = known[name].parse(value)
-        except UsageError as error:
-            mistakes.append(str(error))
-    if mistakes:
-        raise UsageError("\n".join(mistakes))
-    return values
-
-
 class Planner:
     """Plans runs of one algorithm on one env. Plans with the same env settings share their env.
 
-    `same_env` says whether the settings of a file were written for this env.
+    `same_env` says whether the settings of a file were written for this env, and `start` is
+    the policy of `init_from`.
     """
 
-    def __init__(self, algo: str, env_name: str, same_env: bool = True) -> None:
+    def __init__(
+        self, algo: str, env_name: str, same_env: bool = True, start: Policy | None = None
+    ) -> None:
         self._algo, self._env_name, self.same_env = algo, env_name, same_env
-        self.known = known_settings(algo)
+        self.known, self._start = known_settings(algo), start
         self._found = functools.cache(self._find)
         self._envs: dict[str, DeviceEnv | HostEnv] = {}
 
     def plan(self, stored: Values, given: Values) -> Plan:
         """Lays a file's `stored` settings over the preset, and the `given` ones over those.
 
-        Both come from `parse`.
+        Both come from `parse`. Only a mistake that leaves nothing to plan with is raised.
         """
-        known = self.known
+        known, mistakes = self.known, Mistakes()
         if not self.same_env:
-            stored = {n: x for n, x in stored.items() if n not in ("backend", "env_kwargs")}
+            stored = {name: x for name, x in stored.items() if name not in OF_ONE_ENV}
         chosen = override(known, stored, given)
         env_id, tuned = self._found(chosen.get("backend"))
-        values = {name: s.default for name, s in known.items()} | override(known, tuned, chosen)
-        values["backend"] = env_id.backend
+        usual = {name: s.default for name, s in known.items()} | tuned
+        if chosen.get("steps") == math.inf:
+            tuned = tuned | dict.fromkeys(_following_budget(tuned), "constant")
+        inherited = self._inherited()
+        values = {name: s.default for name, s in known.items()}
+        values |= override(known, tuned | inherited, chosen) | {"backend": env_id.backend}
 
-        env = self._make(env_id, settings.build(EnvSettings, values))
-        batch = values["num_envs"] * values["rollout_length"]
-        iterations = -(-values["steps"] // batch)
+        env_settings = settings.build(EnvSettings, values)
+        env = self._make(env_id, env_settings)
+        batch, endless = values["num_envs"] * values["rollout_length"], values["steps"] == math.inf
+        iterations = _INT32_MAX if endless else -(-values["steps"] // batch)
         _check_size(values, iterations)
-        job = Job(env.spec, jax.default_backend(), values["num_envs"], float(iterations))
-        agent: Agent = settings.build(agent_class(self._algo), values, job=job).checked()
+        horizon = math.inf if endless else float(iterations)
+        job = Job(env.spec, xla.platform(), values["num_envs"], horizon)
+        agent: Agent = settings.build(agent_class(self._algo), values, job=job)
+        with mistakes.noted():
+            agent = agent.checked()
 
         values |= settings.flatten(agent)
-        values["log_every"] = values["log_every"] or max(batch, values["steps"] // 100)
+        _fill_intervals(values, batch, usual["steps"] if endless else values["steps"])
         if not isinstance(env, DeviceEnv):
             values["env_groups"] = env.groups
+        if "eval_envs" not in given and given.get("eval_episodes") and values["eval_envs"]:
+            values["eval_envs"] = min(values["eval_envs"], given["eval_episodes"])
+        eval_env = None
+        with mistakes.noted():
+            eval_env = self._eval_env(env_id, env_settings, values)
+        with mistakes.noted():
+            self._check_start(inherited, values, env_id, env.spec)
+
         facts = {"family": env_id.family, "spec": env.spec}
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
@@ -122,17 +151,67 @@ class Planner:
         )
         if not self.same_env or stored.get("backend", env_id.backend) != env_id.backend:
             idle_in_file.clear()
+        if given.get("init_from"):
+            idle_in_file.discard("log_std_init")
         idle = {
             name: f"{name} = {values[name]!r} would have no effect: it needs {needs}."
             for name, needs in unused.items()
             if name in given or name in idle_in_file
         }
-        unused |= {name: "" for name in ("seeds", "sweep") if not values[name]}
-        config = Config(
-            self._algo, self._env_name, {n: values[n] for n in known if n not in unused}
+        unused |= {name: "" for name in _STORED_ONLY_IF_SET if values[name] == known[name].default}
+        used = {name: values[name] for name in known if name not in unused}
+        _check_schedules(known, used, mistakes)
+        config, run = Config(self._algo, self._env_name, used), settings.build(RunSettings, values)
+        return Plan(config, run, env_id, env, eval_env, agent, iterations, idle, mistakes.lines)
+
+    def _eval_env(
+        self, env_id: EnvId, of_training: EnvSettings, values: Values
+    ) -> DeviceEnv | HostEnv | None:
+        """Also fills in how many games are played, and in how many envs."""
+        if not values["eval_every"]:
+            return None
+        games = values["eval_episodes"] or max(_EVAL_GAMES, values["eval_envs"] or 0)
+        num_envs = values["eval_envs"] or min(games, MOST_EVAL_ENVS)
+        if num_envs > games:
+            raise UsageError(
+                f"eval_envs = {num_envs} is more than eval_episodes = {games}, so some would have "
+                "nothing to play. Lower the first, or raise the second."
+            )
+        values.update(eval_episodes=games, eval_envs=num_envs)
+        options = values["eval_env_kwargs"]
+        try:
+            env = self._make(env_id, of_training.for_playing(num_envs, options))
+        except UsageError as error:
+            raise UsageError(str(error).replace("env_kwargs", "eval_env_kwargs")) from None
+        if env.spec != (spec := self._make(env_id, of_training).spec):
+            raise UsageError(
+                f"eval_env_kwargs = {options} makes {env.spec}, but training has {spec}."
+            )
+        return env
+
+    def _inherited(self) -> Values:
+        """The settings that give the starting policy its shape."""
+        stored = policy.description_of(self._start)["settings"] if self._start else {}
+        shaping = [name for name, s in self.known.items() if s.shapes_policy and name in stored]
+        return parse(self.known, {name: stored[name] for name in shaping})
+
+    def _check_start(self, inherited: Values, values: Values, env_id: EnvId, spec: EnvSpec) -> None:
+        if not self._start:
+            return
+        algo, made_for = (
+            policy.description_of(self._start)["algo"],
+            policy.agent_of(self._start).job.spec,
         )
-        run = settings.build(RunSettings, values)
-        return Plan(config, run, env_id, env, agent, iterations, idle)
+        lines = [
+            f"{name} = {values[name]!r}, but the policy of init_from has {x!r}. Leave it out."
+            for name, x in inherited.items()
+            if values[name] != x
+        ]
+        if algo != self._algo:
+            lines = [f"init_from: the policy is one of {algo}, not of {self._algo}."]
+        elif made_for != spec and not lines:
+            lines = [f"init_from: {env_id} has {spec}, but the policy was made for {made_for}."]
+        Mistakes(lines).report()
 
     def _find(self, backend: str | None) -> tuple[EnvId, Values]:
         env_id = envs.find(self._env_name, backend)
@@ -144,17 +223,16 @@ class Planner:
         return self._envs[key]
 
 
-def refuse_idle(plans: Sequence[Plan], spared: Collection[str] = ()) -> None:
-    """Refuses the user's settings that none of the plans would use, but for the `spared` ones."""
+def idle_in_all(plans: Sequence[Plan], spared: Collection[str] = ()) -> list[str]:
+    """A line for each of the user's settings that no plan would use, but for the `spared` ones."""
     everywhere = [name for name in plans[0].idle if all(name in plan.idle for plan in plans)]
-    if idle := [plans[0].idle[name] for name in everywhere if name not in spared]:
-        raise UsageError("\n".join(idle))
+    return [plans[0].idle[name] for name in everywhere if name not in spared]
 
 
 def make_plan(algo: str, env_name: str, given: Values) -> Plan:
     """The plan of a lone run without a file."""
     plan = Planner(algo, env_name).plan({}, given)
-    refuse_idle([plan])
+    Mistakes(plan.mistakes + idle_in_all([plan])).report()
     return plan
 
 
@@ -176,10 +254,32 @@ def _check_size(values: Values, iterations: int) -> None:
         )
 
 
-def override(known: Mapping[str, Setting], under: Values, over: Values) -> Values:
-    replaced = {known[name].replaces for name, value in over.items() if value is not None}
-    merged = {n: under[n] | x for n, x in over.items() if isinstance(under.get(n), dict)}
-    return {name: value for name, value in under.items() if name not in replaced} | over | merged
+def _fill_intervals(values: Values, batch: int, budget: int) -> None:
+    values["log_every"] = values["log_every"] or max(batch, budget // 100)
+    if values["stop_return"] is not None:
+        values["eval_every"] = values["eval_every"] or max(batch, budget // 20)
+
+
+def _following_budget(values: Values) -> list[str]:
+    """The names of the schedules that depend on where the budget ends."""
+    names = [name for name in values if name.endswith(schedules.SUFFIX)]
+    return [name for name in names if schedules.follows_budget(values[name])]
+
+
+def _check_schedules(known: Mapping[str, Setting], used: Values, mistakes: Mistakes) -> None:
+    for name, start in used.items():
+        if text := used.get(name + schedules.SUFFIX):
+            with mistakes.noted():
+                schedules.check(known[name], start, text)
+    if used["steps"] == math.inf:
+        mistakes.lines += [
+            f"{name} = {used[name]!r} follows the budget, but steps = inf. Make it constant, or "
+            "end its legs at a step, as in linear:1e-5@2M."
+            for name in _following_budget(used)
+        ]
+        called = any(x.is_code or x.function for x in used.get("callbacks", ()))
+        if "stop_return" not in used and not called:
+            mistakes.lines.append("steps = inf needs stop_return or a callback to end the run.")
 
 
 def _unused(known: Mapping[str, Setting], values: Values, **facts: Any) -> dict[str, str]:

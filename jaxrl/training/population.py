@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from jaxrl import settings
-from jaxrl.errors import UsageError, suggest
+from jaxrl.errors import Mistakes, UsageError, suggest
 from jaxrl.runs.config import Config
-from jaxrl.settings import Setting, Values
-from jaxrl.training.plan import Plan, Planner, override, refuse_idle
+from jaxrl.settings import Setting, Values, override
+from jaxrl.training.plan import Plan, Planner, idle_in_all
 from jaxrl.training.settings import MOST_MEMBERS, RunSettings
 
 
@@ -61,9 +61,15 @@ def make_population(planner: Planner, stored: Values, given: Values) -> Populati
         raise UsageError(
             f"seeds and sweep make {size:,} members, and a run holds at most {MOST_MEMBERS:,}."
         )
-    points = [dict(zip(sweep, x, strict=True)) for x in itertools.product(*sweep.values())]
+    points = grid(sweep)
     plans = [_plan_point(planner, stored, given, point) for point in points]
-    refuse_idle(plans, spared)
+    common = set.intersection(*(set(plan.mistakes) for plan in plans))
+    wrong = [
+        line if line in common else f"with {label(point)}: {line}"
+        for point, plan in zip(points, plans, strict=True)
+        for line in plan.mistakes
+    ]
+    Mistakes(wrong + idle_in_all(plans, spared)).report()
     members = [
         Member(seed, point, plan)
         for point, plan in zip(points, plans, strict=True)
@@ -71,6 +77,11 @@ def make_population(planner: Planner, stored: Values, given: Values) -> Populati
     ]
     shared = _shared_settings(plans, sweep) | ({"sweep": sweep} if sweep else {})
     return Population(Config(plans[0].config.algo, plans[0].config.env, shared), members, seeds)
+
+
+def grid(sweep: Mapping[str, Sequence[Any]]) -> list[Values]:
+    """Every choice of the swept settings, in the order of their members."""
+    return [dict(zip(sweep, x, strict=True)) for x in itertools.product(*sweep.values())]
 
 
 def label(swept: Values) -> str:
@@ -91,9 +102,12 @@ def _sweep_in_force(planner: Planner, stored: Values, given: Values) -> dict[str
         for name, values in stored.get("sweep", {}).items()
         if name not in fixed and (planner.same_env or "." not in name)
     } | given.get("sweep", {})
-    checked = {name: _values(planner.known, name, values) for name, values in sweep.items()}
-    if both := sorted(fixed & sweep.keys()):
-        raise UsageError(f"{both[0]} is both given and swept. Leave out one of the two.")
+    both, checked = sorted(fixed & sweep.keys()), {}
+    mistakes = Mistakes(f"{n} is both given and swept. Leave out one of the two." for n in both)
+    for name, values in sweep.items():
+        with mistakes.noted():
+            checked[name] = _values(planner.known, name, values)
+    mistakes.report()
     return checked
 
 
@@ -102,7 +116,7 @@ def _values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[
         parsed = [settings.literal(x) if isinstance(x, str) else settings.plain(x) for x in values]
     elif name not in known:
         raise UsageError(f"sweep: unknown setting {name!r}.{suggest(name, known)}")
-    elif name in (*settings.declared(RunSettings), "backend", "env_kwargs"):
+    elif name in (*settings.declared(RunSettings), "backend", "env_kwargs", "log_info"):
         fixes = {"seed": "Use seeds.", "env_kwargs": "Name one option: env_kwargs.NAME=a,b."}
         fix = fixes.get(name.replace("seeds", "seed"), "Start a run for each value.")
         raise UsageError(f"sweep: {name} cannot be swept. {fix}")

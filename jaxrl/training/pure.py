@@ -11,11 +11,11 @@ from jax import Array
 from jaxrl.collect import scores
 from jaxrl.errors import UsageError
 from jaxrl.runs.policy import Policy
-from jaxrl.settings import declared
+from jaxrl.settings import declared, parse
 from jaxrl.training import hardware
 from jaxrl.training.iteration import Training
 from jaxrl.training.loops import DeviceProgram
-from jaxrl.training.plan import known_settings, make_plan, parse
+from jaxrl.training.plan import known_settings, make_plan
 from jaxrl.training.settings import RunSettings
 from jaxrl.types import DeviceEnv
 
@@ -39,10 +39,11 @@ def make_train(
     `agent` names the algorithm, and `settings` override the env's preset. Those that are floats,
     such as `lr`, may be traced. It shows no progress and writes no run folder.
     """
-    if idle := sorted(settings.keys() & declared(RunSettings).keys() - {"deterministic"}):
+    if idle := sorted(settings.keys() & {*declared(RunSettings), "log_info"} - {"deterministic"}):
         raise UsageError(
             f"{', '.join(idle)} would have no effect: make_train writes nothing, "
-            "takes a key in place of a seed, and leaves populations and devices to its caller."
+            "takes a key in place of a seed, and leaves populations, devices and evaluation to its "
+            "caller."
         )
     algo = str(agent).lower()
     given = settings if steps is None else {**settings, "steps": steps}

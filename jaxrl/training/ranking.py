@@ -31,14 +31,21 @@ def interval(scores: np.ndarray) -> list[float]:
     return np.percentile(means, [2.5, 97.5]).tolist()
 
 
-def rank(members: Sequence[Mapping[str, Any]], seeds: int) -> list[dict[str, Any]]:
+def rank(
+    members: Sequence[Mapping[str, Any]], seeds: int, goal: float | None = None
+) -> list[dict[str, Any]]:
     """An entry for each choice of settings, best first, from the members of a summary.
 
     A member that diverged counts with the lowest return of the whole population, so that settings
     gain nothing by failing. One that has not finished a game yet is left out.
+
+    Members that stop at a `goal` have had unequal budgets. Then their best evaluation counts, up to
+    the goal, and of equals the one with fewer `steps` wins.
     """
-    lowest = min((m["mean_return"] for m in members if m["mean_return"] is not None), default=None)
-    returns = [lowest if "diverged" in member else member["mean_return"] for member in members]
+    own_scores = [_score(member, goal) for member in members]
+    lowest = min((x for x in own_scores if x is not None), default=None)
+    returns = [lowest if "diverged" in m else x for m, x in zip(members, own_scores, strict=True)]
+    steps = [0 if goal is None else member["steps"] for member in members]
     entries = []
     for first in range(0, len(members), seeds):
         own = range(first, first + seeds)
@@ -52,21 +59,31 @@ def rank(members: Sequence[Mapping[str, Any]], seeds: int) -> list[dict[str, Any
                 "interval": interval(scores) if len(scored) > 1 else None,
                 "seeds": len(scored),
                 "diverged": seeds - len(sound),
-                "best_member": max(sound or own, key=lambda number: scored.get(number, -math.inf)),
+                "best_member": max(
+                    sound or own, key=lambda n: (scored.get(n, -math.inf), -steps[n])
+                ),
             }
+            | ({} if goal is None else {"mean_steps": sum(steps[n] for n in own) / seeds})
         )
 
-    def place(entry: dict[str, Any]) -> tuple[bool, float, int]:
+    def place(entry: dict[str, Any]) -> tuple[bool, float, int, float]:
         worse = math.inf if entry["iqm"] is None else -entry["iqm"]
-        return entry["diverged"] == seeds, worse, entry["diverged"]
+        return entry["diverged"] == seeds, worse, entry["diverged"], entry.get("mean_steps", 0)
 
     return sorted(entries, key=place)
+
+
+def _score(member: Mapping[str, Any], goal: float | None) -> float | None:
+    if goal is None:
+        return member["mean_return"]
+    return min(member["best"]["mean"], goal) if "best" in member else None
 
 
 def table(ranking: Sequence[Mapping[str, Any]]) -> str:
     rows = [["rank", "IQM", "95% interval", "seeds", "best member", "settings"]]
     for place, entry in enumerate(ranking[:_MOST_LINES], 1):
         diverged = f" ({entry['diverged']} diverged)" if entry["diverged"] else ""
+        steps = f" ({entry['mean_steps']:,.0f} steps)" if "mean_steps" in entry else ""
         rows.append(
             [
                 str(place),
@@ -74,7 +91,7 @@ def table(ranking: Sequence[Mapping[str, Any]]) -> str:
                 "{:.5g} to {:.5g}".format(*entry["interval"]) if entry["interval"] else "-",
                 str(entry["seeds"]),
                 str(entry["best_member"]),
-                (label(entry["settings"]) or "-") + diverged,
+                (label(entry["settings"]) or "-") + steps + diverged,
             ]
         )
     widths = [max(len(row[column]) for row in rows) for column in range(5)]

@@ -1,7 +1,7 @@
 """What cohorts have achieved, as rows of metrics, policies and the entries of a summary."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +16,60 @@ from jaxrl.training import ranking
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.iteration import Window, describe_fault
 from jaxrl.training.population import Population
+from jaxrl.types import PyTree
 
 
-def window_means(window: Window) -> dict[str, np.ndarray]:
+def window_means(window: Window, info_keys: Sequence[str]) -> dict[str, np.ndarray]:
     """The columns of `metrics.csv` for members along the leading axis. NaN is an empty cell."""
-    iterations, (games, score, length), metrics = jax.tree.map(np.float32, window)
+    iterations, (games, score, length, info), metrics = jax.tree.map(np.float32, window)
     with np.errstate(invalid="ignore"):
         return {
             "episode_return": score / games,
             "episode_length": length / games,
             "episodes": games,
             **{name: total / iterations for name, total in metrics.items()},
+            **{f"info_{key}": info[:, i] / games for i, key in enumerate(info_keys)},
         }
 
 
 def typical_return(cohorts: Sequence[Cohort]) -> float | None:
     """The median over the members that have finished a game."""
-    means = np.concatenate([scores.recent_mean(cohort.report.recent) for cohort in cohorts])
-    return None if np.isnan(means).all() else float(np.nanmedian(means))
+    return median([scores.recent_mean(cohort.report.recent) for cohort in cohorts])
+
+
+def median(parts: Sequence[np.ndarray]) -> float | None:
+    """That of all the values but NaN, if there are any."""
+    values = np.concatenate([np.zeros(0), *parts])
+    return None if np.isnan(values).all() else float(np.nanmedian(values))
+
+
+def describe_evaluations(members: Sequence[dict[str, Any]], goal: float | None) -> Iterator[str]:
+    """Lines on the members of a summary."""
+    if bests := {number: x["best"] for number, x in enumerate(members) if "best" in x}:
+        number = max(bests, key=lambda number: bests[number]["mean"])
+        who = f" by member {number}" if len(members) > 1 else ""
+        yield f"best evaluation: {bests[number]['mean']:.5g}{who} at step {bests[number]['step']:,}"
+    if goal is not None:
+        arrived = sum("reached_stop_return" in member for member in members)
+        who = f" by {arrived:,} of {len(members):,} members" if len(members) > 1 else ""
+        final = f"reached{who}, which is final; init_from trains on from a policy"
+        yield f"stop_return = {goal:g} is {final if arrived else 'not reached'}"
 
 
 class Results:
-    """Every member's policy and score. Every process must make one, since it reads the devices."""
+    """Every member's policy and score. `params` is by cohort, and `bests` by member."""
 
-    def __init__(self, population: Population, cohorts: Sequence[Cohort], step: int) -> None:
+    def __init__(
+        self,
+        population: Population,
+        cohorts: Sequence[Cohort],
+        params: Sequence[PyTree],
+        bests: Mapping[int, Any],
+    ) -> None:
+        self.step = step = max(cohort.step for cohort in cohorts)
         self._descriptions = [member.plan.description for member in population.members]
-        self._stacks = [Stack(c.numbers, c.read(lambda state: state.params)) for c in cohorts]
+        self._stacks = [Stack(c.numbers, own) for c, own in zip(cohorts, params, strict=True)]
+        goal = population.run.monitor.stop_return
         entries: dict[int, dict[str, Any]] = {}
         for cohort, stack in zip(cohorts, self._stacks, strict=True):
             means, arrays = scores.recent_mean(cohort.report.recent), files.named(stack.params)
@@ -51,14 +79,19 @@ class Results:
                     "seed": member.seed,
                     "settings": member.settings,
                     "mean_return": None if math.isnan(mean) else mean,
-                    "params_sha256": policy_file.sha256({n: x[row] for n, x in arrays.items()}),
+                    "params_sha256": files.sha256({n: x[row] for n, x in arrays.items()}),
                 }
-                if (steps := int(cohort.report.iteration[row]) * cohort.plan.batch) != step:
+                steps = int(cohort.report.iteration[row]) * cohort.plan.batch
+                if steps != step or goal is not None:
                     entry["steps"] = steps
                 if cause := describe_fault(cohort.report.fault[row]):
                     entry["diverged"] = cause
+                if number in bests:
+                    entry["best"] = bests[number]
+                if cohort.halted[row]:
+                    entry["reached_stop_return"] = True
         self.members = [entries[number] for number in range(len(entries))]
-        self.ranking = ranking.rank(self.members, len(population.seeds))
+        self.ranking = ranking.rank(self.members, len(population.seeds), goal)
         self._best: int = self.ranking[0]["best_member"]
 
     def best_policy(self) -> Policy:

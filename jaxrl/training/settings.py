@@ -1,5 +1,6 @@
 """The settings of a run as a whole, and how seeds and sweeps are written."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,20 @@ import numpy as np
 
 from jaxrl.errors import UsageError
 from jaxrl.settings import Needs, count, setting
+from jaxrl.training import callbacks
 
 MOST_MEMBERS = 2**20
+MOST_EVAL_ENVS = 32
+EPISODE_CAP = 100_000
 _SEEDS = 2**32
+_EVALUATES = Needs(
+    "eval_every or stop_return", lambda s: (s["eval_every"], s["stop_return"]) != (None, None)
+)
+
+
+def _budget(given: Any) -> int | float:
+    endless = str(given).strip().lower() in ("inf", "+inf", ".inf", "infinity")
+    return math.inf if endless else count(given)
 
 
 def _seeds(given: Any) -> Sequence[int]:
@@ -92,12 +104,66 @@ def _address(given: Any) -> str:
 
 
 @dataclass(frozen=True)
+class MonitorSettings:
+    """When and how a run scores its policies on envs of their own."""
+
+    title = "Evaluation during training"
+    eval_every: int | None = setting(
+        None,
+        "steps between evaluations. Default: none, or with stop_return a twentieth of the budget",
+        least=1,
+    )
+    stop_return: float | None = setting(
+        None, "a member stops when the mean of an evaluation reaches this"
+    )
+    eval_episodes: int | None = setting(
+        None,
+        "whole games in each. Default: 10, or eval_envs if that is more",
+        least=1,
+        most=2**20,
+        needs=_EVALUATES,
+    )
+    eval_envs: int | None = setting(
+        None,
+        f"envs that share those games. Default: one for each, up to {MOST_EVAL_ENVS}",
+        least=1,
+        most=2**16,
+        needs=_EVALUATES,
+    )
+    eval_seed: int | None = setting(
+        None,
+        "play the games of `jaxrl eval --seed N` each time. Default: new ones from the run's seed",
+        least=0,
+        most=_SEEDS - 1,
+        needs=_EVALUATES,
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "options for these envs, over env_kwargs", needs=_EVALUATES
+    )
+    eval_stochastic: bool = setting(
+        False, "sample actions, in place of taking the most likely", needs=_EVALUATES
+    )
+    eval_max_steps: int = setting(
+        EPISODE_CAP,
+        "cut a game short after so many steps, with a warning",
+        least=1,
+        most=2**24,
+        needs=_EVALUATES,
+    )
+
+
+@dataclass(frozen=True)
 class RunSettings:
     """The budget, the members, the devices, and how often to log and save."""
 
     title = "Run"
+    monitor: MonitorSettings
     steps: int = setting(
-        1_000_000, "env steps that each member takes, rounded up to whole iterations", least=1
+        1_000_000,
+        "env steps that each member takes, rounded up to whole iterations; or inf, to go on until "
+        "stop_return or a callback ends the run",
+        least=1,
+        parser=_budget,
     )
     seed: int = setting(
         0,
@@ -132,6 +198,30 @@ class RunSettings:
     checkpoint_every: int | None = setting(
         None, "steps between checkpoints. Default: every five minutes", least=1
     )
+    keep_checkpoints: int = setting(3, "how many of the latest checkpoints are kept", least=1)
+    exact_resume: bool = setting(
+        False,
+        "log the actions, so that a resumed run can replay them and keep its bits",
+        needs=Needs(
+            "an envpool env (gymnax envs always resume exactly)",
+            lambda s: s["backend"] == "envpool",
+        ),
+    )
+    init_from: str | None = setting(
+        None, "start from the policy of this run or .safetensors file", metavar="PATH"
+    )
+    init_member: int | None = setting(
+        None,
+        "which of its members. Default: the best",
+        least=0,
+        needs=Needs("init_from", lambda s: s["init_from"] is not None),
+    )
+    callbacks: tuple[Any, ...] = setting(
+        (),
+        "functions to call with the step, the metrics and the policy at each row of metrics",
+        parser=callbacks.read,
+        metavar="FILE.py:NAME",
+    )
     deterministic: bool = setting(True, "on a GPU, use only operations that repeat exactly")
 
 
@@ -151,3 +241,14 @@ class LaunchSettings:
         None, "how many processes share the run; 1 keeps this one apart from any others", least=1
     )
     process_id: int | None = setting(None, "this process's number, from 0", least=0)
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """Where a new run writes, and how much it says."""
+
+    title = "Output (not stored in the config)"
+    out: str | None = setting(
+        None, "the run's folder, new or empty. Default: runs/ALGO-ENV-N", metavar="DIR"
+    )
+    quiet: bool = setting(False, "show only warnings and errors")

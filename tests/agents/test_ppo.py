@@ -10,6 +10,7 @@ import pytest
 from jaxrl import UsageError
 from jaxrl.agents.epochs import Epochs
 from jaxrl.agents.optimizer import Optimizer
+from jaxrl.ops import schedules
 from tests.support import (
     CONTINUOUS,
     DISCRETE,
@@ -92,12 +93,13 @@ def test_the_cpus_small_batches_give_the_update_of_whole_ones():
 )
 def test_optimisers_match_optax_halfway_through_a_linear_schedule(name, reference):
     ours = Optimizer(optimizer=name, lr=0.1, lr_schedule="linear", weight_decay=0.3)
+    ours = schedules.applied(ours, jnp.int32(5), 10.0, 64)
     reference = optax.chain(optax.clip_by_global_norm(0.5), reference)
     params = expected = {"a": jnp.array([1.0, -2]), "b": jnp.array([[3.0]])}
     state, reference_state = ours.init(params), reference.init(params)
     for _ in range(3):
         grads = jax.tree.map(jnp.sin, expected)
-        params, state = ours.step(params, state, grads, jnp.float32(0.5))
+        params, state = ours.step(params, state, grads)
         updates, reference_state = reference.update(grads, reference_state, expected)
         expected = optax.apply_updates(expected, updates)
     chex.assert_trees_all_close(params, expected, atol=1e-6)

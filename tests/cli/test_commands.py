@@ -54,6 +54,22 @@ def test_envs_searches_every_back_end(capsys):
         ("resume absent", "not a run"),
         ("eval absent", "no policy at absent"),
         ("eval absent --episodes 0", "episodes = '0'"),
+        ("train ppo CartPole-v1 --algo ppo", "given twice"),
+        ("train ppo CartPole-v1 --steps inf", "needs stop_return or a callback"),
+        ("train ppo CartPole-v1 --steps inf --stop-return 9 --lr-schedule linear", "constant"),
+        ("train ppo CartPole-v1 --gamma-schedule linear:2", "gamma = 2.0: it must be at most 1"),
+        ("train ppo CartPole-v1 --eval-every 9 --eval-env-kwargs gravty=1", "eval_env_kwargs: "),
+        ("train ppo CartPole-v1 --eval-every 9 --eval-envs 5 --eval-episodes 2", "nothing to play"),
+        ("train ppo CartPole-v1 --log-info success", "It has: discount"),
+        ("train ppo Hopper-v4 --log-info x_pos", "Did you mean x_position"),
+        ("train ppo CartPole-v1 --init-from absent", "init_from: no policy at"),
+        ("train ppo CartPole-v1 --callbacks absent.py:f", "there is no file"),
+        ("plot absent", "not a run"),
+        ("plot absent --out curves.bmp", ".png or .svg"),
+        ("record absent", "nothing to write"),
+        ("record absent --video a.avi", ".mp4 or .gif"),
+        ("record absent --dataset a/b.npz", "no policy at absent"),
+        ("record absent --dataset a.npz --fps 5", "needs a video"),
         ("envs zzzz", "unknown env 'zzzz'"),
     ],
 )
@@ -99,10 +115,10 @@ def test_importing_starts_no_jax_and_help_loads_no_env_package():
     code = """
 import contextlib, sys, jaxrl.cli
 assert "jax" not in sys.modules
-for command in ("--version", "train", "resume", "eval", "envs"):
+for command in ("--version", "train", "resume", "eval", "plot", "record", "envs"):
     with contextlib.suppress(SystemExit):
         jaxrl.cli.main([command, "--help"])
-assert not {"envpool", "gymnax", "gymnasium", "orbax"} & set(sys.modules)
+assert not {"envpool", "gymnax", "gymnasium", "orbax", "matplotlib"} & set(sys.modules)
 """
     assert "--gae-lambda" in python("-c", code)
 

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import DivergenceError, envs
-from jaxrl.collect import play as playing
+from jaxrl import envs, keys
 from jaxrl.collect import scores
-from jaxrl.collect.play import play
+from jaxrl.collect.play import Player, play
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.spaces import Box, Discrete, EnvSpec
 from tests import probes
@@ -20,7 +19,7 @@ class OnTheHost:
     """A device env behind the host's protocols."""
 
     def __init__(self, env, groups):
-        self.spec, self.groups = env.spec, groups
+        self.spec, self.groups, self.info_keys = env.spec, groups, ()
         self._reset, self._step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
 
     def start(self, keys):
@@ -39,8 +38,9 @@ class OnTheHost:
 
 
 def rollouts(env, act, params=(), carry=(), num_envs=4, length=8, count=2):
-    stream = playing.rollouts(env, act, carry, params, jax.random.key(0), num_envs, length)
-    return list(itertools.islice(stream, count))
+    player = Player(env, act, carry, params, num_envs=num_envs, length=length)
+    stream = player.rollouts(jax.tree.map(lambda x: x[None], params), keys.roots([0]))
+    return [jax.tree.map(lambda x: np.array(x)[0], r) for r in itertools.islice(stream, count)]
 
 
 def probe(backend, **env_kwargs):
@@ -106,21 +106,34 @@ def test_the_env_gets_actions_inside_its_space(space, check):
     assert check(np.stack(pool.actions), rollout.action)
 
 
+def played(env, act=idle, games=2, cap=1000):
+    return play(Player(env, act, (), (), num_envs=2), (), keys.roots([0]), games=games, cap=cap)
+
+
 def test_playing_does_not_favour_short_episodes():
     params = probes.Params(max_steps_in_episode=np.array([1, 100]))
-    env = probes.pools(lambda size: probes.ProbePool(size, params))
-    returns, lengths = play(env, idle, (), (), jax.random.key(0), num_envs=2, games=10)
-    assert np.mean(lengths) == np.mean(returns) == 50.5
+    scores = played(probes.pools(lambda size: probes.ProbePool(size, params)), games=10)
+    assert scores.lengths.mean() == scores.returns.mean() == 50.5
 
 
-def test_playing_names_an_env_whose_observation_is_not_finite(backend):
+def test_games_that_meet_the_cap_are_cut_there_and_keep_their_share():
+    params = probes.Params(max_steps_in_episode=np.array([70, probes.NEVER]))
+    scores = played(probes.pools(lambda size: probes.ProbePool(size, params)), games=5, cap=70)
+    assert (scores.returns.tolist(), scores.cut.tolist()) == ([[70] * 5], [2])
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"), [("bad_obs_at", "observation"), ("bad_reward_at", "reward")]
+)
+def test_playing_names_an_env_that_gives_a_nan(backend, option, cause):
     def follow(params, key, carry, step):
         return step.obs[:1], carry, ()
 
-    env = probe(backend, bad_obs_at=2)
+    env = probe(backend, **{option: 2})
     object.__setattr__(env, "spec", EnvSpec(env.spec.observation, Box.bounded((1,), -1, 1)))
-    with pytest.raises(DivergenceError, match="the observation of env 0 is NaN"):
-        play(env, follow, (), (), jax.random.key(0), num_envs=2, games=2)
+    scores = played(env, follow)
+    assert scores.faults == {0: f"the {cause} of env 0 is NaN or infinite"}
+    assert np.isnan(scores.returns).all()
 
 
 def test_the_recent_mean_is_over_the_latest_hundred_games_or_just_more():

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.ops import losses, schedules
+from jaxrl.ops import losses
 
 
 def test_the_surrogate_clips_only_moves_that_would_gain():
@@ -27,16 +27,3 @@ def test_explained_variance_ignores_invalid_rows_and_constant_targets():
     target, valid = jnp.array([0.0, 2, 99]), jnp.array([True, True, False])
     assert losses.explained_variance(target, target / 2, valid) == pytest.approx(0.75)
     assert losses.explained_variance(jnp.ones(3), target, valid) == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("constant", [1, 1, 1]), ("linear", [1, 0.75, 0]), ("cosine", [1, 0.853553, 0])],
-)
-def test_schedules(name, expected):
-    np.testing.assert_allclose(schedules.factor(name, jnp.array([0, 0.25, 1])), expected, atol=1e-6)
-
-
-def test_the_adaptive_scale_follows_the_kl_within_its_range():
-    scale, kl = jnp.array([3, 3, 3, 9, 0.011]), jnp.array([0.021, 0.01, 0.004, 0, 1])
-    np.testing.assert_allclose(schedules.adapt_to_kl(scale, kl, 0.01), [2, 3, 4.5, 10, 0.01], 1e-6)

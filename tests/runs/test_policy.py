@@ -6,8 +6,9 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl import settings
-from jaxrl.runs import policy_file
+from jaxrl.runs import files, policy_file
 from jaxrl.runs.policy import describe
+from jaxrl.spaces import Box, Discrete, EnvSpec
 from tests.support import IMAGES, ROOT, make_agent, python, start
 
 SAMPLE = ROOT / "tests/runs/samples/v1"
@@ -70,7 +71,7 @@ def test_a_strangers_file_cannot_name_code_to_import(tmp_path, monkeypatch):
 
         def forge(tensors, metadata, honest=honest):
             text = metadata["description"].replace(f'"{honest}"', '"payload"')
-            metadata.update(description=text, sha256=policy_file.sha256(tensors, text))
+            metadata.update(description=text, sha256=files.sha256(tensors, text))
 
         with pytest.raises(jaxrl.UsageError, match="payload"):
             jaxrl.evaluate(rewrite(forge))
@@ -111,3 +112,47 @@ def test_pixels_that_were_scaled_already_are_refused():
 def test_a_policy_has_derivatives_in_both_modes(policy):
     forward, backward = (mode(policy.value)(OBS[0]) for mode in (jax.jacfwd, jax.jacrev))
     np.testing.assert_allclose(forward, backward, rtol=1e-4)
+
+
+def test_probabilities_are_those_with_which_actions_are_sampled():
+    spec = EnvSpec(Box((3,)), Discrete(3, start=-1))
+    agent = make_agent(spec)
+    params = jax.tree.map(lambda x: 60 * x, start(agent).params)
+    policy = jaxrl.Policy(params, describe("ppo", "any", settings.flatten(agent), spec))
+    chances = jax.jit(policy.probabilities)(OBS)
+    assert chances.shape == (3, 3)
+    assert np.ptp(chances[1]) > 0.1
+    drawn = policy.act(np.tile(OBS[1], (20_000, 1)), key=jax.random.key(0))
+    np.testing.assert_allclose(np.bincount(drawn + 1) / len(drawn), chances[1], atol=0.012)
+    np.testing.assert_array_equal(chances.argmax(1) - 1, policy.act(OBS))
+    expected = [np.log(chances[0, 0]), np.log(chances[1, 2]), -np.inf]
+    np.testing.assert_allclose(policy.log_prob(OBS, [-1, 1, 2]), expected, rtol=1e-5)
+
+
+def test_the_density_of_a_continuous_action_is_a_normal_one_around_the_greedy_action(policy):
+    deviation = np.exp(policy.params.weights["policy"]["log_std"][0])
+    density = np.exp(jax.jit(policy.log_prob)(OBS, policy.act(OBS) + deviation))
+    np.testing.assert_allclose(density, np.exp(-0.5) / deviation / np.sqrt(2 * np.pi), rtol=1e-4)
+    with pytest.raises(jaxrl.UsageError, match="continuous"):
+        policy.probabilities(OBS)
+    with pytest.raises(jaxrl.UsageError, match=r"action has shape \(3,\).*need \(3, 1\)"):
+        policy.log_prob(OBS, np.zeros(3))
+
+
+def test_a_policy_saves_itself(policy):
+    policy.save("kept/one.safetensors")
+    np.testing.assert_array_equal(jaxrl.load("kept/one.safetensors").act(OBS), policy.act(OBS))
+    with pytest.raises(jaxrl.UsageError, match="a batch of policies"):
+        jax.tree.map(lambda x: x[None], policy).save("many.safetensors")
+    for source in (SAMPLE, "kept/one.safetensors"):
+        with pytest.raises(jaxrl.UsageError, match="best"):
+            jaxrl.load(source, best=True)
+
+
+def test_a_flipped_bit_anywhere_in_a_file_is_noticed(tmp_path):
+    whole = (SAMPLE / "policy.safetensors").read_bytes()
+    for place in range(0, len(whole), 37):
+        flipped = whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :]
+        (tmp_path / "policy.safetensors").write_bytes(flipped)
+        with pytest.raises(jaxrl.UsageError, match=r"damaged|format version"):
+            jaxrl.load(tmp_path)

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.runs import dataset
 from tests.support import ROOT, rows, sha
 
 SAMPLES = ROOT / "tests/runs/samples"
@@ -33,6 +35,34 @@ def test_a_version_1_config_trains_what_it_trained():
     run = jaxrl.train(SAMPLES / "v1/config.toml", quiet=True)
     assert (run.summary["steps"], run.summary["transitions"]) == (256, stored["transitions"])
     assert stored.keys() <= run.summary.keys()
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_stored_population_acts_as_it_did_and_carries_on(version):
+    shutil.unpack_archive(SAMPLES / f"{version}.zip", "run")
+    expected = json.loads((SAMPLES / f"{version}-answers.json").read_text())
+    stored = json.loads(Path("run/summary.json").read_text())
+    for member, (action, value) in enumerate(
+        zip(expected["action"], expected["value"], strict=True)
+    ):
+        policy = jaxrl.load("run", member=member)
+        np.testing.assert_allclose(policy.act(expected["obs"]), action, atol=1e-5)
+        np.testing.assert_allclose(policy.value(expected["obs"]), value, rtol=1e-5)
+    assert jaxrl.resume("run", quiet=True).summary["members"] == stored["members"]
+    logged = rows("run/metrics.csv")
+    assert jaxrl.resume("run", steps=320, quiet=True).summary["steps"] == 320
+    assert rows("run/metrics.csv")[: -len(stored["members"])] == logged
+    if version == "v3":
+        assert len(rows("run/evaluations.csv")) == 6
+        assert jaxrl.load("run", best=True).act(expected["obs"]).shape == (2,)
+
+
+def test_a_version_1_dataset_opens_whole():
+    stored = dataset.read(SAMPLES / "dataset-v1.npz")
+    assert stored.description["env"] == "CartPole-v1"
+    assert stored.episode_lengths.tolist() == stored.game_returns.tolist() == [5, 5]
+    assert (stored.observations.shape, stored.actions.shape) == ((12, 4), (10,))
+    assert np.flatnonzero(stored.truncated).tolist() == [4, 9]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ BASES = {
         "normalize_obs": True,
         "normalize_value": True,
     },
+    "guarded": {"env": "Pendulum-v1", "lr": 0.03, "value_clip": 10, "target_kl": 10},
     "atari": {"env": "Breakout-v5", "steps": 192, "num_envs": 2, "epochs": 1},
     "pixels": {"env": "Breakout-MinAtar"},
 }
@@ -58,7 +59,15 @@ CHANGES = {
         "entropy_coef_schedule": "linear",
         "value_coef": 2,
         "value_clip": 0.01,
+        "stop_return": -1e9,
+        "gamma_schedule": "linear:0.5",
+        "gae_lambda_schedule": "cosine:0.5",
+        "value_coef_schedule": "exponential:5",
+        "max_grad_norm_schedule": "linear:0.01",
+        "weight_decay_schedule": "step:0.5@50%",
+        "adaptive_kl_schedule": "step:10@64",
     },
+    "guarded": {"value_clip_schedule": "step:1e-3@64", "target_kl_schedule": "step:1e-6@64"},
     "atari": {"frame_stack": 2, "episodic_life": False, "encoder": "mlp", "precision": "bfloat16"},
     "pixels": {"pixel_stride": 2},
 }
@@ -70,6 +79,15 @@ CHANGE_NO_RESULT = {
     "deterministic",
     "devices",
 }
+# In test_monitor.py, test_checkpoints.py, test_exact_resume.py, test_init_from.py and
+# test_callbacks.py.
+SHOW_ELSEWHERE = {
+    *(
+        f"eval_{name}"
+        for name in ("every", "episodes", "envs", "seed", "env_kwargs", "stochastic", "max_steps")
+    ),
+    *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +96,7 @@ def unchanged():
 
 
 def test_no_setting_is_left_out():
-    assert CHANGE_NO_RESULT.union(*CHANGES.values()) == set(known_settings("ppo"))
+    assert CHANGE_NO_RESULT.union(SHOW_ELSEWHERE, *CHANGES.values()) == set(known_settings("ppo"))
 
 
 @pytest.mark.slow

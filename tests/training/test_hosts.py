@@ -218,3 +218,20 @@ def test_the_gpus_of_a_hosts_second_process(devices, listed, shown, monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
     hosts.show_own_gpus(hosts.Hosts(1, 2), devices)
     assert seen == [shown]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("members", [{}, {"seeds": "0:3"}])
+def test_two_processes_evaluate_call_back_and_resume_exactly(members):
+    Path("hook.py").write_text("def stop(step, *_):\n    return 'stop' if step == 256 else None\n")
+    values = BASE | members | {"backend": "envpool", "exact_resume": True, "steps": 512}
+    words = flags(values | {"eval_every": 128, "eval_episodes": 2})
+    finish(*TRAIN, *words, "--callbacks", f"{Path('hook.py').absolute()}:stop")
+    assert json.loads(Path("host0/run/summary.json").read_text())["steps"] == 256
+    finish("resume", "run", "--trust")
+    finish(*TRAIN, *words, "--out=whole")
+    resumed, whole = (Path("host0", name, "summary.json").read_text() for name in ("run", "whole"))
+    assert json.loads(resumed)["members"] == json.loads(whole)["members"]
+    evaluations = rows("host0/run/evaluations.csv")
+    assert evaluations == rows("host0/whole/evaluations.csv")
+    assert len([row for row in evaluations if row["mean"]]) == 4 * (3 if members else 1)

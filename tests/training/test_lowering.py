@@ -16,7 +16,7 @@ PLATFORMS = pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), (
 
 def plan_on(backend, env, **values):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: backend)
+        patch.setattr(xla, "platform", lambda: backend)
         return plan_for(env, **values)
 
 

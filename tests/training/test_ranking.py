@@ -44,3 +44,13 @@ def test_a_member_that_diverged_counts_as_the_worst_and_is_never_the_best():
     risky, steady = ranking.rank(members, 3)
     assert (risky["iqm"], risky["best_member"], steady["iqm"]) == (70 / 3, 2, 20)
     assert ranking.table([risky]).endswith("lr=0.1 (2 diverged)")
+
+
+def test_with_a_goal_those_who_reach_it_soonest_rank_first_whatever_their_training_return():
+    results = [(400, 900, 99), (480, 500, 5), (500, 700, 6), (475, 300, 1)]
+    members = [
+        {"settings": {}, "best": {"mean": best}, "steps": steps, "mean_return": trained}
+        for best, steps, trained in results
+    ]
+    assert [entry["best_member"] for entry in ranking.rank(members, 1, 475)] == [3, 1, 2, 0]
+    assert "(600 steps)" in ranking.table(ranking.rank(members, 4, 475))

@@ -29,7 +29,7 @@ def test_two_processes_with_one_seed_give_the_same_bits(env):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v4"])
-def test_global_generators_logging_and_saving_change_no_bit_but_the_seed_does(env):
+def test_global_generators_logging_evaluating_and_saving_change_no_bit_but_the_seed_does(env):
     def under(global_seed, **values):
         random.seed(global_seed)
         np.random.seed(global_seed)  # noqa: NPY002
@@ -39,6 +39,8 @@ def test_global_generators_logging_and_saving_change_no_bit_but_the_seed_does(en
 
     first = under(1, log_every=1, checkpoint_every=200)
     assert first == under(2, log_every=10**6)
+    for every in (1, 300):
+        assert first.items() < under(1, eval_every=every, eval_episodes=2).items()
     assert first["params_sha256"] != under(1, seed=1)["params_sha256"]
 
 
@@ -48,7 +50,7 @@ def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
     states = set()
     for seed in range(10):
         root = jax.random.key(seed)
-        for key in (root, keys.derive(root, Purpose.EVALUATE)):
+        for key in (root, *(keys.derive(root, p) for p in (Purpose.EVALUATE, Purpose.MONITOR))):
             own = keys.for_envs(jax.random.key_data(key)[None], 8, 0)
             first = (
                 env.start(own).first[0]
@@ -56,7 +58,7 @@ def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
                 else jax.vmap(env.reset)(jax.random.wrap_key_data(own[0]))[1]
             )
             states.update(map(tuple, first.obs.tolist()))
-    assert len(states) == 160
+    assert len(states) == 240
 
 
 def test_root_keys_are_those_that_jax_makes_of_the_seeds():

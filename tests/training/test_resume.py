@@ -14,14 +14,17 @@ import jaxrl
 from jaxrl.layout import shapes
 from jaxrl.runs import checkpoints
 from jaxrl.training.loops import DeviceProgram
-from tests.support import NORMALIZE_ALL, SMALL, flags, plan_for, rows, sha, train, untimed_metrics
-
-
-def lose_the_end(run):
-    """Leaves the folder as a kill just before the last checkpoint would."""
-    shutil.rmtree(checkpoints.saved(run.path / "checkpoints")[-1])
-    with (run.path / "metrics.csv").open("a") as file:
-        file.write("999,0,half a ro")
+from tests.support import (
+    NORMALIZE_ALL,
+    SMALL,
+    flags,
+    lose_the_end,
+    plan_for,
+    rows,
+    sha,
+    train,
+    untimed_metrics,
+)
 
 
 @pytest.mark.parametrize("lr_schedule", ["linear", "adaptive"])
@@ -64,16 +67,23 @@ def test_a_budget_can_grow_but_not_fall_below_what_is_spent(capsys):
     assert sha(longer) == sha(train(lr_schedule="constant", steps=512))
 
 
+def test_a_new_budget_says_where_it_moves_the_schedules(capsys):
+    jaxrl.resume(train(lr=1e-3, clip_schedule="linear:0.1@128"), steps=1024)
+    said = "from 256 to 1,024 steps: schedules now end with it, which moves lr from 0 to 0.00075\n"
+    assert said in capsys.readouterr().err
+
+
 def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
     run = train(log_every=64, lr=1e-3, lr_schedule="linear")
     plan, folder = plan_for("CartPole-v1", **SMALL), run.path / "checkpoints"
     like = shapes(jax.eval_shape(DeviceProgram(plan.env).init, plan.agent, jax.random.key(0)), 1)
-    (state,) = checkpoints.read_state(folder / "256", [like])
-    record = checkpoints.read_record(folder / "256")
+    record, (state,) = checkpoints.read(folder / "256", [like])
     done = 2**32 // 64 - 1
     report = state.report._replace(iteration=np.int32([done]), transitions=np.uint32([done * 64]))
     record.update(iterations=[done], transitions=done * 64)
-    checkpoints.save(folder, done * 64, [state._replace(report=report)], record)
+    checkpoints.save(
+        folder, done * 64, checkpoints.Checkpoint(record, [state._replace(report=report)]), keep=1
+    )
 
     summary = jaxrl.resume(run, steps=2**32 + 128, quiet=True).summary
     assert summary["steps"] == 2**32 + 128
@@ -81,18 +91,6 @@ def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
     last = rows(run.path / "metrics.csv")[-1]
     assert int(last["step"]) == 2**32 + 128
     assert 0 <= float(last["lr"]) < 1e-9
-
-
-def test_a_damaged_or_deleted_checkpoint_is_named_and_nothing_is_overwritten():
-    run = train()
-    policy = (run.path / "policy.safetensors").read_bytes()
-    shutil.rmtree(run.path / "checkpoints/256/state")
-    with pytest.raises(jaxrl.UsageError, match="256 is damaged"):
-        jaxrl.resume(run, steps=512)
-    shutil.rmtree(run.path / "checkpoints")
-    with pytest.raises(jaxrl.UsageError, match="no checkpoint"):
-        jaxrl.resume(run)
-    assert (run.path / "policy.safetensors").read_bytes() == policy
 
 
 @pytest.mark.slow

@@ -1,0 +1,16 @@
+"""`jaxrl plot`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxrl.cli.flags import Parser
+from jaxrl.reports.plot import PlotSettings, plot
+from jaxrl.training.console import Console
+
+
+def run(words: Sequence[str]) -> None:
+    parser = Parser("jaxrl plot RUN... [flags]", "Draws learning curves, also of runs in progress.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_settings(PlotSettings)
+    given = parser.read(words)
+    plot(given.pop("runs"), given, Console(quiet=False))

@@ -1,0 +1,98 @@
+"""Draws learning curves into an image file, without a display."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from jaxrl import settings
+from jaxrl.reports import curves
+from jaxrl.reports.curves import Curve
+from jaxrl.runs import files
+from jaxrl.settings import setting
+from jaxrl.training.console import Console
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CURVES = 30  # ten colours in three styles
+_STYLES = ("-", "--", ":")
+_FEW_POINTS = 25
+
+
+@dataclass(frozen=True)
+class PlotSettings:
+    """What to draw, and where."""
+
+    title = "Plot"
+    out: str = setting("curves.png", "the image: .png, .svg or .pdf", metavar="FILE")
+    metric: str = setting(
+        "episode_return",
+        "a column of metrics.csv, or eval_ and one of evaluations.csv, such as eval_mean",
+        parser=str,
+        metavar="NAME",
+    )
+    x: Literal["steps", "time"] = setting("steps", "a member's steps, or the time spent training")
+    smooth: int = setting(1, "draw each member's mean over its latest so many rows", least=1)
+
+
+def plot(runs: Sequence[Path], options: Mapping[str, Any], console: Console) -> None:
+    given = settings.parse(settings.declared(PlotSettings), options)
+    asked: PlotSettings = settings.build(PlotSettings, given)
+    out = Path(asked.out)
+    files.check_target("out", out, (".png", ".svg", ".pdf"))
+    found = curves.read(runs, asked.metric, asked.x, asked.smooth, console.warn)
+    if len(found) > _MOST_CURVES:
+        console.warn(f"of {len(found):,} curves, the {_MOST_CURVES} that end highest are drawn.")
+        found = sorted(found, key=lambda c: -sum(s.y[-1] for s in c.seeds.values()) / len(c.seeds))
+    figure = draw(found[:_MOST_CURVES], asked)
+    with files.watching_room(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(out) as partial:
+            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+    console.say(f"wrote {out}")
+
+
+def draw(found: Sequence[Curve], asked: PlotSettings) -> "Figure":
+    from matplotlib.figure import Figure  # slow to import
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(7.5, 4))
+    axes, lines = figure.subplots(), []
+    for index, curve in enumerate(found):
+        band, colour = curve.band(), f"C{index % 10}"
+        marker = "." if len(band.x) <= _FEW_POINTS else ""
+        lines += axes.plot(band.x, band.middle, _STYLES[index // 10], color=colour, marker=marker)
+        if len(curve.seeds) > 1:
+            axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.2, linewidth=0)
+
+    title = ", ".join(dict.fromkeys(curve.env for curve in found))
+    if any(len(curve.seeds) > 1 for curve in found):
+        title += " (interquartile mean and 95% interval)"
+    axes.set_title(title, parse_math=False)
+    axes.set_ylabel(asked.metric, parse_math=False)
+    axes.set_xlabel("steps" if asked.x == "steps" else "seconds of training")
+    if asked.x == "steps":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+    legend = axes.legend(
+        lines, _labels(found), frameon=False, loc="upper left", bbox_to_anchor=(1, 1)
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a folder's name may hold a $
+    return figure
+
+
+def _labels(found: Sequence[Curve]) -> list[str]:
+    paths = {path: path.resolve() for curve in found for path in curve.runs}
+    shared = os.path.commonpath([path.parent for path in paths.values()])
+    labels = []
+    for curve in found:
+        names = [str(paths[path].relative_to(shared)) for path in curve.runs]
+        runs = ", ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+        seeds = f"({len(curve.seeds):,} seeds)" if len(curve.seeds) > 1 else ""
+        shown = runs if len(paths) > 1 or not curve.swept else ""
+        labels.append(" ".join(filter(None, [shown, curve.swept, seeds])))
+    return labels

@@ -1,0 +1,144 @@
+"""What a user has asked for, in a run file and in flags or keywords."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxrl import imports, settings
+from jaxrl.agents import AGENTS, agent_class
+from jaxrl.errors import Mistakes, UsageError, suggest
+from jaxrl.runs import config, files, run_file
+from jaxrl.settings import Setting, Values, override, parse_sound
+from jaxrl.training.plan import known_settings
+from jaxrl.training.settings import LaunchSettings, OutputSettings
+
+_OF_ONE_START = settings.declared(LaunchSettings, OutputSettings)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Its values are parsed, and those with a mistake are left out."""
+
+    algo: str
+    env: str | None
+    same_env: bool  # whether the file was written for this env
+    stored: Values  # the run's settings in the file
+    given: Values  # and those that override it
+    launch: LaunchSettings
+    output: OutputSettings
+    mistakes: list[str]
+
+    @property
+    def chosen(self) -> Values:
+        return override(known_settings(self.algo), self.stored, self.given)
+
+
+def is_file_name(text: str) -> bool:
+    return bool(Path(text).suffix) or os.sep in text
+
+
+def make(
+    algo: str | None,
+    env: str | None,
+    given: Mapping[str, Any],
+    file: Path | None = None,
+    text: str | None = None,
+) -> Request:
+    """`algo`, `env` and `given` override the file. `text` is the file's, if it has been read."""
+    mistakes, where = Mistakes(), f"{file}: "
+    top: Values = {}
+    if file:
+        content = run_file.parse(run_file.read_text(file) if text is None else text, file)
+        top = _by_plain_names(content, mistakes, where)
+        files.check_version(file, top.pop("format_version", 1), config.FORMAT_VERSION)
+    sections = {name: top.pop(name) for name in AGENTS if name in top}
+    algo = _algorithm(algo, top.pop("algo", None), list(sections), file)
+
+    own = _level(algo, top, mistakes, where)
+    for name, section in sections.items():
+        inside = f"{file}, section {name}: "
+        if not isinstance(section, dict | None):
+            mistakes.lines.append(f"{inside}it must hold settings by their names.")
+            continue
+        values = _level(name, _by_plain_names(section or {}, mistakes, inside), mistakes, inside)
+        own = override(_known(algo), own, values) if name == algo else own
+
+    written_for = own.pop("env", None)
+    if not env and not written_for and not any("env = " in line for line in mistakes.lines):
+        mistakes.lines.append(
+            f"{file} names no env. Add one, such as CartPole-v1, or give --env."
+            if file
+            else f"{algo!r} is not a run file, so name an env too: ppo CartPole-v1."
+        )
+    own = _anchored(own, file.parent if file else Path())
+    over = _anchored(parse_sound(_known(algo), given, mistakes), Path())
+    return Request(
+        algo,
+        env or written_for,
+        written_for is None or env in (None, written_for),
+        {name: x for name, x in own.items() if name not in _OF_ONE_START},
+        {name: x for name, x in over.items() if name not in _OF_ONE_START},
+        settings.build(LaunchSettings, own | over),
+        settings.build(OutputSettings, own | over),
+        mistakes.lines,
+    )
+
+
+def _algorithm(asked: str | None, written: Any, sections: list[str], file: Path | None) -> str:
+    if asked is None and written is None and len(sections) != 1:
+        held = f"has sections for {' and '.join(sections)}" if sections else "names no algo"
+        raise UsageError(f"{file} {held}. Set algo in it, such as to ppo, or give --algo.")
+    name = str(asked or (sections[0] if written is None else written)).strip().lower()
+    agent_class(name)
+    return name
+
+
+def _known(algo: str) -> dict[str, Setting]:
+    env = Setting("env", str, False, None, "", parser=_env_id)
+    return known_settings(algo) | _OF_ONE_START | {"env": env}
+
+
+def _env_id(given: Any) -> str:
+    if not isinstance(given, str) or not given.strip():
+        raise ValueError("an id, such as CartPole-v1")
+    return given.strip()
+
+
+def _level(algo: str, values: Values, mistakes: Mistakes, where: str) -> Values:
+    """The settings at a file's top, or in one section."""
+    known = _known(algo)
+    tables = [name for name, x in values.items() if isinstance(x, dict) and name not in known]
+    mistakes.lines += [
+        f"{where}{name!r} is neither a setting nor an algorithm.{suggest(name, [*known, *AGENTS])} "
+        f"Settings stand at the top, or in the section of one of: {', '.join(AGENTS)}."
+        for name in tables
+    ]
+    return parse_sound(known, {n: x for n, x in values.items() if n not in tables}, mistakes, where)
+
+
+def _by_plain_names(table: dict[Any, Any], mistakes: Mistakes, where: str) -> Values:
+    """Reads `Num-Envs` and `--num-envs` as `num_envs`."""
+    values: Values = {}
+    spelt: Values = {}
+    for key, value in table.items():
+        name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        if name in values:
+            mistakes.lines.append(f"{where}{name} is given twice, as {spelt[name]!r} and {key!r}.")
+        values[name], spelt[name] = value, key
+    return values
+
+
+def _anchored(values: Values, folder: Path) -> Values:
+    """With absolute paths to what a run reads, so that its config holds from any folder."""
+    values = dict(values)
+    if values.get("init_from"):
+        values["init_from"] = imports.located(values["init_from"], folder)
+    if "callbacks" in values:
+        values["callbacks"] = tuple(
+            dataclasses.replace(x, name=imports.anchored(x.name, folder)) if x.is_code else x
+            for x in values["callbacks"]
+        )
+    return values

@@ -1,0 +1,153 @@
+"""What a run saves and reads back: its checkpoints, its policies and its summary."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxrl.errors import UsageError
+from jaxrl.runs import checkpoints, folder
+from jaxrl.runs.checkpoints import Checkpoint
+from jaxrl.runs.folder import Run
+from jaxrl.runs.logs import Logs
+from jaxrl.training import monitor
+from jaxrl.training.cohort import Cohort
+from jaxrl.training.console import Console
+from jaxrl.training.exact import ActionLog
+from jaxrl.training.hosts import Hosts
+from jaxrl.training.monitor import Monitor
+from jaxrl.training.population import Population
+from jaxrl.training.results import Results
+from jaxrl.types import PyTree
+
+
+@dataclass
+class Totals:
+    """What the host counts, in Python's integers. A checkpoint's record holds these."""
+
+    iterations: list[int]  # by cohort
+    transitions: int = 0
+    seconds: float = 0.0  # of training, without start-up
+    log_sizes: dict[str, int] = field(default_factory=dict)
+    replay: list[dict[str, Any]] | None = None  # with `exact_resume`
+    unevaluated: int | None = None  # the cohort whose evaluation a signal cut short
+
+    @property
+    def rate(self) -> float | None:
+        return round(self.transitions / self.seconds, 1) if self.seconds else None
+
+
+class Keeper:
+    """Every process must make the same calls. The first one reads and writes."""
+
+    def __init__(
+        self,
+        population: Population,
+        cohorts: Sequence[Cohort],
+        monitors: Sequence[Monitor],
+        hosts: Hosts,
+    ) -> None:
+        self._population, self._cohorts, self._monitors = population, cohorts, monitors
+        self._hosts = hosts
+        self.totals = Totals([0] * len(cohorts))
+        self.actions = ActionLog(cohorts, hosts) if population.run.exact_resume else None
+        self._damaged: dict[Path, str] = {}
+
+    def restore(self, path: Path | None, first: PyTree, parks: bool, console: Console) -> None:
+        """Starts the cohorts from the run at `path`, or else anew, from any `first` parameters."""
+        saved = self._read(path, console) if path else {}
+        for index, cohort in enumerate(self._cohorts):
+            done = self.totals.iterations[index]
+            cohort.start(done, saved.get(str(index)), parks=parks, params=first)
+        for index, own in enumerate(self._monitors):
+            own.start(saved["best"][index] if saved else None)
+        if not path:
+            return
+        console.say(f"resuming from step {max(cohort.step for cohort in self._cohorts):,}")
+        going = any(cohort.unfinished for cohort in self._cohorts)
+        if going and self.actions:
+            self.actions.replay(path, self.totals.replay, console)
+        elif going and self._cohorts[0].batches[0].playing:
+            console.say("these envs cannot be saved, so they start new episodes")
+
+    def open(self, path: Path) -> None:
+        """Drops from the folder what came after the checkpoint, as the logs do."""
+        self._path = path
+        if self._hosts.first:
+            for damaged in self._damaged:
+                checkpoints.set_aside(damaged)
+        if self._monitors:
+            self.save_best()
+
+    def save_best(self) -> None:
+        if self._hosts.first:
+            descriptions = [member.plan.description for member in self._population.members]
+            monitor.save_best(self._path, self._monitors, descriptions)
+
+    def save(self, logs: Logs | None, about: dict[str, Any], checkpoint: bool = True) -> Run:
+        """`about` is the part of the summary that the driver knows."""
+        began, cohorts, totals = time.monotonic(), self._cohorts, self.totals
+        states = [cohort.read(lambda state: state) for cohort in cohorts]
+        totals.iterations = [cohort.iteration for cohort in cohorts]
+        totals.replay = self.actions.record() if self.actions else None
+        if logs and checkpoint:
+            totals.log_sizes = logs.sizes()
+            state = _tree(states, [own.standing for own in self._monitors])
+            checkpoints.save(
+                self._path / folder.CHECKPOINTS,
+                sum(cohort.step for cohort in cohorts) // len(cohorts),
+                Checkpoint(dataclasses.asdict(totals), state),
+                self._population.run.keep_checkpoints,
+            )
+        bests = monitor.bests(self._monitors)
+        reached = Results(self._population, cohorts, [state.params for state in states], bests)
+
+        def write() -> dict[str, Any]:
+            reached.save_policies(self._path)
+            spent: Counter[str] = sum((Counter(c.loop.seconds) for c in cohorts), Counter())
+            summary = {
+                "steps": reached.step,
+                "transitions": totals.transitions,
+                "seconds": round(totals.seconds, 3),
+                "steps_per_second": totals.rate,
+                "seconds_in": {name: round(seconds, 3) for name, seconds in spent.items()},
+                "save_seconds": round(time.monotonic() - began, 3),
+                **about,
+                "members": reached.members,
+                "ranking": reached.ranking,
+            }
+            return folder.write_summary(self._path, summary)
+
+        return Run(self._path, self._hosts.from_first(write), reached.best_policy())
+
+    def _read(self, path: Path, console: Console) -> PyTree:
+        hosts, found = self._hosts, None
+        fresh = [own.fresh(own.cohort.state_shapes.params) for own in self._monitors]
+        like = _tree([cohort.state_shapes for cohort in self._cohorts], fresh)
+        with hosts.together():
+            if hosts.first:
+                found, self._damaged = checkpoints.read_latest(path / folder.CHECKPOINTS, like)
+        for fault in self._damaged.values():
+            console.warn(f"{fault} The run falls back to an earlier checkpoint.")
+        self.totals = Totals(**hosts.exchange(found and found.record)[0])
+        for cohort, iteration in zip(self._cohorts, self.totals.iterations, strict=True):
+            if iteration > cohort.plan.iterations:
+                raise UsageError(
+                    f"steps = {cohort.plan.run.steps}, but the run has taken "
+                    f"{iteration * cohort.plan.batch:,} already."
+                )
+        return hosts.broadcast(found and found.state, like)
+
+
+def advice(path: Path) -> str:
+    """What to tell a user whose run could not write."""
+    saved = checkpoints.saved(path / folder.CHECKPOINTS)
+    kept = f"The checkpoint of step {int(saved[-1].name):,} is whole. " if saved else ""
+    return f"{kept}Make room, and carry on with `jaxrl resume {path}`."
+
+
+def _tree(states: Sequence[PyTree], standings: Sequence[PyTree]) -> dict[str, PyTree]:
+    return {str(index): state for index, state in enumerate(states)} | {"best": list(standings)}

@@ -1,0 +1,117 @@
+import json
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.cli import main
+from jaxrl.envs.settings import EnvSettings
+from jaxrl.reports import video
+from jaxrl.runs import dataset
+from tests import probes
+from tests.support import ROOT, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:os.fork")  # of `read_frames`, which only tests use
+SAMPLES = ROOT / "tests/runs/samples"
+
+
+def frames(path):
+    reader = imageio_ffmpeg.read_frames(path)
+    width, height = next(reader)["size"]
+    return np.stack([np.frombuffer(x, np.uint8).reshape(height, width, 3) for x in reader])
+
+
+def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_filler(backend, capsys):
+    options = {"terminal_at": 3, "clock": 1.0, "reward": 2.0}
+    train(probes.ID, backend=backend, env_kwargs=options, clip_rewards=True, out="run")
+    main(["record", "run", "--dataset=a.npz", "--episodes=20"])
+    made = dataset.read(Path("a.npz"))
+    assert made.observations[:, 1].tolist() == [0, 1, 2, 3] * 20
+    assert (made.rewards.tolist(), made.terminated.tolist()) == ([2] * 60, [0, 0, 1] * 20)
+    assert (made.episode_lengths.tolist(), made.game_returns.tolist()) == ([3] * 20, [6] * 20)
+    assert not made.truncated.any()
+    assert made.description["settings"]["env_kwargs"] == options
+
+    main(["record", "run", "--dataset=a.npz", "--episodes=2", "--max-steps=2"])
+    made = dataset.read(Path("a.npz"))
+    assert made.observations[:, 1].tolist() == [0, 1, 2] * 2
+    assert made.truncated.tolist() == [0, 1] * 2
+    assert "warning: 2 of the games did not end" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("backend", ["gymnax", "envpool"])
+def test_a_video_has_a_frame_for_each_observation_of_the_games_that_eval_scores(backend):
+    run, options = SAMPLES / "v1", {"backend": backend, "episodes": 2, "max_steps": 70}
+    words = ["record", str(run), f"--backend={backend}", "--episodes=2", "--max-steps=70"]
+    main([*words, "--video=new [a]/b:c.mp4", "--dataset=a.npz"])
+    main([*words, "--video=a.GIF"])
+    made, film = dataset.read(Path("a.npz")), frames("new [a]/b:c.mp4")
+    assert len(film) == Image.open("a.GIF").n_frames == len(made.observations)
+    assert np.abs(film[0].astype(int) - film[15]).mean() > 0.5
+    first = made.observations[: made.episode_lengths[0]]
+    np.testing.assert_allclose(made.actions[: len(first)], jaxrl.load(run).act(first), atol=1e-5)
+    if backend == "gymnax":  # the sample's episodes last 20 steps there
+        assert made.game_returns.tolist() == jaxrl.evaluate(run, num_envs=1, **options).returns
+
+
+@pytest.mark.slow
+def test_an_atari_game_is_one_return_and_an_episode_for_each_life():
+    train("Breakout-v5", steps=64, encoder="mlp", pixel_stride=8, out="run")
+    main(["record", "run", "--stochastic", "--dataset=a.npz", "--video=a.mp4"])
+    made = dataset.read(Path("a.npz"))
+    assert (len(made.episode_lengths), made.terminated.sum()) == (5, 5)
+    assert made.game_returns.tolist() == [made.rewards.sum()]
+    assert made.observations.shape == (len(made.actions) + 5, 4, 84, 84)
+    assert frames("a.mp4").shape == (len(made.observations), 420, 320, 3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "CartPole-v1",
+        "Acrobot-v1",
+        "MountainCarContinuous-v0",
+        "Breakout-MinAtar",
+        "Catch-bsuite",
+        "FrozenLake-misc",
+        "Reacher-misc",
+    ],
+)
+def test_a_device_env_is_drawn_from_its_observation(name):
+    env = envs.make(envs.find(name), EnvSettings())
+    space = env.spec.observation
+    zero, one = (env.draw(np.full(space.shape, x, space.dtype)) for x in (0, 1))
+    assert (zero.dtype, zero.shape[2], max(zero.shape)) == (np.uint8, 3, 400)
+    assert zero.shape == one.shape
+    assert (zero != one).any()
+
+
+def test_a_recording_that_fails_leaves_the_old_file(monkeypatch):
+    Path("a.mp4").write_text("old")
+    monkeypatch.setitem(video.FORMATS, ".mp4", ["-f", "unheard-of"])
+    with (
+        pytest.raises(jaxrl.UsageError, match="unheard-of"),
+        video.writing(Path("a.mp4"), 9) as add,
+    ):
+        add(np.zeros((9, 9, 3), np.uint8))
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("a.mp4", "old")]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rewards": np.zeros(10, "float32")}, "checksum"),
+        ({"description": json.dumps({})}, "checksum"),
+        ({"format_version": 99}, "format version 99"),
+        ({"actions": np.array([print], object)}, "not a jaxrl dataset"),
+    ],
+)
+def test_a_changed_dataset_is_refused(change, message):
+    with np.load(SAMPLES / "dataset-v1.npz") as stored:
+        np.savez("a.npz", **dict(stored) | change)
+    with pytest.raises(jaxrl.UsageError, match=message):
+        dataset.read(Path("a.npz"))

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from jaxrl.envs import envpool as adapter
+from tests.support import lose_the_end, rows, sha, train, untimed_metrics
+
+EXACT = {"backend": "envpool", "exact_resume": True, "steps": 640, "checkpoint_every": 192}
+
+
+def games(run):
+    monitors = sorted(Path(run).glob("*monitor.csv"))
+    return [[(row["r"], row["l"]) for row in rows(file)] for file in monitors]
+
+
+@pytest.mark.parametrize(
+    ("env", "more"),
+    [
+        ("CartPole-v1", {"seeds": "0:2", "sweep": "gamma=0.9,1", "env_groups": 2}),
+        pytest.param("Hopper-v4", {"log_std_init": 1}, marks=pytest.mark.slow),
+    ],
+)
+def test_host_envs_resume_with_the_bits_and_rows_of_an_unbroken_run(env, more, capsys):
+    run = train(env, **EXACT, **more)
+    logged, played = untimed_metrics(run), games(run)
+    for _ in range(2):
+        lose_the_end(run)
+    resumed = jaxrl.resume(run)
+    said = capsys.readouterr().err
+    assert "replaying step 0 of 384" in said
+    assert "new episodes" not in said
+    assert resumed.summary["members"] == run.summary["members"]
+    assert (untimed_metrics(run), games(run)) == (logged, played)
+    lose_the_end(run)  # this checkpoint was written after a replay
+    assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
+    assert sha(train(env, **EXACT | {"exact_resume": False}, **more)) == sha(run)
+
+
+def test_a_replay_that_cannot_be_trusted_is_refused_and_can_be_given_up(monkeypatch, capsys):
+    run = train(**EXACT)
+    lose_the_end(run)
+    log = run.path / "actions/0.bin"
+    actions = log.read_bytes()
+    assert len(actions) == 640
+    for content, message in ((actions[:99], "cut short"), (b"\x07" + actions[1:], "damaged")):
+        log.write_bytes(content)
+        with pytest.raises(jaxrl.UsageError, match=f"{message}.*--no-exact-resume"):
+            jaxrl.resume(run, quiet=True)
+    log.write_bytes(actions)
+    monkeypatch.setattr(adapter, "integer_seeds", lambda keys: list(range(len(keys))))
+    with pytest.raises(jaxrl.UsageError, match="did not repeat their observations"):
+        jaxrl.resume(run, quiet=True)
+    assert jaxrl.resume(run, exact_resume=False).summary["steps"] == 640
+    assert "start new episodes" in capsys.readouterr().err
+    with pytest.raises(jaxrl.UsageError, match="has logged no actions"):
+        jaxrl.resume(run, exact_resume=True, steps=1280)

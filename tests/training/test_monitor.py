@@ -1,0 +1,175 @@
+"""Evaluation during training."""
+
+import json
+import signal
+import tomllib
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.cli import main
+from jaxrl.training import monitor
+from tests import probes
+from tests.support import lose_the_end, plan_for, population_for, rows, sha, train, untimed_metrics
+
+
+def evaluations(run):
+    return [list(row.values()) for row in rows(Path(run, "evaluations.csv"))]
+
+
+def test_evaluation_has_its_own_envs_and_info_is_logged_like_returns(backend):
+    values = {"backend": backend, "env_kwargs": {"terminal_at": 3, "reward": 2.0}}
+    values |= {"eval_env_kwargs": {"terminal_at": 99}, "log_info": "is_success,time"}
+    run = train(probes.ID, eval_every=150, clip_rewards=True, **values)
+    header = (run.path / "evaluations.csv").read_text().splitlines()[0]
+    assert header == "step,member,mean,std,info_is_success,info_time"
+    assert evaluations(run) == [[step, "0", "10", "0", "0", "5"] for step in ("192", "256")]
+    assert run.summary["members"][0]["best"] == {"step": 256, "mean": 10}
+    for row in rows(run.path / "metrics.csv"):
+        assert (row["episode_return"], row["info_is_success"], row["info_time"]) == ("6", "1", "3")
+    if backend == "envpool":
+        assert {(x["is_success"], x["time"]) for x in rows(run.path / "monitor.csv")} == {
+            ("1", "3")
+        }
+    assert jaxrl.evaluate(run, episodes=1).info == {"is_success": [1], "time": [3]}
+    assert jaxrl.evaluate(run, episodes=1, env_kwargs={"terminal_at": 2}).returns == [4]
+
+
+@pytest.mark.parametrize(("backend", "stochastic"), [("gymnax", False), ("envpool", True)])
+def test_the_best_policy_scores_on_raw_observations_what_it_scored_in_training(backend, stochastic):
+    shared = {"episodes": 5, "seed": 7, "stochastic": stochastic}
+    values = {f"eval_{name}": x for name, x in shared.items()}
+    run = train(
+        backend=backend,
+        steps=640,
+        lr=0.02,
+        normalize_obs=True,
+        eval_every=64,
+        eval_envs=2,
+        **values,
+    )
+    means = {int(step): (float(mean), float(std)) for step, _, mean, std in evaluations(run)}
+    step = max(reversed(means), key=lambda step: means[step][0])
+    assert run.summary["members"][0]["best"]["step"] == step
+    assert len(set(means.values())) > 1
+    for best, when in ((True, step), (False, 640)):
+        again = jaxrl.evaluate(run, best=best, num_envs=2, **shared)
+        assert (again.mean, again.std) == pytest.approx(means[when])
+
+
+def test_without_a_seed_each_evaluation_plays_new_games():
+    fresh, fixed = (evaluations(train(lr=1e-12, eval_every=64, eval_seed=x)) for x in (None, 0))
+    assert len({tuple(row[2:]) for row in fixed}) == 1 < len({tuple(row[2:]) for row in fresh})
+
+
+@pytest.mark.slow
+def test_the_best_score_and_policy_carry_on_over_a_resume():
+    run = train(
+        steps=640, lr=0.02, eval_every=64, checkpoint_every=576, seeds="0:3", log_info="discount"
+    )
+    logged, best = evaluations(run), [jaxrl.load(run, best=True, member=m) for m in range(3)]
+    bests = [member["best"] for member in run.summary["members"]]
+    assert min(entry["step"] for entry in bests) < 640
+    lose_the_end(run)
+    (run.path / "best.safetensors").unlink()
+    assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
+    assert evaluations(run) == logged
+    chex.assert_trees_all_equal([jaxrl.load(run, best=True, member=m) for m in range(3)], best)
+    top = np.argmax([entry["mean"] for entry in bests])
+    chex.assert_trees_all_equal(jaxrl.load(run, best=True), best[top])
+
+
+def test_stop_return_ends_an_endless_run_for_good(capsys):
+    run = train(steps="inf", stop_return=60, eval_every=256, log_every=10**6, lr=0.01)
+    means = [float(row[2]) for row in evaluations(run)]
+    assert max(means[:-1], default=0) < 60 <= means[-1]
+    assert [int(row["step"]) for row in rows(run.path / "metrics.csv")] == [run.summary["steps"]]
+    assert run.summary["steps"] == 256 * len(means)
+    stored = tomllib.loads((run.path / "config.toml").read_text())
+    assert (stored["steps"], stored["lr_schedule"]) == (np.inf, "constant")
+    assert jaxrl.resume(run).summary["members"] == run.summary["members"]
+    assert "stop_return = 60 is reached" in capsys.readouterr().err
+    assert sha(jaxrl.train(run.path / "config.toml", quiet=True)) == sha(run)
+
+
+@pytest.mark.parametrize("backend", ["gymnax", pytest.param("envpool", marks=pytest.mark.slow)])
+def test_each_member_keeps_the_policy_with_which_it_reached_stop_return(backend):
+    values = {"backend": backend, "seeds": "0:9", "eval_episodes": 2, "lr": 0.005}
+    run = train(steps=1280, stop_return=40, eval_every=128, **values)
+    ends = [member.get("steps", run.summary["steps"]) for member in run.summary["members"]]
+    assert len(set(ends)) > 1
+    assert run.summary["ranking"][0]["best_member"] == np.argmin(ends)
+    for number, member in enumerate(run.summary["members"]):
+        own = [(int(row[0]), float(row[2])) for row in evaluations(run) if row[1] == str(number)]
+        assert all(mean < 40 for _, mean in own[:-1])
+        assert (own[-1][0], own[-1][1] >= 40) == (ends[number], "reached_stop_return" in member)
+        if "reached_stop_return" in member:
+            last, best = (jaxrl.load(run, member=number, best=x) for x in (False, True))
+            chex.assert_trees_all_equal(last, best)
+
+
+def test_an_env_that_never_ends_meets_the_cap_and_a_warning(backend, capsys):
+    values = {"backend": backend, "env_kwargs": {"max_steps_in_episode": probes.NEVER}}
+    run = train(probes.ID, eval_every=128, eval_max_steps=70, out="run", **values)
+    assert [row[2] for row in evaluations(run)] == ["70", "70"]
+    assert capsys.readouterr().err.count("did not end within eval_max_steps = 70") == 1
+    with pytest.warns(UserWarning, match="2 of the games did not end"):
+        assert jaxrl.evaluate(run, episodes=2, max_steps=9).returns == [9, 9]
+    main(["eval", "run", "--best", "--max-steps=9", "--json"])
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["mean"] == 9
+    assert printed.err.startswith("warning: 10 of the games")
+
+
+def test_a_nan_in_an_evaluation_leaves_an_empty_row_and_the_run_goes_on(backend, capsys):
+    run = train(
+        probes.ID,
+        backend=backend,
+        eval_every=256,
+        eval_env_kwargs={"bad_reward_at": 2},
+        log_info="time",
+    )
+    assert evaluations(run) == [["256", "0", "", "", ""]]
+    assert "the reward of env 0 is NaN" in capsys.readouterr().err
+    assert not (run.path / "best.safetensors").exists()
+    with pytest.raises(jaxrl.DivergenceError, match="the reward of env 0"):
+        jaxrl.evaluate(run, env_kwargs={"bad_reward_at": 2})
+
+
+@pytest.mark.parametrize("log_every", [64, 10**6])
+def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_every):
+    values, play = {"eval_every": 128, "stop_return": 1, "log_every": log_every}, monitor.play
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        return play(*arguments, **options)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(monitor, "play", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(out="run", **values)
+    signal.signal(signal.SIGINT, handler)
+    assert evaluations("run") == []
+    resumed, whole = jaxrl.resume("run", quiet=True), train(**values)
+    assert resumed.summary["members"] == whole.summary["members"]
+    assert (evaluations("run"), untimed_metrics("run")) == (
+        evaluations(whole),
+        untimed_metrics(whole),
+    )
+
+
+def test_a_member_that_no_evaluation_has_scored_has_no_best_policy():
+    run = train(sweep="lr=1e-3,1e30", eval_every=256, max_grad_norm=None)
+    assert ["best" in member for member in run.summary["members"]] == [True, False]
+    with pytest.raises(jaxrl.UsageError, match="member 1 has no best policy"):
+        jaxrl.load(run, best=True, member=1)
+
+
+def test_the_number_of_envs_and_of_games_follow_each_other():
+    assert plan_for("CartPole-v1", eval_every=9, eval_envs=16).run.monitor.eval_episodes == 16
+    stored = {"eval_every": 9, "eval_envs": 10, "eval_episodes": 10}
+    assert population_for(stored=stored, eval_episodes=5).run.monitor.eval_envs == 5
