@@ -36,13 +36,13 @@ CHEETAH |= {"epochs": 10, "minibatches": 32, "log_std_init": 0.0}
 SOLVING = {**PLAIN, "env": "CartPole-v1", "num_envs": 8, "rollout_length": 64, "epochs": 10}
 SOLVING |= {"lr": 1e-3, "lr_schedule": "linear", "clip_schedule": "linear", "entropy_coef": 0.0}
 SOLVED = 475
-SOLVING_STEPS = {"jaxrl": 16_384, SB3: 32_768}  # what `bench.py --find-budgets` finds
+SOLVING_STEPS = {"jaxrl": 16_384, SB3: 40_960}  # what `bench.py --find-budgets` finds
 BUDGETS = [2048 * n for n in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`iterations` gives each side's length, since a rate does not depend on it. Ours is first."""
+    """`iterations` gives each side's length, which is some seconds of work. Ours is first."""
 
     title: str
     settings: dict[str, Any]
@@ -75,7 +75,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "pong-linear": Workload(
             "Pong, linear policy",
             linear,
-            {"jaxrl": 6, ALONE: 6},
+            {"jaxrl": 10, ALONE: 10},
             [(4 * 11 * 11 * 7, False)],
             0.85,
             0.95,
@@ -92,7 +92,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "cartpole": Workload(
             "CartPole, 64 envs",
             CARTPOLE | {"num_envs": 64},
-            {"jaxrl": 128, REJAX: 64, SB3: 4, SBX: 4},
+            {"jaxrl": 256, REJAX: 128, SB3: 4, SBX: 4},
             _mlps(4, 2),
             1.25,
             2,
@@ -117,7 +117,7 @@ def workloads(platform: str) -> dict[str, Workload]:
         "cartpole-small": Workload(
             "CartPole, 4 envs",
             CARTPOLE | {"num_envs": 4},
-            {"jaxrl": 800, REJAX: 400},
+            {"jaxrl": 1600, REJAX: 800},
             _mlps(4, 2),
             1,
             1.5,

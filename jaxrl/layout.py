@@ -85,16 +85,16 @@ class Layout:
 
         return jax.tree.map(spread, tree, jax.tree.broadcast(self._sharding(specs), tree))
 
-    def put_local(self, tree: Any) -> Any:
-        """Joins each process's own part of `BY_ENV` arrays, which it must not write to again."""
-        sharding = self._shardings[BY_ENV]
+    def put_local(self, tree: Any, spec: Spec = BY_ENV) -> Any:
+        """Joins each process's own part of arrays, which it must not write to again."""
+        sharding = self._shardings[spec]
         if self._one_process:
             return jax.device_put(tree, sharding)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
-    def hand_over(self, tree: Any) -> Any:
+    def hand_over(self, tree: Any, spec: Spec) -> Any:
         """`put_local` for the arguments of one call, which on one CPU device does it faster."""
-        return tree if self._one_cpu else self.put_local(tree)
+        return tree if self._one_cpu else self.put_local(tree, spec)
 
     def get(self, tree: Any) -> Any:
         """Whole arrays in NumPy. Every process must make the same call."""

@@ -145,7 +145,7 @@ class HostCollector:
             for group in groups:
                 row = iteration * length + t
                 if t:
-                    rows = self._layout.hand_over(self._receive(playing, group, row))
+                    rows = self._layout.hand_over(self._receive(playing, group, row), BY_ENV)
                     self._lap("transfer")
                 else:
                     rows = playing.waiting[group]

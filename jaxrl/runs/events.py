@@ -12,7 +12,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 
 class EventFile:
-    """Writes a row as one event, at once.
+    """Writes a row as one event.
 
     `SummaryWriter` sends an event for each number through a queue to a thread, which costs a small
     run a tenth of its speed.
@@ -29,9 +29,12 @@ class EventFile:
         scalars = [Summary.Value(tag=name, simple_value=x) for name, x in values.items()]
         self._add(step, summary=Summary(value=scalars))
 
+    def flush(self) -> None:
+        """Lets TensorBoard see the rows so far. It waits for the disk, so it is slow."""
+        self._file.flush()
+
     def close(self) -> None:
         self._file.close()
 
     def _add(self, step: int, **content: Any) -> None:
         self._file.write_event(Event(wall_time=time.time(), step=step, **content))
-        self._file.flush()

@@ -36,6 +36,7 @@ class Logs:
         self._folder, self._members, self._sizes = folder, len(labels), dict(sizes)
         self._columns: dict[str, list[str]] = {}
         self._unsynced: set[str] = set()
+        self._unflushed: set[int] = set()
         self.start_table(METRICS)
 
         shown = list(dict.fromkeys(labels))[:_MOST_CURVES]
@@ -93,6 +94,7 @@ class Logs:
 
         curves, prefix = self._curves[members], "eval_" if table == EVALUATIONS else ""
         for curve in np.unique(curves[curves >= 0]):
+            self._unflushed.add(curve)
             own = cells[curves == curve]
             totals, counts = np.nansum(own, 0), (~np.isnan(own)).sum(0)
             columns = zip(names, totals.tolist(), counts.tolist(), strict=True)
@@ -107,9 +109,14 @@ class Logs:
 
     def sizes(self) -> dict[str, int]:
         """The size of each file, all of which is then safely on the disk."""
+        self.flush_events()
         while self._unsynced:
             files.sync(self._folder / self._unsynced.pop())
         return dict(self._sizes)
+
+    def flush_events(self) -> None:
+        while self._unflushed:
+            self._events[self._unflushed.pop()].flush()
 
     def close(self) -> None:
         for writer in self._events:

@@ -124,7 +124,7 @@ class Driver:
         """
         run, saved = self._population.run, time.monotonic()
         sizes: dict[Cohort, int] = {}
-        cohort = None
+        cohort, shown = None, saved
         self._catch_up()
         self._show_progress()
         while chunks and not self._stopping and (waiting := self._unfinished()):
@@ -136,6 +136,9 @@ class Driver:
             first, halted, began = cohort.iteration, cohort.halted.sum(), time.monotonic()
             self._advance(cohort, sizes.get(cohort, 1))
             now, chunks = time.monotonic(), chunks - 1
+            if now - shown > _CHUNK_SECONDS / 2:  # frequent rows make chunks much shorter
+                self._show_progress()
+                shown = now
 
             fits = (cohort.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
             size = max(1, min(int(fits), _MOST_STEPS_PER_CHUNK // cohort.plan.batch))
@@ -154,6 +157,7 @@ class Driver:
             ):
                 self._save()
                 saved = now
+        self._show_progress()
 
     def _advance(self, cohort: Cohort, most: int) -> None:
         """Trains one chunk of a cohort, and does what is due at its end."""
@@ -176,7 +180,6 @@ class Driver:
             arrived = self._evaluate(cohort)
         self._log(cohort, cohort.alive if stop == log_at else arrived)
         cohort.halt(arrived)
-        self._show_progress()
 
     def _catch_up(self) -> None:
         """Makes the evaluation that a signal cut short in the sitting before."""
@@ -275,6 +278,8 @@ class Driver:
         say(f"saved {self._step:,} steps in {self._path}{more}")
 
     def _show_progress(self) -> None:
+        if self._logs:
+            self._logs.flush_events()
         cohorts, total = self._cohorts, None
         step = sum(cohort.step for cohort in cohorts) // len(cohorts)
         if self._population.run.steps != math.inf:

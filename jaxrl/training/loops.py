@@ -108,7 +108,7 @@ class DeviceLoop:
         """Device envs are part of the state."""
 
     def advance(self, batch: Batch, start: int, stop: int) -> None:
-        bounds = self._layout.put(np.array([start, stop], np.int32), SHARED)
+        bounds = self._layout.hand_over(np.array([start, stop], np.int32), SHARED)
         (batch.state,) = self._chunk(batch.agents, batch.roots, batch.state, bounds)
 
     def release(self) -> None:
