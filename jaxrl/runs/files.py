@@ -41,6 +41,8 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def sync(path: Path) -> None:
     """Waits until a file, or the list of a folder's entries, would survive a power cut."""
+    if os.name != "posix":  # Windows syncs only what is open for writing
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

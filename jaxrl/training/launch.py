@@ -15,7 +15,7 @@ from jaxrl.errors import Mistakes, UsageError
 from jaxrl.runs import checkpoints, files, folder, policy_file, run_file
 from jaxrl.runs.folder import Run
 from jaxrl.runs.policy import Policy
-from jaxrl.training import callbacks, hardware, hosts, request
+from jaxrl.training import budget, callbacks, hardware, hosts, request
 from jaxrl.training.callbacks import Callback
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
@@ -162,8 +162,8 @@ def _new_budget(population: Population, before: float, driver: Driver) -> str:
     head = f"the budget has changed from {before:,} to {population.run.steps:,} steps"
     for number in range(0, len(population.members), len(population.seeds)):
         member, iteration = population.members[number], driver.iteration_of(number)
-        old, new = (member.plan.schedules_at(iteration, x) for x in (before, population.run.steps))
-        if moves := ", ".join(f"{name} from {old[name]:.3g} to {x:.3g}" for name, x in new.items()):
+        plan = member.plan
+        if moves := ", ".join(budget.moves(plan.config.settings, before, iteration, plan.batch)):
             who = f" in member {number}" if member.settings else ""
             return f"{head}: schedules now end with it, which{who} moves {moves}"
     return f"{head}: no schedule follows it"
@@ -199,8 +199,8 @@ def _announce(population: Population, console: Console) -> None:
     if len(members) > 1:
         who = f"{len(members):,} members (settings: {len(members) // seeds:,}, seeds: {seeds:,})"
     console.say(f"{plan.config.algo} on {plan.env_id}, {who}")
-    plans = [member.plan for member in members[::seeds]]
-    for line in dict.fromkeys(line for own in plans for line in own.unfinished_schedules()):
+    found = [budget.warnings(x.plan.config.settings, x.plan.steps) for x in members[::seeds]]
+    for line in dict.fromkeys(line for lines in found for line in lines):
         console.warn(line)
     each = " each" if len(members) > 1 else ""
     if plan.run.steps == math.inf:

@@ -13,13 +13,13 @@ from jaxrl import envs, settings, xla
 from jaxrl.agents import agent_class
 from jaxrl.envs.settings import OF_ONE_ENV, EnvId, EnvSettings
 from jaxrl.errors import Mistakes, UsageError
-from jaxrl.ops import schedules
 from jaxrl.presets import preset
 from jaxrl.runs import policy
 from jaxrl.runs.config import Config
 from jaxrl.runs.policy import Policy
 from jaxrl.settings import Setting, Values, override, parse
 from jaxrl.spaces import EnvSpec
+from jaxrl.training import budget, warm_start
 from jaxrl.training.settings import MOST_EVAL_ENVS, RunSettings
 from jaxrl.types import Agent, DeviceEnv, HostEnv, Job
 
@@ -52,25 +52,6 @@ class Plan:
     def steps(self) -> int:
         """The budget, rounded up to whole iterations."""
         return self.iterations * self.batch
-
-    def unfinished_schedules(self) -> list[str]:
-        """A line for each schedule with a leg that only a larger budget would see through."""
-        return [
-            f"{name} = {text!r} has a leg that the budget of {self.steps:,} steps cuts short."
-            for name, text in self.config.settings.items()
-            if name.endswith(schedules.SUFFIX) and schedules.outlasts(text, self.steps)
-        ]
-
-    def schedules_at(self, iteration: int, budget: float) -> dict[str, float]:
-        """The settings that follow the budget, in an iteration of a run of `budget` steps."""
-        values, found = self.config.settings, {}
-        iterations = budget if budget == math.inf else float(-(-budget // self.batch))
-        for schedule in _following_budget(values):
-            name, now = schedule.removesuffix(schedules.SUFFIX), jax.numpy.asarray(iteration)
-            found[name] = float(
-                schedules.value(values[name], values[schedule], now, iterations, self.batch)
-            )
-        return found
 
     @functools.cached_property
     def description(self) -> str:
@@ -115,8 +96,8 @@ class Planner:
         env_id, tuned = self._found(chosen.get("backend"))
         usual = {name: s.default for name, s in known.items()} | tuned
         if chosen.get("steps") == math.inf:
-            tuned = tuned | dict.fromkeys(_following_budget(tuned), "constant")
-        inherited = self._inherited()
+            tuned = tuned | dict.fromkeys(budget.followers(tuned), "constant")
+        inherited = warm_start.inherited(self._start, known) if self._start else {}
         values = {name: s.default for name, s in known.items()}
         values |= override(known, tuned | inherited, chosen) | {"backend": env_id.backend}
 
@@ -140,8 +121,10 @@ class Planner:
         eval_env = None
         with mistakes.noted():
             eval_env = self._eval_env(env_id, env_settings, values)
-        with mistakes.noted():
-            self._check_start(inherited, values, env_id, env.spec)
+        if self._start:
+            mistakes.lines += warm_start.misfits(
+                self._start, self._algo, inherited, values, env.spec
+            )
 
         facts = {"family": env_id.family, "spec": env.spec}
         unused = _unused(known, values, **facts)
@@ -160,7 +143,7 @@ class Planner:
         }
         unused |= {name: "" for name in _STORED_ONLY_IF_SET if values[name] == known[name].default}
         used = {name: values[name] for name in known if name not in unused}
-        _check_schedules(known, used, mistakes)
+        mistakes.lines += budget.mistakes(known, used)
         config, run = Config(self._algo, self._env_name, used), settings.build(RunSettings, values)
         return Plan(config, run, env_id, env, eval_env, agent, iterations, idle, mistakes.lines)
 
@@ -188,30 +171,6 @@ class Planner:
                 f"eval_env_kwargs = {options} makes {env.spec}, but training has {spec}."
             )
         return env
-
-    def _inherited(self) -> Values:
-        """The settings that give the starting policy its shape."""
-        stored = policy.description_of(self._start)["settings"] if self._start else {}
-        shaping = [name for name, s in self.known.items() if s.shapes_policy and name in stored]
-        return parse(self.known, {name: stored[name] for name in shaping})
-
-    def _check_start(self, inherited: Values, values: Values, env_id: EnvId, spec: EnvSpec) -> None:
-        if not self._start:
-            return
-        algo, made_for = (
-            policy.description_of(self._start)["algo"],
-            policy.agent_of(self._start).job.spec,
-        )
-        lines = [
-            f"{name} = {values[name]!r}, but the policy of init_from has {x!r}. Leave it out."
-            for name, x in inherited.items()
-            if values[name] != x
-        ]
-        if algo != self._algo:
-            lines = [f"init_from: the policy is one of {algo}, not of {self._algo}."]
-        elif made_for != spec and not lines:
-            lines = [f"init_from: {env_id} has {spec}, but the policy was made for {made_for}."]
-        Mistakes(lines).report()
 
     def _find(self, backend: str | None) -> tuple[EnvId, Values]:
         env_id = envs.find(self._env_name, backend)
@@ -254,32 +213,10 @@ def _check_size(values: Values, iterations: int) -> None:
         )
 
 
-def _fill_intervals(values: Values, batch: int, budget: int) -> None:
-    values["log_every"] = values["log_every"] or max(batch, budget // 100)
+def _fill_intervals(values: Values, batch: int, steps: int) -> None:
+    values["log_every"] = values["log_every"] or max(batch, steps // 100)
     if values["stop_return"] is not None:
-        values["eval_every"] = values["eval_every"] or max(batch, budget // 20)
-
-
-def _following_budget(values: Values) -> list[str]:
-    """The names of the schedules that depend on where the budget ends."""
-    names = [name for name in values if name.endswith(schedules.SUFFIX)]
-    return [name for name in names if schedules.follows_budget(values[name])]
-
-
-def _check_schedules(known: Mapping[str, Setting], used: Values, mistakes: Mistakes) -> None:
-    for name, start in used.items():
-        if text := used.get(name + schedules.SUFFIX):
-            with mistakes.noted():
-                schedules.check(known[name], start, text)
-    if used["steps"] == math.inf:
-        mistakes.lines += [
-            f"{name} = {used[name]!r} follows the budget, but steps = inf. Make it constant, or "
-            "end its legs at a step, as in linear:1e-5@2M."
-            for name in _following_budget(used)
-        ]
-        called = any(x.is_code or x.function for x in used.get("callbacks", ()))
-        if "stop_return" not in used and not called:
-            mistakes.lines.append("steps = inf needs stop_return or a callback to end the run.")
+        values["eval_every"] = values["eval_every"] or max(batch, steps // 20)
 
 
 def _unused(known: Mapping[str, Setting], values: Values, **facts: Any) -> dict[str, str]:

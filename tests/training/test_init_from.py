@@ -46,5 +46,5 @@ def test_the_config_repeats_the_run_and_a_resume_needs_the_policy_no_more(parent
 def test_a_policy_that_does_not_fit_is_refused(parent):
     with pytest.raises(jaxrl.UsageError, match=r"activation = 'tanh', but the policy .* has 'elu'"):
         child(parent, activation="tanh")
-    with pytest.raises(jaxrl.UsageError, match=r"Acrobot-v1.*but the policy was made for"):
+    with pytest.raises(jaxrl.UsageError, match=r"the env has .*but the policy was made for"):
         child(parent, "Acrobot-v1")

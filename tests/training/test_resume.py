@@ -73,6 +73,11 @@ def test_a_new_budget_says_where_it_moves_the_schedules(capsys):
     assert said in capsys.readouterr().err
 
 
+def test_a_leg_beyond_the_budget_gives_a_warning(capsys):
+    train(clip_schedule="linear:0.1@128", steps=64)
+    assert "a leg that the budget of 64 steps cuts short" in capsys.readouterr().err
+
+
 def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
     run = train(log_every=64, lr=1e-3, lr_schedule="linear")
     plan, folder = plan_for("CartPole-v1", **SMALL), run.path / "checkpoints"
