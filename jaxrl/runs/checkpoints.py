@@ -21,7 +21,7 @@ from jaxrl.types import PyTree
 
 FORMAT_VERSION = 3
 _RECORD = "record.json"
-_NO_NEWS = r"Skipping merge of OCDBT|_SignalingThread\.run\(\) raised"
+_NO_NEWS = r"Skipping merge of OCDBT|_SignalingThread\.run|never retrieved\n.*/orbax/"
 _NO_DAMAGE = [
     "MemoryError",
     *map(os.strerror, (errno.EACCES, errno.ENOMEM, errno.EMFILE, errno.ESTALE)),
@@ -140,7 +140,8 @@ def _hush_orbax() -> None:
             report(raised)
 
     sys.unraisablehook = unless_late
-    logging.getLogger("absl").addFilter(lambda x: not re.search(_NO_NEWS, x.getMessage()))
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda x: not re.search(_NO_NEWS, x.getMessage()))
 
 
 def _checkpointer() -> Any:

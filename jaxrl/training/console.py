@@ -76,7 +76,7 @@ class Console:
 
     def _start_bar(self, total: int | None) -> Progress:
         self._bar = Progress(
-            BarColumn(bar_width=None),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TextColumn("{task.description}", markup=False, table_column=Column()),  # it wraps
             console=rich.console.Console(stderr=True),
             refresh_per_second=2,

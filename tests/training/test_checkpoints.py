@@ -124,12 +124,13 @@ def test_a_write_that_fails_inside_orbax_gives_one_line_and_leaves_the_last_chec
         "--steps=320",
         "--quiet",
     ]
-    child = subprocess.run(command, capture_output=True, text=True)
+    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}  # or it would cut entries short
+    child = subprocess.run(command, capture_output=True, text=True, env=uncached)
     assert (child.returncode, "Traceback" in child.stderr) == (1, False)
     assert child.stderr.splitlines()[-1].startswith(
         "error: cannot write to run: File too large. The checkpoint of step 256 is whole."
     )
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["256"]
+    assert steps_of("run") == [256]
     assert sha(jaxrl.resume("run", steps=256, quiet=True)) == sha(run)
 
 

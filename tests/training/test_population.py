@@ -221,9 +221,9 @@ def test_a_member_that_diverges_stops_alone(backend, capsys, monkeypatch):
 def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkeypatch, capsys):
     sizes, start = [], Cohort.start
 
-    def noted(self, *where, parks):
+    def noted(self, *where, **how):
         sizes.append((self.size, max(map(xla.footprint, xla.compile_all(*self.loop.lowered)))))
-        start(self, *where, parks=parks)
+        start(self, *where, **how)
 
     monkeypatch.setattr(Cohort, "start", noted)
     monkeypatch.setattr(placement, "_most_at_once", lambda plan, members: members)

@@ -111,6 +111,7 @@ def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
 )
 def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
     values = {**SMALL, "backend": backend, "lr_schedule": "constant", "log_every": 6400}
+    values["clip_schedule"] = "constant"  # so that the budget is no part of the result
     killed = sent == signal.SIGKILL
     command = [sys.executable, "-m", "jaxrl", "train", "ppo", "CartPole-v1", "--steps=1e10"]
     command += ["--out=run", *flags(values), *["--checkpoint-every=6400"] * killed]
