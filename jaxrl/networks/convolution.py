@@ -11,6 +11,8 @@ import flax.linen as nn
 import jax
 from jax import Array, lax
 
+from jaxrl.networks.initializers import orthogonal
+
 
 def convolve(x: Array, kernel: Array, stride: int = 1, padding: Any = "VALID") -> Array:
     """`x` is NHWC and `kernel` is HWIO."""
@@ -67,7 +69,7 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.channels)
-        kernel = self.param("kernel", nn.initializers.orthogonal(2**0.5), shape, "float32")
+        kernel = self.param("kernel", orthogonal(2**0.5), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
         apply = cpu_convolve if self.platform == "cpu" else convolve
         y = apply(x, kernel.astype(x.dtype), self.stride)

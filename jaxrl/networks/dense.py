@@ -11,6 +11,8 @@ import flax.linen as nn
 import jax
 from jax import Array, lax
 
+from jaxrl.networks.initializers import orthogonal
+
 
 @jax.custom_vjp
 def cpu_product(x: Array, kernel: Array) -> Array:
@@ -52,6 +54,6 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (x.shape[-1], self.width)
-        kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), shape, "float32")
+        kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.width,), "float32")
         return (cpu_product(x, kernel) if self.cpu_gradient else x @ kernel) + bias[None]
