@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import sys
-import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,8 +114,7 @@ def set_aside(path: Path) -> None:
 
 def _unreadable(path: Path, error: Exception) -> UsageError:
     """A fault of the machine's must not cost a sound checkpoint its place."""
-    told = "".join(traceback.format_exception(error))
-    if cause := next((text for text in _NO_DAMAGE if text in told), None):
+    if cause := files.cause_among(error, _NO_DAMAGE):
         return UsageError(f"cannot read {path}: {cause}. Mend that, or remove this checkpoint.")
     return _damaged(path, str(error))
 

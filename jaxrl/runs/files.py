@@ -59,10 +59,15 @@ def watching_room(path: Path, advice: Callable[[], str] = str) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        told = "".join(traceback.format_exception(error))
-        if cause := next((text for text in _NO_ROOM if text in told), None):
+        if cause := cause_among(error, _NO_ROOM):
             raise DiskFullError(f"cannot write to {path}: {cause}. {advice()}".strip()) from error
         raise
+
+
+def cause_among(error: Exception, causes: list[str]) -> str | None:
+    """The first of these texts that an error, or one that it wraps, holds."""
+    told = "".join(traceback.format_exception(error))
+    return next((text for text in causes if text in told), None)
 
 
 def check_target(name: str, path: Path, suffixes: tuple[str, ...]) -> None:
