@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import keys, xla
+from jaxrl import keys, spaces, xla
 from jaxrl.layout import BY_MEMBER
 from jaxrl.settings import parse
 from jaxrl.training import hardware
@@ -47,7 +47,7 @@ def shares(settings: dict[str, Any]) -> dict[str, float]:
     space = plan.env.spec.action
 
     def idle(params: Any, key: jax.Array, carry: Any, step: Any) -> tuple[Any, Any, Any]:
-        return jnp.zeros(space.shape, space.dtype), carry, ()
+        return spaces.zeros(space, jnp), carry, ()
 
     def collecting(act: Any) -> float:
         def collect(state: Any, params: Any, root: jax.Array) -> tuple[Any]:

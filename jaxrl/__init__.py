@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxrl.errors import DivergenceError, UsageError
+    from jaxrl.errors import DivergenceError, EnvError, UsageError
     from jaxrl.runs.folder import Run
     from jaxrl.runs.policy import Policy
     from jaxrl.runs.policy_file import load
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
+    "EnvError",
     "Policy",
     "Run",
     "UsageError",
@@ -31,6 +32,7 @@ __all__ = [
 # Imported on first use, so that `import jaxrl` starts neither JAX nor an env package.
 _MODULES = {
     "DivergenceError": "errors",
+    "EnvError": "errors",
     "Policy": "runs.policy",
     "Run": "runs.folder",
     "UsageError": "errors",

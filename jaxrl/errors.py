@@ -19,6 +19,10 @@ class HostError(RuntimeError):
     """Another process of a run that spans several has ended, or cannot be reached."""
 
 
+class EnvError(RuntimeError):
+    """An env has failed for good. The message holds its own traceback, if it left one."""
+
+
 class DiskFullError(OSError):
     """There was no room for what a run had to write."""
 

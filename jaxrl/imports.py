@@ -9,22 +9,85 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from jaxrl.errors import UsageError, suggest
+from jaxrl.objects import name_of
+
+NOT_STORED = "not stored: "
+USER_MODULE = "_jaxrl_user_"
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Code that is named, and not yet imported; or an object, of which a config keeps a note."""
+
+    name: str
+    value: Any = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, given: Any) -> "Code":
+        if isinstance(given, Code):
+            return given
+        return cls(given) if isinstance(given, str) else cls(NOT_STORED + name_of(given), given)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and self.name == other.name and self.value is other.value
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def is_code(self) -> bool:
+        """Whether using it imports what a file could have named."""
+        return self.value is None and ":" in self.name and not self.is_lost
+
+    @property
+    def is_lost(self) -> bool:
+        return self.value is None and self.name.startswith(NOT_STORED)
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(":")[2].strip()
+
+    def stands_for(self, other: "Code") -> bool:
+        """Whether it is `other`, or code that the user gives again in its place."""
+        both_code = all(":" in code.name for code in (self, other))
+        return self.name == other.name or (
+            both_code and (other.is_lost or self.short_name == other.short_name)
+        )
+
+    def anchored(self, folder: Path) -> "Code":
+        """With its file, if it has one, as `located` finds it."""
+        place, _, name = self.name.rpartition(":")
+        if not self.is_code or not place.endswith(".py"):
+            return self
+        return Code(f"{located(place, folder)}:{name}")
+
+    def load(self) -> Any:
+        """The caller must know that the user trusts it."""
+        if self.is_lost:
+            raise UsageError(
+                f"{self.short_name} was given in Python, and not stored. Give it again."
+            )
+        return load(self.name) if self.value is None else self.value
+
+    def loaded(self) -> "Code":
+        return Code(self.name, self.load())
 
 
 def is_reference(text: str) -> bool:
     place, _, name = text.rpartition(":")
     return _is_dotted(name) and (place.endswith(".py") or _is_dotted(place))
-
-
-def anchored(reference: str, folder: Path) -> str:
-    """The reference with its file, if it has one, as `located` finds it."""
-    place, _, name = reference.rpartition(":")
-    return f"{located(place, folder)}:{name}" if place.endswith(".py") else reference
 
 
 def located(path: str, folder: Path) -> str:
@@ -34,22 +97,27 @@ def located(path: str, folder: Path) -> str:
 
 
 def load(reference: str) -> Any:
-    """Runs the file or imports the module. The caller must know that the user trusts it."""
+    """What a reference names. The caller must know that the user trusts it."""
     place, _, name = reference.rpartition(":")
+    found = module(place)
+    try:
+        return functools.reduce(getattr, name.split("."), found)
+    except AttributeError:
+        raise UsageError(f"{place} has no {name!r}.{suggest(name, dir(found))}") from None
+
+
+def module(place: str) -> ModuleType:
+    """Runs the file or imports the module."""
     if place.endswith(".py") and not os.path.isfile(place):
         raise UsageError(f"there is no file {place}.")
     try:
-        module = _run_file(Path(place)) if place.endswith(".py") else _import(place)
+        return _run_file(Path(place)) if place.endswith(".py") else _import(place)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f" in line {frame.lineno}" for frame in frames if frame.filename == place]
         raise UsageError(
             f"importing {place} failed{''.join(lines[-1:])}: {type(error).__name__}: {error}"
         ) from error
-    try:
-        return functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise UsageError(f"{place} has no {name!r}.{suggest(name, dir(module))}") from None
 
 
 def _import(name: str) -> ModuleType:
@@ -60,7 +128,7 @@ def _import(name: str) -> ModuleType:
 def _run_file(file: Path) -> ModuleType:
     """Once for each text of a file, under a name that hides no other module."""
     digest = hashlib.sha256(os.fsencode(file) + file.read_bytes()).hexdigest()
-    name = f"_jaxrl_user_{digest[:16]}"
+    name = f"{USER_MODULE}{digest[:16]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec

@@ -102,10 +102,11 @@ class Layout:
             return jax.device_get(tree)
         return multihost_utils.process_allgather(tree, tiled=True)
 
-    def get_local(self, x: jax.Array) -> np.ndarray:
-        """This process's own part of a `BY_ENV` array."""
-        if self._one_process:
-            return jax.device_get(x)
+    def get_local(self, tree: Any) -> Any:
+        """This process's own part of `BY_ENV` arrays."""
+        return jax.device_get(tree) if self._one_process else jax.tree.map(self._own_part, tree)
+
+    def _own_part(self, x: jax.Array) -> np.ndarray:
         parts = {shard.device: shard.data for shard in x.addressable_shards}
         grid = self._mesh.devices[np.ix_(self._mine.any(1), self._mine.any(0))]
         return np.concatenate([np.concatenate([parts[d] for d in row], 1) for row in grid])

@@ -5,6 +5,8 @@ Settings are the fields of frozen dataclasses, which may nest. Each has one flat
 
 import ast
 import dataclasses
+import functools
+import json
 import math
 import numbers
 import os
@@ -18,6 +20,7 @@ from typing import Any, Literal, TypeVar
 import jax
 import numpy as np
 
+from jaxrl import objects
 from jaxrl.errors import Mistakes, UsageError, suggest
 
 T = TypeVar("T")
@@ -115,21 +118,53 @@ def parse_sound(
 def override(known: Mapping[str, Setting], under: Values, over: Values) -> Values:
     """`over` laid on `under`. Tables are merged, and a setting drops the one that it replaces."""
     replaced = {known[name].replaces for name, value in over.items() if value is not None}
-    merged = {n: under[n] | x for n, x in over.items() if isinstance(under.get(n), dict)}
-    return {name: value for name, value in under.items() if name not in replaced} | over | merged
+    return merged({name: x for name, x in under.items() if name not in replaced}, over)
+
+
+def merged(under: Values, over: Values) -> Values:
+    """`over` laid on `under`, in nested tables too."""
+    both = [n for n, x in over.items() if type(x) is dict and type(under.get(n)) is dict]
+    return under | over | {name: merged(under[name], over[name]) for name in both}
+
+
+def nested(path: str, value: Any) -> Values:
+    """`{"a": {"b": value}}` for the path "a.b"."""
+    head, dot, rest = path.partition(".")
+    return {head: nested(rest, value) if dot else value}
+
+
+def by_path(table: Mapping[Any, Any], prefix: str = "") -> Values:
+    """The values of nested tables, under paths such as "a.b"."""
+    found: Values = {}
+    for name, x in table.items():
+        found |= (
+            by_path(x, f"{prefix}{name}.") if isinstance(x, Mapping) else {f"{prefix}{name}": x}
+        )
+    return found
+
+
+def without(table: Values, path: str) -> Values:
+    """The table less what stands at a path such as "a.b"."""
+    head, dot, rest = path.partition(".")
+    if dot and type(table.get(head)) is dict:
+        return table | {head: without(table[head], rest)}
+    return {name: x for name, x in table.items() if name != path}
 
 
 def pytree(cls: type[T]) -> type[T]:
     """Registers a dataclass as a pytree whose floats are leaves and whose sizes are static."""
     kinds = typing.get_type_hints(cls)
     leaves = [
-        name
-        for name, kind in kinds.items()
-        if kind in (float, float | None) or getattr(kind, "_has_leaves", False)
+        name for name, kind in kinds.items() if kind in (float, float | None) or is_pytree(kind)
     ]
     cls._has_leaves = True  # type: ignore[attr-defined]
     static = [name for name in kinds if name not in leaves]
     return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)
+
+
+def is_pytree(thing: Any) -> bool:
+    """Whether `pytree` has registered it, or its class."""
+    return hasattr(thing, "_has_leaves")
 
 
 def declared(*classes: Any) -> dict[str, Setting]:
@@ -211,14 +246,14 @@ def _choice(given: Any, choices: tuple[str, ...]) -> str:
     return text
 
 
-def _sizes(given: Any) -> tuple[int, ...]:
+def sizes(given: Any) -> tuple[int, ...]:
     """Reads 64, "64,64", "64x64", "[64,64]", ["64", "64"] and (64, 64)."""
     parts = given if isinstance(given, list | tuple) else [given]
     words = [word for part in parts for word in re.findall(r"[^][,x\s]+", str(part))]
     try:
-        sizes = tuple(count(word) for word in words)
-        if all(size > 0 for size in sizes):
-            return sizes
+        found = tuple(count(word) for word in words)
+        if all(size > 0 for size in found):
+            return found
     except ValueError:
         pass
     raise ValueError("a list of layer widths above 0, such as 64,64")
@@ -240,16 +275,16 @@ def names(given: Any) -> tuple[str, ...]:
 
 
 def _keywords(given: Any) -> dict[str, Any]:
-    """Reads a mapping, or the `name=value` words of a flag."""
+    """Reads a mapping, or the `name=value` and `table.name=value` words of a flag."""
     if given is None:  # a table with nothing in it, in YAML
         return {}
     if isinstance(given, Mapping):
-        return {str(name): plain(value) for name, value in given.items()}
+        return {str(name): objects.restored(plain(value)) for name, value in given.items()}
     words = given if isinstance(given, list | tuple) else [given]
     pairs = [str(word).partition("=") for word in words]
     if not all(name and equals for name, equals, _ in pairs):
         raise ValueError("name=value pairs, such as max_episode_steps=200")
-    return {name: literal(text) for name, _, text in pairs}
+    return functools.reduce(merged, (nested(name, literal(text)) for name, _, text in pairs), {})
 
 
 def plain(value: Any) -> Any:
@@ -262,8 +297,11 @@ def literal(text: str) -> Any:
         return _WORDS[text.lower()]
     try:
         value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
+    except (ValueError, SyntaxError, TypeError):
+        try:
+            return json.loads(text) if text.startswith(("{", "[")) else text
+        except ValueError:
+            return text
     return value if isinstance(value, numbers.Real | str | list | tuple | dict) else text
 
 
@@ -273,6 +311,6 @@ _PARSERS: dict[Any, Callable[[Any], Any]] = {
     str: _path,
     tuple[str, ...]: names,
     bool: _switch,
-    tuple[int, ...]: _sizes,
+    tuple[int, ...]: sizes,
     dict[str, Any]: _keywords,
 }

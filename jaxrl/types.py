@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.settings import pytree
-from jaxrl.spaces import EnvSpec
+from jaxrl.spec import EnvSpec
 
 PyTree = Any
 Scalar = float | Array
@@ -103,6 +103,9 @@ class Agent(Protocol):
     def adopt(self, state: PyTree, params: PyTree) -> PyTree:
         """A first state that acts with a saved policy's `params`. Leading axes pass through."""
 
+    def pretrained(self, params: PyTree) -> PyTree:
+        """First `params` with the weights of the setting `pretrained`, which it reads."""
+
     def learn(
         self, state: PyTree, key: Array, rollout: Rollout, iteration: Array
     ) -> tuple[PyTree, Metrics]:
@@ -126,7 +129,9 @@ class DeviceEnv(Protocol):
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]: ...
 
-    def step(self, state: PyTree, previous: TimeStep, action: Array) -> tuple[PyTree, TimeStep]: ...
+    def step(
+        self, state: PyTree, previous: TimeStep, action: PyTree
+    ) -> tuple[PyTree, TimeStep]: ...
 
 
 class RunningEnvs(Protocol):

@@ -26,7 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["gymnax", "envpool"])
+@pytest.fixture(params=["gymnax", "envpool", "gymnasium"])
 def backend(request, monkeypatch):
     """Each back end, with the env `probes.ID` in it."""
     probes.install(monkeypatch)

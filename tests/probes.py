@@ -1,7 +1,8 @@
-"""One env with known answers, written for gymnax and as a pool that behaves as envpool's do."""
+"""One env with known answers: for gymnax, for Gymnasium, and as a pool like those of envpool."""
 
 import dataclasses
 
+import gymnasium
 import gymnax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,10 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 from jaxrl.envs import envpool as envpool_adapter
+from jaxrl.envs import gymnasium as gymnasium_adapter
 from jaxrl.envs.settings import EnvId
-from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.spaces import Box, Discrete
+from jaxrl.spec import EnvSpec
 
 ID = "Probe-test"
 NEVER = 10**9
@@ -93,6 +96,28 @@ class ProbePool:
         pass
 
 
+class ProbeEnv(gymnasium.Env):
+    """It also rewrites its one observation array."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, **options):
+        self._params, self._obs = dataclasses.replace(Params(), **options), np.zeros(2, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self._time = np.int64(0)
+        self._obs[:] = _observe(np, self._time, self._params)
+        return self._obs, {}
+
+    def step(self, action):
+        self._time = time = self._time + 1
+        params = self._params
+        self._obs[:] = _observe(np, time, params)
+        ends = time >= params.terminal_at, time >= params.max_steps_in_episode
+        return self._obs, _reward(np, time, params), *ends, _info(time, params)
+
+
 SPEC = EnvSpec(Box((2,)), Discrete(2))
 
 
@@ -106,6 +131,8 @@ def pools(make_pool, spec=SPEC, groups=1, clip_rewards=False, info_keys=()):
 def install(monkeypatch):
     if ID not in gymnax.registered_envs:
         gymnax.register(ID, Probe)
+    monkeypatch.setitem(gymnasium.registry, ID, gymnasium.envs.registration.EnvSpec(ID, ProbeEnv))
+    monkeypatch.setitem(gymnasium_adapter._FAMILIES, str(ProbeEnv), "test")
     find, make = envpool_adapter.find, envpool_adapter.make
 
     def make_probe(env, settings):

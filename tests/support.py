@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl
-from jaxrl import settings
+from jaxrl import settings, spaces
 from jaxrl.agents import AGENTS
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.runs import checkpoints
 from jaxrl.settings import parse
-from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.spaces import Box, Discrete
+from jaxrl.spec import EnvSpec
 from jaxrl.training import iteration as iterating
 from jaxrl.training.plan import Planner, known_settings, make_plan
 from jaxrl.training.population import make_population
@@ -44,10 +45,17 @@ def plan_for(env, **given):
 def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
     """`length + 1` rows that follow the episode convention, in NumPy."""
 
+    def part(leaf):
+        shape = (num_envs, *leaf.shape)
+        if not isinstance(leaf, Box):
+            counts = np.reshape(leaf.counts, leaf.shape)
+            return (leaf.lowest + rng.integers(0, counts, shape)).astype(leaf.dtype)
+        if leaf.dtype == "uint8":
+            return rng.integers(0, 256, shape, dtype=np.uint8)
+        return rng.normal(size=shape).astype(np.float32)
+
     def obs():
-        if space.dtype == "uint8":
-            return rng.integers(0, 256, (num_envs, *space.shape), dtype=np.uint8)
-        return rng.normal(size=(num_envs, *space.shape)).astype(np.float32)
+        return spaces.apply(part, space)
 
     rows = [first_row(obs(), np.zeros(num_envs, np.float32))]
     for _ in range(length):
@@ -61,14 +69,15 @@ def rollout_of(agent, state, seed=0, ends=0.2):
     """What the agent does on random rows."""
     shape = (agent.rollout_length, agent.job.num_envs)
     steps = random_steps(np.random.default_rng(seed), *shape, agent.job.spec.observation, ends)
-    act = jax.jit(jax.vmap(jax.vmap(agent.act, (None, 0, None, 0)), (None, 0, None, 0)))
-    action, _, extras = act(
-        agent.acting(state, jnp.int32(0)),
-        jax.random.split(jax.random.key(seed), shape),
-        agent.initial_carry(),
-        jax.tree.map(lambda x: x[:-1], steps),
-    )
-    return Rollout(jax.device_put(steps), action, extras, agent.initial_carry())
+    carry = jax.vmap(agent.initial_carry, axis_size=shape[1])()
+    params = agent.acting(state, jnp.int32(0))
+
+    def act(carry, row):
+        action, carry, extras = jax.vmap(agent.act, (None, 0, 0, 0))(params, row[0], carry, row[1])
+        return carry, (action, extras)
+
+    rows = jax.random.split(jax.random.key(seed), shape), jax.tree.map(lambda x: x[:-1], steps)
+    return Rollout(jax.device_put(steps), *jax.lax.scan(act, carry, rows)[1], carry)
 
 
 def start(agent, seed=0):

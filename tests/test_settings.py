@@ -87,7 +87,7 @@ def test_all_mistakes_are_reported_together():
         ("CartPole-v1", {"value_clip_schedule": "linear"}, "value_clip above 0"),
         ("CartPole-v1", {"weight_decay_schedule": "linear"}, "adamw"),
         ("Hopper-v4", {"episodic_life": False}, "Atari"),
-        ("Hopper-v4", {"frame_stack": 4}, "Atari"),
+        ("Hopper-v4", {"action_repeat": 4}, "Gymnasium"),
     ],
 )
 def test_a_setting_that_the_run_would_not_use_is_refused(env, values, needs):

@@ -1,5 +1,6 @@
 """Several passes of minibatch gradient steps over one rollout."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -16,8 +17,9 @@ from jaxrl.ops import minibatches, schedules
 from jaxrl.settings import Needs, pytree, setting
 from jaxrl.types import Metrics, PyTree
 
-# From weights and rows to the loss per row, and metrics per row that include "approx_kl".
-Loss = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
+# From weights, the carries at which B sequences start and their B * L rows, to the loss per row
+# and metrics per row that include "approx_kl". Without a memory, L is 1.
+Loss = Callable[[PyTree, PyTree, PyTree], tuple[Array, Metrics]]
 
 
 def _takes_several_steps(s: Mapping[str, Any]) -> bool:
@@ -52,6 +54,13 @@ class Epochs:
     minibatch_size: int | None = setting(
         None, "rows per gradient step, in place of minibatches", least=1, replaces="minibatches"
     )
+    sequence_length: int | None = setting(
+        None,
+        "steps through which a memory's gradient flows. Default: as many as divide both "
+        "rollout_length and a minibatch",
+        least=1,
+        needs=Needs("a network with a memory", lambda s: s["remembers"]),
+    )
     target_kl: float | None = setting(
         None,
         "end an update at the first minibatch whose KL divergence passes this",
@@ -76,9 +85,23 @@ class Epochs:
             f"into {parts}. Set {name} to {' or '.join(map(str, near))}."
         )
 
+    def in_sequences(self, num_envs: int, rollout_length: int) -> "Epochs":
+        """With a checked `sequence_length`."""
+        size = num_envs * rollout_length // self.count(num_envs, rollout_length)
+        longest = math.gcd(rollout_length, size)
+        if longest % (self.sequence_length or longest) or longest == 1:
+            fix = f"Set it to {longest}, or to a divisor of that."
+            raise UsageError(
+                f"sequence_length = {self.sequence_length or 'any above 1'} must divide both "
+                f"rollout_length = {rollout_length} and a minibatch of {size} rows. "
+                + (fix if longest > 1 else "Change one of these two.")
+            )
+        return dataclasses.replace(self, sequence_length=self.sequence_length or longest)
+
     def minimize(
         self,
         loss: Loss,
+        carries: PyTree,
         samples: PyTree,
         valid: Array,
         *,
@@ -88,13 +111,18 @@ class Epochs:
         key: Array,
         batch_limit: int | None,
     ) -> tuple[Descent, Metrics]:
-        """Lowers the mean loss of the valid rows of `samples`, which are `[T or more, N, ...]`."""
+        """Lowers the mean loss of the valid rows of `samples`, which are `[T or more, N, ...]`.
+
+        `carries`, `[T, N, ...]`, are those that acting had before each row.
+        """
         length, num_envs = valid.shape
-        count = self.count(num_envs, length)
-        blocks = minibatches.count_blocks(length, num_envs, count, batch_limit)
+        count, span = self.count(num_envs, length), self.sequence_length or 1
+        most = batch_limit and max(1, batch_limit // span)
+        blocks = minibatches.count_blocks(length // span, num_envs, count, most)
+        data = _Data(jax.tree.map(lambda x: x[::span], carries), samples, valid, span)
 
         def descend(now: Descent, rows: Array) -> tuple[Descent, Metrics]:
-            grads, metrics = _mean_gradient(loss, now.weights, samples, valid, rows, batch_limit)
+            grads, metrics = _mean_gradient(loss, now.weights, data, rows, most)
             moved = Descent(*optimizer.step(now.weights, now.optimizer, grads), now.stopped)
             if self.target_kl is None:
                 return moved, metrics
@@ -114,24 +142,36 @@ class Epochs:
             return now._replace(optimizer=adapted), metrics
 
         start = Descent(weights, optimizer_state, jnp.array(False))
-        orders = minibatches.shuffle(key, self.epochs, blocks, valid.size // blocks)
+        orders = minibatches.shuffle(key, self.epochs, blocks, valid.size // span // blocks)
         orders = orders.reshape(self.epochs, blocks, count, -1).swapaxes(1, 2)
         end, metrics = jax.lax.scan(epoch, start, orders)
         return end, _average(metrics)
 
 
+class _Data(NamedTuple):
+    starts: PyTree  # each sequence's carry
+    samples: PyTree
+    valid: Array
+    span: int  # the rows of a sequence
+
+    def take(self, tree: PyTree, sequences: Array) -> PyTree:
+        block_size = self.valid.shape[1] // len(sequences)
+        return minibatches.take(tree, minibatches.rows_of(sequences, self.span, block_size))
+
+
 def _mean_gradient(
-    loss: Loss, weights: PyTree, samples: PyTree, valid: Array, rows: Array, batch_limit: int | None
+    loss: Loss, weights: PyTree, data: _Data, sequences: Array, most: int | None
 ) -> tuple[PyTree, Metrics]:
-    total = minibatches.take(valid, rows).sum(dtype=jnp.float32)
+    total = data.take(data.valid, sequences).sum(dtype=jnp.float32)
 
     def summed(weights: PyTree, piece: Array) -> tuple[Array, Metrics]:
-        batch, counts = minibatches.take((samples, valid), piece)
+        batch, counts = data.take((data.samples, data.valid), piece)
         share = counts.astype(jnp.float32) / jnp.maximum(total, 1)
-        return jax.tree.map(lambda x: (x * share).sum(), loss(weights, batch))
+        per_row = loss(weights, minibatches.take(data.starts, piece), batch)
+        return jax.tree.map(lambda x: (x * share).sum(), per_row)
 
     gradient = functools.partial(jax.grad(summed, has_aux=True), weights)
-    grads, metrics = minibatches.sum_in_pieces(gradient, rows, batch_limit)
+    grads, metrics = minibatches.sum_in_pieces(gradient, sequences, most)
     return grads, {**metrics, "minibatches": jnp.minimum(total, 1)}
 
 

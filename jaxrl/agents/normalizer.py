@@ -1,5 +1,7 @@
 """Running statistics that keep observations, rewards and values near unit scale."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,12 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.encoders import as_floats, float_shape
+from jaxrl import spaces
+from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
 from jaxrl.ops import moments
 from jaxrl.ops.moments import Moments
 from jaxrl.ops.returns import Transitions, past_returns
 from jaxrl.settings import setting
-from jaxrl.spaces import Space
+from jaxrl.spaces import Leaf, Space
+from jaxrl.spec import EnvSpec
+from jaxrl.types import PyTree
 
 OBS_LIMIT = 5.0  # in deviations
 
@@ -20,14 +25,17 @@ OBS_LIMIT = 5.0  # in deviations
 class Statistics(NamedTuple):
     """Each is None where its normalisation is off."""
 
-    obs: Moments | None
+    obs: PyTree  # `Moments` of a lone array, or else a list with those or None for each part
     returns: Moments | None
     value: Moments | None
 
-    def inputs(self, space: Space, obs: Array) -> Array:
-        """What the network sees of raw observations."""
-        x = as_floats(space, obs)
-        return x if self.obs is None else jnp.clip(self.obs.standardize(x), -OBS_LIMIT, OBS_LIMIT)
+    def inputs(self, spec: EnvSpec, obs: PyTree) -> Inputs:
+        """What the network sees of a batch of raw observations."""
+        x = as_inputs(spec, obs)
+        for path, seen in zip(spaces.leaves(spec.observation), self._by_part(), strict=False):
+            if seen is not None:
+                x.parts[path] = jnp.clip(seen.standardize(x.parts[path]), -OBS_LIMIT, OBS_LIMIT)
+        return x
 
     def reward_scale(self) -> Array | float:
         """What rewards are divided by."""
@@ -43,17 +51,13 @@ class Statistics(NamedTuple):
     def from_output(self, output: Array) -> Array:
         return output if self.value is None else self.value.restore(output)
 
-    def see_observations(self, space: Space, obs: Array, valid: Array) -> "Statistics":
+    def see_observations(self, space: Space, obs: PyTree, valid: Array) -> "Statistics":
         """Counts the valid rows of `obs`, which is `[T or more, N, ...]`."""
         if self.obs is None:
             return self
-
-        def add(total: Moments, t: Array | slice) -> tuple[Moments, None]:
-            return moments.merge(total, moments.of(as_floats(space, obs[t]), valid[t])), None
-
-        if getattr(space, "layout", None):  # a rollout of images is a gigabyte in floats
-            return self._replace(obs=jax.lax.scan(add, self.obs, jnp.arange(len(valid)))[0])
-        return self._replace(obs=add(self.obs, slice(len(valid)))[0])
+        parts = spaces.leaves(space).values(), self._by_part(), spaces.values(space, obs)
+        seen = list(map(functools.partial(_see, valid), *parts))
+        return self._replace(obs=seen[0] if isinstance(space, Leaf) else seen)
 
     def see_rewards(self, moves: Transitions, running: Array) -> tuple["Statistics", Array]:
         """Counts the returns so far. `running`, `[N]`, carries them between rollouts."""
@@ -68,6 +72,20 @@ class Statistics(NamedTuple):
             return self
         return self._replace(value=moments.merge(self.value, moments.of(targets, valid)))
 
+    def _by_part(self) -> list[Moments | None]:
+        return self.obs if isinstance(self.obs, list) else [self.obs]
+
+
+def _see(valid: Array, leaf: Leaf, so_far: Moments | None, obs: Array) -> Moments | None:
+    def add(total: Moments, t: Array | slice) -> tuple[Moments, None]:
+        return moments.merge(total, moments.of(as_floats(leaf, obs[t]), valid[t])), None
+
+    if so_far is None:
+        return None
+    if spaces.images(leaf):  # a rollout of images is a gigabyte in floats
+        return jax.lax.scan(add, so_far, jnp.arange(len(valid)))[0]
+    return add(so_far, slice(len(valid)))[0]
+
 
 @dataclass(frozen=True)
 class Normalizer:
@@ -75,7 +93,9 @@ class Normalizer:
 
     title = "Normalisation"
     normalize_obs: bool = setting(
-        False, "standardise each entry of the observation", shapes_policy=True
+        False,
+        "standardise each entry of the observation, but for what a pretrained encoder sees",
+        shapes_policy=True,
     )
     normalize_reward: bool = setting(
         False, "divide rewards by the deviation of returns", shapes_policy=True
@@ -85,9 +105,15 @@ class Normalizer:
     )
     normalize_advantage: bool = setting(True, "standardise advantages over each rollout")
 
-    def init(self, space: Space) -> Statistics:
+    def init(self, spec: EnvSpec, stays_raw: Callable[[str], bool]) -> Statistics:
+        """`stays_raw` takes the path of a part of the observation."""
+        parts = [
+            moments.init(float_shape(leaf)) if spec.seen_by(path) and not stays_raw(path) else None
+            for path, leaf in spaces.leaves(spec.observation).items()
+        ]
+        obs = parts[0] if isinstance(spec.observation, Leaf) else parts
         return Statistics(
-            obs=moments.init(float_shape(space)) if self.normalize_obs else None,
+            obs=obs if self.normalize_obs else None,
             returns=moments.init() if self.normalize_reward else None,
             value=moments.init() if self.normalize_value else None,
         )

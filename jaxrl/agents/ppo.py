@@ -2,29 +2,26 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.agents.epochs import SEVERAL_STEPS, Epochs
-from jaxrl.agents.normalizer import Normalizer, Statistics
+from jaxrl.agents.normalizer import Normalizer
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
-from jaxrl.networks.actor_critic import ActorCritic, NetworkSettings, Outputs
-from jaxrl.networks.encoders import float_shape
+from jaxrl.networks.actor_critic import Features, Outputs
+from jaxrl.networks.network import Network
+from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import losses, returns, schedules
 from jaxrl.ops.distributions import Distribution
 from jaxrl.settings import pytree, setting
 from jaxrl.types import Job, Metrics, PyTree, Rollout, TimeStep
 
 _LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
-
-
-class Params(NamedTuple):
-    weights: PyTree
-    statistics: Statistics
 
 
 class State(NamedTuple):
@@ -36,10 +33,13 @@ class State(NamedTuple):
 class Extras(NamedTuple):
     log_prob: Array
     value: Array | None  # in scaled rewards; None where `learn` works it out
+    carry: PyTree  # after the action
+    features: Features | None  # those of a frozen encoder
 
 
 class Samples(NamedTuple):
-    obs: Array
+    seen: PyTree  # observations, or a frozen encoder's features
+    first: Array
     action: PyTree
     log_prob: Array
     value: Array  # this and `target` are in the units of the critic's output
@@ -83,14 +83,20 @@ class PPO:
                 f"lr_schedule = 'adaptive' needs {SEVERAL_STEPS.description} to measure a KL "
                 "divergence. Raise epochs or minibatches, or use lr_schedule = 'constant'."
             )
-        return dataclasses.replace(self, network=self.network.checked(self.job))
+        agent = dataclasses.replace(self, network=self.network.checked(self.job))
+        agent._network.check()
+        if not agent._network.remembers:
+            return agent
+        epochs = self.epochs.in_sequences(self.job.num_envs, self.rollout_length)
+        return dataclasses.replace(agent, epochs=epochs)
 
     def init(self, key: Array) -> State:
-        space = self.job.spec.observation
-        inputs = jnp.zeros((1, *float_shape(space)), jnp.float32)
-        weights = self._module().init(key, self.initial_carry(), inputs)["params"]
-        params = Params(weights, self.normalizer.init(space))
-        return State(params, self.optimizer.init(weights), jnp.zeros(self.job.num_envs, "float32"))
+        network = self._network
+        params = Params.of(
+            network.init(key), self.normalizer.init(self.job.spec, network.takes_raw)
+        )
+        optimizer = self.optimizer.init(network.trained(params.weights))
+        return State(params, optimizer, jnp.zeros(self.job.num_envs, "float32"))
 
     def acting(self, state: State, iteration: Array) -> Params:
         return state.params
@@ -98,25 +104,33 @@ class PPO:
     def adopt(self, state: State, params: Params) -> State:
         return state._replace(params=params)
 
+    def pretrained(self, params: Params) -> Params:
+        return Params.of(self._network.with_pretrained(params.variables), params.statistics)
+
     def initial_carry(self) -> PyTree:
-        return ()
+        return self._network.initial_carry()
 
     def act(
         self, params: Params, key: Array, carry: PyTree, step: TimeStep, *, greedy: bool = False
     ) -> tuple[PyTree, PyTree, Extras]:
-        carry, (policy, value) = self._apply(params, carry, step.obs[None])
+        network = self._network
+        carry, features, (policy, value) = self._one(params, carry, step)
         action = policy.mode() if greedy else policy.sample(key)
-        kept = None if self.network.values_later(self.job) else params.statistics.from_output(value)
-        extras = Extras(policy.log_prob(action), kept)
+        extras = Extras(
+            policy.log_prob(action),
+            None if network.values_later else params.statistics.from_output(value),
+            carry,
+            features if network.frozen else None,
+        )
         action, extras = jax.tree.map(lambda x: x[0], (action, extras))
-        return action, carry, extras
+        return action, extras.carry, extras
 
     def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
-        output = self._apply(params, carry, step.obs[None])[1].value[0]
+        output = self._one(params, carry, step)[2].value[0]
         return params.statistics.from_output(output) * params.statistics.reward_scale()
 
     def distribution(self, params: Params, carry: PyTree, step: TimeStep) -> Distribution:
-        return self._apply(params, carry, step.obs[None])[1].policy
+        return self._one(params, carry, step)[2].policy
 
     def learn(
         self, state: State, key: Array, rollout: Rollout, iteration: Array
@@ -139,35 +153,42 @@ class PPO:
             statistics.to_output(target),
             self.normalizer.advantages(advantage, moves.valid),
         )
+        seen = rollout.extras.features or obs
         (weights, optimizer, _), metrics = self.epochs.minimize(
-            lambda weights, batch: self._loss(Params(weights, old), batch),
-            Samples(obs, *returns.blank_fillers(rows, moves.valid)),
+            lambda weights, *batch: self._loss(state.params.with_weights(weights), *batch),
+            jax.tree.map(lambda a, b: jnp.r_[a[None], b[:-1]], rollout.carry, rollout.extras.carry),
+            Samples(seen, rollout.steps.first, *returns.blank_fillers(rows, moves.valid)),
             moves.valid,
-            weights=state.params.weights,
+            weights=self._network.trained(state.params.weights),
             optimizer=self.optimizer,
             optimizer_state=state.optimizer,
             key=key,
-            batch_limit=self.network.batch_limit(self.job),
+            batch_limit=self._network.batch_limit,
         )
 
         # Only now, so that the epochs saw observations as acting did and the first ratio was 1.
         statistics = statistics.see_observations(self.job.spec.observation, obs, moves.valid)
         metrics["explained_variance"] = losses.explained_variance(target, advantage, moves.valid)
         metrics["lr"] = self.optimizer.rate(optimizer)
-        return State(Params(weights, statistics), optimizer, running), metrics
+        params = state.params.with_weights(weights)._replace(statistics=statistics)
+        return State(params, optimizer, running), metrics
 
     def _values(self, params: Params, rollout: Rollout) -> Array:
         """Those of all T + 1 rows, in scaled rewards."""
 
-        def of(obs: Array) -> Array:
-            return params.statistics.from_output(self._apply(params, rollout.carry, obs)[1].value)
+        def of(carry: PyTree, step: TimeStep) -> Array:
+            return params.statistics.from_output(self._step(params, carry, step)[2].value)
 
         if rollout.extras.value is None:
-            return jax.vmap(of)(rollout.steps.obs)
-        return jnp.concatenate([rollout.extras.value, of(rollout.steps.obs[-1])[None]])
+            return jax.vmap(of)((), rollout.steps)
+        last = jax.tree.map(lambda x: x[-1], (rollout.extras.carry, rollout.steps))
+        return jnp.concatenate([rollout.extras.value, of(*last)[None]])
 
-    def _loss(self, params: Params, batch: Samples) -> tuple[Array, Metrics]:
-        _, (policy, value) = self._apply(params, self.initial_carry(), batch.obs, in_loss=True)
+    def _loss(self, params: Params, carry: PyTree, batch: Samples) -> tuple[Array, Metrics]:
+        network = self._network.for_loss()
+        features = batch.seen if network.frozen else params.encode(network, batch.seen)
+        first = batch.first.reshape(-1, self.epochs.sequence_length or 1)
+        _, (policy, value) = network.apply(params.variables, carry, features, first)
         log_ratio = jnp.minimum(policy.log_prob(batch.action) - batch.log_prob, _LOG_RATIO_LIMIT)
         policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, self.clip)
         value_loss = losses.value_loss(value, batch.value, batch.target, self.value_clip)
@@ -180,11 +201,15 @@ class PPO:
             "clip_fraction": (jnp.abs(jnp.expm1(log_ratio)) > self.clip).astype(jnp.float32),
         }
 
-    def _apply(
-        self, params: Params, carry: PyTree, obs: Array, in_loss: bool = False
-    ) -> tuple[PyTree, Outputs]:
-        inputs = params.statistics.inputs(self.job.spec.observation, obs)
-        return self._module(in_loss).apply({"params": params.weights}, carry, inputs)  # type: ignore[return-value]
+    def _step(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
+        """The network on one row of each of a batch of envs."""
+        features = params.encode(self._network, step.obs)
+        carry, outputs = self._network.apply(params.variables, carry, features, step.first[:, None])
+        return carry, features, outputs
 
-    def _module(self, in_loss: bool = False) -> ActorCritic:
-        return ActorCritic(self.network, self.job.spec, self.job.platform, in_loss)
+    def _one(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
+        return self._step(params, *jax.tree.map(lambda x: jnp.asarray(x)[None], (carry, step)))
+
+    @property
+    def _network(self) -> Network:
+        return Network(self.network, self.job.spec, self.job.platform)

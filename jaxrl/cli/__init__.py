@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrl import __version__
-from jaxrl.errors import DiskFullError, DivergenceError, HostError, UsageError
+from jaxrl.errors import DiskFullError, DivergenceError, EnvError, HostError, UsageError
 
 _COMMANDS = {
     "train": "train an algorithm on an env, or from a run file",
@@ -69,7 +69,7 @@ def _reporting_errors(command: Callable[[], None]) -> None:
     except (UsageError, DivergenceError) as error:
         _report(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except (HostError, DiskFullError) as error:
+    except (EnvError, HostError, DiskFullError) as error:
         _report(error)
         if _has_company():
             os._exit(1)  # on a normal exit JAX would wait for the others
@@ -84,7 +84,8 @@ def _reporting_errors(command: Callable[[], None]) -> None:
 
 
 def _report(error: Exception) -> None:
-    for line in str(error).splitlines():
+    text = str(error)
+    for line in [text] if isinstance(error, EnvError) else text.splitlines():
         with contextlib.suppress(OSError):  # standard error may be on the disk that is full
             print(f"error: {line}", file=sys.stderr, flush=True)
 

@@ -17,4 +17,4 @@ def run(words: Sequence[str]) -> None:
     found = envs.search(**given) or [envs.find(given["text"], given.get("backend"))]
     width = max(len(env.id) for env in found)
     for env in found:
-        print(f"{env.id:{width}}  {env.backend:7}  {env.family}")
+        print(f"{env.id:{width}}  {env.backend:9}  {env.family}")

@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
     def add_policy(self) -> None:
         """The arguments of a command that plays a saved policy."""
         self.add_argument("policy", metavar="RUN", help="a run's folder, or a policy file")
-        self.add_argument("--env", metavar="ID", help="another env with the same spaces")
+        self.add_argument("--env", metavar="ID", help="the run's env again, or another like it")
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         given, rest = self.parse_known_args([_with_hyphens(word) for word in words])

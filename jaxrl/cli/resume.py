@@ -20,6 +20,11 @@ def run(words: Sequence[str]) -> None:
         metavar="FILE.py:NAME",
         help="in place of the run's; or none",
     )
+    again = parser.add_argument_group("The run's own code, named again")
+    for name in ("env", "encoder", "network"):
+        again.add_argument(f"--{name}", metavar="FILE.py:NAME")
+    again.add_argument("--wrapper", nargs="+", action="extend", metavar="NAME")
+    again.add_argument("--env-kwargs", nargs="+", action="extend", metavar="NAME=VALUE")
     parser.add_argument(
         "--no-exact-resume",
         dest="exact_resume",

@@ -22,7 +22,9 @@ def run(words: Sequence[str]) -> None:
         "source", metavar="ALGO", help=f"{', '.join(AGENTS)}, or a TOML, YAML or JSON file"
     )
     parser.add_argument("--algo", metavar="ALGO", help="which of a file's algorithms to train")
-    parser.add_argument("env_id", metavar="ENV", nargs="?", help="an id from `jaxrl envs`")
+    parser.add_argument(
+        "env_id", metavar="ENV", nargs="?", help="an id from `jaxrl envs`, or file.py:Name"
+    )
     given = _with_flags(parser).read(words)
     if "env_id" in given and "env" in given:
         parser.error("the env is given twice")

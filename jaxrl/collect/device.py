@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import keys
+from jaxrl import keys, spaces
 from jaxrl.types import Act, DeviceEnv, PyTree, Rollout, TimeStep
 
 
@@ -36,7 +36,9 @@ class DeviceCollector:
     def collect(self, state: State, params: PyTree, key: Array) -> tuple[State, Rollout]:
         def one(now: State, key: Array) -> tuple[State, PyTree]:
             action, carry, extras = self.act(params, key, now.carry, now.step)
-            env, step = self.env.step(now.env, now.step, self.env.spec.action.to_env(action))
+            env, step = self.env.step(
+                now.env, now.step, spaces.to_env(self.env.spec.action, action)
+            )
             return State(env, step, carry), (action, extras)
 
         def row(so_far: tuple[State, TimeStep], now: tuple[Array, Array]) -> tuple[PyTree, PyTree]:

@@ -5,6 +5,7 @@ call writes the row into a donated tape, so an observation crosses once and stay
 the other groups' envs are stepping.
 """
 
+import operator
 import time
 import zlib
 from collections import Counter
@@ -41,7 +42,7 @@ class Trail:
     """What it takes to bring envs back to where they were, and to check that they are."""
 
     digests: np.ndarray  # by member: a sum of checksums of this process's envs' rows
-    actions: list[np.ndarray] = field(default_factory=list)  # [M, T, N]; the caller empties it
+    actions: list[PyTree] = field(default_factory=list)  # [M, T, N]; the caller empties it
 
 
 @dataclass
@@ -82,6 +83,7 @@ class HostCollector:
         by_group = own_envs.reshape(len(own_envs), env.groups, -1).swapaxes(0, 1)
         self._own_envs = by_group.reshape(env.groups, -1)
         self._tape: PyTree = None
+        self._sendable = jax.jit(self._recorder.sendable)
 
     def lower(self, params: PyTree, roots: Any) -> tuple[list[Lowered], Rollout]:
         """The programs for `use`, and the shapes of one member's rollout. `params` is one's."""
@@ -152,29 +154,35 @@ class HostCollector:
                 tape, calls, action = self._step(tape, calls, params, rows)
                 action = self._layout.get_local(action)
                 self._lap("act")
-                playing.envs.send(group, action.reshape(-1, *action.shape[2:]))
+                playing.envs.send(group, _flat(action))
         last = [self._receive(playing, group, (iteration + 1) * length) for group in groups]
         self._end_rollout(playing, last, iteration)
         first_carry = playing.carry
         self._tape, signals, playing.carry = self._finish(tape, playing.waiting)
         if playing.trail:
-            playing.trail.actions.append(np.array(self._layout.get(self._tape.action)))
+            playing.trail.actions.append(
+                jax.tree.map(np.array, self._layout.get(self._tape.action))
+            )
         steps = signals._replace(obs=self._tape.rows.obs)
         return Rollout(steps, self._tape.action, self._tape.extras, first_carry)
 
-    def replay(self, playing: Playing, actions: np.ndarray, iteration: int) -> None:
+    def replay(self, playing: Playing, actions: PyTree, iteration: int) -> None:
         """Steps the envs through the actions of an earlier rollout, `[M, T, N]`."""
-        groups, sent = range(self._env.groups), self._recorder.sendable(actions[self._own_members])
-        for action in sent.swapaxes(0, 1):
+        groups, sent = range(self._env.groups), self._replayable(actions)
+        for t in range(self._recorder.length):
             for group in groups:
-                own = action.take(self._own_envs[group], 1)
-                playing.envs.send(group, own.reshape(-1, *own.shape[2:]))
+                own = operator.itemgetter((self._own_members[:, None], t, self._own_envs[group]))
+                playing.envs.send(group, _flat(jax.tree.map(own, sent)))
             last = [self._by_member(playing.envs.recv(group)) for group in groups]
         self._end_rollout(playing, last, iteration)
 
     def release(self) -> None:
         """Frees the memory of the latest rollout."""
         self._tape = None
+
+    def _replayable(self, actions: PyTree) -> PyTree:
+        """On the device, since NumPy's tanh has other bits."""
+        return jax.device_get(self._sendable(actions))
 
     def _end_rollout(self, playing: Playing, last: list[Rows], iteration: int) -> None:
         playing.waiting = self._layout.put_local(last)
@@ -183,7 +191,8 @@ class HostCollector:
         # A sum does not depend on how the envs are dealt to groups and processes.
         for rows, envs in zip(last, self._own_envs, strict=True):
             for m, n in np.ndindex(rows.signals.shape[:2]):
-                parts = np.array([iteration, envs[n]], "<i8"), rows.obs[m, n], rows.signals[m, n]
+                seen = (x[m, n] for x in jax.tree.leaves(rows))
+                parts = np.array([iteration, envs[n]], "<i8"), *seen
                 digest = zlib.crc32(b"".join(part.tobytes() for part in parts))
                 playing.trail.digests[self._own_members[m]] += digest
 
@@ -201,8 +210,12 @@ class HostCollector:
 
     def _by_member(self, step: TimeStep) -> Rows:
         lead = (len(self._own_members), -1)
-        return Rows(*(x.reshape(lead + x.shape[1:]) for x in Rows.pack(step)))
+        return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), Rows.pack(step))
 
     def _lap(self, name: str) -> None:
         before, self._clock = self._clock, time.perf_counter()
         self.seconds[name] += self._clock - before  # type: ignore[assignment]
+
+
+def _flat(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -143,13 +143,16 @@ def play(
 
 def find_faults(rollout: Rollout, playing: np.ndarray) -> dict[int, str]:
     """What is not finite in the envs that are `playing`, `[M, N]`, by member."""
-    action = ~np.isfinite(rollout.action).reshape(*rollout.action.shape[:3], -1).all(-1)
+    parts = (np.isfinite(x).reshape(*x.shape[:3], -1) for x in jax.tree.leaves(rollout.action))
+    action = ~np.all([finite.all(-1) for finite in parts], 0)
     bad = (action | ~np.isfinite(rollout.steps.score[:, 1:])) & playing[:, None]
     faults = {}
     for member in np.flatnonzero(bad.any((1, 2))).tolist():
         t, env = np.argwhere(bad[member])[0]
         cause = "the policy's action for" if action[member, t, env] else "the reward of"
-        if not np.isfinite(rollout.steps.obs[member, t, env]).all():
+        if not all(
+            np.isfinite(x[member, t, env]).all() for x in jax.tree.leaves(rollout.steps.obs)
+        ):
             cause = "the observation of"
         faults[member] = f"{cause} env {env} is NaN or infinite"
     return faults

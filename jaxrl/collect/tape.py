@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import keys
+from jaxrl import keys, spaces
 from jaxrl.keys import Purpose
 from jaxrl.layout import BY_ENV, BY_ROW, shapes
-from jaxrl.spaces import EnvSpec
+from jaxrl.spec import EnvSpec
 from jaxrl.types import Act, PyTree, TimeStep
 
 _SIGNAL_DTYPES = TimeStep(None, "float32", bool, bool, bool, bool, bool, "float32", "int32")[1:-1]
 
 
 class Rows(NamedTuple):
-    """Time steps as two arrays, since each array is a transfer of its own."""
+    """Time steps with their signals in one array, since each array is a transfer of its own."""
 
     obs: Any
     signals: Any  # [..., 8 or more]: the other fields and then the info, as float32
@@ -82,7 +82,7 @@ class Recorder:
 
     def step(
         self, tape: Tape, calls: Array, params: PyTree, rows: Rows
-    ) -> tuple[Tape, Array, Array]:
+    ) -> tuple[Tape, Array, PyTree]:
         """Acts on the next group's rows, and returns the actions that its envs take."""
         size = len(rows.signals)
         t, start = calls // self.groups, calls % self.groups * size
@@ -108,8 +108,12 @@ class Recorder:
 
     def sendable(self, action: Any) -> Any:
         """What the envs get. The tape keeps a NaN, to be reported, but a pool serves others too."""
-        xp = action.__array_namespace__()
-        return self.spec.action.to_env(xp.where(xp.isfinite(action), action, 0))
+
+        def one(leaf: spaces.Leaf, x: Any) -> Any:
+            xp = x.__array_namespace__()
+            return leaf.to_env(xp.where(xp.isfinite(x), x, 0))
+
+        return spaces.apply(one, self.spec.action, action)
 
     def finish(self, tape: Tape, waiting: Sequence[Rows]) -> tuple[Tape, TimeStep, PyTree]:
         """Adds the last row. Also returns the rows without observations, and the next carry.
@@ -121,6 +125,5 @@ class Recorder:
         return tape._replace(rows=rows), rows._replace(obs=None).unpack(), tape.carry
 
     def _row(self) -> Rows:
-        space = self.spec.observation
         signals = jax.ShapeDtypeStruct((len(_SIGNAL_DTYPES) + self.info_size,), "float32")
-        return Rows(jax.ShapeDtypeStruct(space.shape, space.dtype), signals)
+        return Rows(shapes(spaces.zeros(self.spec.observation, np)), signals)

@@ -1,34 +1,56 @@
-"""Finds envs by id. A back end's package is imported only when it is asked."""
+"""Finds envs by id or by their code. A back end's package is imported only when it is asked."""
 
 import importlib
 import re
 import sys
 from types import ModuleType
+from typing import Any
 
+from jaxrl import objects
 from jaxrl.envs.settings import EnvId, EnvSettings
 from jaxrl.errors import UsageError, suggest
+from jaxrl.imports import Code
 from jaxrl.types import DeviceEnv, HostEnv
+from jaxrl.workers.fleet import Fleet
 
-BACKENDS = ("gymnax", "envpool")
+BACKENDS = ("gymnax", "envpool", "gymnasium")
 
 # No id built into gymnax looks like this, which spares Atari and MuJoCo runs its slow import.
 NOT_GYMNAX = re.compile(r".*-v[2-9]|.*NoFrameskip-v0")
 
 
-def find(name: str, backend: str | None = None) -> EnvId:
-    """The first back end's env of this name, or a `UsageError` with the nearest ids."""
-    if not isinstance(name, str):
-        raise UsageError(f"env = {name!r}: it must be an id, such as 'CartPole-v1'.")
-    backends = (backend,) if backend else BACKENDS
+def read(given: Any) -> Code:
+    """What the user gave as an env. It imports nothing."""
+    first = given[0] if isinstance(given, tuple) and len(given) == 2 else given
+    if isinstance(given, str) and given.strip():
+        return Code(given.strip())
+    if isinstance(given, Code) or callable(first) or hasattr(first, "step"):
+        return Code(Code.of(first).name, given) if first is not given else Code.of(given)
+    raise UsageError(
+        f"env = {given!r:.200}: it must be an id such as CartPole-v1, file.py:Name, or in Python "
+        "a class, a factory or an env."
+    )
+
+
+def find(given: Any, backend: str | None = None) -> EnvId:
+    """The first back end's env of this name, or a `UsageError` with the nearest ids.
+
+    It imports the code that `given` names.
+    """
+    env = read(given)
+    if env.is_code or env.is_lost or env.value is not None:
+        return _find_code(env, backend)
+    name, backends = env.name, (backend,) if backend else BACKENDS
     if not backend and NOT_GYMNAX.fullmatch(name) and "gymnax" not in sys.modules:
-        backends = BACKENDS[::-1]
+        backends = ("envpool", "gymnasium", "gymnax")
     for candidate in backends:
         if found := _adapter(candidate).find(name):
             return found
     known = [env.id for candidate in backends for env in _adapter(candidate).catalogue()]
     raise UsageError(
-        f"unknown env {name!r} in {' and '.join(sorted(backends))}.{suggest(name, known)} "
-        "`jaxrl envs` lists the ids."
+        f"unknown env {name!r} in {', '.join(sorted(backends))}.{suggest(name, known)} "
+        f"`jaxrl envs` lists the ids. For one that a package registers, write PACKAGE:{name}, and "
+        "for your own class file.py:Name."
     )
 
 
@@ -42,10 +64,25 @@ def search(text: str, backend: str | None = None) -> list[EnvId]:
     ]
 
 
-def make(env: EnvId, settings: EnvSettings) -> DeviceEnv | HostEnv:
-    """Checks the settings and reads the spaces. No host env runs before its `start`."""
-    made: DeviceEnv | HostEnv = _adapter(env.backend).make(env, settings)
+def make(
+    env: EnvId, settings: EnvSettings, fleet: Fleet | None = None, training: bool = False
+) -> DeviceEnv | HostEnv:
+    """Checks the settings and reads the spaces. No host env steps before its `start`.
+
+    Envs that are written in Python join `fleet`, which closes them.
+    """
+    if lost := list(objects.missing(settings.env_kwargs, "env_kwargs")):
+        raise UsageError(f"{', '.join(lost)} was given in Python, and not stored. Give it again.")
+    extra = [fleet or Fleet(0), training] if env.backend == "gymnasium" else []
+    made: DeviceEnv | HostEnv = _adapter(env.backend).make(env, settings, *extra)
     return made
+
+
+def _find_code(env: Code, backend: str | None) -> EnvId:
+    if backend == "envpool":
+        raise UsageError(f"backend = 'envpool' takes ids, and {env.short_name} is Python code.")
+    found: EnvId | None = _adapter("gymnasium").find_code(env, backend)
+    return found or _adapter("gymnax").find_code(env)
 
 
 def _adapter(backend: str) -> ModuleType:

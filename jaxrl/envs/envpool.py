@@ -8,24 +8,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import envpool
-import gymnasium
 import numpy as np
 from envpool.registration import registry
 
-from jaxrl import xla
+from jaxrl import foreign, spaces, xla
 from jaxrl.envs import envpool_options
 from jaxrl.envs.convention import first_row, next_row
-from jaxrl.envs.settings import EnvId, EnvSettings, check_info
+from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
+from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError
 from jaxrl.keys import integer_seeds
-from jaxrl.spaces import Box, Discrete, EnvSpec, Space
-from jaxrl.types import TimeStep
+from jaxrl.spaces import Box, Dict, Leaf
+from jaxrl.spec import EnvSpec
+from jaxrl.types import PyTree, TimeStep
 
-_FAMILIES = {
-    "envpool.atari": "atari",
-    "envpool.mujoco.gym": "mujoco",
-    "envpool.classic_control": "classic",
-}
+_RENAMED = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
+_SEVERAL_PLAYERS = "it has several players, and jaxrl trains one"
 # Gym's and Gymnasium's Atari ids, and the chance of a sticky action that each stands for.
 _OLD_IDS = (
     (re.compile(r"ALE/(\w+)-v5"), 0.25),
@@ -35,10 +33,11 @@ _OLD_IDS = (
 
 
 def catalogue() -> list[EnvId]:
+    last_names = {name: spec[0].rpartition(".")[2] for name, spec in registry.specs.items()}
     return [
-        EnvId("envpool", name, _FAMILIES[module])
-        for name, (module, *_) in registry.specs.items()
-        if module in _FAMILIES
+        EnvId("envpool", name, _RENAMED.get(family, family))
+        for name, family in last_names.items()
+        if not _refusal(name)
     ]
 
 
@@ -52,8 +51,7 @@ def find(name: str) -> EnvId | None:
             return dataclasses.replace(game, sticky=sticky)
     if name in registry.specs:
         raise UsageError(
-            f"{name} belongs to {registry.specs[name][0]}, and jaxrl trains only envpool's Atari, "
-            "MuJoCo and classic control envs. `jaxrl envs` lists them."
+            f"{name} of {registry.specs[name][0]} cannot be trained: {_refusal(name)}."
         )
     return None
 
@@ -62,19 +60,22 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     num_envs = settings.num_envs
     # On a CPU, acting takes its cores from the envs, so a second group only adds calls.
     overlaps = xla.platform() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
-    groups = settings.env_groups or (2 if overlaps else 1)
-    if num_envs % groups:
-        raise UsageError(
-            f"num_envs = {num_envs} does not divide into env_groups = {groups} equal groups. "
-            "Make num_envs a multiple of env_groups."
-        )
+    groups, view = settings.groups(2 if overlaps else 1), settings.view
     with _quietly():
-        options = envpool_options.checked(env, settings, envpool.make_spec(env.id).config._asdict())
-        described = envpool.make_spec(env.id, **options)
-        spec = EnvSpec(
-            _observations(described.gymnasium_observation_space),
-            _actions(described.gymnasium_action_space),
+        options = envpool_options.checked(env, settings, _described(env).config._asdict())
+        described = _described(env, **options)
+        raw = foreign.observations(
+            described.gymnasium_observation_space,
+            view.image_layout or ("chw" if env.family in STACKS_ITSELF else None),
         )
+        action = foreign.actions(described.gymnasium_action_space)
+    if described.config.max_num_players > 1:
+        raise UsageError(f"{env.id} cannot be trained: {_SEVERAL_PLAYERS}.")
+    if env.family == "minigrid":  # its mission is text
+        raw = Dict.of({key: x for key, x in spaces.children(raw).items() if key != "mission"})
+    if env.family in STACKS_ITSELF:
+        view = dataclasses.replace(view, frame_stack=1)
+    spec = make_spec(raw, action, view)
     states = described.state_array_spec
     numbers = [name for name, x in states.items() if "." not in name and x.shape in ([], [-1])]
     check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
@@ -116,13 +117,13 @@ class Pools:
         self._stepping: set[int] = set()
         with _quietly():
             first = [self._obs(pool.reset()[0]) for pool in pools]
-        self._size = len(first[0])
+        self._size = len(next(spaces.values(env.spec.observation, first[0])))
         self.first = [first_row(obs, np.zeros(self._size), len(env.info_keys)) for obs in first]
         self._rows = list(self.first)
         self._film(0)
 
-    def send(self, group: int, action: np.ndarray) -> None:
-        self._check(action)
+    def send(self, group: int, action: PyTree) -> None:
+        spaces.apply(self._check, self.spec.action, action)
         self._pools[group].send(action)
         self._stepping.add(group)
 
@@ -131,11 +132,11 @@ class Pools:
         self._stepping.discard(group)
         self._rows[group] = next_row(
             self._rows[group],
-            self._obs(obs),
+            self._obs(obs, self._rows[group]),
             reward.astype(np.float64),
             terminated,
             truncated,
-            game_over=info["terminated"] != 0 if "lives" in info else True,
+            game_over=info["terminated"] != 0 if "lives" in info and "terminated" in info else True,
             clip_rewards=self._env.clip_rewards,
             info=[info[name] for name in self._env.info_keys],
         )
@@ -159,32 +160,39 @@ class Pools:
                 ) from None
             self._env.camera(picture)
 
-    def _obs(self, obs: np.ndarray) -> np.ndarray:
-        return obs.astype(self.spec.observation.dtype, copy=False)
+    def _obs(self, obs: PyTree, previous: TimeStep | None = None) -> PyTree:
+        steps = self.spec.steps
+        obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), steps.raw, obs)
+        if not self.spec.preprocessing:
+            return obs
+        return steps.stacked(steps.frame(obs), *(previous.obs, previous.last) if previous else ())
 
-    def _check(self, action: np.ndarray) -> None:
+    def _check(self, space: Leaf, action: np.ndarray) -> None:
         """envpool crashes on some bad actions, and plays others in silence."""
-        space = self.spec.action
         if action.shape != (self._size, *space.shape):
             raise ValueError(f"actions have shape {action.shape}, not {(self._size, *space.shape)}")
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise ValueError("actions must be finite")
-        if isinstance(space, Discrete):
-            end = space.start + space.n
-            if action.dtype.kind not in "iu" or action.min() < space.start or action.max() >= end:
-                raise ValueError(f"actions must be integers from {space.start} to {end - 1}")
+        if not isinstance(space, Box):
+            low, high = space.lowest, space.lowest + np.reshape(space.counts, space.shape) - 1
+            if action.dtype.kind not in "iu" or ((action < low) | (action > high)).any():
+                raise ValueError(f"actions must be integers from {low} to {high}")
 
 
-def _observations(space: Any) -> Space:
-    if space.dtype == np.uint8 and len(space.shape) == 3:
-        return Box(space.shape, "uint8", layout="CHW")
-    return Box(space.shape)
+def _refusal(name: str) -> str | None:
+    module, _, options = registry.specs[name]
+    if module == "envpool.pgx" or options.get("max_num_players", 1) > 1:
+        return _SEVERAL_PLAYERS
+    if "AutoReset" in name:
+        return f"it drops each episode's final observation. Use {name.replace('-AutoReset', '')}"
+    return None
 
 
-def _actions(space: Any) -> Space:
-    if isinstance(space, gymnasium.spaces.Discrete):
-        return Discrete(int(space.n), int(space.start))
-    return Box.bounded(space.shape, space.low, space.high)
+def _described(env: EnvId, **options: Any) -> Any:
+    try:
+        return envpool.make_spec(env.id, **options)
+    except Exception as error:  # a family's own libraries or assets may be missing
+        raise UsageError(f"envpool cannot run {env.id}: {' '.join(str(error).split())}") from error
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from typing import Any
 
-from jaxrl.envs.settings import EnvId, EnvSettings
+from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings
 from jaxrl.errors import UsageError, suggest
 
 # Options that jaxrl sets, and the setting that decides each.
@@ -22,7 +22,13 @@ _OURS = {
     "zero_discount_on_life_loss": "episodic_life",
     "reward_clip": "clip_rewards",
 }
-_FIXED = ("max_num_players", "thread_affinity_offset", "gym_reset_return_info", "base_path")
+_FIXED = (
+    "max_num_players",
+    "thread_affinity_offset",
+    "gym_reset_return_info",
+    "base_path",
+    "use_combined_action",
+)
 _AT_LEAST_ONE = [
     "max_episode_steps",
     "frame_skip",
@@ -44,8 +50,12 @@ for _ in range(8):
 def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `envpool.make`. `defaults` holds every option that the env has."""
     options: dict[str, Any] = {}
+    if env.family in STACKS_ITSELF:
+        options["stack_num"] = settings.view.frames(env)
     if env.family == "atari":
-        options.update(stack_num=settings.frame_stack, episodic_life=settings.episodic_life)
+        options["episodic_life"] = settings.episodic_life
+    if env.family == "vizdoom":  # or its buttons would be a Box with false bounds
+        options["use_combined_action"] = True
     if env.sticky is not None:
         options["repeat_action_probability"] = env.sticky
     offered = {k: v for k, v in defaults.items() if k not in _OURS and k not in _FIXED}

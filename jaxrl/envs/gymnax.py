@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import numbers
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -10,17 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl import foreign, imports, spaces
+from jaxrl.envs import gymnax_styles
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.deferred import deferring
 from jaxrl.envs.settings import EnvId, EnvSettings, check_info
+from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError, suggest
-from jaxrl.spaces import Box, Discrete, EnvSpec, Space
+from jaxrl.imports import Code
+from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple
 from jaxrl.types import PyTree, TimeStep
 
 # These two take nine tenths of the time of gymnax's import.
 with deferring("matplotlib", "pyplot", "colors"), deferring("seaborn"):
     import gymnax
-    from gymnax.environments import spaces as gymnax_spaces
 
 
 def catalogue() -> list[EnvId]:
@@ -36,10 +41,19 @@ def find(name: str) -> EnvId | None:
     return next((env for env in catalogue() if env.id == name), None)
 
 
+def find_code(env: Code) -> EnvId:
+    """After a module, an id is looked up where the module registered it."""
+    if env.is_code:
+        place, _, name = env.name.rpartition(":")
+        if not hasattr(imports.module(place), name) and (registered := find(name)):
+            return registered
+    return EnvId("gymnax", env.short_name, "custom", source=env.loaded())
+
+
 def make(env: EnvId, settings: EnvSettings) -> "GymnaxEnv":
     """Gives each of `env_kwargs` to the env's parameters if they have it, else to its class."""
     try:
-        return GymnaxEnv(*_construct(env.id, settings.env_kwargs), settings)
+        return GymnaxEnv(*_construct(env, settings.env_kwargs), settings, by_id=not env.source)
     except UsageError:
         raise
     except Exception as error:
@@ -48,63 +62,92 @@ def make(env: EnvId, settings: EnvSettings) -> "GymnaxEnv":
         raise UsageError(f"gymnax cannot run {env.id}{given}: {cause}") from error
 
 
-def _construct(name: str, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    env, params = gymnax.make(name)
-    fields = {field.name for field in dataclasses.fields(params)}
-    arguments = set(inspect.signature(type(env)).parameters)
+def _construct(env: EnvId, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    source = env.source.value if env.source else type(gymnax.make(env.id)[0])
+    is_made = isinstance(source, tuple) or (
+        hasattr(source, "step") and not isinstance(source, type)
+    )
+    arguments = {} if is_made else inspect.signature(source).parameters
+
+    def build(options: dict[str, Any]) -> tuple[Any, Any]:
+        if not env.source:
+            return gymnax.make(env.id, **options)
+        made = source if is_made else source(**options)
+        return made if isinstance(made, tuple) else (made, getattr(made, "default_params", None))
+
+    required = {name: x for name, x in kwargs.items() if _is_required(arguments.get(name))}
+    made, params = build(required)
+    is_table = dataclasses.is_dataclass(params)
+    fields = {field.name for field in dataclasses.fields(params)} if is_table else set()
+    is_open = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
     for key, value in kwargs.items():
-        if key not in fields | arguments:
-            options = sorted(fields | arguments)
+        if key not in (options := sorted({*fields, *arguments})) and not is_open:
             raise UsageError(
-                f"env_kwargs: {name} has no option {key!r}.{suggest(key, options)} "
+                f"env_kwargs: {env.id} has no option {key!r}.{suggest(key, options)} "
                 f"It has: {', '.join(options)}."
             )
         wants_number = isinstance(getattr(params, key, None), numbers.Real)
         if wants_number and not isinstance(value, numbers.Real):
             raise UsageError(f"env_kwargs: {key} = {value!r}: it must be a number.")
-    if for_class := {key: value for key, value in kwargs.items() if key not in fields}:
-        env, params = gymnax.make(name, **for_class)
-    return env, params.replace(**{key: value for key, value in kwargs.items() if key in fields})
+    if for_class := {key: x for key, x in kwargs.items() if key not in {*fields, *required}}:
+        made, params = build(required | for_class)
+    changes = {key: value for key, value in kwargs.items() if key in fields}
+    return made, dataclasses.replace(params, **changes) if changes else params
+
+
+def _is_required(argument: inspect.Parameter | None) -> bool:
+    return argument is not None and argument.default is argument.empty
 
 
 class GymnaxEnv:
     """Resets on the step after an episode's end, where gymnax's own `step` resets at once."""
 
-    def __init__(self, env: Any, params: Any, settings: EnvSettings) -> None:
+    def __init__(self, env: Any, params: Any, settings: EnvSettings, by_id: bool) -> None:
         self._env, self._params = env, params
         self._clip_rewards, self.info_keys = settings.clip_rewards, settings.log_info
         # Several envs declare a shape or dtype that they do not return.
-        obs = jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params)[0])
-        self.spec = EnvSpec(
-            _observations(env.observation_space(params), obs), _actions(env.action_space(params))
-        )
+        obs = jax.eval_shape(lambda: gymnax_styles.reset(env, jax.random.key(0), params)[0])
+        layout = settings.view.image_layout
+
+        def box(space: Any, x: Any, path: str) -> Box:
+            if by_id and not layout:  # the images of gymnax's own envs are all HWC
+                dtype = "uint8" if x.dtype == jnp.uint8 else "float32"
+                return Box(x.shape, dtype, layout="HWC" if x.ndim == 3 else None)
+            bounds = {"low": getattr(space, "low", -np.inf), "high": getattr(space, "high", np.inf)}
+            actual = SimpleNamespace(shape=x.shape, dtype=x.dtype, **bounds)
+            return foreign.numbers_or_image(actual, layout, path)
+
+        raw = _observations(_space(env.observation_space, params), obs, box)
+        self.spec = make_spec(raw, foreign.actions(_space(env.action_space, params)), settings.view)
         jax.eval_shape(self._try_a_step)
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
         key, reset_key = jax.random.split(key)
         obs, state = self._reset(reset_key)
+        obs = self.spec.steps.stacked(self.spec.steps.frame(obs))
         row = first_row(obs, jnp.zeros((), jnp.float32), len(self.info_keys))
         return (jax.random.key_data(key), state), row
 
-    def step(self, state: PyTree, previous: TimeStep, action: Array) -> tuple[PyTree, TimeStep]:
+    def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
         # A row either steps or resets, so one key serves both.
         key, env_key = jax.random.split(jax.random.wrap_key_data(state[0]))
-        obs, moved, reward, terminated, info = self._env.step_env(
-            env_key, state[1], action, self._params
+        obs, moved, reward, terminated, truncated, info = gymnax_styles.step(
+            self._env, env_key, state[1], action, self._params
         )
         arrays = [name for name, x in info.items() if isinstance(x, Array | float | int)]
         check_info(self.info_keys, [name for name in arrays if jnp.size(info[name]) == 1])
-        truncated = self._env.is_truncated(moved, self._params)
 
         def choose(fresh: Array, stepped: Array) -> Array:
             if jnp.result_type(stepped).kind == "f" and fresh.dtype.kind != "f":
                 raise TypeError(f"a step makes a float of what a reset gives as {fresh.dtype}")
             return jnp.where(previous.last, fresh, _like(stepped, fresh.dtype, fresh.shape))
 
+        steps = self.spec.steps
+        obs = spaces.assemble(steps.raw, spaces.values(steps.raw, obs))
         obs, moved = jax.tree.map(choose, self._reset(env_key), (obs, moved))
         row = next_row(
             previous,
-            obs,
+            steps.stacked(steps.frame(obs), previous.obs, previous.last),
             _like(reward, "float32"),
             _like(terminated, bool),
             _like(truncated, bool),
@@ -114,37 +157,53 @@ class GymnaxEnv:
         )
         return (jax.random.key_data(key), moved), row
 
-    def draw(self, obs: np.ndarray) -> np.ndarray:
+    def draw(self, obs: PyTree) -> np.ndarray:
+        """Of several parts, it draws the first image or else the first part."""
         from jaxrl.envs import drawing  # Pillow is slow to import
 
-        return drawing.picture(type(self._env).__name__, self.spec.observation, obs)
+        steps = self.spec.steps
+        parts = zip(
+            spaces.leaves(steps.frame_space).values(), spaces.values(steps.space, obs), strict=True
+        )
+        leaf, x = max(parts, key=lambda part: bool(spaces.images(part[0])))
+        x = x[-1] if np.ndim(x) > len(leaf.shape) else x
+        return drawing.picture(type(self._env).__name__, leaf, x)
 
-    def _reset(self, key: Array) -> tuple[Array, PyTree]:
-        obs, state = self._env.reset_env(key, self._params)
+    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        obs, state = gymnax_styles.reset(self._env, key, self._params)
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
-        return jnp.asarray(obs, self.spec.observation.dtype), state
+        return spaces.apply(
+            lambda leaf, x: jnp.asarray(x, leaf.dtype), self.spec.steps.raw, obs
+        ), state
 
     def _try_a_step(self) -> tuple[PyTree, TimeStep]:
-        action = jnp.zeros(self.spec.action.shape, self.spec.action.dtype)
-        return self.step(*self.reset(jax.random.key(0)), action)
+        return self.step(*self.reset(jax.random.key(0)), spaces.zeros(self.spec.action, jnp))
 
 
 def _like(x: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Array:
     return jnp.asarray(x, dtype).reshape(shape)
 
 
-def _observations(space: Any, obs: Any) -> Space:
-    if isinstance(space, gymnax_spaces.Discrete) and obs.shape == ():
-        return Discrete(int(space.n))
+def _space(method: Callable[..., Any], params: Any) -> Any:
+    return method(params) if inspect.signature(method).parameters else method()
+
+
+def _observations(
+    space: Any, obs: Any, box: Callable[[Any, Any, str], Box], path: str = ""
+) -> Space:
+    """By what the env returns. Its `space` only says what is discrete, and gives bounds."""
+    parts = getattr(space, "spaces", None)
+
+    def inner(key: Any) -> Space:
+        declared = parts[key] if parts and (isinstance(key, int) or key in parts) else None
+        return _observations(declared, obs[key], box, spaces.joined(path, key))
+
+    if isinstance(obs, Mapping):
+        return Dict.of({key: inner(key) for key in obs})
+    if isinstance(obs, tuple | list):
+        return Tuple(tuple(map(inner, range(len(obs)))))
     if not isinstance(obs, jax.ShapeDtypeStruct):
-        raise UsageError(f"observations must be one array, not a {type(obs).__name__}.")
-    dtype = "uint8" if obs.dtype == jnp.uint8 else "float32"
-    return Box(obs.shape, dtype, layout="HWC" if obs.ndim == 3 else None)  # as all of gymnax's are
-
-
-def _actions(space: Any) -> Space:
-    if isinstance(space, gymnax_spaces.Discrete):
+        raise UsageError(f"observations must be arrays, dicts or tuples, not {type(obs).__name__}.")
+    if foreign.kind(space) == "Discrete" and obs.shape == ():
         return Discrete(int(space.n))
-    if isinstance(space, gymnax_spaces.Box):
-        return Box.bounded(space.shape, space.low, space.high)
-    raise UsageError(f"actions must be Discrete or Box, not {type(space).__name__}.")
+    return box(space, obs, path)

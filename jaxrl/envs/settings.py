@@ -1,17 +1,25 @@
 """Which env a run uses, and the settings that every back end reads."""
 
 import dataclasses
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jaxrl import spaces
 from jaxrl.errors import UsageError, suggest
-from jaxrl.settings import Needs, setting
+from jaxrl.imports import Code
+from jaxrl.settings import Needs, merged, setting, sizes
+from jaxrl.workers import wrappers
+
+Backend = Literal["gymnax", "envpool", "gymnasium"]
 
 # Settings that mean nothing to another env than the one that they were written for.
-OF_ONE_ENV = ("backend", "env_kwargs", "eval_env_kwargs", "log_info")
-_ATARI = Needs("an Atari game", lambda s: s["family"] == "atari")
-_HOST = Needs("an envpool env", lambda s: s["backend"] == "envpool")
+OF_ONE_ENV = ("backend", "env_kwargs", "wrapper", "eval_env_kwargs", "log_info")
+STACKS_ITSELF = ("atari", "vizdoom")  # envpool's families
+HOST = Needs("an envpool or Gymnasium env", lambda s: s["backend"] != "gymnax")
+_GYMNASIUM = Needs("a Gymnasium env", lambda s: s["backend"] == "gymnasium")
+_WORKERS = Needs("workers above 0", lambda s: s["backend"] == "gymnasium" and s["workers"] > 0)
+_IMAGES = Needs("images", lambda s: bool(spaces.images(s["spec"].steps.raw)))
 
 
 @dataclass(frozen=True)
@@ -22,10 +30,83 @@ class EnvId:
     id: str
     family: str
     sticky: float | None = None
+    source: Code | None = field(default=None, compare=False)  # if the id is not all that it needs
 
     def __str__(self) -> str:
         sticky = "" if self.sticky is None else f", sticky actions {self.sticky}"
         return f"{self.id} ({self.backend}{sticky})"
+
+
+def _sides(given: Any) -> tuple[int, ...]:
+    try:
+        if 1 <= len(found := sizes(given)) <= 2 and max(found) <= 4096:
+            return (found * 2)[:2]
+    except ValueError:
+        pass
+    raise ValueError("a height and a width of at most 4096, such as 84x84")
+
+
+@dataclass(frozen=True)
+class ViewSettings:
+    """What the agent gets of an env's observations, and how its actions are bounded."""
+
+    title = "Observations and actions"
+    frame_stack: int | None = setting(
+        None,
+        "frames in one observation. Default: 4 on Atari and ViZDoom, else 1",
+        least=1,
+        most=256,
+        shapes_policy=True,
+    )
+    resize: tuple[int, ...] | None = setting(
+        None,
+        "the height and width to which images are resized",
+        parser=_sides,
+        metavar="SIDE",
+        needs=_IMAGES,
+        shapes_policy=True,
+    )
+    greyscale: bool = setting(False, "turn RGB images grey", needs=_IMAGES, shapes_policy=True)
+    image_layout: Literal["hw", "hwc", "chw", "shwc", "schw", "flat"] | None = setting(
+        None,
+        "the axes of images, with s for a stack; flat says that they are no images. Default: told "
+        "from their shapes",
+        needs=Needs(
+            "observations with two or more axes",
+            lambda s: any(len(x.shape) > 1 for x in spaces.boxes(s["spec"].steps.raw)),
+        ),
+        shapes_policy=True,
+    )
+    critic_keys: tuple[str, ...] = setting(
+        (),
+        "parts of a Dict or Tuple observation that only the critic sees, such as state or arm.pose",
+        metavar="KEY",
+        shapes_policy=True,
+    )
+    action_mask: bool | None = setting(
+        None,
+        "obey the action_mask in the observation, action_masks(), or else the one in the info. "
+        "Default: the first two, where there",
+        needs=Needs("discrete actions", lambda s: spaces.choices(s["spec"].action) > 0),
+        shapes_policy=True,
+    )
+    action_bound: Literal["clip", "tanh"] = setting(
+        "clip",
+        "what keeps continuous actions inside their bounds",
+        needs=Needs("continuous actions", lambda s: bool(spaces.boxes(s["spec"].action))),
+        shapes_policy=True,
+    )
+    action_repeat: int = setting(
+        1,
+        "env steps for each action, which count as one step",
+        least=1,
+        most=1024,
+        needs=_GYMNASIUM,
+        shapes_policy=True,
+    )
+
+    def frames(self, env: EnvId) -> int:
+        return self.frame_stack or (4 if env.family in STACKS_ITSELF else 1)
 
 
 @dataclass(frozen=True)
@@ -33,31 +114,59 @@ class EnvSettings:
     """How the envs are built and stepped."""
 
     title = "Env"
-    backend: Literal["gymnax", "envpool"] | None = setting(
-        None, "where to look the id up. Default: gymnax, then envpool"
+    view: ViewSettings = field(default_factory=ViewSettings)
+    backend: Backend | None = setting(
+        None, "where to look the id up. Default: gymnax, then envpool, then Gymnasium"
     )
-    env_kwargs: dict[str, Any] = setting({}, "the env's own options, as name=value")
+    env_kwargs: dict[str, Any] = setting(
+        {}, "the env's own options, as name=value or table.name=value"
+    )
+    wrapper: tuple[Any, ...] = setting(
+        (),
+        "Gymnasium wrappers, innermost first: Name, file.py:Name or 'module:Name(size=3)'",
+        parser=wrappers.read,
+        metavar="NAME",
+        needs=_GYMNASIUM,
+    )
     num_envs: int = setting(16, "envs that step side by side", least=1, most=2**24)
+    workers: int = setting(
+        0,
+        "processes that share those envs; with 0, they step in the main one",
+        least=0,
+        most=4096,
+        needs=_GYMNASIUM,
+    )
+    worker_restarts: int = setting(
+        3, "how often each worker starts again after a failure", least=0, needs=_WORKERS
+    )
+    step_timeout: float | None = setting(
+        60.0, "seconds after which a worker's step has failed, or none", above=0, needs=_WORKERS
+    )
     env_groups: int | None = setting(
         None,
-        "one group steps while another's actions are computed. Default: 2 on an accelerator from "
-        "32 envs up, else 1",
+        "one group steps while another's actions are computed. Default: 2 for envpool on an "
+        "accelerator from 32 envs up, else 1",
         least=1,
-        needs=_HOST,
+        needs=HOST,
     )
     env_threads: int | None = setting(
         None,
         "threads per group; changes no result. Default: one per core",
         least=1,
         most=1024,
-        needs=_HOST,
+        needs=Needs("an envpool env", lambda s: s["backend"] == "envpool"),
     )
-    frame_stack: int = setting(
-        4, "frames in one observation", least=1, most=256, needs=_ATARI, shapes_policy=True
+    time_limit: int | None = setting(
+        None,
+        "steps after which an episode is cut short, in place of the env's registered limit",
+        least=1,
+        needs=_GYMNASIUM,
     )
     clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]; scores stay raw")
     episodic_life: bool = setting(
-        False, "a lost life ends the learner's episode; scores stay whole games", needs=_ATARI
+        False,
+        "a lost life ends the learner's episode; scores stay whole games",
+        needs=Needs("an Atari game", lambda s: s["family"] == "atari"),
     )
     log_info: tuple[str, ...] = setting(
         (),
@@ -70,10 +179,29 @@ class EnvSettings:
         return dataclasses.replace(
             self,
             num_envs=num_envs,
-            env_kwargs=self.env_kwargs | env_kwargs,
+            workers=self.workers_for(num_envs),
+            env_kwargs=merged(self.env_kwargs, env_kwargs),
             env_groups=None,
             clip_rewards=False,
         )
+
+    def workers_for(self, num_envs: int) -> int:
+        """As many as keep the number of envs in each."""
+        return min(num_envs, -(-num_envs * self.workers // self.num_envs))
+
+    def groups(self, usual: int = 1) -> int:
+        groups = self.env_groups or usual
+        if self.num_envs % groups:
+            raise UsageError(
+                f"num_envs = {self.num_envs} does not divide into env_groups = {groups} equal "
+                "groups. Make num_envs a multiple of env_groups."
+            )
+        return groups
+
+
+def implied_backend(chosen: Mapping[str, Any]) -> str | None:
+    implied = "gymnasium" if "workers" in chosen or chosen.get("wrapper") else None
+    return chosen.get("backend") or implied
 
 
 def check_info(asked: Collection[str], offered: Collection[str]) -> None:

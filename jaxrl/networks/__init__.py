@@ -1,1 +1,1 @@
-"""Networks: an encoder, dense layers and heads, chosen from the spaces."""
+"""Networks: encoders, dense layers, a core and heads, chosen from the spaces."""

@@ -1,117 +1,38 @@
-"""The policy and value network, and the settings that shape it."""
+"""The policy and value network, in two halves so that the first can be frozen.
 
-import dataclasses
+The module names here are the tensor names of saved policies.
+"""
+
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.errors import UsageError
-from jaxrl.networks import encoders
+from jaxrl import spaces
+from jaxrl.imports import Code
+from jaxrl.networks import cores, custom, encoders, inputs, resnet
 from jaxrl.networks.dense import Dense
-from jaxrl.networks.heads import PolicyHead
-from jaxrl.ops.distributions import LOG_STD_RANGE, Distribution
-from jaxrl.settings import Needs, pytree, setting
-from jaxrl.spaces import Box, EnvSpec
-from jaxrl.types import Job, PyTree
+from jaxrl.networks.heads import PolicyHead, output_sizes
+from jaxrl.networks.inputs import Inputs
+from jaxrl.networks.settings import NetworkSettings
+from jaxrl.ops.distributions import Distribution
+from jaxrl.spaces import Box, Leaf
+from jaxrl.spec import EnvSpec
+from jaxrl.types import PyTree
 
-_CPU_IMAGE_BATCH = 64  # the activations of more images fall out of the cache
+ENCODER = "_encoder"  # in the name of each
+_RGB = 3
 
 
-@pytree
-@dataclass(frozen=True)
-class NetworkSettings:
-    """The shape of the network."""
+class Features(NamedTuple):
+    """What the encoders make of a batch."""
 
-    title = "Network"
-    encoder: Literal["mlp", "nature"] | None = setting(
-        None,
-        "mlp flattens the observation; nature is the Atari CNN. Default: nature for images",
-        shapes_policy=True,
-    )
-    pixel_stride: int = setting(
-        1,
-        "the mlp encoder sees every n-th row and column of an image",
-        least=1,
-        shapes_policy=True,
-        needs=Needs(
-            "images and encoder = 'mlp'",
-            lambda s: (
-                s["encoder"] == "mlp" and bool(getattr(s["spec"].observation, "layout", None))
-            ),
-        ),
-    )
-    hidden: tuple[int, ...] = setting(
-        (64, 64), "widths of the dense layers after the encoder", shapes_policy=True
-    )
-    shared_trunk: bool | None = setting(
-        None,
-        "actor and critic share the encoder and hidden layers. Default: on with a CNN",
-        shapes_policy=True,
-        needs=Needs("a CNN or hidden layers", lambda s: s["encoder"] != "mlp" or s["hidden"]),
-    )
-    actor_hidden: tuple[int, ...] = setting(
-        (), "widths of further layers for the actor alone", shapes_policy=True
-    )
-    critic_hidden: tuple[int, ...] = setting(
-        (), "widths of further layers for the critic alone", shapes_policy=True
-    )
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
-        "tanh",
-        "the nonlinearity of every layer",
-        shapes_policy=True,
-        needs=Needs(
-            "a network with a CNN or a hidden layer",
-            lambda s: (
-                s["encoder"] != "mlp"
-                or any(s[name] for name in ("hidden", "actor_hidden", "critic_hidden"))
-            ),
-        ),
-    )
-    log_std_init: float = setting(
-        0.0,
-        "log of the first deviation of continuous actions",
-        least=LOG_STD_RANGE[0],
-        most=LOG_STD_RANGE[1],
-        needs=Needs(
-            "continuous actions and no init_from",
-            lambda s: isinstance(s["spec"].action, Box) and not s["init_from"],
-        ),
-    )
-    precision: Literal["float32", "bfloat16"] | None = setting(
-        None,
-        "the dtype of convolutions. Default: bfloat16 on accelerators, float32 on a CPU",
-        needs=Needs("a CNN encoder", lambda s: s["encoder"] != "mlp"),
-    )
-
-    def checked(self, job: Job) -> "NetworkSettings":
-        """These settings with their defaults chosen for the spaces and the platform."""
-        fits = encoders.fits_nature(job.spec.observation)
-        encoder = self.encoder or ("nature" if fits else "mlp")
-        if encoder == "nature" and not fits:
-            side = encoders.NATURE_SMALLEST
-            raise UsageError(
-                f"encoder = 'nature' needs images of {side}x{side} or more, but observations "
-                f"have shape {job.spec.observation.shape}. Use encoder = 'mlp'."
-            )
-        return dataclasses.replace(
-            self,
-            encoder=encoder,
-            shared_trunk=encoder != "mlp" if self.shared_trunk is None else self.shared_trunk,
-            precision=self.precision or ("float32" if job.platform == "cpu" else "bfloat16"),
-        )
-
-    def values_later(self, job: Job) -> bool:
-        """Whether it is cheaper to run the critic on a whole rollout than at each step."""
-        as_floats_is_larger = job.spec.observation.dtype == "uint8"
-        return self.encoder == "mlp" and not self.shared_trunk and not as_floats_is_larger
-
-    def batch_limit(self, job: Job) -> int | None:
-        """The most rows whose gradient is worth computing at once."""
-        return _CPU_IMAGE_BATCH if job.platform == "cpu" and self.encoder != "mlp" else None
+    actor: PyTree  # also the critic's, with a shared trunk
+    critic: Array | None  # with a shared trunk, only those of `critic_keys`
+    mask: Array | None
 
 
 class Outputs(NamedTuple):
@@ -119,51 +40,160 @@ class Outputs(NamedTuple):
     value: Array
 
 
-class ActorCritic(nn.Module):
-    """Maps a carry and a batch of inputs to the next carry and `Outputs`.
-
-    The module names here are the tensor names of saved policies.
-    """
-
+@dataclass(frozen=True)
+class Blueprint:
     settings: NetworkSettings
     spec: EnvSpec
     platform: str
-    in_loss: bool = False  # whether its gradient is about to be taken
-
-    @nn.compact
-    def __call__(self, carry: PyTree, x: Array) -> tuple[PyTree, Outputs]:
-        settings = self.settings
-        if settings.shared_trunk:
-            actor = critic = self._trunk(x, "shared")
-        else:
-            actor, critic = self._trunk(x, "actor"), self._trunk(x, "critic")
-        actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
-        critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
-        policy = PolicyHead(
-            self.spec.action, settings.log_std_init, self._cpu_gradient, name="policy"
-        )(actor)
-        return carry, Outputs(policy, Dense(1, self._cpu_gradient, 1.0, name="value")(critic)[:, 0])
+    in_loss: bool = False  # whether the gradient is about to be taken
 
     @property
-    def _cpu_gradient(self) -> bool:
+    def cpu_gradient(self) -> bool:
         return self.in_loss and self.platform == "cpu"
 
-    def _trunk(self, x: Array, owner: str) -> Array:
-        layout = getattr(self.spec.observation, "layout", None)
-        if self.settings.encoder == "nature":
-            x = encoders.NatureCNN(
-                layout == "CHW",
-                getattr(nn, self.settings.activation),
-                self.settings.precision or "float32",
-                self.platform,
-                name=f"{owner}_encoder",
-            )(x)
-        elif layout:
-            strides = [1, *(self.settings.pixel_stride if axis in "HW" else 1 for axis in layout)]
-            x = jax.lax.slice(x, [0] * x.ndim, x.shape, strides)
-        return self._layers(jnp.reshape(x, (len(x), -1)), self.settings.hidden, f"{owner}_trunk")
+    @property
+    def activation(self) -> encoders.Activation:
+        return getattr(nn, self.settings.activation)
+
+    def own(self, code: Code) -> Any:
+        return custom.instance(code, sum(output_sizes(self.spec.action)))
+
+
+class Encoders(nn.Module):
+    """Joins the features of an observation's parts."""
+
+    plan: Blueprint
+
+    @nn.compact
+    def __call__(self, x: Inputs) -> Features:
+        settings, spec = self.plan.settings, self.plan.spec
+        common = {path: y for path, y in x.parts.items() if spec.seen_by(path) == "both"}
+        private = {path: y for path, y in x.parts.items() if path not in common}
+        if settings.network:
+            return Features(custom.observation(spec.observation, common), None, x.mask)
+        actor = self._common(common, "shared" if settings.shared_trunk else "actor")
+        critic = [] if settings.shared_trunk else self._common(common, "critic")
+        critic += self._built_in(private, "critic")
+        return Features(_joined(actor), _joined(critic) if critic else None, x.mask)
+
+    def _common(self, parts: dict[str, Array], owner: str) -> list[Array]:
+        if not isinstance(code := self.plan.settings.encoder, Code):
+            return self._built_in(parts, owner)
+        obs, batch = custom.observation(self.plan.spec.observation, parts), _batch(parts)
+        with custom.fast_gradients(self.plan.cpu_gradient):
+            y = self.plan.own(code).copy(name=owner + ENCODER)(obs)
+        fits = isinstance(y, Array) and y.ndim > 1 and len(y) == batch
+        custom.check_output(code, "features", y, fits, "one array, [batch, features]")
+        return [y.reshape(batch, -1).astype(jnp.float32)]
+
+    def _built_in(self, parts: dict[str, Array], owner: str) -> list[Array]:
+        space = self.plan.spec.observation
+        return [
+            self._part(leaf, parts[path], f"{owner}{ENCODER}{index if path else ''}")
+            for index, (path, leaf) in enumerate(spaces.leaves(space).items())
+            if path in parts
+        ]
+
+    def _part(self, leaf: Leaf, x: Array, name: str) -> Array:
+        plan, settings = self.plan, self.plan.settings
+        precision = settings.precision or "float32"
+        if not isinstance(leaf, Box) or not leaf.layout:
+            return x.reshape(len(x), -1)
+        if not settings.convolves(leaf):
+            strides = [1, *(settings.pixel_stride if axis in "HW" else 1 for axis in leaf.layout)]
+            return jax.lax.slice(x, [0] * x.ndim, x.shape, strides).reshape(len(x), -1)
+        if blocks := resnet.BLOCKS.get(str(settings.encoder)):
+            module = resnet.ResNet(blocks, precision, plan.cpu_gradient, name=name)
+            return module(_as_rgb(leaf, x)).reshape(len(x), -1)
+        kind: Any = encoders.Impala if settings.encoder == "impala" else encoders.CNN
+        module = kind(
+            settings.layers or settings.channels, plan.activation, plan.platform, name=name
+        )
+        return module(inputs.channels_last(leaf, x.astype(precision))).astype(jnp.float32)
+
+
+class Body(nn.Module):
+    """Takes B carries, and sequences of L rows as a batch of B * L. `first` is `[B, L]`."""
+
+    plan: Blueprint
+
+    @nn.compact
+    def __call__(self, carry: PyTree, x: Features, first: Array) -> tuple[PyTree, Outputs]:
+        plan, settings = self.plan, self.plan.settings
+        if settings.network:
+            carry, (actor, value) = self._own(settings.network, carry, x.actor, first)
+        else:
+            carry, actor, critic = self._trunks(carry, x, first)
+            actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
+            critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
+            value = Dense(1, plan.cpu_gradient, 1.0, name="value")(critic)[:, 0]
+        shape = plan.spec.action, settings.log_std_init, plan.cpu_gradient, not settings.network
+        return carry, Outputs(PolicyHead(*shape, name="policy")(actor, x.mask), value)
+
+    def _trunks(self, carry: PyTree, x: Features, first: Array) -> tuple[PyTree, Array, Array]:
+        settings = self.plan.settings
+        given = {"actor": x.actor, "critic": x.critic}
+        given = {"shared": x.actor} if settings.shared_trunk else given
+        made, after = [], {}
+        for owner, y in given.items():
+            y = self._layers(y, settings.hidden, f"{owner}_trunk")
+            if settings.core:
+                shape = settings.core, settings.core_size, self.plan.in_loss, self.plan.cpu_gradient
+                after[owner], y = cores.Core(*shape, name=f"{owner}_core")(carry[owner], y, first)
+            made.append(y)
+        if settings.shared_trunk and x.critic is not None:
+            made.append(_joined([*made, self._layers(x.critic, settings.hidden, "critic_trunk")]))
+        return after or carry, made[0], made[-1]
 
     def _layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
-        return encoders.MLP(
-            widths, getattr(nn, self.settings.activation), self._cpu_gradient, name=name
-        )(x)
+        return encoders.MLP(widths, self.plan.activation, self.plan.cpu_gradient, name=name)(x)
+
+    def _own(self, code: Code, carry: PyTree, obs: PyTree, first: Array) -> tuple[PyTree, Any]:
+        module = self.plan.own(code).copy(name="network")
+        with custom.fast_gradients(self.plan.cpu_gradient):
+            if not jax.tree.leaves(carry):
+                y = module(obs)
+            else:
+                # A first call has one step, so the module's variables are not made inside a scan.
+                step = module if first.shape[1] == 1 else _as_function(module)
+                rows = cores.by_time(obs, first)
+                carry, y = cores.over_time(step, initial_carry(self.plan), carry, rows, first.T)
+                y = cores.by_sequence(y)
+        batch, size = _batch(obs), sum(output_sizes(self.plan.spec.action))
+        shapes = [getattr(x, "shape", None) for x in y] if isinstance(y, tuple) else []
+        fits = shapes in ([(batch, size), (batch,)], [(batch, size), (batch, 1)])
+        wanted = f"logits or means, [batch, {size}], and values, [batch]"
+        custom.check_output(code, "outputs", y, fits, wanted)
+        return carry, (y[0].astype(jnp.float32), y[1].astype(jnp.float32).reshape(batch))
+
+
+def initial_carry(plan: Blueprint) -> PyTree:
+    settings = plan.settings
+    if settings.network:
+        start: PyTree = getattr(plan.own(settings.network), "initial_carry", tuple)()
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
+    if not settings.core:
+        return ()
+    owners = ("shared",) if settings.shared_trunk else ("actor", "critic")
+    return dict.fromkeys(owners, cores.initial_carry(settings.core, settings.core_size))
+
+
+def _as_function(module: nn.Module) -> Any:
+    unbound, variables = module.unbind()
+    return lambda *arguments: unbound.apply(variables, *arguments)
+
+
+def _as_rgb(image: Box, x: Array) -> Array:
+    """`[B * frames, H, W, 3]`. Unless there are three channels, each is a grey frame."""
+    x = inputs.as_frames(image, x)
+    if x.shape[-1] != _RGB:
+        x = x.reshape(*x.shape[:3], -1, 1).repeat(_RGB, -1)
+    return x.transpose(0, 3, 1, 2, 4).reshape(-1, *x.shape[1:3], _RGB)
+
+
+def _joined(features: list[Array]) -> Array:
+    return jnp.concatenate(features, 1)
+
+
+def _batch(tree: PyTree) -> int:
+    return len(jax.tree.leaves(tree)[0])

@@ -1,14 +1,16 @@
-"""A convolution without padding, in the form that is fast on each platform.
+"""Convolution and pooling, in the forms that are fast on each platform.
 
 Inside a loop, XLA's CPU back end runs the gradient of a convolution 8 to 100 times slower than
 outside: there it does not rewrite the backward convolutions into the one layout that its fast
 kernels take. `cpu_convolve` writes them in that layout itself. Accelerators get the plain form.
 """
 
+import functools
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrl.networks.initializers import orthogonal
@@ -20,20 +22,50 @@ def convolve(x: Array, kernel: Array, stride: int = 1, padding: Any = "VALID") -
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
 
 
-def cpu_convolve(x: Array, kernel: Array, stride: int) -> Array:
+def cpu_convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID") -> Array:
     """`convolve`, with each stride x stride tile folded into the channels.
 
-    The stride must divide the kernel's size. What remains has a stride of 1, so neither backward
+    Zeros fill the kernel up to whole tiles. What remains has a stride of 1, so neither backward
     convolution is dilated.
     """
-    tiles = kernel.shape[0] // stride
-    kernel = kernel.reshape(tiles, stride, tiles, -1, kernel.shape[-1]).swapaxes(1, 2)
+    sizes = kernel.shape[:2]
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:3], sizes, (stride, stride), padding)
+    if sizes == (1, 1) and not any(map(any, padding)):
+        x, stride = x[:, ::stride, ::stride], 1
+    fill = [-size % stride for size in sizes]
+    kernel = _padded(kernel, [(0, fill[0]), (0, fill[1]), (0, 0), (0, 0)])
+    sides = [(low, high + more) for (low, high), more in zip(padding, fill, strict=True)]
+    x = _padded(x, [(0, 0), *sides, (0, 0)])
+
+    tiles = kernel.shape[0] // stride, kernel.shape[1] // stride
+    kernel = kernel.reshape(tiles[0], stride, tiles[1], -1, kernel.shape[-1]).swapaxes(1, 2)
     batch, height, width = len(x), x.shape[1] // stride, x.shape[2] // stride
     x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, -1)
     return _unit_stride(
         x.swapaxes(2, 3).reshape(batch, height, width, -1),
-        kernel.reshape(tiles, tiles, -1, kernel.shape[-1]),
+        kernel.reshape(*tiles, -1, kernel.shape[-1]),
     )
+
+
+def max_pool(x: Array) -> Array:
+    """Over 3x3 pixels, with a stride of 2 and a padding of 1.
+
+    It takes maxima of slices: the gradient of XLA's own pooling is slow on a CPU, and on a GPU
+    it does not repeat.
+    """
+    for axis in (1, 2):
+        size = x.shape[axis]
+        x = _padded(x, [(1, 1) if n == axis else (0, 0) for n in range(x.ndim)], -jnp.inf)
+        shifted = (lax.slice_in_dim(x, start, start + size, 2, axis) for start in range(3))
+        x = functools.reduce(jnp.maximum, shifted)
+    return x
+
+
+def _padded(x: Array, widths: list[tuple[int, int]], value: float = 0.0) -> Array:
+    if not any(map(any, widths)):
+        return x
+    return lax.pad(x, jnp.array(value, x.dtype), [(*sides, 0) for sides in widths])
 
 
 @jax.custom_vjp
@@ -65,12 +97,14 @@ class Conv(nn.Module):
     size: int
     stride: int
     platform: str
+    padding: int = 0
+    gain: float = 2**0.5
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.channels)
-        kernel = self.param("kernel", orthogonal(2**0.5), shape, "float32")
+        kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
         apply = cpu_convolve if self.platform == "cpu" else convolve
-        y = apply(x, kernel.astype(x.dtype), self.stride)
+        y = apply(x, kernel.astype(x.dtype), self.stride, [(self.padding, self.padding)] * 2)
         return y + bias.astype(x.dtype).reshape(1, 1, 1, -1)

@@ -26,6 +26,11 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = saved
+    return dy @ kernel.T, kernel_gradient(x, dy)
+
+
+def kernel_gradient(x: Array, dy: Array) -> Array:
+    """`x.T @ dy`."""
     # A sum over many rows falls out of the cache, so it is taken in pieces of about 256. They
     # come in eights, so that rows which are spread over devices seldom have to move.
     pieces = math.gcd(len(x), 8 * round(len(x) / 2000)) if len(x) > 1000 else 1
@@ -37,8 +42,8 @@ def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
         left, right = (side.reshape(pieces, -1, side.shape[1]) for side in (left, right))
         return pin(pin(left.mT) @ right).sum(0)
 
-    cheaper_to_turn_x = x.size <= dy.size + kernel.size
-    return dy @ kernel.T, turned_product(x, dy) if cheaper_to_turn_x else turned_product(dy, x).T
+    cheaper_to_turn_x = x.size <= dy.size + x.shape[1] * dy.shape[1]
+    return turned_product(x, dy) if cheaper_to_turn_x else turned_product(dy, x).T
 
 
 cpu_product.defvjp(_forward, _backward)

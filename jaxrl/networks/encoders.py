@@ -1,41 +1,27 @@
-"""From observations to feature vectors."""
+"""Stacks of layers. Those for images map `[B, H, W, C]` to `[B, features]`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.convolution import Conv
+from jaxrl.networks.convolution import Conv, max_pool
 from jaxrl.networks.dense import Dense
-from jaxrl.spaces import Box, Discrete, Space
 
 Activation = Callable[[Array], Array]
+Layer = tuple[int, int, int]  # channels, size, stride
 
-NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, size, stride
-NATURE_SMALLEST = 36  # the side that those layers reduce to one pixel
-
-
-def as_floats(space: Space, obs: Array) -> Array:
-    """Raw observations as float32: one-hot if discrete, and pixels scaled to [0, 1]."""
-    if isinstance(space, Discrete):
-        return jax.nn.one_hot(obs - space.start, space.n, dtype=jnp.float32)
-    if space.layout and space.dtype == "uint8":
-        return obs.astype(jnp.float32) * (1 / 255)
-    return obs.astype(jnp.float32)
+NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
+LIGHT = ((16, 8, 4), (32, 4, 2))  # Mnih et al. 2013
+IMPALA_CHANNELS = (16, 32, 32)
 
 
-def float_shape(space: Space) -> tuple[int, ...]:
-    """The shape of one observation after `as_floats`."""
-    return (space.n,) if isinstance(space, Discrete) else space.shape
-
-
-def fits_nature(space: Space) -> bool:
-    """Whether observations are images that are large enough for `NatureCNN`."""
-    if not isinstance(space, Box) or not space.layout:
-        return False
-    return all(space.shape[space.layout.index(side)] >= NATURE_SMALLEST for side in "HW")
+def smallest_side(layers: Sequence[Layer]) -> int:
+    """The side that these layers reduce to one pixel."""
+    side = 1
+    for _, size, stride in reversed(layers):
+        side = (side - 1) * stride + size
+    return side
 
 
 class MLP(nn.Module):
@@ -52,19 +38,36 @@ class MLP(nn.Module):
         return x
 
 
-class NatureCNN(nn.Module):
-    """The three convolutions of Mnih et al. 2015, `[B, ...image] -> [B, features]`."""
+class CNN(nn.Module):
+    """Convolutions without padding, each with an activation."""
 
-    channels_first: bool
+    layers: tuple[Layer, ...]
     activation: Activation
-    precision: str
     platform: str
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        x = x.astype(self.precision)
-        if self.channels_first:
-            x = x.transpose(0, 2, 3, 1)
-        for index, layer in enumerate(NATURE_LAYERS):
+        for index, layer in enumerate(self.layers):
             x = self.activation(Conv(*layer, self.platform, name=f"conv{index}")(x))
-        return x.reshape(len(x), -1).astype(jnp.float32)
+        return x.reshape(len(x), -1)
+
+
+class Impala(nn.Module):
+    """The deep network of Espeholt et al. 2018, fig. 3: a stage for each of `channels`."""
+
+    channels: tuple[int, ...]
+    activation: Activation
+    platform: str
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        def convolve(x: Array, channels: int, gain: float, name: str) -> Array:
+            return Conv(channels, 3, 1, self.platform, 1, gain, name=name)(x)
+
+        for stage, channels in enumerate(self.channels):
+            x = max_pool(convolve(x, channels, 1.0, f"conv{stage}"))
+            for block in (f"block{stage}a", f"block{stage}b"):
+                y = convolve(self.activation(x), channels, 2**0.5, f"{block}_first")
+                # Without normalisation, full-sized branches would double the variance in each.
+                x = x + convolve(self.activation(y), channels, 0.5, f"{block}_second")
+        return self.activation(x).reshape(len(x), -1)

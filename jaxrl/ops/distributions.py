@@ -6,12 +6,15 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl.types import PyTree
 
 # Keeps log-probabilities finite however far training drives the deviation.
 LOG_STD_RANGE = (-10.0, 5.0)
+RULED_OUT = -1e9  # a logit whose chance is exactly 0. With -inf, entropies would be NaN
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
 class Distribution(Protocol):
@@ -28,9 +31,10 @@ class Distribution(Protocol):
 
 @dataclass(frozen=True)
 class Categorical:
-    """One of `logits.shape[-1]` choices."""
+    """One of `logits.shape[-1]` choices, for each entry of an action that has `rank` axes."""
 
     logits: Array
+    rank: int = 0
 
     def sample(self, key: Array) -> Array:
         return jax.random.categorical(key, self.logits).astype(jnp.int32)
@@ -40,11 +44,11 @@ class Categorical:
 
     def log_prob(self, action: Array) -> Array:
         chosen = jax.nn.one_hot(action, self.logits.shape[-1], dtype=bool)
-        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0).sum(-1)
+        return _total(jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0), self.rank + 1)
 
     def entropy(self) -> Array:
         log_p = jax.nn.log_softmax(self.logits)
-        return -(jnp.exp(log_p) * log_p).sum(-1)
+        return -_total(jnp.exp(log_p) * log_p, self.rank + 1)
 
 
 @dataclass(frozen=True)
@@ -72,4 +76,57 @@ class Gaussian:
         return jnp.broadcast_to(jnp.clip(self.log_std, *LOG_STD_RANGE), self.mean.shape)
 
     def _total(self, x: Array) -> Array:
-        return x.sum(tuple(range(-self.log_std.ndim, 0)))
+        return _total(x, self.log_std.ndim)
+
+
+@dataclass(frozen=True)
+class Squashed(Gaussian):
+    """The distribution of `half_width * tanh(u)`, for a Gaussian u (Haarnoja et al. 2018, app. C).
+
+    Its actions are the u, since in float32 tanh cannot be undone near its bounds.
+    """
+
+    half_width: np.ndarray
+
+    def log_prob(self, action: Array) -> Array:
+        return super().log_prob(action) - self._total(self._log_slope(action))
+
+    def entropy(self) -> Array:
+        """With the mean of the log-slope by Gauss-Hermite quadrature."""
+        shape = (-1,) + (1,) * self.mean.ndim
+        nodes, weights = (np.float32(x).reshape(shape) for x in (_NODES, _WEIGHTS / _WEIGHTS.sum()))
+        slopes = self._log_slope(self.mean[None] + jnp.exp(self._log_std())[None] * nodes)
+        return super().entropy() + self._total((slopes * weights).sum(0))
+
+    def _log_slope(self, u: Array) -> Array:
+        scale = jnp.broadcast_to(np.log(np.maximum(self.half_width, 1e-30)), u.shape)
+        return scale + 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Independent parts of one action. `parts` is a pytree of distributions."""
+
+    parts: PyTree
+
+    def sample(self, key: Array) -> PyTree:
+        parts, shape = jax.tree.flatten(self.parts)
+        keys = jax.random.split(key, len(parts))
+        return jax.tree.unflatten(shape, [x.sample(k) for x, k in zip(parts, keys, strict=True)])
+
+    def mode(self) -> PyTree:
+        return jax.tree.map(lambda part: part.mode(), self.parts)
+
+    def log_prob(self, action: PyTree) -> Array:
+        return _added(jax.tree.map(lambda part, x: part.log_prob(x), self.parts, action))
+
+    def entropy(self) -> Array:
+        return _added(jax.tree.map(lambda part: part.entropy(), self.parts))
+
+
+def _total(x: Array, axes: int) -> Array:
+    return x.sum(tuple(range(-axes, 0)))
+
+
+def _added(tree: PyTree) -> Array:
+    return jax.tree.reduce(jnp.add, tree)

@@ -44,6 +44,18 @@ def shuffle(key: Array, epochs: int, blocks: int, rows: int) -> Array:
     return jax.lax.scan(swap_or_not, start, (draws[:, 0] % size, draws[:, 1]))[0].astype(jnp.int32)
 
 
+def rows_of(sequences: Array, length: int, block_size: int) -> Array:
+    """`[blocks, share] -> [blocks, share * length]`: each sequence's rows, in order of time.
+
+    Like rows, a block's sequences are numbered by time and then by env.
+    """
+    if length == 1:
+        return sequences
+    turn, env = jnp.divmod(sequences[..., None], block_size)
+    times = turn * length + jnp.arange(length).reshape(1, 1, -1)
+    return (times * block_size + env).reshape(len(sequences), -1)
+
+
 def take(tree: PyTree, rows: Array) -> PyTree:
     """The `[blocks, share]` rows of arrays that are `[T or more, N, ...]`, as one flat batch."""
 

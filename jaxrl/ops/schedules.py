@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.errors import UsageError
-from jaxrl.settings import Needs, Setting, count, number, setting
+from jaxrl.settings import Needs, Setting, count, is_pytree, number, setting
 from jaxrl.types import Scalar
 
 T = TypeVar("T")
@@ -146,7 +146,7 @@ def applied(settings: T, iteration: Array, iterations: Scalar, batch: int) -> T:
     """A dataclass of settings, and those nested in it, with the values of this iteration."""
     changed: dict[str, Any] = {}
     for name, x in vars(settings).items():
-        if dataclasses.is_dataclass(x):
+        if is_pytree(x):
             changed[name] = applied(x, iteration, iterations, batch)
         elif x is not None and (text := getattr(settings, name + SUFFIX, None)):
             changed[name] = value(x, text, iteration, iterations, batch)

@@ -1,11 +1,21 @@
 """Tuned settings: a TOML file per algorithm, with tables by env family and by env id."""
 
+import functools
 import tomllib
 from importlib import resources
 from typing import Any
 
 
-def preset(algo: str, family: str, env_id: str) -> dict[str, Any]:
-    """The family's settings, under those of the env itself."""
-    tables = tomllib.loads(resources.files(__name__).joinpath(f"{algo}.toml").read_text("utf-8"))
-    return {**tables["family"].get(family, {}), **tables["env"].get(env_id, {})}
+def preset(algo: str, family: str, env_id: str, pixels: bool = False) -> dict[str, Any]:
+    """The general settings if the family takes them, under its own, under those of the env."""
+    tables = _read(algo)
+    general = tables["general"]
+    own = tables["family"].get(family, {})
+    if family in general["families"]:
+        own = general["all"] | (general["pixels"] if pixels else general["vectors"] | own)
+    return {**own, **tables["env"].get(env_id, {})}
+
+
+@functools.cache
+def _read(algo: str) -> dict[str, Any]:
+    return tomllib.loads(resources.files(__name__).joinpath(f"{algo}.toml").read_text("utf-8"))

@@ -11,12 +11,14 @@ from jaxrl import settings
 from jaxrl.errors import Mistakes, UsageError, suggest
 from jaxrl.runs import folder, logs
 from jaxrl.training import population, ranking, request
+from jaxrl.training.plan import known_settings
 from jaxrl.training.settings import RunSettings
 
 _MOST_POINTS = 200
 # Of the run's own settings, only these make its seeds learn differently from another run's.
 _OF_RUN_THAT_COUNT = ("steps", "init_from", "init_member", "eval_env_kwargs", "eval_stochastic")
 _IGNORED = {*settings.declared(RunSettings), "env_threads", "env_groups", "log_info"}
+_IGNORED |= {"workers", "worker_restarts", "step_timeout"}
 _IGNORED -= set(_OF_RUN_THAT_COUNT)
 
 
@@ -72,19 +74,15 @@ def read(
         if not members:
             warn(f"{path} has no {metric} yet.")
         seeds = stored.get("seeds") or [stored.get("seed", 0)]
+        usual = {n: s.default for n, s in known_settings(asked.algo).items()} | {"frame_stack": 1}
         shared = {name: x for name, x in stored.items() if name not in _IGNORED}
         for index, point in enumerate(population.grid(stored.get("sweep", {}))):
             numbered = enumerate(seeds, index * len(seeds))
             if not (own := {seed: members[n] for n, seed in numbered if n in members}):
                 continue
-            # A config from before a schedule existed has none, which is a constant one.
-            key = repr(
-                [
-                    asked.algo,
-                    asked.env,
-                    sorted(x for x in (shared | point).items() if x[1] != "constant"),
-                ]
-            )
+            # A config from before a setting existed lacks it, and trained with its default.
+            chosen = {n: x for n, x in (shared | point).items() if n not in usual or x != usual[n]}
+            key = repr([asked.algo, asked.env, sorted(chosen.items())])
             alike = curves.setdefault(key, [])
             # A seed that is there already is a repeat, not more evidence.
             if not (curve := next((c for c in alike if c.seeds.keys().isdisjoint(own)), None)):

@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl import settings
+from jaxrl import settings, spaces
 from jaxrl.collect.play import find_faults
 from jaxrl.errors import DivergenceError, UsageError
 from jaxrl.reports import video
-from jaxrl.runs import dataset, files
+from jaxrl.runs import config, dataset, files
 from jaxrl.runs.dataset import Dataset
 from jaxrl.settings import setting
 from jaxrl.training.console import Console
-from jaxrl.training.evaluation import Match, PlaySettings, Source, describe_cut
-from jaxrl.types import DeviceEnv, Rollout, TimeStep
+from jaxrl.training.evaluation import Match, PlaySettings, Source, describe_cut, playing
+from jaxrl.types import DeviceEnv, PyTree, Rollout, TimeStep
+
+_DESCRIBED = ("backend", "env_kwargs", "wrapper", "frame_stack", "time_limit", "episodic_life")
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,19 @@ class RecordSettings:
 
 class Row(NamedTuple):
     step: TimeStep
-    action: np.ndarray  # as the env took it; discarded on an episode's last row
+    action: PyTree  # as the env took it; discarded on an episode's last row
     picture: np.ndarray | None
 
 
-def record(source: Source, env: str | None, options: Mapping[str, Any], console: Console) -> None:
+def record(source: Source, env: Any, options: Mapping[str, Any], console: Console) -> None:
     given = settings.parse(settings.declared(RecordSettings), options)
     asked: RecordSettings = settings.build(RecordSettings, given)
     targets = _targets(asked, given)
-    match = Match(source, env, given, 1, console.say)
     kept: list[Row] = []
     games: list[TimeStep] = []
     with files.watching_room(targets[0]), contextlib.ExitStack() as stack:
+        fleet = stack.enter_context(playing(asked.play, console.warn, drawn=bool(asked.video)))
+        match = Match(source, env, given, 1, fleet, console.say)
         for path in targets:
             path.parent.mkdir(parents=True, exist_ok=True)
         if asked.video:
@@ -111,18 +114,18 @@ def _rows(match: Match, asked: RecordSettings) -> Generator[Row, None, None]:
                     )
                 cut = _ends_game(step, asked.play.max_steps) and not step.game_last
                 step = step._replace(truncated=step.truncated | (cut & ~step.terminated))
-                yield Row(step, env.spec.action.to_env(action), picture)
+                yield Row(step, spaces.to_env(env.spec.action, action), picture)
                 if cut:
                     break
 
 
-def _one_by_one(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, np.ndarray]]:
+def _one_by_one(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree]]:
     for rollout in rollouts:
         if faults := find_faults(rollout, np.ones((1, 1), bool)):
             raise DivergenceError(faults[0])
-        steps = jax.tree.map(lambda x: np.array(x)[0, :, 0], rollout.steps)
-        for t, action in enumerate(rollout.action[0, :, 0]):
-            yield jax.tree.map(operator.itemgetter(t), steps), action
+        rows = jax.tree.map(lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action))
+        for t in range(len(rows[0].reward) - 1):
+            yield jax.tree.map(operator.itemgetter(t), rows)
 
 
 def _dataset(
@@ -130,13 +133,12 @@ def _dataset(
 ) -> Dataset:
     steps = jax.tree.map(lambda *x: np.stack(x), *(row.step for row in rows))
     taken = np.flatnonzero(~steps.last)
-    of_env = settings.flatten(match.env_settings)
+    of_env = config.to_json(settings.flatten(match.env_settings))
+    of_env["frame_stack"] = match.env_settings.view.frames(match.env_id)
     description = {
         "env": match.env_id.id,
         "sticky_actions": match.env_id.sticky,
-        "settings": {
-            n: of_env[n] for n in ("backend", "env_kwargs", "frame_stack", "episodic_life")
-        },
+        "settings": {name: of_env[name] for name in _DESCRIBED},
         "spec": match.env.spec.to_json(),
         "seed": asked.play.seed,
         "stochastic": asked.play.stochastic,
@@ -144,7 +146,7 @@ def _dataset(
     return Dataset(
         description,
         observations=steps.obs,
-        actions=np.stack([row.action for row in rows])[taken],
+        actions=jax.tree.map(lambda *x: np.stack(x)[taken], *(row.action for row in rows)),
         rewards=steps.reward[taken + 1],
         terminated=steps.terminated[taken + 1],
         truncated=steps.truncated[taken + 1],

@@ -20,6 +20,7 @@ from jaxrl.types import PyTree
 
 FORMAT_VERSION = 3
 _RECORD = "record.json"
+_ESCAPES = (("%", "%25"), (".", "%2E"), ("/", "."))  # Orbax makes a folder of each name
 _NO_NEWS = r"Skipping merge of OCDBT|_SignalingThread\.run|never retrieved\n.*/orbax/"
 _NO_DAMAGE = [
     "MemoryError",
@@ -54,7 +55,7 @@ def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
     try:
         partial.mkdir(parents=True)
         with _checkpointer() as checkpointer:
-            checkpointer.save(partial.resolve() / "state", _rename(arrays, "/", "."))
+            checkpointer.save(partial.resolve() / "state", _rename(arrays, *_ESCAPES))
         (partial / _RECORD).write_text(json.dumps(record, indent=2), "utf-8")
         for path in (*partial.rglob("*"), partial):
             files.sync(path)
@@ -77,7 +78,8 @@ def read(path: Path, like: PyTree) -> Checkpoint:
     files.check_version(path, version, FORMAT_VERSION)
     try:
         with _checkpointer() as checkpointer:
-            arrays = _rename(checkpointer.restore(path.resolve() / "state"), ".", "/")
+            arrays = checkpointer.restore(path.resolve() / "state")
+        arrays = _rename(arrays, *(pair[::-1] for pair in reversed(_ESCAPES)))
     except Exception as error:  # Orbax has no error class of its own
         raise _unreadable(path, error) from error
     checksum = record.pop("sha256", None)
@@ -124,8 +126,10 @@ def _damaged(path: Path, cause: str) -> DamagedError:
     return DamagedError(f"{path} is damaged ({line}).")
 
 
-def _rename(arrays: dict[str, Any], old: str, new: str) -> dict[str, Any]:
-    return {name.replace(old, new): x for name, x in arrays.items()}
+def _rename(arrays: dict[str, Any], *changes: tuple[str, ...]) -> dict[str, Any]:
+    for old, new in changes:
+        arrays = {name.replace(old, new): x for name, x in arrays.items()}
+    return arrays
 
 
 @functools.cache

@@ -5,10 +5,11 @@ from typing import Any
 
 import tomli_w
 
-from jaxrl.errors import UsageError
+from jaxrl import objects
+from jaxrl.imports import Code
 from jaxrl.settings import Values
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Config:
         settings = {name: _storable(value) for name, value in self.settings.items()}
         if sweep := settings.get("sweep"):
             settings["sweep"] = {
-                name: values if "." in name else list(map(_storable, values))
+                name: list(map(objects.stored if "." in name else _storable, values))
                 for name, values in sweep.items()
             }
         head = {"format_version": FORMAT_VERSION, "algo": self.algo, "env": self.env}
@@ -31,14 +32,19 @@ class Config:
         # Inline, or a line that someone adds at the end would fall into an empty table.
         text += "".join(f"{name} = {{}}\n" for name, table in tables.items() if not table)
         for name, table in tables.items():
-            try:
-                text += f"\n{tomli_w.dumps({name: table})}" if table else ""
-            except TypeError as error:
-                raise UsageError(
-                    f"{name} = {table} cannot be stored in config.toml: {error}. "
-                    "Give numbers, text, booleans, and lists or tables of them."
-                ) from None
+            text += f"\n{tomli_w.dumps({name: objects.stored(table)})}" if table else ""
         return text
+
+
+def to_json(values: Values) -> Values:
+    """Settings as a policy's description holds them."""
+
+    def one(value: Any) -> Any:
+        if isinstance(value, dict):
+            return objects.stored(value)
+        return None if value is None else _storable(value)
+
+    return {name: one(value) for name, value in values.items()}
 
 
 def _storable(value: Any) -> Any:
@@ -46,4 +52,4 @@ def _storable(value: Any) -> Any:
         return f"{value.start}:{value.stop}"
     if isinstance(value, tuple):
         return [x if isinstance(x, int | str) else str(x) for x in value]
-    return "none" if value is None else value
+    return "none" if value is None else str(value) if isinstance(value, Code) else value

@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl import spaces
 from jaxrl.errors import UsageError
 from jaxrl.runs import files
+from jaxrl.spaces import Space
+from jaxrl.types import PyTree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_TREES = {"observations": "observation", "actions": "action"}  # and their spaces in the spec
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,8 @@ class Dataset:
     """Episodes, one after another. Each has one observation more than it has transitions."""
 
     description: dict[str, Any]
-    observations: np.ndarray
-    actions: np.ndarray
+    observations: PyTree
+    actions: PyTree
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -31,6 +35,9 @@ class Dataset:
 
 def save(path: Path, dataset: Dataset) -> None:
     arrays = {name: x for name, x in vars(dataset).items() if name != "description"}
+    for name, space in _spaces(dataset.description).items():
+        parts = spaces.values(space, arrays.pop(name))
+        arrays |= dict(zip(spaces.leaves(space, name), parts, strict=True))
     text = json.dumps(dataset.description, sort_keys=True, default=repr)
     about = {"format_version": FORMAT_VERSION, "description": text}
     with files.replacing(path) as partial, partial.open("wb") as file:
@@ -51,4 +58,11 @@ def read(path: Path) -> Dataset:
         raise UsageError(f"{path} is damaged, or not a jaxrl dataset: {error}.") from None
     if checksum != files.sha256(arrays, text):
         raise UsageError(f"{path} is damaged: its contents do not match its checksum.")
-    return Dataset(json.loads(text), **arrays)
+    description = json.loads(text)
+    for name, space in _spaces(description).items():
+        arrays[name] = spaces.assemble(space, [arrays.pop(x) for x in spaces.leaves(space, name)])
+    return Dataset(description, **arrays)
+
+
+def _spaces(description: dict[str, Any]) -> dict[str, Space]:
+    return {name: spaces.from_json(description["spec"][key]) for name, key in _TREES.items()}

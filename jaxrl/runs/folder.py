@@ -106,6 +106,6 @@ def locked(folder: Path) -> Iterator[None]:
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
     """Returns the summary as a reader of the file will see it."""
-    text = json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2)
+    text = json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2, default=str)
     files.write_whole(folder / SUMMARY, f"{text}\n".encode())
     return json.loads(text)

@@ -18,6 +18,7 @@ from jaxrl.runs import files
 METRICS = "metrics.csv"
 EVALUATIONS = "evaluations.csv"
 MONITOR = "monitor.csv"
+ENV_NEWS = "envs.log"
 _MOST_CURVES = 32  # TensorBoard is slow to write and to read with more
 Columns = Mapping[str, np.ndarray]  # each with a value for every member of a row; NaN is empty
 
@@ -99,6 +100,11 @@ class Logs:
             totals, counts = np.nansum(own, 0), (~np.isnan(own)).sum(0)
             columns = zip(names, totals.tolist(), counts.tolist(), strict=True)
             self._events[curve].write(step, {prefix + name: x / n for name, x, n in columns if n})
+
+    def env_news(self, step: int, texts: Iterable[str]) -> None:
+        """A resume does not cut this file back: what has happened may explain why it was needed."""
+        lines = "".join(f"by step {step:,}: {text}\n" for text in texts)
+        self.append(ENV_NEWS, lines.encode(errors="backslashreplace"))
 
     def append(self, name: str, content: bytes) -> None:
         """Keeps no file open: a population can have more than a process may."""

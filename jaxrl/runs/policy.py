@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,58 +14,88 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import settings, xla
+from jaxrl import foreign, settings, spaces, xla
 from jaxrl.agents import agent_class
-from jaxrl.envs.convention import first_row
 from jaxrl.errors import UsageError
-from jaxrl.spaces import Discrete, EnvSpec
-from jaxrl.types import Agent, Job, PyTree, TimeStep, acting_shapes
+from jaxrl.imports import Code
+from jaxrl.preprocessing import MASK
+from jaxrl.runs import config
+from jaxrl.runs.acting import Actor, Seen
+from jaxrl.runs.trust import Trusted
+from jaxrl.settings import Values
+from jaxrl.spaces import Discrete, Leaf, Space
+from jaxrl.spec import EnvSpec
+from jaxrl.types import Agent, Job, PyTree, acting_shapes
 
 
-def describe(algo: str, env: str, values: Mapping[str, Any], spec: EnvSpec) -> str:
+def describe(algo: str, env: str, values: Values, spec: EnvSpec) -> str:
     """JSON from which the network can be built again, and the env found."""
-    described = {"algo": algo, "env": env, "settings": values, "spec": spec.to_json()}
+    stored = config.to_json(values)
+    described = {"algo": algo, "env": env, "settings": stored, "spec": spec.to_json()}
     return json.dumps(described, sort_keys=True, default=repr)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """Acts on raw observations, one or a batch. It is a pytree, and works under `jit`."""
+    """Acts on raw observations, one or a batch. It is a pytree, and works under `jit`.
+
+    `carry` is what `step` last returned, and `mask` says which actions are allowed, for a policy
+    whose env gave that beside the observation.
+    """
 
     params: PyTree
     _description: str = field(metadata={"static": True})
+    _trusted: Trusted = field(default=Trusted(), metadata={"static": True})
 
-    def act(self, obs: Any, key: Array | None = None) -> Array:
+    def act(self, obs: Any, key: Array | None = None, *, mask: Any = None) -> Any:
         """The most likely action, or one sampled with `key`, as the env takes it."""
-        return self.step(obs, None, key)[0]
+        action, carry = self.step(obs, None, key, mask=mask)
+        if carry and jax.tree.leaves((carry.memory, carry.frames)):
+            warnings.warn(
+                "this policy remembers earlier observations, and act() takes each as an episode's "
+                "first. Use `action, carry = policy.step(obs, carry)`.",
+                stacklevel=2,
+            )
+        return action
 
     def step(
-        self, obs: Any, carry: PyTree = None, key: Array | None = None
-    ) -> tuple[Array, PyTree]:
-        """The action and the next carry. `carry=None` starts an episode."""
-        return _step(self, self._checked(obs), carry, key)
+        self,
+        obs: Any,
+        carry: PyTree = None,
+        key: Array | None = None,
+        *,
+        mask: Any = None,
+        first: Any = False,
+    ) -> tuple[Any, PyTree]:
+        """The action and the next carry. `carry=None` starts an episode.
 
-    def value(self, obs: Any) -> Array:
+        In a batch, `first` says for each env whether it starts one.
+        """
+        return _step(self, self._seen(obs, mask, first), carry, key)
+
+    def value(self, obs: Any, carry: PyTree = None) -> Array:
         """The expected discounted return, in the env's reward units (clipped, if rewards were)."""
-        return _value(self, self._checked(obs))
+        return _mapped(self, "value", self._seen(obs, None, for_critic=True), carry)
 
-    def probabilities(self, obs: Any) -> Array:
+    def probabilities(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
         """The chance of each discrete action, along a last axis, from the lowest action up."""
-        if not isinstance(agent_of(self).job.spec.action, Discrete):
-            raise UsageError("the actions are continuous. log_prob(obs, action) gives a density.")
-        return _probabilities(self, self._checked(obs))
+        if not isinstance(space := agent_of(self).job.spec.action, Discrete):
+            kind = "continuous" if spaces.boxes(space) else "in several parts"
+            raise UsageError(f"the actions are {kind}. log_prob(obs, action) gives a density.")
+        return _mapped(self, "probabilities", self._seen(obs, mask), carry)
 
-    def log_prob(self, obs: Any, action: Any) -> Array:
+    def log_prob(self, obs: Any, action: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
         """The log of an action's chance, or for a continuous one of its density before clipping."""
-        obs, action = self._checked(obs), jnp.asarray(action)
-        needed = _batch_shape(self, obs) + agent_of(self).job.spec.action.shape
-        if action.shape != needed:
-            raise UsageError(
-                f"the action has shape {action.shape}, but observations of shape {obs.shape} "
-                f"need {needed}."
-            )
-        return _log_prob(self, obs, action)
+        seen, space = self._seen(obs, mask), agent_of(self).job.spec.action
+        parts = _parts(space, action, "action")
+        for (path, leaf), x in zip(spaces.leaves(space).items(), parts, strict=True):
+            if x.shape != (needed := seen.first.shape + leaf.shape):
+                raise UsageError(
+                    f"{foreign.where('action', path)} has shape {x.shape}, but observations of "
+                    f"shape {jax.tree.leaves(seen.obs)[0].shape} need {needed}."
+                )
+        return _mapped(self, "log_prob", seen, carry, spaces.assemble(space, parts))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.safetensors` file for `jaxrl.load`."""
@@ -82,20 +113,25 @@ class Policy:
         described = description_of(self)
         return f"Policy({described['algo']} on {described['env']})"
 
-    def _checked(self, obs: Any) -> Array:
-        space = agent_of(self).job.spec.observation
-        obs = jnp.asarray(obs)
-        if obs.ndim < len(space.shape) or obs.shape[obs.ndim - len(space.shape) :] != space.shape:
-            raise UsageError(
-                f"the observation has shape {obs.shape}, but this policy takes {space.shape} "
-                "or a batch of that."
-            )
-        if space.dtype == "uint8" and obs.dtype.kind not in "iu":
-            raise UsageError(
-                f"the observation is {obs.dtype}, but this policy takes raw uint8 pixels and "
-                "scales them itself."
-            )
-        return obs
+    def _seen(self, obs: Any, mask: Any, first: Any = False, for_critic: bool = False) -> Seen:
+        """Checks the arguments. The actor does without what only the critic sees."""
+        spec = agent_of(self).job.spec
+        raw = spec.steps.raw
+        leaves = spaces.leaves(raw)
+        spared = [] if for_critic else [path for path in leaves if spec.seen_by(path) == "critic"]
+        parts = dict(zip(leaves, _parts(raw, obs, "observation", spared), strict=True))
+        batches = {_batch(leaves[path], x, path) for path, x in parts.items() if x is not None}
+        if len(batches) > 1:
+            raise UsageError(f"the observation's parts are batches of several shapes: {batches}.")
+        (batch,) = batches
+        filled = (
+            jnp.zeros(batch + leaf.shape, leaf.dtype) if x is None else x
+            for leaf, x in zip(leaves.values(), parts.values(), strict=True)
+        )
+        if np.shape(first) not in ((), batch):
+            raise UsageError(f"first has shape {np.shape(first)}, but the batch has {batch}.")
+        starts = np.full(batch, first) if isinstance(first, bool) else jnp.full(batch, first, bool)
+        return Seen(spaces.assemble(raw, filled), _mask(spec, mask, batch, for_critic), starts)
 
 
 def description_of(policy: Policy) -> dict[str, Any]:
@@ -103,78 +139,95 @@ def description_of(policy: Policy) -> dict[str, Any]:
 
 
 def agent_of(policy: Policy) -> Agent:
-    return _agent(policy._description)
+    return _agent(policy._description, policy._trusted.modules)
+
+
+def agent_settings(described: Mapping[str, Any]) -> Values:
+    """It imports nothing."""
+    stored, known = described["settings"], settings.declared(agent_class(described["algo"]))
+    return {name: own.parse(stored[name]) for name, own in known.items() if name in stored}
 
 
 @functools.lru_cache(maxsize=32)
-def _agent(description: str) -> Agent:
-    described = json.loads(description)
-    cls, stored = agent_class(described["algo"]), described["settings"]
-    values = {n: s.parse(stored[n]) for n, s in settings.declared(cls).items() if n in stored}
+def _agent(description: str, modules: tuple[Code, ...]) -> Agent:
+    described, loaded = json.loads(description), {code.name: code for code in modules}
+    values = agent_settings(described)
+    values |= {name: loaded[x.name] for name, x in values.items() if isinstance(x, Code)}
     job = Job(EnvSpec.from_json(described["spec"]), xla.platform())
-    return settings.build(cls, values, job=job)
+    return settings.build(agent_class(described["algo"]), values, job=job)
 
 
-def _over_batch(policy: Policy, obs: Array, function: Any, *others: PyTree) -> Any:
-    """Applies `function(first_row, *others)` over the batch axes of `obs`."""
+def _parts(space: Space, value: Any, what: str, spared: Any = (), path: str = "") -> list[Any]:
+    """In the order of the leaves, with None for those that are `spared`."""
+    paths = spaces.leaves(space, path)
+    if all(own in spared for own in paths):
+        return [None] * len(paths)
+    if isinstance(space, Leaf):
+        try:
+            return [jnp.asarray(value)]
+        except (TypeError, ValueError):
+            where = foreign.where(what, path)
+            raise UsageError(f"{where} is {value!r:.200}, and not an array of numbers.") from None
+    found = []
+    for key, part in spaces.children(space).items():
+        has = key in value if isinstance(value, Mapping) else False
+        has |= isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
+        below = spaces.joined(path, key)
+        if not has and not all(own in spared for own in spaces.leaves(part, below)):
+            raise UsageError(f"the {what} lacks {below!r}. It needs: {', '.join(paths)}.")
+        found += _parts(part, value[key] if has else None, what, spared, below)
+    return found
 
-    def one(obs: Array, *others: PyTree) -> Any:
-        return function(first_row(obs, jnp.zeros((), jnp.float32)), *others)
 
-    mapped = one
-    for _ in _batch_shape(policy, obs):
+def _batch(leaf: Leaf, x: Array, path: str) -> tuple[int, ...]:
+    axes, what = x.ndim - len(leaf.shape), foreign.where("observation", path)
+    if axes < 0 or x.shape[axes:] != leaf.shape:
+        raise UsageError(
+            f"{what} has shape {x.shape}, but this policy takes {leaf.shape} or a batch of that."
+        )
+    if leaf.dtype == "uint8" and x.dtype.kind not in "iu":
+        raise UsageError(
+            f"{what} is {x.dtype}, but this policy takes raw uint8 pixels and scales them itself."
+        )
+    return x.shape[:axes]
+
+
+def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], spared: bool) -> Array | None:
+    if spec.mask != "beside":
+        if mask is not None:
+            why = f"reads the observation's {MASK}" if spec.mask else "was trained without masks"
+            raise UsageError(f"mask would have no effect: this policy {why}.")
+        return None
+    shape = (*batch, spaces.choices(spec.action))
+    if spared:
+        return jnp.ones(shape, bool)
+    if mask is None or np.shape(mask) not in (shape, shape[-1:]):
+        raise UsageError(
+            f"this policy was trained with action masks, so it needs a mask of shape {shape}, such "
+            "as mask=env.action_masks()."
+        )
+    return jnp.broadcast_to(jnp.asarray(mask) != 0, shape)
+
+
+def _over_batch(policy: Policy, function: Any, seen: Seen, *others: PyTree) -> Any:
+    """Applies `function(actor, seen, *others)` over the batch axes."""
+    raw = agent_of(policy).job.spec.steps.raw
+    seen = seen._replace(obs=spaces.apply(lambda leaf, x: x.astype(leaf.dtype), raw, seen.obs))
+    batch = seen.first.shape
+    if any(x.shape[: len(batch)] != batch for x in jax.tree.leaves(others)):
+        raise UsageError(f"the carry is not one of a batch of shape {batch}. Start with None.")
+    mapped = functools.partial(function, Actor(agent_of(policy), policy.params))
+    for _ in batch:
         mapped = jax.vmap(mapped)
-    return mapped(obs, *others)
-
-
-def _batch_shape(policy: Policy, obs: Array) -> tuple[int, ...]:
-    return obs.shape[: obs.ndim - len(agent_of(policy).job.spec.observation.shape)]
+    return mapped(seen, *others)
 
 
 @jax.jit
-def _step(policy: Policy, obs: Array, carry: PyTree, key: Array | None) -> tuple[Array, PyTree]:
-    agent = agent_of(policy)
-
-    def act(row: TimeStep, carry: PyTree, own_key: Array) -> tuple[Array, PyTree]:
-        if carry is None:
-            carry = agent.initial_carry()
-        else:
-            row = row._replace(first=~row.first, game_first=~row.game_first)
-        action, carry, _ = agent.act(policy.params, own_key, carry, row, greedy=key is None)
-        return agent.job.spec.action.to_env(action), carry
-
-    keys = jax.random.split(jax.random.key(0) if key is None else key, _batch_shape(policy, obs))
-    return _over_batch(policy, obs, act, carry, keys)
+def _step(policy: Policy, seen: Seen, carry: PyTree, key: Array | None) -> tuple[Any, PyTree]:
+    keys = jax.random.split(jax.random.key(0) if key is None else key, seen.first.shape)
+    return _over_batch(policy, functools.partial(Actor.step, greedy=key is None), seen, carry, keys)
 
 
-@jax.jit
-def _value(policy: Policy, obs: Array) -> Any:
-    agent = agent_of(policy)
-    return _over_batch(
-        policy, obs, lambda row: agent.value(policy.params, agent.initial_carry(), row)
-    )
-
-
-@jax.jit
-def _log_prob(policy: Policy, obs: Array, action: Array) -> Any:
-    return _over_batch(policy, obs, functools.partial(_one_log_prob, policy), action)
-
-
-@jax.jit
-def _probabilities(policy: Policy, obs: Array) -> Any:
-    space = agent_of(policy).job.spec.action
-    assert isinstance(space, Discrete)
-    of_each = jax.vmap(functools.partial(_one_log_prob, policy), (None, 0))
-    actions = space.to_env(jnp.arange(space.n))
-    return jnp.exp(_over_batch(policy, obs, lambda row: of_each(row, actions)))
-
-
-def _one_log_prob(policy: Policy, row: TimeStep, action: Array) -> Array:
-    agent = agent_of(policy)
-    space = agent.job.spec.action
-    distribution = agent.distribution(policy.params, agent.initial_carry(), row)
-    if not isinstance(space, Discrete):
-        return distribution.log_prob(action[None])[0]
-    index = action - space.start
-    exists = (index >= 0) & (index < space.n) & (index % 1 == 0)
-    return jnp.where(exists, distribution.log_prob(index.astype(jnp.int32)[None])[0], -jnp.inf)
+@functools.partial(jax.jit, static_argnums=1)
+def _mapped(policy: Policy, method: str, seen: Seen, *others: PyTree) -> Any:
+    return _over_batch(policy, getattr(Actor, method), seen, *others)

@@ -12,12 +12,17 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxrl import settings
 from jaxrl.errors import UsageError
+from jaxrl.networks.settings import NetworkSettings
 from jaxrl.runs import files
-from jaxrl.runs.policy import Policy, agent_of
+from jaxrl.runs import trust as trusting
+from jaxrl.runs.policy import Policy, agent_of, agent_settings
+from jaxrl.runs.trust import Trusted
+from jaxrl.settings import Values
 from jaxrl.types import PyTree, acting_shapes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "policy.safetensors"
 BEST = "best.safetensors"
 
@@ -72,7 +77,14 @@ class Stored:
     descriptions: list[dict[str, Any]]
     absent: Sequence[int] = ()
 
-    def policy(self, member: int | None = None) -> Policy:
+    def policy(
+        self,
+        member: int | None = None,
+        trust: bool = False,
+        given: Values | None = None,
+        known: Trusted = Trusted(),  # noqa: B008
+    ) -> Policy:
+        """Its own modules come from `given`, from `known`, or with `trust` from where it says."""
         size = len(self.places)
         member = self.default if member is None else member
         whole = isinstance(member, int | np.integer) and not isinstance(member, bool)
@@ -83,23 +95,42 @@ class Stored:
             raise UsageError(f"member {member} has no best policy: no evaluation has scored it.")
         stack, row, described = self.places[member]
         description = json.dumps(self.descriptions[described], sort_keys=True)
-        like = acting_shapes(agent_of(Policy(None, description)))
+        stored = agent_settings(self.descriptions[described])
+        modules = trusting.modules(str(self.file), stored, given or {}, trust, known)
+        trusted = Trusted(modules, known.env)
+        like = acting_shapes(agent_of(Policy(None, description, trusted)))
         own = {
             name.removeprefix(_prefix(stack)): x[row]
             for name, x in self.tensors.items()
             if _stack_of(name) == stack
         }
         params = jax.device_put(files.from_named(own, like, self.file), may_alias=False)
-        return Policy(params, description)
+        return Policy(params, description, trusted)
 
 
-def load(path: str | os.PathLike[str], *, member: int | None = None, best: bool = False) -> Policy:
-    """The policy of a run folder or of a `.safetensors` file. Needs no env, and runs no code.
+def load(
+    path: str | os.PathLike[str],
+    *,
+    member: int | None = None,
+    best: bool = False,
+    trust: bool = False,
+    encoder: Any = None,
+    network: Any = None,
+) -> Policy:
+    """The policy of a run folder or of a `.safetensors` file. It needs no env.
 
     `best` takes the one that scored highest in the run's evaluations, in place of the latest.
-    Of a population it takes `member`, or else the best one.
+    Of a population it takes `member`, or else the best one. If its `encoder` or `network` is the
+    user's own code, give that again, or allow its import with `trust`.
     """
-    return read(path, best).policy(member)
+    given = {"encoder": encoder, "network": network}
+    given = settings.parse(settings.declared(NetworkSettings), given)
+    return read(path, best).policy(member, trust, given, trusted_in(path))
+
+
+def trusted_in(source: Any) -> Trusted:
+    """What a policy, or a `Run` that this process has trained, knows of its code."""
+    return getattr(getattr(source, "policy", source), "_trusted", Trusted())
 
 
 def read(path: str | os.PathLike[str], best: bool = False) -> Stored:

@@ -28,7 +28,7 @@ def mistakes(known: Mapping[str, Setting], used: Values) -> list[str]:
             "end its legs at a step, as in linear:1e-5@2M."
             for name in followers(used)
         ]
-        called = any(x.is_code or x.function for x in used.get("callbacks", ()))
+        called = any(not x.is_lost for x in used.get("callbacks", ()))
         if "stop_return" not in used and not called:
             found.lines.append("steps = inf needs stop_return or a callback to end the run.")
     return found.lines

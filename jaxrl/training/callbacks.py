@@ -2,57 +2,37 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrl import imports
 from jaxrl.errors import Mistakes, UsageError
+from jaxrl.imports import Code
 
-_NOT_STORED = "not stored: "
 _ANSWERS = ("stop", "save")
-Function = Callable[[int, dict[str, float], Any], Any]
 
 
-@dataclass(frozen=True)
-class Callback:
-    """Code that is named, and not yet imported; or a function, of which a config keeps a note."""
-
-    name: str
-    function: Function | None = field(default=None, repr=False, compare=False)
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def is_code(self) -> bool:
-        return not self.name.startswith(_NOT_STORED)
-
-
-def read(given: Any) -> tuple[Callback, ...]:
+def read(given: Any) -> tuple[Code, ...]:
     """Reads functions and references to them. It imports nothing."""
     found = []
     for part in given if isinstance(given, list | tuple) else [given]:
-        if callable(part):
-            name = getattr(part, "__name__", type(part).__name__)
-            found.append(Callback(_NOT_STORED + name, part))
-        elif isinstance(part, str) and (imports.is_reference(part) or part.startswith(_NOT_STORED)):
-            found.append(Callback(part))
+        named = isinstance(part, str) and (Code(part).is_lost or imports.is_reference(part))
+        if callable(part) or named:
+            found.append(Code.of(part))
         elif str(part).lower() != "none":
             raise ValueError("functions, each written as file.py:name or package.module:name")
     return tuple(found)
 
 
-def load(callbacks: Sequence[Callback], warn: Callable[[str], None]) -> list[Callback]:
+def load(callbacks: Sequence[Code], warn: Callable[[str], None]) -> list[Code]:
     """Imports the code that is named, and leaves out what a config could not store."""
     loaded, mistakes = [], Mistakes()
     for callback in callbacks:
-        name = callback.name.removeprefix(_NOT_STORED)
-        if callback.function is None and not callback.is_code:
+        name = callback.name.removeprefix(imports.NOT_STORED)
+        if callback.is_lost:
             warn(f"the callback {name} was given in Python, so it is left out. Give it again.")
             continue
         with mistakes.noted("callbacks: "):
-            function = imports.load(name) if callback.is_code else callback.function
-            loaded.append(Callback(name, _checked(name, function)))
+            loaded.append(Code(name, _checked(name, callback.load())))
     mistakes.report()
     return loaded
 
@@ -70,16 +50,15 @@ def _checked(name: str, function: Any) -> Any:
 class Caller:
     """Keeps what the callbacks ask for, and the error of one that fails, for the run to act on."""
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, callbacks: Sequence[Code]) -> None:
         self._callbacks = callbacks
         self._asked: set[str] = set()
         self.error: BaseException | None = None
 
     def call(self, step: int, metrics: dict[str, float], policy: Any) -> None:
         for callback in () if self.error else self._callbacks:
-            assert callback.function
             try:
-                answer = callback.function(step, dict(metrics), policy)
+                answer = callback.value(step, dict(metrics), policy)
                 if answer is not None and not (isinstance(answer, str) and answer in _ANSWERS):
                     raise UsageError(
                         f"the callback {callback} returned {answer!r}. It must return None, "

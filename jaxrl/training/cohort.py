@@ -118,7 +118,7 @@ class Cohort:
             agents, roots = self.layout.put((agents, roots), BY_MEMBER)
             if saved is None:
                 (state,) = self._init(agents, roots)
-                state = state if params is None else self._adopted(state, params)
+                state = self._begun(state, params)
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
             batch = Batch(agents, roots, state, playing)
@@ -153,7 +153,7 @@ class Cohort:
             own = own if self._parks else self.layout.put(own, BY_MEMBER)
             batch.state = batch.state._replace(report=batch.state.report._replace(fault=own))
 
-    def taken_actions(self) -> list[np.ndarray]:
+    def taken_actions(self) -> list[PyTree]:
         """With `exact_resume`, those of each rollout since the last call."""
         trails = self._trails()
         taken = [self._joined(list(x)) for x in zip(*(t.actions for t in trails), strict=True)]
@@ -165,7 +165,7 @@ class Cohort:
         """With `exact_resume`, each member's checksum of what this process's envs have shown."""
         return self._joined([trail.digests for trail in self._trails()])
 
-    def replay(self, actions: np.ndarray, iteration: int) -> None:
+    def replay(self, actions: PyTree, iteration: int) -> None:
         """Steps the envs through one of the results of `taken_actions`."""
         assert isinstance(self.loop, HostLoop)
         for index, batch in enumerate(self.batches):
@@ -194,8 +194,14 @@ class Cohort:
             if batch.playing:
                 batch.playing.envs.close()
 
-    def _adopted(self, state: Training, params: PyTree) -> Training:
-        own = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], self.size, 0), params)
+    def _begun(self, state: Training, params: PyTree) -> Training:
+        """A first state with a saved policy's `params`, or with pretrained weights."""
+        if params is not None:
+            own = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], self.size, 0), params)
+        elif self.plan.config.settings.get("pretrained"):
+            own = self.plan.agent.pretrained(self.layout.get(state.params))
+        else:
+            return state
         state = jax.tree.map(np.array, self.layout.get(state))
         state = state._replace(agent=self.plan.agent.adopt(state.agent, own), params=own)
         return self.layout.put(state, STATE_SPECS)

@@ -15,13 +15,14 @@ import jax
 import numpy as np
 
 from jaxrl.collect.host import Game
-from jaxrl.errors import DivergenceError
+from jaxrl.errors import DivergenceError, EnvError
+from jaxrl.imports import Code
 from jaxrl.runs import files, folder
 from jaxrl.runs.folder import Run
 from jaxrl.runs.logs import EVALUATIONS, METRICS, Columns, Logs
 from jaxrl.runs.policy import Policy
 from jaxrl.training import hardware, interrupts, ranking, results, saving
-from jaxrl.training.callbacks import Callback, Caller
+from jaxrl.training.callbacks import Caller
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.hosts import Hosts
@@ -30,6 +31,7 @@ from jaxrl.training.monitor import Monitor
 from jaxrl.training.placement import Site
 from jaxrl.training.population import Population, label
 from jaxrl.types import DeviceEnv
+from jaxrl.workers.fleet import Fleet
 
 _CHUNK_SECONDS = 0.5
 CHECKPOINT_SECONDS = 300
@@ -48,13 +50,15 @@ class Driver:
     def __init__(
         self,
         population: Population,
-        callbacks: Sequence[Callback],
+        callbacks: Sequence[Code],
+        fleet: Fleet,
         hosts: Hosts,
         console: Console,
         launched: float,
     ) -> None:
         self._population, self._hosts, self._caller = population, hosts, Caller(callbacks)
-        self._console, self._launched = console, launched
+        self._console, self._launched, self._fleet = console, launched, fleet
+        self._env_failure: str | None = None
         self._cohorts: list[Cohort] = []
         self._monitors: dict[Cohort, Monitor] = {}
         self._logs: Logs | None = None
@@ -89,6 +93,7 @@ class Driver:
         self._path, self._startup_seconds = path, time.monotonic() - self._launched
         with contextlib.ExitStack() as stack:
             self._signals = stack.enter_context(interrupts.deferred())
+            stack.callback(self._fleet.close)  # before a signal ends the process
             stack.enter_context(files.watching_room(path, functools.partial(saving.advice, path)))
             self._keeper.open(path)
             if self._hosts.first:
@@ -102,6 +107,8 @@ class Driver:
                 raise DivergenceError(self._why_none_is_left(self._save(checkpoint=False)))
             run = self._save()
             self._conclude(run)
+        if self._env_failure:
+            raise EnvError(self._env_failure) from self._fleet.failure
         if self._caller.error:
             raise self._caller.error
         return run
@@ -142,6 +149,9 @@ class Driver:
 
             fits = (cohort.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
             size = max(1, min(int(fits), _MOST_STEPS_PER_CHUNK // cohort.plan.batch))
+            if cohort.plan.env_id.backend == "gymnasium":  # so that a failure ends the run soon
+                size = 1
+                self._hear_of_envs()
             wishes = self._caller.requests()
             overdue = not run.checkpoint_every and now - saved > CHECKPOINT_SECONDS
             if overdue or cohort.halted.sum() > halted:
@@ -150,7 +160,7 @@ class Driver:
             sizes[cohort], wishes, _ = said[0]
             signals = [number for *_, caught in said for number in caught]
             self._signals.extend(signals)  # so that every process ends in the same way
-            if signals or "stop" in wishes:
+            if signals or "stop" in wishes or self._env_failure:
                 self._stopping = True
             elif (left := self._unfinished()) and (
                 "save" in wishes or all(c.step >= save_due for c in left)
@@ -181,12 +191,25 @@ class Driver:
         self._log(cohort, cohort.alive if stop == log_at else arrived)
         cohort.halt(arrived)
 
+    def _hear_of_envs(self) -> None:
+        """Passes on what has happened to the Python envs of all processes."""
+        fleet = self._fleet
+        said = self._hosts.exchange([fleet.news(), fleet.failure and str(fleet.failure)])
+        news = [text for own, _ in said for text in own]
+        failures = [failure for _, failure in said if failure]
+        for text in news:
+            self._console.warn(text.partition("\n")[0])
+        if self._logs and (news or failures):
+            self._logs.env_news(self._step, news + failures)
+        self._env_failure = next(iter(failures), None)
+
     def _catch_up(self) -> None:
         """Makes the evaluation that a signal cut short in the sitting before."""
         if self._totals.unevaluated is not None and not self._stopping:
             cohort, self._totals.unevaluated = self._cohorts[self._totals.unevaluated], None
             arrived = self._evaluate(cohort)
             self._stopping = self._totals.unevaluated is not None
+            self._hear_of_envs()
             self._log(cohort, arrived & (cohort.report.window.iterations > 0))
             cohort.halt(arrived)
 
@@ -194,7 +217,10 @@ class Driver:
         """Returns which members have now reached `stop_return`."""
         began, goal = time.monotonic(), cohort.plan.run.monitor.stop_return
         params = cohort.read(lambda state: state.params)
-        if not (result := self._monitors[cohort].evaluate(params, lambda: bool(self._signals))):
+        result = self._monitors[cohort].evaluate(
+            params, lambda: bool(self._signals or self._fleet.failure)
+        )
+        if not result:
             self._totals.unevaluated = self._cohorts.index(cohort)
             return np.zeros_like(cohort.alive)
         columns, improved = result
@@ -222,7 +248,7 @@ class Driver:
             number = cohort.numbers[row]
             metrics = {"member": number} | {name: float(x[row]) for name, x in columns.items()}
             own = jax.tree.map(operator.itemgetter(row), params)
-            policy = Policy(own, self._population.members[number].plan.description)
+            policy = self._population.members[number].plan.policy(own)
             self._caller.call(cohort.step, metrics, policy)
 
     def _write(self, table: str, cohort: Cohort, chosen: np.ndarray, columns: Columns) -> None:
@@ -256,7 +282,8 @@ class Driver:
 
     def _why_none_is_left(self, run: Run) -> str:
         members = run.summary["members"]
-        cause = members[0]["diverged"]
+        first = f" (the first: {self._fleet.first_nan})" if self._fleet.first_nan else ""
+        cause = members[0]["diverged"] + first
         if len(members) > 1:
             return (
                 f"every member has diverged. In member 0, {cause}. "

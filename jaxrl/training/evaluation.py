@@ -1,29 +1,37 @@
 """Scoring a saved policy on fresh envs."""
 
+import contextlib
 import functools
 import os
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl import envs, keys, settings
 from jaxrl.collect.play import Player, play
-from jaxrl.envs.settings import OF_ONE_ENV, EnvId, EnvSettings
+from jaxrl.envs.settings import OF_ONE_ENV, Backend, EnvId, EnvSettings, implied_backend
 from jaxrl.errors import DivergenceError, UsageError
+from jaxrl.imports import Code
 from jaxrl.keys import Purpose
-from jaxrl.runs import policy_file
+from jaxrl.networks.settings import read_module
+from jaxrl.runs import policy_file, trust
 from jaxrl.runs.policy import Policy, agent_of, description_of
 from jaxrl.settings import Values, parse, setting
 from jaxrl.training import hardware
 from jaxrl.training.settings import EPISODE_CAP, MOST_EVAL_ENVS
 from jaxrl.types import DeviceEnv, HostEnv, PyTree
+from jaxrl.workers import wrappers
+from jaxrl.workers.fleet import Fleet
 
-_OF_TRAINING = ("num_envs", "env_groups", "env_threads")
+_OF_TRAINING = ("env_groups", "env_threads")
+_OVERRIDES = ("episodic_life", "log_info", "wrapper")
+_AGAIN: dict[str, Any] = {"parser": read_module, "metavar": "FILE.py:NAME"}
 Source = Policy | str | os.PathLike[str]
 
 
@@ -41,9 +49,18 @@ class PlaySettings:
     max_steps: int = setting(
         EPISODE_CAP, "cut a game short after so many steps, with a warning", least=1, most=2**24
     )
-    backend: Literal["gymnax", "envpool"] | None = setting(None, "in place of the run's")
+    backend: Backend | None = setting(None, "in place of the run's")
     env_kwargs: dict[str, Any] = setting({}, "the env's own options, over the run's")
     episodic_life: bool | None = setting(None, "Atari: in place of the run's")
+    wrapper: tuple[Any, ...] = setting(
+        (), "in place of the run's; or none", parser=wrappers.read, metavar="NAME"
+    )
+    workers: int | None = setting(
+        None, "processes for Gymnasium envs. Default: the run's number for each env", least=0
+    )
+    trust: bool = setting(False, "import the code that the run names")
+    encoder: Code | None = setting(None, "the policy's own encoder, named again", **_AGAIN)
+    network: Code | None = setting(None, "the policy's own network, named again", **_AGAIN)
 
 
 @dataclass(frozen=True)
@@ -74,18 +91,18 @@ class Evaluation:
     info: dict[str, list[float]] = field(default_factory=dict)
 
 
-def evaluate(policy: Source, env: str | None = None, **options: Any) -> Evaluation:
+def evaluate(policy: Source, env: Any = None, **options: Any) -> Evaluation:
     """Plays a policy, or that of a run, on `env` or else on the env that it was trained on.
 
     The options are the flags of `jaxrl eval`, such as `episodes` (10), `seed` (0), `stochastic`,
-    `best`, `member` and `env_kwargs`.
+    `best`, `member`, `env_kwargs` and `trust`.
     """
     return score(policy, env, options, lambda _: None, lambda x: warnings.warn(x, stacklevel=4))
 
 
 def score(
     source: Source,
-    env: str | None,
+    env: Any,
     options: Mapping[str, Any],
     say: Callable[[str], None],
     warn: Callable[[str], None],
@@ -95,9 +112,11 @@ def score(
     num_envs = asked.num_envs or min(asked.episodes, MOST_EVAL_ENVS)
     if num_envs > asked.episodes:
         raise UsageError(f"num_envs = {num_envs}: it must be at most episodes = {asked.episodes}.")
-    match = Match(source, env, given, num_envs, say)
     cap = asked.play.max_steps
-    scores = play(match.player(match.env), match.params, match.roots, games=asked.episodes, cap=cap)
+    with playing(asked.play, warn) as fleet:
+        match = Match(source, env, given, num_envs, fleet, say)
+        player = match.player(match.env)
+        scores = play(player, match.params, match.roots, games=asked.episodes, cap=cap)
     if scores.faults:
         raise DivergenceError(scores.faults[0])
     if scores.cut[0]:
@@ -105,6 +124,19 @@ def score(
     returns, lengths = scores.returns[0].tolist(), scores.lengths[0].tolist()
     info = dict(zip(match.env.info_keys, scores.info[0].T.tolist(), strict=True))
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns, lengths, info)
+
+
+@contextlib.contextmanager
+def playing(
+    asked: PlaySettings, warn: Callable[[str], None], drawn: bool = False
+) -> Iterator[Fleet]:
+    """A fleet for a `Match`, which is closed at the end."""
+    with contextlib.closing(Fleet(asked.seed, Purpose.EVALUATE, drawn=drawn)) as fleet:
+        try:
+            yield fleet
+        finally:
+            for text in fleet.news():
+                warn(text.partition("\n")[0])
 
 
 def describe_cut(games: int, cap: int) -> str:
@@ -117,16 +149,18 @@ class Match:
     def __init__(
         self,
         source: Source,
-        env: str | None,
+        env: Any,
         given: Values,
         num_envs: int,
+        fleet: Fleet,
         say: Callable[[str], None],
     ) -> None:
         self._asked: PlaySettings = settings.build(PlaySettings, given)
         hardware.prepare(deterministic=True)
-        self.policy = self._choose(source, say)
+        self.policy = self._choose(source, given, say)
         self.env_id, self.env_settings = self._find(env, given, num_envs)
-        self.env, spec = envs.make(self.env_id, self.env_settings), agent_of(self.policy).job.spec
+        self.env = envs.make(self.env_id, self.env_settings, fleet)
+        spec = agent_of(self.policy).job.spec
         if self.env.spec != spec:
             raise UsageError(
                 f"{self.env_id} has {self.env.spec}, but the policy was made for {spec}."
@@ -135,11 +169,14 @@ class Match:
         self.roots = keys.derived(keys.roots([self._asked.seed]), Purpose.EVALUATE)
 
     def player(self, env: DeviceEnv | HostEnv) -> Player:
-        agent, num_envs = agent_of(self.policy), self.env_settings.num_envs
+        agent, num_envs = (
+            agent_of(self.policy),
+            getattr(env, "size", None) or self.env_settings.num_envs,
+        )
         act = functools.partial(agent.act, greedy=not self._asked.stochastic)
         return Player(env, act, agent.initial_carry(), self.policy.params, num_envs=num_envs)
 
-    def _choose(self, source: Source, say: Callable[[str], None]) -> Policy:
+    def _choose(self, source: Source, given: Values, say: Callable[[str], None]) -> Policy:
         member, best = self._asked.member, self._asked.best
         if isinstance(source, Policy):
             if member is not None or best:
@@ -147,21 +184,38 @@ class Match:
                 raise UsageError(
                     f"{name} would have no effect: a Policy is one member. Give the run."
                 )
+            if named := given.keys() & trust.MODULES:
+                raise UsageError(f"{named.pop()} would have no effect: a Policy has its modules.")
             return source
         stored = policy_file.read(source, best)
         if member is None and (size := len(stored.places)) > 1:
             say(f"member {stored.default} of {size}, the best; --member picks another")
-        return stored.policy(member)
+        return stored.policy(member, self._asked.trust, given, policy_file.trusted_in(source))
 
-    def _find(self, env: str | None, given: Values, num_envs: int) -> tuple[EnvId, EnvSettings]:
+    def _find(self, env: Any, given: Values, num_envs: int) -> tuple[EnvId, EnvSettings]:
         described, known = description_of(self.policy), settings.declared(EnvSettings)
-        stored, backend = described["settings"], self._asked.backend
-        same = env in (None, described["env"]) and backend in (None, stored.get("backend"))
-        dropped = _OF_TRAINING if same else _OF_TRAINING + OF_ONE_ENV
-        values = parse(known, {n: x for n, x in stored.items() if n in known and n not in dropped})
-        found = envs.find(env or described["env"], backend or values.get("backend"))
-        if self._asked.episodic_life is not None and found.family != "atari":
+        stored, asked = described["settings"], self._asked
+        values = {name: x for name, x in stored.items() if name in known}
+        values = parse(known, {name: x for name, x in values.items() if name not in _OF_TRAINING})
+        values["env"] = Code(described["env"])
+        over = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
+        over |= {} if env is None else {"env": envs.read(env).anchored(Path())}
+        of_process = policy_file.trusted_in(self.policy).env
+        same = over.get("env", values["env"]).stands_for(values["env"])
+        if not same or asked.backend not in (None, stored.get("backend")):
+            of_process = {name: x for name, x in of_process.items() if name not in OF_ONE_ENV}
+            values = {name: x for name, x in values.items() if name not in (*OF_ONE_ENV, "workers")}
+        if not asked.trust:
+            unknown = {n: x for n, x in values.items() if n not in over and n not in of_process}
+            trust.check("the policy", unknown)
+        values |= of_process | over | ({"backend": asked.backend} if asked.backend else {})
+        if asked.workers is not None:
+            values |= {"workers": asked.workers, "num_envs": num_envs}
+
+        found = envs.find(values["env"], implied_backend(values))
+        if asked.episodic_life is not None and found.family != "atari":
             raise UsageError("episodic_life would have no effect: it needs an Atari game.")
-        values |= {n: given[n] for n in ("episodic_life", "log_info") if given.get(n) is not None}
+        if found.backend != "gymnasium" and (asked.wrapper or asked.workers is not None):
+            raise UsageError("wrapper and workers would have no effect: they need a Gymnasium env.")
         of_run: EnvSettings = settings.build(EnvSettings, values | {"backend": found.backend})
-        return found, of_run.for_playing(num_envs, self._asked.env_kwargs)
+        return found, of_run.for_playing(num_envs, asked.env_kwargs)

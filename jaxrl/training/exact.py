@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl import spaces
 from jaxrl.errors import UsageError
 from jaxrl.runs.logs import Logs
-from jaxrl.spaces import Discrete
+from jaxrl.spaces import Discrete, Space
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.hosts import Hosts
@@ -34,7 +35,11 @@ class ActionLog:
     def extend(self, cohort: Cohort, logs: Logs | None) -> None:
         index, taken = self._cohorts.index(cohort), cohort.taken_actions()
         if logs:
-            content = np.stack(taken).astype(_stored_dtype(cohort)).tobytes()
+            rows = np.zeros((len(taken), *_shape(cohort)), _stored_dtype(cohort))
+            for own, actions in zip(rows, taken, strict=True):
+                for number, part in enumerate(jax.tree.leaves(actions)):
+                    own[str(number)] = part
+            content = rows.tobytes()
             logs.append(_name(index), content)
             self._checksums[index] = zlib.crc32(content, self._checksums[index])
 
@@ -54,17 +59,19 @@ class ActionLog:
                 continue
             with self._hosts.together():
                 logged = self._read(folder / _name(index), index) if self._hosts.first else None
-            like = jax.ShapeDtypeStruct(_shape(cohort), cohort.plan.env.spec.action.dtype)
+            space = cohort.plan.env.spec.action
+            like = spaces.zeros(space, np, *_shape(cohort))
             for iteration in range(cohort.iteration):
                 console.now_and_then(
                     f"replaying step {iteration * cohort.plan.batch:,} of {cohort.step:,}"
                 )
-                actions = None if logged is None else np.array(logged[iteration], like.dtype)
+                actions = None if logged is None else _unpacked(logged[iteration], space)
                 cohort.replay(self._hosts.broadcast(actions, like), iteration)
             if self._seen(cohort) != record[index]["observations"]:
                 raise UsageError(
                     "the envs did not repeat their observations for the same actions. Use the "
-                    f"version of envpool that the run's summary names. Or else: {_OTHERWISE}"
+                    "version of the env's package that the run's summary names; a Python env must "
+                    f"depend on its seed alone, and never have failed. Or else: {_OTHERWISE}"
                 )
 
     def _seen(self, cohort: Cohort) -> int:
@@ -92,15 +99,19 @@ def _name(index: int) -> str:
 def _shape(cohort: Cohort) -> tuple[int, ...]:
     """That of one rollout's actions."""
     agent = cohort.plan.agent
-    return (
-        len(cohort.numbers),
-        agent.rollout_length,
-        agent.job.num_envs,
-        *agent.job.spec.action.shape,
-    )
+    return len(cohort.numbers), agent.rollout_length, agent.job.num_envs
 
 
 def _stored_dtype(cohort: Cohort) -> np.dtype[Any]:
-    space = cohort.plan.env.spec.action
-    small = isinstance(space, Discrete) and space.n <= 256
-    return np.dtype("uint8" if small else space.dtype).newbyteorder("<")
+    """That of one action, with a field for each part."""
+    fields = []
+    for number, leaf in enumerate(spaces.leaves(cohort.plan.env.spec.action).values()):
+        small = isinstance(leaf, Discrete) and leaf.n <= 256
+        dtype = np.dtype("uint8" if small else leaf.dtype).newbyteorder("<")
+        fields.append((str(number), dtype, leaf.shape))
+    return np.dtype(fields)
+
+
+def _unpacked(rows: np.ndarray, space: Space) -> Any:
+    leaves = enumerate(spaces.leaves(space).values())
+    return spaces.assemble(space, (np.array(rows[str(n)], leaf.dtype) for n, leaf in leaves))

@@ -43,7 +43,7 @@ class Training(NamedTuple):
 
     agent: PyTree
     params: PyTree  # the latest finite result of `agent.acting`
-    collector: PyTree  # None on the host, where envs cannot be saved
+    collector: PyTree  # on the host only the carries, since its envs cannot be saved
     report: Report
 
 

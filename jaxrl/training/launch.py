@@ -1,6 +1,7 @@
 """Starting a new run, and resuming one."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 from jaxrl import settings as declarations
 from jaxrl import xla
 from jaxrl.errors import Mistakes, UsageError
-from jaxrl.runs import checkpoints, files, folder, policy_file, run_file
+from jaxrl.imports import Code
+from jaxrl.runs import checkpoints, config, files, folder, run_file
+from jaxrl.runs import trust as trusting
 from jaxrl.runs.folder import Run
 from jaxrl.runs.policy import Policy
-from jaxrl.training import budget, callbacks, hardware, hosts, request
-from jaxrl.training.callbacks import Callback
+from jaxrl.training import budget, callbacks, hardware, hosts, request, warm_start
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
 from jaxrl.training.hosts import Hosts
@@ -24,8 +26,10 @@ from jaxrl.training.plan import Planner
 from jaxrl.training.population import Population, make_population
 from jaxrl.training.request import Request
 from jaxrl.training.settings import LaunchSettings, RunSettings
+from jaxrl.workers.fleet import Fleet
 
 PathLike = str | os.PathLike[str]
+_GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trusting.MODULES)
 
 
 class Ready(NamedTuple):
@@ -33,12 +37,13 @@ class Ready(NamedTuple):
 
     population: Population
     start: Policy | None
-    callbacks: list[Callback]
+    callbacks: list[Code]
+    fleet: Fleet
 
 
 def train(
     algo: PathLike,
-    env: str | None = None,
+    env: Any = None,
     *,
     file: PathLike | None = None,
     out: PathLike | None = None,
@@ -48,8 +53,9 @@ def train(
     """Trains `algo` on `env`, and writes the run to the folder `out`.
 
     `algo` is a name, such as "ppo", or the path of a run file. To pick one of a file's algorithms,
-    give its name and the `file`. `settings` override the file, which overrides the preset of the
-    env's family. `quiet` hides all output but warnings.
+    give its name and the `file`. `env` is an id, "file.py:Name", a class, a factory or an env.
+    `settings` override the file, which overrides the preset of the env's family. `quiet` hides all
+    output but warnings.
     """
     launched, name = time.monotonic(), os.fspath(algo)
     settings |= {} if quiet is None else {"quiet": bool(quiet)}
@@ -59,23 +65,24 @@ def train(
     else:
         asked = request.make(name, env, settings, None if file is None else Path(file))
     if asked.mistakes:  # with whatever else is wrong, and without waiting for other processes
-        _prepare(asked, Hosts(), Console(quiet=True, silent=True))
+        with contextlib.ExitStack() as stack:
+            _prepare(asked, Hosts(), Console(quiet=True, silent=True), stack)
     path, quiet = Path(asked.output.out) if asked.output.out else None, asked.output.quiet
-    command = [asked.algo, asked.env, asked.stored, asked.given, path]
+    command = [asked.algo, asked.env, *map(config.to_json, (asked.stored, asked.given)), path]
     team = hosts.join(asked.launch, command, Console(quiet))
     console = Console(quiet, silent=not team.first)
 
     with team.watching(), contextlib.ExitStack() as stack:
         if path:
             team.from_first(functools.partial(folder.check_free, path))
-        population, start, functions = _prepare(asked, team, console)
+        population, start, functions, fleet = _prepare(asked, team, console, stack)
         text = population.config.to_toml()
-        driver = Driver(population, functions, team, console, launched)
+        driver = Driver(population, functions, fleet, team, console, launched)
         stack.callback(driver.close)
         driver.start(None, start)
 
         def claim() -> str:
-            name = f"{population.config.algo}-{population.config.env}"
+            name = f"{population.config.algo}-{Code(population.config.env).short_name}"
             return str(stack.enter_context(folder.created(path, name, text)))
 
         path = Path(team.from_first(claim))
@@ -86,22 +93,25 @@ def train(
 def resume(
     path: PathLike,
     *,
+    env: Any = None,
     steps: int | float | str | None = None,
     devices: int | str | None = None,
     callbacks: Sequence[Any] | None = None,
     exact_resume: bool | None = None,
     trust: bool = False,
     quiet: bool = False,
-    **launch_settings: Any,
+    **others: Any,
 ) -> Run:
     """Carries on from a run's latest sound checkpoint.
 
     `steps` is a new total budget, and `devices` a new number of them. `callbacks` replace the
     run's; code that only the run names is imported only with `trust`. `exact_resume=False` gives up
-    replaying. The other keywords are `profile`, `coordinator`, `processes` and `process_id`.
+    replaying. `env`, `env_kwargs`, `eval_env_kwargs`, `wrapper`, `encoder` and `network` give the
+    run's own again. The other keywords are `profile`, `coordinator`, `processes` and `process_id`.
     """
     launched, path = time.monotonic(), Path(path)
-    values = declarations.parse(declarations.declared(LaunchSettings), launch_settings)
+    again = {name: others.pop(name, None) for name in _GIVEN_AGAIN}
+    values = declarations.parse(declarations.declared(LaunchSettings), others)
     launch: LaunchSettings = declarations.build(LaunchSettings, values)
     changed = {
         "steps": steps,
@@ -111,7 +121,7 @@ def resume(
     }
     changed = {name: x for name, x in changed.items() if x is not None}
     given = declarations.parse(declarations.declared(RunSettings), changed)
-    team = hosts.join(launch, [path, given], Console(quiet))
+    team = hosts.join(launch, [path, config.to_json(given)], Console(quiet))
     console, file = Console(quiet, silent=not team.first), path / folder.CONFIG
 
     with team.watching(), contextlib.ExitStack() as stack:
@@ -122,16 +132,18 @@ def resume(
             return run_file.read_text(file), _has_checkpoint(path, console)
 
         text, saved = team.from_first(claim)
-        asked = request.make(None, None, changed, file, text)
-        if not trust and "callbacks" not in given:
-            _refuse_code(path, asked.stored.get("callbacks", ()))
-        population, start, functions = _prepare(asked, team, console, from_the_start=not saved)
-        driver = Driver(population, functions, team, console, launched)
+        changed |= {name: x for name, x in again.items() if x is not None}
+        asked = dataclasses.replace(request.make(None, env, changed, file, text), same_env=True)
+        if not trust:
+            _refuse_code(path, asked, env is not None)
+        population, start, functions, fleet = _prepare(asked, team, console, stack, not saved)
+        driver = Driver(population, functions, fleet, team, console, launched)
         stack.callback(driver.close)
         driver.start(path if saved else None, start)
         if population.run.steps != (before := asked.stored.get("steps", population.run.steps)):
             console.say(_new_budget(population, before, driver))
-        if team.first and any(x != asked.stored.get(name) for name, x in asked.given.items()):
+        changes = config.to_json(asked.stored) != config.to_json(asked.chosen)
+        if team.first and (changes or env is not None):
             with files.watching_room(path):
                 files.write_whole(file, population.config.to_toml().encode())
         return driver.run(path, launch.profile)
@@ -149,12 +161,12 @@ def _has_checkpoint(path: Path, console: Console) -> bool:
     return False
 
 
-def _refuse_code(path: Path, stored: Sequence[Callback]) -> None:
-    if code := [callback.name for callback in stored if callback.is_code]:
-        raise UsageError(
-            f"{path} names code to run: {', '.join(code)}. Allow it with --trust (trust=True), "
-            "name it again with --callbacks, or go without it with --callbacks none."
-        )
+def _refuse_code(path: Path, asked: Request, env_given: bool) -> None:
+    values = {name: x for name, x in asked.stored.items() if name not in asked.given}
+    for name, swept in asked.stored.get("sweep", {}).items():
+        if name in trusting.MODULES and name not in asked.given:
+            values[name] = list(map(Code.of, swept))
+    trusting.check(str(path), values if env_given else {"env": asked.env} | values)
 
 
 def _new_budget(population: Population, before: float, driver: Driver) -> str:
@@ -169,28 +181,40 @@ def _new_budget(population: Population, before: float, driver: Driver) -> str:
     return f"{head}: no schedule follows it"
 
 
-def _prepare(asked: Request, team: Hosts, console: Console, from_the_start: bool = True) -> Ready:
-    """Starts JAX, and reports all the mistakes that can be found. No env has stepped yet."""
+def _prepare(
+    asked: Request,
+    team: Hosts,
+    console: Console,
+    stack: contextlib.ExitStack,
+    from_the_start: bool = True,
+) -> Ready:
+    """Starts JAX, and reports all the mistakes that can be found. No env has stepped yet.
+
+    `stack` closes the envs that it has built.
+    """
     mistakes, chosen = Mistakes(asked.mistakes), asked.chosen
     devices = chosen.get("devices", 1)
     hosts.show_own_gpus(team, devices)
     cpu_devices = min(team.exchange(xla.cores() if devices == "all" else devices))
     hardware.prepare(chosen.get("deterministic", True), console.warn, cpu_devices)
-    start, functions = None, []
+    start, functions, seed = None, [], (chosen.get("seeds") or [chosen.get("seed", 0)])[0]
+    fleet = stack.enter_context(contextlib.closing(Fleet(seed, index=team.index, count=team.count)))
     with team.together():
         if from_the_start and chosen.get("init_from"):
             with mistakes.noted("init_from: "):
-                start = policy_file.load(chosen["init_from"], member=chosen.get("init_member"))
+                start = warm_start.load(chosen)
         if team.first:
             with mistakes.noted():
                 functions = callbacks.load(chosen.get("callbacks", ()), console.warn)
         if asked.env:
             with mistakes.noted():
-                planner = Planner(asked.algo, asked.env, asked.same_env, start)
+                planner = Planner(asked.algo, asked.env, asked.same_env, start, fleet)
                 population = make_population(planner, asked.stored, asked.given)
         mistakes.report()
     _announce(population, console)
-    return Ready(population, start, functions)
+    for remark in dict.fromkeys(fleet.remarks):
+        console.say(remark)
+    return Ready(population, start, functions, fleet)
 
 
 def _announce(population: Population, console: Console) -> None:

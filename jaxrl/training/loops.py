@@ -132,7 +132,8 @@ class HostLoop:
         collecting, rollout = self._collector.lower(acting_shapes(first), roots)
 
         def init(agent: Agent, root: Array) -> tuple[Training]:
-            return (begin(agent, jax.random.wrap_key_data(root), None, rollout),)
+            carry = jax.vmap(agent.initial_carry, axis_size=agent.job.num_envs)()
+            return (begin(agent, jax.random.wrap_key_data(root), carry, rollout),)
 
         def learn(agent: Agent, root: Array, *rest: PyTree) -> tuple[Training]:
             return (absorb(agent, jax.random.wrap_key_data(root), *rest),)
@@ -162,14 +163,16 @@ class HostLoop:
         assert batch.playing
         for iteration in range(start, stop):
             state, roots = batch.state, batch.roots
+            batch.playing.carry = state.collector
             rollout = self._collector.collect(batch.playing, state.params, roots, iteration)
+            state = state._replace(collector=batch.playing.carry)
             began = time.perf_counter()
             number = self._layout.put(np.array(iteration, np.int32), SHARED)
             (batch.state,) = self._learn(batch.agents, roots, state, rollout, number)
             jax.block_until_ready(batch.state)  # the next action would wait for it anyway
             self._learning += time.perf_counter() - began
 
-    def replay(self, playing: Playing, actions: np.ndarray, iteration: int) -> None:
+    def replay(self, playing: Playing, actions: PyTree, iteration: int) -> None:
         self._collector.replay(playing, actions, iteration)
 
     def release(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl import keys
 from jaxrl.collect.play import Player, play
+from jaxrl.errors import EnvError
 from jaxrl.keys import Purpose
 from jaxrl.runs import policy_file
 from jaxrl.runs.policy_file import Stack
@@ -79,7 +80,7 @@ class Monitor:
             own = [
                 self._play(params, roots, x, give_up) for x in batches[hosts.index :: hosts.count]
             ]
-        except InterruptedError:
+        except (InterruptedError, EnvError):  # the fleet keeps the second for the driver
             own = None
         if None in (parts := hosts.exchange(own)):
             return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxrl import xla
+from jaxrl import spaces, xla
 from jaxrl.errors import UsageError
 from jaxrl.layout import Layout
 from jaxrl.training import hardware
@@ -132,7 +132,7 @@ def _most_at_once(plan: Plan, members: int) -> int:
     if isinstance(plan.env, DeviceEnv):
         return max(1, min(int(fits), members // _CPU_LEAST_BATCHES))
     # vmap turns convolutions into grouped ones, which a CPU runs slowly.
-    images = getattr(plan.env.spec.observation, "layout", None)
+    images = spaces.images(plan.env.spec.observation)
     return 1 if images else max(1, int(_HOST_ENV_FACTOR * fits))
 
 

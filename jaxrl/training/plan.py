@@ -7,26 +7,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxrl import envs, settings, xla
+from jaxrl import envs, objects, settings, spaces, xla
 from jaxrl.agents import agent_class
-from jaxrl.envs.settings import OF_ONE_ENV, EnvId, EnvSettings
+from jaxrl.envs.settings import OF_ONE_ENV, EnvId, EnvSettings, implied_backend
 from jaxrl.errors import Mistakes, UsageError
+from jaxrl.imports import Code
+from jaxrl.networks.settings import has_large_images
 from jaxrl.presets import preset
-from jaxrl.runs import policy
+from jaxrl.runs import policy, trust
 from jaxrl.runs.config import Config
 from jaxrl.runs.policy import Policy
 from jaxrl.settings import Setting, Values, override, parse
-from jaxrl.spaces import EnvSpec
+from jaxrl.spec import EnvSpec
 from jaxrl.training import budget, warm_start
 from jaxrl.training.settings import MOST_EVAL_ENVS, RunSettings
-from jaxrl.types import Agent, DeviceEnv, HostEnv, Job
+from jaxrl.types import Agent, DeviceEnv, HostEnv, Job, PyTree
+from jaxrl.workers.fleet import Fleet
 
 _INT32_MAX = 2**31 - 1  # the device counts iterations and a rollout's rows in int32
 _BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extras take
 _EVAL_GAMES = 10
-_STORED_ONLY_IF_SET = ("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info")
+_STORED_ONLY_IF_SET = (
+    *("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info"),
+    *("critic_keys", "action_mask", "pretrained", "network"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Plan:
 
     config: Config
     run: RunSettings
+    source: Code  # the env as the user gave it
     env_id: EnvId
     env: DeviceEnv | HostEnv
     eval_env: DeviceEnv | HostEnv | None
@@ -64,6 +70,12 @@ class Plan:
         }
         return policy.describe(self.config.algo, self.config.env, values, self.env.spec)
 
+    def policy(self, params: PyTree) -> Policy:
+        values = self.config.settings | {"env": self.source}
+        modules = tuple(code for name in trust.MODULES for code in trust.named(values.get(name)))
+        of_env = {name: values[name] for name in trust.OF_ENV if name in values}
+        return Policy(params, self.description, trust.Trusted(modules, of_env))
+
 
 def known_settings(algo: str) -> dict[str, Setting]:
     return settings.declared(RunSettings, EnvSettings, agent_class(algo))
@@ -73,15 +85,21 @@ class Planner:
     """Plans runs of one algorithm on one env. Plans with the same env settings share their env.
 
     `same_env` says whether the settings of a file were written for this env, and `start` is
-    the policy of `init_from`.
+    the policy of `init_from`. Envs that are written in Python join `fleet`.
     """
 
     def __init__(
-        self, algo: str, env_name: str, same_env: bool = True, start: Policy | None = None
+        self,
+        algo: str,
+        env: Any,
+        same_env: bool = True,
+        start: Policy | None = None,
+        fleet: Fleet | None = None,
     ) -> None:
-        self._algo, self._env_name, self.same_env = algo, env_name, same_env
+        self._algo, self._env, self.same_env = algo, envs.read(env), same_env
+        self._fleet = fleet or Fleet(0)
         self.known, self._start = known_settings(algo), start
-        self._found = functools.cache(self._find)
+        self._find = functools.cache(functools.partial(envs.find, self._env))
         self._envs: dict[str, DeviceEnv | HostEnv] = {}
 
     def plan(self, stored: Values, given: Values) -> Plan:
@@ -92,17 +110,29 @@ class Planner:
         known, mistakes = self.known, Mistakes()
         if not self.same_env:
             stored = {name: x for name, x in stored.items() if name not in OF_ONE_ENV}
+            stored = stored if stored.get("workers") else settings.without(stored, "workers")
         chosen = override(known, stored, given)
-        env_id, tuned = self._found(chosen.get("backend"))
-        usual = {name: s.default for name, s in known.items()} | tuned
-        if chosen.get("steps") == math.inf:
-            tuned = tuned | dict.fromkeys(budget.followers(tuned), "constant")
+        env_id = self._find(implied_backend(chosen))
         inherited = warm_start.inherited(self._start, known) if self._start else {}
-        values = {name: s.default for name, s in known.items()}
-        values |= override(known, tuned | inherited, chosen) | {"backend": env_id.backend}
 
+        def laid(pixels: bool) -> tuple[Values, Values]:
+            """The values that are usual for the env, and this run's."""
+            tuned = parse(known, preset(self._algo, env_id.family, env_id.id, pixels))
+            usual = {name: s.default for name, s in known.items()}
+            endless = chosen.get("steps") == math.inf
+            fixed = dict.fromkeys(budget.followers(tuned) if endless else (), "constant")
+            own = override(known, tuned | fixed | inherited, chosen)
+            return usual | tuned, usual | own | {"backend": env_id.backend}
+
+        # What a preset says of the envs does not depend on their images.
+        values = laid(pixels=False)[1]
+        if "num_envs" not in chosen and values["workers"]:  # so that all have equal shares
+            values["num_envs"] = -(-values["num_envs"] // values["workers"]) * values["workers"]
         env_settings = settings.build(EnvSettings, values)
-        env = self._make(env_id, env_settings)
+        env = self._make(env_id, env_settings, training=True)
+        usual, values = laid(has_large_images(env.spec.observation))
+        values["num_envs"] = _num_envs(env, env_settings.num_envs, "num_envs" in chosen)
+        values["frame_stack"] = env_settings.view.frames(env_id)
         batch, endless = values["num_envs"] * values["rollout_length"], values["steps"] == math.inf
         iterations = _INT32_MAX if endless else -(-values["steps"] // batch)
         _check_size(values, iterations)
@@ -120,13 +150,13 @@ class Planner:
             values["eval_envs"] = min(values["eval_envs"], given["eval_episodes"])
         eval_env = None
         with mistakes.noted():
-            eval_env = self._eval_env(env_id, env_settings, values)
+            eval_env = self._eval_env(env_id, env_settings, env, values)
         if self._start:
-            mistakes.lines += warm_start.misfits(
-                self._start, self._algo, inherited, values, env.spec
-            )
+            sound = None if mistakes.lines else agent
+            mistakes.lines += warm_start.misfits(self._start, self._algo, inherited, values, sound)
 
-        facts = {"family": env_id.family, "spec": env.spec}
+        remembers = bool(mistakes.lines or jax.tree.leaves(jax.eval_shape(agent.initial_carry)))
+        facts = {"family": env_id.family, "spec": env.spec, "remembers": remembers}
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
         idle_in_file = (
@@ -144,15 +174,21 @@ class Planner:
         unused |= {name: "" for name in _STORED_ONLY_IF_SET if values[name] == known[name].default}
         used = {name: values[name] for name in known if name not in unused}
         mistakes.lines += budget.mistakes(known, used)
-        config, run = Config(self._algo, self._env_name, used), settings.build(RunSettings, values)
-        return Plan(config, run, env_id, env, eval_env, agent, iterations, idle, mistakes.lines)
+        config, run = Config(self._algo, self._env.name, used), settings.build(RunSettings, values)
+        of_env = self._env, env_id, env, eval_env
+        return Plan(config, run, *of_env, agent, iterations, idle, mistakes.lines)
 
     def _eval_env(
-        self, env_id: EnvId, of_training: EnvSettings, values: Values
+        self, env_id: EnvId, of_training: EnvSettings, trained_on: Any, values: Values
     ) -> DeviceEnv | HostEnv | None:
         """Also fills in how many games are played, and in how many envs."""
         if not values["eval_every"]:
             return None
+        if getattr(trained_on, "is_ready", False):
+            raise UsageError(
+                "evaluation needs envs of its own, and this one is built already. Give a class or "
+                "a function that makes it."
+            )
         games = values["eval_episodes"] or max(_EVAL_GAMES, values["eval_envs"] or 0)
         num_envs = values["eval_envs"] or min(games, MOST_EVAL_ENVS)
         if num_envs > games:
@@ -160,25 +196,24 @@ class Planner:
                 f"eval_envs = {num_envs} is more than eval_episodes = {games}, so some would have "
                 "nothing to play. Lower the first, or raise the second."
             )
-        values.update(eval_episodes=games, eval_envs=num_envs)
         options = values["eval_env_kwargs"]
         try:
             env = self._make(env_id, of_training.for_playing(num_envs, options))
         except UsageError as error:
             raise UsageError(str(error).replace("env_kwargs", "eval_env_kwargs")) from None
-        if env.spec != (spec := self._make(env_id, of_training).spec):
+        values.update(eval_episodes=games, eval_envs=_num_envs(env, num_envs, False))
+        if env.spec != (spec := trained_on.spec):
             raise UsageError(
                 f"eval_env_kwargs = {options} makes {env.spec}, but training has {spec}."
             )
         return env
 
-    def _find(self, backend: str | None) -> tuple[EnvId, Values]:
-        env_id = envs.find(self._env_name, backend)
-        return env_id, parse(self.known, preset(self._algo, env_id.family, env_id.id))
-
-    def _make(self, env_id: EnvId, env_settings: EnvSettings) -> DeviceEnv | HostEnv:
-        if (key := repr(env_settings)) not in self._envs:
-            self._envs[key] = envs.make(env_id, env_settings)
+    def _make(
+        self, env_id: EnvId, env_settings: EnvSettings, training: bool = False
+    ) -> DeviceEnv | HostEnv:
+        key = objects.identity([training, settings.flatten(env_settings)])
+        if key not in self._envs:
+            self._envs[key] = envs.make(env_id, env_settings, self._fleet, training)
         return self._envs[key]
 
 
@@ -188,17 +223,27 @@ def idle_in_all(plans: Sequence[Plan], spared: Collection[str] = ()) -> list[str
     return [plans[0].idle[name] for name in everywhere if name not in spared]
 
 
-def make_plan(algo: str, env_name: str, given: Values) -> Plan:
+def make_plan(algo: str, env: Any, given: Values, fleet: Fleet | None = None) -> Plan:
     """The plan of a lone run without a file."""
-    plan = Planner(algo, env_name).plan({}, given)
+    plan = Planner(algo, env, fleet=fleet).plan({}, given)
     Mistakes(plan.mistakes + idle_in_all([plan])).report()
     return plan
 
 
 def rollout_bytes(spec: EnvSpec, num_envs: int, length: int) -> int:
     """The least that one member's rollout takes."""
-    row = math.prod(spec.observation.shape) * np.dtype(spec.observation.dtype).itemsize
+    row = spaces.size_in_bytes(spec.observation)
     return num_envs * (length + 1) * (row + _BYTES_BESIDE_OBS)
+
+
+def _num_envs(env: Any, usual: int, asked: bool) -> int:
+    """A vector env, or one that is built already, has a size of its own."""
+    size = getattr(env, "size", None) or usual
+    if asked and size != usual:
+        raise UsageError(
+            f"num_envs = {usual}, but this env is a fixed set of {size}. Leave it out."
+        )
+    return size
 
 
 def _check_size(values: Values, iterations: int) -> None:

@@ -1,5 +1,6 @@
 """From seeds and sweeps to members, and to the cohorts of them that can share a program."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxrl import settings
+from jaxrl import objects, settings
 from jaxrl.errors import Mistakes, UsageError, suggest
 from jaxrl.runs.config import Config
 from jaxrl.settings import Setting, Values, override
@@ -96,7 +97,7 @@ def label(swept: Values) -> str:
 
 
 def _sweep_in_force(planner: Planner, stored: Values, given: Values) -> dict[str, list[Any]]:
-    fixed = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs", {}))}
+    fixed = {*given, *settings.by_path(given.get("env_kwargs", {}), "env_kwargs.")}
     sweep = {
         name: values
         for name, values in stored.get("sweep", {}).items()
@@ -114,9 +115,10 @@ def _sweep_in_force(planner: Planner, stored: Values, given: Values) -> dict[str
 def _values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:
     if name.startswith("env_kwargs."):
         parsed = [settings.literal(x) if isinstance(x, str) else settings.plain(x) for x in values]
+        parsed = objects.restored(parsed)
     elif name not in known:
         raise UsageError(f"sweep: unknown setting {name!r}.{suggest(name, known)}")
-    elif name in (*settings.declared(RunSettings), "backend", "env_kwargs", "log_info"):
+    elif name in (*settings.declared(RunSettings), "backend", "env_kwargs", "wrapper", "log_info"):
         fixes = {"seed": "Use seeds.", "env_kwargs": "Name one option: env_kwargs.NAME=a,b."}
         fix = fixes.get(name.replace("seeds", "seed"), "Start a run for each value.")
         raise UsageError(f"sweep: {name} cannot be swept. {fix}")
@@ -130,10 +132,12 @@ def _values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[
 
 
 def _plan_point(planner: Planner, stored: Values, given: Values, point: Values) -> Plan:
-    options = {name.partition(".")[2]: x for name, x in point.items() if "." in name}
+    options = [settings.nested(name, x)["env_kwargs"] for name, x in point.items() if "." in name]
     swept = {name: x for name, x in point.items() if "." not in name}
     if options:
-        swept["env_kwargs"] = given.get("env_kwargs", {}) | options
+        swept["env_kwargs"] = functools.reduce(
+            settings.merged, options, given.get("env_kwargs", {})
+        )
     try:
         return planner.plan(stored, given | swept)
     except UsageError as error:
@@ -147,9 +151,6 @@ def _shared_settings(plans: list[Plan], sweep: Mapping[str, Any]) -> Values:
     shared: Values = {}
     varying = set(sweep)
     for plan in plans:
-        used = dict(plan.config.settings)
-        used["env_kwargs"] = {
-            name: x for name, x in used["env_kwargs"].items() if f"env_kwargs.{name}" not in sweep
-        }
+        used = functools.reduce(settings.without, sweep, plan.config.settings)
         varying |= {name for name, value in used.items() if shared.setdefault(name, value) != value}
     return {name: value for name, value in shared.items() if name not in varying}

@@ -1,5 +1,6 @@
 """A whole training run as one pure function, for callers to `jit` and `vmap`."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxrl.training.loops import DeviceProgram
 from jaxrl.training.plan import known_settings, make_plan
 from jaxrl.training.settings import RunSettings
 from jaxrl.types import DeviceEnv
+from jaxrl.workers.fleet import Fleet
 
 _POINTS = 100
 
@@ -32,7 +34,7 @@ class Trained(NamedTuple):
 
 
 def make_train(
-    agent: str, env: str, steps: int | float | str | None = None, **settings: Any
+    agent: str, env: Any, steps: int | float | str | None = None, **settings: Any
 ) -> Callable[[Array], Trained]:
     """A pure function from a key to a trained policy, for an env that runs on the device.
 
@@ -49,7 +51,8 @@ def make_train(
     given = settings if steps is None else {**settings, "steps": steps}
     given = parse(known_settings(algo), given)
     hardware.prepare(given.get("deterministic", True))
-    plan = make_plan(algo, env, given)
+    with contextlib.closing(Fleet(0)) as fleet:
+        plan = make_plan(algo, env, given, fleet)
     if not isinstance(plan.env, DeviceEnv):
         raise UsageError(
             f"{plan.env_id} steps on the host, so it needs jaxrl.train, not make_train."
@@ -65,8 +68,12 @@ def make_train(
             return state, scores.recent_mean(state.report.recent)
 
         bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
-        state, curve = jax.lax.scan(chunk, program.init(plan.agent, key), bounds)
-        policy = Policy(state.params, plan.description)
+        state = program.init(plan.agent, key)
+        if given.get("pretrained"):
+            params = plan.agent.pretrained(state.params)
+            state = state._replace(agent=plan.agent.adopt(state.agent, params), params=params)
+        state, curve = jax.lax.scan(chunk, state, bounds)
+        policy = plan.policy(state.params)
         return Trained(policy, curve[-1], curve, state.report.fault[0] >= 0)
 
     return train

@@ -1,16 +1,16 @@
 """What a user has asked for, in a run file and in flags or keywords."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxrl import imports, settings
+from jaxrl import envs, imports, settings
 from jaxrl.agents import AGENTS, agent_class
 from jaxrl.errors import Mistakes, UsageError, suggest
-from jaxrl.runs import config, files, run_file
+from jaxrl.imports import Code
+from jaxrl.runs import config, files, run_file, trust
 from jaxrl.settings import Setting, Values, override, parse_sound
 from jaxrl.training.plan import known_settings
 from jaxrl.training.settings import LaunchSettings, OutputSettings
@@ -23,7 +23,7 @@ class Request:
     """Its values are parsed, and those with a mistake are left out."""
 
     algo: str
-    env: str | None
+    env: Code | None
     same_env: bool  # whether the file was written for this env
     stored: Values  # the run's settings in the file
     given: Values  # and those that override it
@@ -42,7 +42,7 @@ def is_file_name(text: str) -> bool:
 
 def make(
     algo: str | None,
-    env: str | None,
+    env: Any,
     given: Mapping[str, Any],
     file: Path | None = None,
     text: str | None = None,
@@ -66,19 +66,20 @@ def make(
         values = _level(name, _by_plain_names(section or {}, mistakes, inside), mistakes, inside)
         own = override(_known(algo), own, values) if name == algo else own
 
+    own = _anchored(own, file.parent if file else Path())
     written_for = own.pop("env", None)
+    env = None if env is None else envs.read(env).anchored(Path())
     if not env and not written_for and not any("env = " in line for line in mistakes.lines):
         mistakes.lines.append(
             f"{file} names no env. Add one, such as CartPole-v1, or give --env."
             if file
             else f"{algo!r} is not a run file, so name an env too: ppo CartPole-v1."
         )
-    own = _anchored(own, file.parent if file else Path())
     over = _anchored(parse_sound(_known(algo), given, mistakes), Path())
     return Request(
         algo,
         env or written_for,
-        written_for is None or env in (None, written_for),
+        written_for is None or env is None or env.stands_for(written_for),
         {name: x for name, x in own.items() if name not in _OF_ONE_START},
         {name: x for name, x in over.items() if name not in _OF_ONE_START},
         settings.build(LaunchSettings, own | over),
@@ -101,10 +102,10 @@ def _known(algo: str) -> dict[str, Setting]:
     return known_settings(algo) | _OF_ONE_START | {"env": env}
 
 
-def _env_id(given: Any) -> str:
+def _env_id(given: Any) -> Code:
     if not isinstance(given, str) or not given.strip():
         raise ValueError("an id, such as CartPole-v1")
-    return given.strip()
+    return envs.read(given)
 
 
 def _level(algo: str, values: Values, mistakes: Mistakes, where: str) -> Values:
@@ -136,9 +137,15 @@ def _anchored(values: Values, folder: Path) -> Values:
     values = dict(values)
     if values.get("init_from"):
         values["init_from"] = imports.located(values["init_from"], folder)
-    if "callbacks" in values:
-        values["callbacks"] = tuple(
-            dataclasses.replace(x, name=imports.anchored(x.name, folder)) if x.is_code else x
-            for x in values["callbacks"]
+    if values.get("pretrained") and os.path.exists(imports.located(values["pretrained"], folder)):
+        values["pretrained"] = imports.located(values["pretrained"], folder)
+    for name in values.keys() & {"env", *trust.MODULES}:
+        values[name] = (
+            values[name].anchored(folder) if isinstance(values[name], Code) else values[name]
         )
+    for name in values.keys() & {"callbacks", "wrapper"}:
+        values[name] = tuple(x.anchored(folder) for x in values[name])
+    for name in values.get("sweep", {}).keys() & set(trust.MODULES):
+        codes = [Code.of(x).anchored(folder) for x in values["sweep"][name]]
+        values["sweep"] = values["sweep"] | {name: [x if x.value else x.name for x in codes]}
     return values

@@ -67,6 +67,7 @@ class Results:
         bests: Mapping[int, Any],
     ) -> None:
         self.step = step = max(cohort.step for cohort in cohorts)
+        self._members = population.members
         self._descriptions = [member.plan.description for member in population.members]
         self._stacks = [Stack(c.numbers, own) for c, own in zip(cohorts, params, strict=True)]
         goal = population.run.monitor.stop_return
@@ -98,7 +99,7 @@ class Results:
         stack = next(stack for stack in self._stacks if self._best in stack.members)
         row = stack.members.index(self._best)
         params = jax.device_put(jax.tree.map(lambda x: np.array(x[row]), stack.params))
-        return Policy(params, self._descriptions[self._best])
+        return self._members[self._best].plan.policy(params)
 
     def save_policies(self, folder: Path) -> None:
         file = folder / policy_file.FILE_NAME

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.envs.settings import HOST
 from jaxrl.errors import UsageError
-from jaxrl.settings import Needs, count, setting
+from jaxrl.settings import Needs, by_path, count, setting
 from jaxrl.training import callbacks
 
 MOST_MEMBERS = 2**20
@@ -63,9 +64,7 @@ def _sweep(given: Any) -> dict[str, list[Any]]:
     form = "name=value,value pairs, such as lr=1e-3,3e-3"
     pairs: list[tuple[Any, Any]]
     if isinstance(given, Mapping):
-        pairs = [(name, x) for name, x in given.items() if not isinstance(x, Mapping)]
-        tables = ((name, x) for name, x in given.items() if isinstance(x, Mapping))
-        pairs += [(f"{name}.{key}", x) for name, table in tables for key, x in table.items()]
+        pairs = list(by_path(given).items())
     else:
         words = given if isinstance(given, list | tuple) else [given]
         pairs = [str(word).partition("=")[::2] for word in words]
@@ -202,10 +201,7 @@ class RunSettings:
     exact_resume: bool = setting(
         False,
         "log the actions, so that a resumed run can replay them and keep its bits",
-        needs=Needs(
-            "an envpool env (gymnax envs always resume exactly)",
-            lambda s: s["backend"] == "envpool",
-        ),
+        needs=Needs(f"{HOST.description} (gymnax envs always resume exactly)", HOST.test),
     )
     init_from: str | None = setting(
         None, "start from the policy of this run or .safetensors file", metavar="PATH"

@@ -2,9 +2,24 @@
 
 from collections.abc import Mapping
 
+import jax
+
+from jaxrl.errors import UsageError
+from jaxrl.imports import Code
+from jaxrl.runs import policy_file, trust
 from jaxrl.runs.policy import Policy, agent_of, description_of
 from jaxrl.settings import Setting, Values, parse
-from jaxrl.spaces import EnvSpec
+from jaxrl.types import Agent, acting_shapes
+
+
+def load(chosen: Values) -> Policy:
+    """Its own modules must be among the run's settings, since the policy may be a stranger's."""
+    stored = policy_file.read(chosen["init_from"])
+    given = {name: x for name, x in chosen.items() if isinstance(x, Code)}
+    try:
+        return stored.policy(chosen.get("init_member"), given=given)
+    except UsageError as error:
+        raise UsageError(str(error).replace(trust.ALLOW + ", or n", "N")) from None
 
 
 def inherited(start: Policy, known: Mapping[str, Setting]) -> Values:
@@ -13,15 +28,25 @@ def inherited(start: Policy, known: Mapping[str, Setting]) -> Values:
     return parse(known, {n: stored[n] for n, s in known.items() if s.shapes_policy and n in stored})
 
 
-def misfits(start: Policy, algo: str, shape: Values, values: Values, spec: EnvSpec) -> list[str]:
-    """A line for each way in which the run differs from the policy, whose settings are `shape`."""
+def misfits(
+    start: Policy, algo: str, shape: Values, values: Values, agent: Agent | None
+) -> list[str]:
+    """A line for each way in which the run differs from the policy, whose settings are `shape`.
+
+    `agent` is the run's, unless its settings hold a mistake.
+    """
     if (its_algo := description_of(start)["algo"]) != algo:
         return [f"init_from: the policy is one of {its_algo}, not of {algo}."]
     lines = [
         f"{name} = {values[name]!r}, but the policy of init_from has {x!r}. Leave it out."
         for name, x in shape.items()
-        if values[name] != x
+        if values[name] != x and not isinstance(x, Code)
     ]
-    if not lines and (made_for := agent_of(start).job.spec) != spec:
-        return [f"init_from: the env has {spec}, but the policy was made for {made_for}."]
-    return lines
+    if lines or not agent:
+        return lines
+    if (made_for := agent_of(start).job.spec) != agent.job.spec:
+        return [f"init_from: the env has {agent.job.spec}, but the policy was made for {made_for}."]
+    ours, its = (jax.tree.map(lambda x: x.shape, p) for p in (acting_shapes(agent), start.params))
+    return (
+        [] if ours == its else ["init_from: the policy's network has other weights than this one."]
+    )

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 from jaxrl.agents import AGENTS
+from jaxrl.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from jaxrl.spec import EnvSpec
 from tests.support import (
     CONTINUOUS,
     DISCRETE,
@@ -19,13 +21,25 @@ from tests.support import (
     start,
 )
 
-SPECS = {"discrete": DISCRETE, "continuous": CONTINUOUS, "images": IMAGES}
+PARTS = EnvSpec(
+    Dict.of({"action_mask": MultiBinary((5,)), "a": Discrete(3, -1), "b": Box((2,))}),
+    Tuple((MultiDiscrete.of([2, 3]), Box((1,), low=(0.0,), high=(4.0,), squashed=True))),
+    critic_keys=("b",),
+    mask="inside",
+)
+CASES = {
+    "discrete": (DISCRETE, {}),
+    "continuous": (CONTINUOUS, {}),
+    "images": (IMAGES, {}),
+    "parts": (PARTS, {"core": "ln-lstm", "core_size": 4}),
+}
 
 
-@pytest.fixture(scope="module", params=[(a, s) for a in AGENTS for s in SPECS], ids="-".join)
+@pytest.fixture(scope="module", params=[(a, s) for a in AGENTS for s in CASES], ids="-".join)
 def case(request):
-    algo, spec = request.param
-    agent = make_agent(SPECS[spec], algo, epochs=2, **NORMALIZE_ALL)
+    algo, name = request.param
+    spec, values = CASES[name]
+    agent = make_agent(spec, algo, epochs=2, **values, **NORMALIZE_ALL)
     state = start(agent)
     return agent, state, rollout_of(agent, state)
 
@@ -65,7 +79,7 @@ def test_garbage_in_filler_rows_changes_nothing(case):
         steps=rollout.steps._replace(
             reward=jnp.concatenate([rollout.steps.reward[:1], spoil(rollout.steps.reward[1:])])
         ),
-        action=spoil(rollout.action),
+        action=jax.tree.map(spoil, rollout.action),
         extras=rollout.extras._replace(log_prob=spoil(rollout.extras.log_prob)),
     )
     chex.assert_trees_all_equal(learn(agent, state, spoilt), learn(agent, state, rollout))

@@ -76,7 +76,7 @@ def test_the_cpus_small_batches_give_the_update_of_whole_ones():
     }
     in_pieces = make_agent(IMAGES, **values)
     whole = make_agent(IMAGES, platform="gpu", precision="float32", **values)
-    assert in_pieces.network.batch_limit(in_pieces.job) < 160
+    assert in_pieces._network.batch_limit < 160
     state = start(whole)
     rollout = rollout_of(whole, state)
     expected = learn(whole, state, rollout)

@@ -10,7 +10,8 @@ from jaxrl import envs, keys
 from jaxrl.collect import scores
 from jaxrl.collect.play import Player, play
 from jaxrl.envs.settings import EnvSettings
-from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.spaces import Box, Discrete
+from jaxrl.spec import EnvSpec
 from tests import probes
 from tests.support import make_agent, start
 

@@ -7,6 +7,7 @@ import pytest
 
 from jaxrl import UsageError, envs, keys
 from jaxrl.envs.settings import EnvSettings
+from jaxrl.settings import build
 from tests import probes
 
 
@@ -16,7 +17,7 @@ def env_keys(num_envs):
 
 @contextlib.contextmanager
 def started(name, **values):
-    env = envs.make(envs.find(name, "envpool"), EnvSettings(**{"num_envs": 1, **values}))
+    env = envs.make(envs.find(name, "envpool"), build(EnvSettings, {"num_envs": 1, **values}))
     with contextlib.closing(env.start(env_keys(values.get("num_envs", 1)))) as pools:
         yield pools, pools.first[0]
 

@@ -7,7 +7,8 @@ from jaxrl import UsageError, envs
 from jaxrl.envs.settings import EnvId
 
 
-def test_ids_are_looked_up_in_gymnax_and_then_envpool():
+def test_ids_are_looked_up_in_gymnax_then_envpool_then_gymnasium():
+    assert envs.find("random-road-v0") == EnvId("gymnasium", "random-road-v0", "highway")
     assert envs.find("CartPole-v1") == EnvId("gymnax", "CartPole-v1", "classic")
     assert envs.find("CartPole-v1", "envpool") == EnvId("envpool", "CartPole-v1", "classic")
     assert envs.find("Hopper-v4") == EnvId("envpool", "Hopper-v4", "mujoco")
@@ -40,8 +41,8 @@ def test_old_atari_ids_keep_their_sticky_actions(name, game, sticky):
         ("CartPol-v1", "Did you mean CartPole-v1"),
         ("pong", "Pong-v5"),
         ("ALE/Hopper-v5", "unknown env 'ALE/Hopper-v5'"),
-        ("Chess-v1", "belongs to envpool.pgx"),
-        (print, "must be an id"),
+        ("Chess-v1", "envpool.pgx cannot be trained: it has several players"),
+        (3, "must be an id"),
     ],
 )
 def test_an_unknown_env_names_the_nearest(name, message):

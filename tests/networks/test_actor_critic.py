@@ -5,9 +5,10 @@ import pytest
 
 from jaxrl import UsageError
 from jaxrl.envs.convention import first_row
-from jaxrl.networks.encoders import as_floats
+from jaxrl.networks.inputs import as_floats
 from jaxrl.runs.files import named
-from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.spaces import Box, Discrete
+from jaxrl.spec import EnvSpec
 from tests.support import DISCRETE, IMAGES, make_agent, start
 
 PIXELS = np.random.default_rng(0).integers(0, 256, IMAGES.observation.shape, dtype=np.uint8)

@@ -1,29 +1,41 @@
 import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.networks.convolution import convolve, cpu_convolve
+from jaxrl.networks.convolution import convolve, cpu_convolve, max_pool
 from jaxrl.xla import compile_for
 
 
 @pytest.mark.parametrize(
-    ("size", "stride", "height", "width"),
-    [(8, 4, 84, 84), (8, 4, 39, 50), (4, 2, 9, 20), (3, 1, 5, 7)],
+    ("size", "stride", "height", "width", "padding"),
+    [
+        *((8, 4, 84, 84, "VALID"), (8, 4, 39, 50, "VALID"), (4, 2, 9, 20, "VALID")),
+        *((3, 1, 5, 7, "SAME"), (7, 2, 15, 16, [(3, 3)] * 2), (1, 2, 5, 6, "VALID")),
+        (2, 3, 10, 11, "VALID"),
+    ],
 )
-def test_the_cpu_form_has_the_values_and_gradients_of_the_plain_one(size, stride, height, width):
+def test_the_cpu_form_has_the_values_and_gradients_of_the_plain_one(
+    size, stride, height, width, padding
+):
     rng = np.random.default_rng(0)
     x = jnp.asarray(rng.normal(size=(2, height, width, 3)), "float32")
     kernel = jnp.asarray(rng.normal(size=(size, size, 3, 5)) / size, "float32")
 
     def results(form):
-        y, pull_back = jax.vjp(lambda x, kernel: form(x, kernel, stride), x, kernel)
+        y, pull_back = jax.vjp(lambda x, kernel: form(x, kernel, stride, padding), x, kernel)
         return y, *pull_back(jnp.cos(jnp.arange(y.size, dtype="float32")).reshape(y.shape))
 
     for ours, plain in zip(results(cpu_convolve), results(convolve), strict=True):
         np.testing.assert_allclose(ours, plain, atol=3e-4)
+
+
+def test_pooling_by_slices_is_flaxs_pooling():
+    x = jax.random.normal(jax.random.key(0), (2, 7, 8, 3))
+    np.testing.assert_array_equal(max_pool(x), nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="inspects the CPU's program")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl.ops.distributions import Categorical, Gaussian
+from jaxrl.ops.distributions import RULED_OUT, Categorical, Gaussian, Joint, Squashed
 
 
 def test_categorical_matches_its_probabilities():
@@ -34,3 +34,21 @@ def test_a_vanishing_deviation_keeps_log_probabilities_and_gradients_finite():
 
     results = jax.value_and_grad(log_prob, (0, 1))(jnp.zeros(2), jnp.full(2, -1e6))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
+
+
+def test_a_squashed_gaussian_has_the_density_and_entropy_of_its_bounded_actions():
+    u, half = np.linspace(-7, 7, 4001)[:, None], np.float32([2.5])
+    squashed = Squashed(jnp.full(u.shape, 0.7), jnp.array([-0.3]), half)
+    log_density, actions = np.asarray(squashed.log_prob(u), float), half * np.tanh(u[:, 0])
+    assert np.trapezoid(np.exp(log_density), actions) == pytest.approx(1, abs=1e-4)
+    entropy = -np.trapezoid(np.exp(log_density) * log_density, actions)
+    assert squashed.entropy()[0] == pytest.approx(entropy, abs=1e-3)
+
+
+def test_independent_parts_add_up_and_a_choice_that_is_ruled_out_has_no_chance():
+    logits = jnp.array([[0, 0, RULED_OUT], [0, 0, 0]])
+    joint = Joint({"a": Categorical(logits, rank=1), "b": Categorical(jnp.zeros(5))})
+    drawn = jax.vmap(joint.sample)(jax.random.split(jax.random.key(0), 500))
+    assert [set(x.tolist()) for x in drawn["a"].T] == [{0, 1}, {0, 1, 2}]
+    assert joint.entropy() == pytest.approx(np.log(2 * 3 * 5))
+    assert joint.log_prob(joint.mode()) == pytest.approx(-np.log(2 * 3 * 5))

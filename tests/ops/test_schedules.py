@@ -72,7 +72,7 @@ def test_a_leg_beyond_the_budget_is_noticed():
 def test_every_number_that_learning_reads_has_a_schedule():
     floats = {name for name, setting in KNOWN.items() if setting.kind is float}
     fixed = {name for name in floats if f"{name}_schedule" not in KNOWN}
-    assert fixed == {"stop_return", "log_std_init", "optimizer_eps"}
+    assert fixed == {"stop_return", "log_std_init", "optimizer_eps", "step_timeout"}
 
 
 def test_schedules_reach_nested_settings_and_may_rise_from_0():

@@ -8,7 +8,8 @@ import jaxrl
 from jaxrl import settings
 from jaxrl.runs import files, policy_file
 from jaxrl.runs.policy import describe
-from jaxrl.spaces import Box, Discrete, EnvSpec
+from jaxrl.spaces import Box, Discrete
+from jaxrl.spec import EnvSpec
 from tests.support import IMAGES, ROOT, make_agent, python, start
 
 SAMPLE = ROOT / "tests/runs/samples/v1"

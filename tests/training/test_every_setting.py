@@ -18,6 +18,8 @@ BASES = {
     "guarded": {"env": "Pendulum-v1", "lr": 0.03, "value_clip": 10, "target_kl": 10},
     "atari": {"env": "Breakout-v5", "steps": 192, "num_envs": 2, "epochs": 1},
     "pixels": {"env": "Breakout-MinAtar"},
+    "cnn": {"env": "Breakout-MinAtar", "encoder": "cnn", "channels": 2, "steps": 128},
+    "memory": {"core": "gru", "core_size": 4, "steps": 128},
 }
 CHANGES = {
     "vector": {
@@ -29,6 +31,7 @@ CHANGES = {
         "env_kwargs": {"g": 5.0},
         "num_envs": 2,
         "clip_rewards": True,
+        "action_bound": "tanh",
         "hidden": 9,
         "shared_trunk": True,
         "actor_hidden": 4,
@@ -69,24 +72,29 @@ CHANGES = {
     },
     "guarded": {"value_clip_schedule": "step:1e-3@64", "target_kl_schedule": "step:1e-6@64"},
     "atari": {"frame_stack": 2, "episodic_life": False, "encoder": "mlp", "precision": "bfloat16"},
-    "pixels": {"pixel_stride": 2},
+    "pixels": {"pixel_stride": 2, "resize": 5, "image_layout": "chw"},
+    "cnn": {"channels": 3, "kernels": 2, "strides": 2, "freeze_encoder": True, "encoder": "impala"},
+    "memory": {"core": "lstm", "core_size": 5, "sequence_length": 2},
 }
 CHANGE_NO_RESULT = {
     "log_every",
     "checkpoint_every",
     "env_threads",
+    "workers",
     "env_groups",
     "deterministic",
     "devices",
 }
-# In test_monitor.py, test_checkpoints.py, test_exact_resume.py, test_init_from.py and
-# test_callbacks.py.
+# In the tests of evaluation, checkpoints, resuming, init_from, callbacks, Gymnasium envs, workers
+# and users' modules.
 SHOW_ELSEWHERE = {
     *(
         f"eval_{name}"
         for name in ("every", "episodes", "envs", "seed", "env_kwargs", "stochastic", "max_steps")
     ),
     *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
+    *("wrapper", "time_limit", "action_repeat", "greyscale", "action_mask", "critic_keys"),
+    *("worker_restarts", "step_timeout", "pretrained", "network"),
 }
 
 

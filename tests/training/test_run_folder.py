@@ -31,7 +31,7 @@ def test_logs_count_episodes_of_three_steps_and_leave_cells_empty_before_any_end
     assert "\x1b" not in said
 
     monitor = run.path / "monitor.csv"
-    if backend == "envpool":
+    if backend != "gymnax":
         assert json.loads(monitor.read_text().splitlines()[0][1:])["env_id"] == probes.ID
         assert [(row["r"], row["l"]) for row in rows(monitor)] == [("3.0", "3")] * 8
     else:
@@ -48,7 +48,7 @@ def test_a_run_without_an_episode_has_a_null_return(backend):
 def test_the_config_repeats_the_run_and_flags_override_it():
     run = train(seed=5, max_grad_norm=None, optimizer="adamw", env_kwargs={"gravity": 5})
     stored = tomllib.loads((run.path / "config.toml").read_text())
-    assert {"out", "adaptive_kl", "frame_stack"}.isdisjoint(stored)
+    assert {"out", "adaptive_kl", "workers"}.isdisjoint(stored)
     assert (stored["seed"], stored["backend"], stored["encoder"]) == (5, "gymnax", "mlp")
     again = jaxrl.train(run.path / "config.toml", quiet=True)
     assert sha(again) == sha(run)

@@ -1,0 +1,58 @@
+"""Two small envs whose best and chance scores are known, for `learning.py`."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+Step = tuple[np.ndarray, float, bool, bool, dict]
+
+
+class Recall(gymnasium.Env[np.ndarray, int]):
+    """Shows one of four cues, and asks for it `delay` steps later. The best is 1, chance 0.25."""
+
+    observation_space = spaces.Box(0.0, 1.0, (5,))
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, delay: int = 12) -> None:
+        self._delay = delay
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._cue, self._time = self.np_random.integers(4), 0
+        return np.eye(5, dtype=np.float32)[self._cue], {}
+
+    def step(self, action: int) -> Step:
+        asked, self._time = self._time == self._delay, self._time + 1
+        obs = np.array([0, 0, 0, 0, self._time == self._delay], np.float32)
+        return obs, float(asked and action == self._cue), asked, False, {}
+
+
+class Reach(gymnasium.Env[np.ndarray, np.ndarray]):
+    """Steers a red square onto a green one within 16 steps, from pixels. The best is 1."""
+
+    observation_space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+    action_space = spaces.Box(-1.0, 1.0, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._places, self._time = np.zeros((2, 2)), 0
+        while self._distance() < 8:
+            self._places = self.np_random.uniform(0, 30, (2, 2))
+        return self._picture(), {}
+
+    def step(self, action: np.ndarray) -> Step:
+        self._places[0] = np.clip(self._places[0] + 4 * action, 0, 30)
+        self._time += 1
+        there = bool(self._distance() < 4)
+        return self._picture(), float(there), there, self._time == 16, {}
+
+    def _distance(self) -> float:
+        return float(np.abs(self._places[0] - self._places[1]).max())
+
+    def _picture(self) -> np.ndarray:
+        image = np.zeros((36, 36, 3), np.uint8)
+        for channel, (y, x) in enumerate(self._places.round().astype(int)):
+            image[y : y + 6, x : x + 6, channel] = 255
+        return image

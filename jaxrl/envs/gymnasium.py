@@ -1,0 +1,236 @@
+"""Envs that are written in Python, for Gymnasium or the old gym."""
+
+import contextlib
+import dataclasses
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from jaxrl import imports, spaces
+from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.inspection import Inspector
+from jaxrl.envs.settings import EnvId, EnvSettings
+from jaxrl.envs.view import make_spec
+from jaxrl.errors import UsageError
+from jaxrl.imports import Code
+from jaxrl.keys import integer_seeds
+from jaxrl.spec import with_mask
+from jaxrl.types import PyTree, TimeStep
+from jaxrl.workers import recipe
+from jaxrl.workers.bank import Wiring
+from jaxrl.workers.crew import Crew, Rules
+from jaxrl.workers.fleet import Fleet
+from jaxrl.workers.recipe import Recipe
+
+# Packages that register their ids when they are imported, and what those look like.
+_PACKAGES = {
+    "minigrid": r"(MiniGrid|BabyAI)-.*",
+    "highway_env": r"(exit|highway|intersection|lane|merge|parking|r[a-z]+|two|u)-([\w-]+-)?v\d",
+    "ale_py": r"ALE/.*|.*NoFrameskip-v\d",
+    "gymnasium_robotics": r"(Fetch|Hand|Adroit|AntMaze|PointMaze|Franka).*",
+}
+_FAMILIES = {
+    "gymnasium.envs.classic_control": "classic",
+    "gymnasium.envs.mujoco": "mujoco",
+    "gymnasium.envs.box2d": "box2d",
+    "gymnasium.envs.toy_text": "toy_text",
+    "minigrid": "minigrid",
+    "highway_env": "highway",
+}
+
+
+def catalogue() -> list[EnvId]:
+    for package in _PACKAGES:
+        _import_if_there(package)
+    return [_of_spec(name, spec) for name, spec in gymnasium.registry.items()]
+
+
+def find(name: str) -> EnvId | None:
+    for package, ids in _PACKAGES.items():
+        if not recipe.registered(name) and re.fullmatch(ids, name):
+            _import_if_there(package)
+    if not (spec := recipe.registered(name)):
+        return None
+    if str(spec.entry_point).startswith("__main__:"):  # which a worker cannot import
+        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return dataclasses.replace(_of_spec(name, spec), source=Code(name, spec))
+
+
+def find_code(env: Code, backend: str | None) -> EnvId | None:
+    """None for one of gymnax's."""
+    if backend == "gymnax":
+        return None
+    if env.is_code and not backend:
+        place, _, name = env.name.rpartition(":")
+        imports.module(place)
+        if not recipe.registered(name) and name in recipe.ids_of_gymnax():
+            return None
+    found = recipe.find(env)
+    if not backend and recipe.is_for_gymnax(found):
+        return None
+    if hasattr(found, "entry_point"):
+        return dataclasses.replace(_of_spec(env.short_name, found), source=env)
+    return EnvId("gymnasium", env.short_name, "custom", source=env)
+
+
+def make(env: EnvId, settings: EnvSettings, fleet: Fleet, training: bool) -> "GymEnv":
+    assert env.source
+    groups, workers = settings.groups(), settings.workers
+    if workers > settings.num_envs:
+        raise UsageError(
+            f"workers = {workers} is more than num_envs = {settings.num_envs}, so some would have "
+            f"no env. Set num_envs to {workers} or a multiple of that, or lower workers."
+        )
+    if workers % groups:
+        raise UsageError(
+            f"workers = {workers} does not divide into env_groups = {groups} equal groups. Make "
+            "it a multiple of env_groups."
+        )
+    own_limit = settings.time_limit is None
+    made = Recipe(env.source, settings.env_kwargs, settings.wrapper, own_limit, fleet.drawn)
+    return GymEnv(made, settings, fleet, training)
+
+
+class GymEnv:
+    """Builds one env at once, for its spaces. Envs that have been closed wait for the next start.
+
+    After a failure that is final, the envs of a run that is `training` give rows that count for
+    nothing, so that it can reach a state to save. Others raise.
+    """
+
+    def __init__(self, made: Recipe, settings: EnvSettings, fleet: Fleet, training: bool) -> None:
+        self.settings, self.fleet = settings, fleet
+        self.groups, self.info_keys = settings.groups(), settings.log_info
+        self.training = training
+        self.camera: Callable[[np.ndarray], None] | None = None
+        limits = settings.worker_restarts, settings.step_timeout
+        rules = Rules(settings.workers > 0, *limits, settings.view.image_layout)
+        ranks = fleet.ranks(settings.num_envs)
+        self._new_crew = lambda: Crew(made, rules, fleet, ranks)
+        self.idle = [self._new_crew()]
+        self.facts = facts = self.idle[0].facts
+        self.size, self.is_ready = facts.size, facts.is_ready
+        if facts.left_out:
+            fleet.remarks.append(
+                f"the observation's {', '.join(facts.left_out)} is text or empty, and left out"
+            )
+        self.spec = spec = make_spec(
+            facts.observation, facts.action, settings.view, facts.has_masks
+        )
+        if facts.is_vector and (settings.time_limit or settings.view.action_repeat > 1):
+            raise UsageError("time_limit and action_repeat apply to single envs, not vector envs.")
+        beside = spec.mask == "beside"
+        self.wiring = Wiring(spec.steps, spec.action, beside, self.info_keys, settings.time_limit)
+
+    def filmed(self, camera: Callable[[np.ndarray], None]) -> "GymEnv":
+        self.camera = camera
+        return self
+
+    def start(self, keys: np.ndarray) -> "Crews":
+        if (self.size and keys.shape[:2] != (1, self.size)) or (self.is_ready and not self.idle):
+            raise UsageError(
+                f"this env is a fixed set of {self.size}, so it serves one member, in one group "
+                "and one process. Give a class or a function that makes one env."
+            )
+        return Crews([self._crew(integer_seeds(group)) for group in keys], self)
+
+    def _crew(self, seeds: list[int]) -> Crew:
+        fitting = [crew for crew in self.idle if crew.size in (0, len(seeds))]
+        crew = fitting[0] if fitting else self._new_crew()
+        self.idle = [other for other in self.idle if other is not crew]
+        if not crew.size:
+            workers = 1 if self.size else self.settings.workers_for(len(seeds))
+            crew.grow(len(seeds), workers, self.wiring)
+        crew.reset(seeds)
+        return crew
+
+
+class Crews:
+    """One crew per group."""
+
+    def __init__(self, crews: list[Crew], env: GymEnv) -> None:
+        self._crews, self._env, self._steps = crews, env, env.spec.steps
+        self._inspector = Inspector(self._steps.frame_space, env.facts.bounds, env.fleet)
+        self._frames = [env.wiring.columns(crew.table, "obs") for crew in crews]
+        self._actions = [env.wiring.columns(crew.table, "action") for crew in crews]
+        self._stacks: list[PyTree] = [None] * len(crews)
+        self._stepping: set[int] = set()
+        self.first = []
+        for group, crew in enumerate(crews):
+            obs, zero = self._observe(group, True, []), np.zeros(crew.size)
+            self.first.append(first_row(obs, zero, len(env.info_keys)))
+            crew.check()
+            self._film(group)
+        self._rows = list(self.first)
+
+    def send(self, group: int, action: PyTree) -> None:
+        parts = spaces.values(self._env.spec.action, action)
+        for column, part in zip(self._actions[group], parts, strict=True):
+            column[...] = part
+        self._stepping.add(group)
+        self._crews[group].send()
+
+    def recv(self, group: int) -> TimeStep:
+        crew, previous = self._crews[group], self._rows[group]
+        lost, table = crew.wait(), crew.table
+        self._stepping.discard(group)
+        for rows in lost:
+            table["reward"][rows], table["terminated"][rows] = 0, False
+            table["truncated"][rows], table["info"][rows] = True, 0
+        row = next_row(
+            previous,
+            self._observe(group, previous.last, lost),
+            table["reward"],
+            table["terminated"],
+            table["truncated"],
+            game_over=True,
+            clip_rewards=self._env.settings.clip_rewards,
+            info=list(table["info"].T),
+        )
+        for rows in lost:
+            # Even where it was to be an episode's first, the next row is.
+            row.truncated[rows] = True
+            row.game_last[rows] &= not self._env.fleet.failure
+        if not self._env.training:
+            crew.check()
+        self._rows[group] = row
+        self._film(group)
+        return row
+
+    def close(self) -> None:
+        crews, self._crews = self._crews, []
+        self._env.idle += [x for group, x in enumerate(crews) if group not in self._stepping]
+
+    def _observe(self, group: int, first: Any, lost: list[slice]) -> PyTree:
+        """The rows that are `lost` keep their last observations."""
+        crew, steps, before = self._crews[group], self._steps, self._stacks[group]
+        frames = [np.array(column) for column in self._frames[group]]
+        if not lost:
+            self._inspector.inspect(frames, crew)
+        obs = steps.stacked(spaces.assemble(steps.frame_space, frames), before, first)
+        for rows in lost:
+            for new, old in zip(
+                *(spaces.values(steps.space, x) for x in (obs, before)), strict=True
+            ):
+                new[rows] = old[rows]
+        self._stacks[group] = obs
+        return with_mask(obs, np.array(crew.table["mask"])) if self._env.wiring.masks else obs
+
+    def _film(self, group: int) -> None:
+        if self._env.camera and group == 0:
+            self._env.camera(self._crews[0].render())
+
+
+def _of_spec(name: str, spec: Any) -> EnvId:
+    families = (x for module, x in _FAMILIES.items() if str(spec.entry_point).startswith(module))
+    return EnvId("gymnasium", name, next(families, "custom"))
+
+
+def _import_if_there(package: str) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module(package)

@@ -1,0 +1,64 @@
+"""Checks the values that Python envs return, a batch at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrl import foreign, spaces
+from jaxrl.spaces import Box, Leaf, Space
+from jaxrl.workers.crew import Crew
+from jaxrl.workers.fleet import Fleet
+
+_FINITE = float(np.finfo(np.float32).max)
+_SLACK = 1e-6  # of a bound, for rounding to float32
+
+
+class Inspector:
+    """A discrete value outside its space is final. Many good envs leave a Box, so that only warns.
+
+    A NaN goes on to the agent, whose divergence ends that member alone.
+    """
+
+    def __init__(self, space: Space, bounds: list[tuple[Any, Any] | None], fleet: Fleet) -> None:
+        self._fleet, self._leaves = fleet, list(spaces.leaves(space).items())
+        self._limits = [_limits(x, own) for (_, x), own in zip(self._leaves, bounds, strict=True)]
+
+    def inspect(self, parts: list[np.ndarray], crew: Crew) -> None:
+        for index, (x, limits) in enumerate(zip(parts, self._limits, strict=True)):
+            if limits and not (inside := (x >= limits[0]) & (x <= limits[1])).all():
+                self._report(index, x, inside, crew)
+        if not (finite := np.isfinite(crew.table["reward"])).all():
+            self._not_finite(f"{crew.where(int(finite.argmin()))}: the reward is NaN or infinite")
+
+    def _report(self, index: int, x: np.ndarray, inside: np.ndarray, crew: Crew) -> None:
+        path, leaf = self._leaves[index]
+        finite = np.isfinite(x)
+        place = tuple(np.argwhere(~inside if finite.all() else ~finite)[0].tolist())
+        entry = f" at index {list(place[1:])}" if leaf.shape else ""
+        text = (
+            f"{crew.where(place[0])}: {foreign.where('observation', path)} holds {x[place]}{entry}"
+        )
+        limits = self._limits[index]
+        assert limits
+        low, high = (np.broadcast_to(bound, x.shape)[place] for bound in limits)
+        outside = f"{text}, and its space goes from {low:.5g} to {high:.5g}."
+        if not finite.all():
+            self._not_finite(text)
+        elif isinstance(leaf, Box):
+            self._fleet.tell(f"{outside} It is used as it is.", topic=f"bounds of {path}")
+            self._limits[index] = _limits(leaf, None)
+        else:
+            crew.give_up(outside)
+
+    def _not_finite(self, text: str) -> None:
+        self._fleet.first_nan = self._fleet.first_nan or text
+        self._fleet.tell(f"{text}.", topic="not finite")
+
+
+def _limits(leaf: Leaf, bounds: tuple[Any, Any] | None) -> tuple[Any, Any] | None:
+    if not isinstance(leaf, Box):
+        return leaf.lowest, leaf.lowest + np.reshape(leaf.counts, leaf.shape) - 1
+    if bounds is None:
+        return None if leaf.dtype == "uint8" else (-_FINITE, _FINITE)
+    low, high = (np.clip(np.asarray(bound, float), -_FINITE, _FINITE) for bound in bounds)
+    return low - _SLACK * abs(low), high + _SLACK * abs(high)

@@ -1,0 +1,72 @@
+"""From an env's own spaces to what the agent knows of it, alike for every back end."""
+
+import dataclasses
+import math
+
+from jaxrl import foreign, spaces
+from jaxrl.envs.settings import ViewSettings
+from jaxrl.errors import UsageError, suggest
+from jaxrl.preprocessing import MASK, Preprocessing
+from jaxrl.spaces import Box, Leaf, Space
+from jaxrl.spec import EnvSpec, space_with_mask, under
+
+
+def make_spec(
+    raw: Space, action: Space, view: ViewSettings, masks_beside: bool | None = None
+) -> EnvSpec:
+    """`masks_beside` is whether the env has `action_masks()`, or None if it cannot have any."""
+    if view.action_bound == "tanh":
+        action = spaces.changed(_squashed, action)
+    images, repeats = bool(spaces.images(raw)), masks_beside is not None
+    steps = Preprocessing(
+        raw,
+        view.greyscale and images,
+        (view.resize or ()) if images else (),
+        view.frame_stack or 1,
+        view.action_repeat if repeats else 1,
+    )
+    mask = _mask(raw, action, view.action_mask, masks_beside)
+    observation = space_with_mask(steps.space, action) if mask == "beside" else steps.space
+    changed = mask == "beside" or steps != Preprocessing(raw)
+    spec = EnvSpec(observation, action, view.critic_keys, mask, steps if changed else None)
+    _check_critic_keys(spec, raw)
+    return spec
+
+
+def _squashed(path: str, leaf: Leaf) -> Leaf:
+    if not isinstance(leaf, Box):
+        return leaf
+    if not all(abs(bound) < 1e30 for bound in leaf.low + leaf.high):
+        raise UsageError(
+            f"action_bound = 'tanh' needs finite bounds, and {foreign.where('action', path)} has "
+            "none. Use action_bound = 'clip'."
+        )
+    return dataclasses.replace(leaf, squashed=True)
+
+
+def _mask(raw: Space, action: Space, asked: bool | None, beside: bool | None) -> str | None:
+    if asked is False or not (size := spaces.choices(action)):
+        return None
+    if inside := [leaf for path, leaf in spaces.leaves(raw).items() if under(path, MASK)]:
+        if (found := sum(math.prod(leaf.shape) for leaf in inside)) != size:
+            raise UsageError(
+                f"the observation's {MASK} has {found} entries, and the actions need {size}: one "
+                "for each value of each discrete part. With action_mask = false, it is an input "
+                "like any other."
+            )
+        return "inside"
+    if asked and beside is None:
+        raise UsageError(f"action_mask is on, but the observation has no key {MASK!r}.")
+    return "beside" if asked or beside else None
+
+
+def _check_critic_keys(spec: EnvSpec, raw: Space) -> None:
+    paths = [path for path in spaces.leaves(raw) if path]
+    for key in spec.critic_keys:
+        if not any(under(path, key) and spec.seen_by(path) for path in paths):
+            raise UsageError(
+                f"critic_keys: the observation has no input {key!r}.{suggest(key, paths)} "
+                f"It has: {', '.join(paths) or 'no parts'}."
+            )
+    if not any(spec.seen_by(path) == "both" for path in spaces.leaves(spec.observation)):
+        raise UsageError(f"critic_keys = {spec.critic_keys} leaves nothing for the actor to see.")

@@ -1,0 +1,73 @@
+"""From raw observations to the floats that a network takes."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.preprocessing import MASK
+from jaxrl.spaces import Box, Discrete, Leaf, MultiDiscrete
+from jaxrl.spec import EnvSpec, under
+from jaxrl.types import PyTree
+
+
+class Inputs(NamedTuple):
+    """A batch of observations."""
+
+    parts: dict[str, Array]  # by the paths of the leaves
+    mask: Array | None  # [B, choices]: which are allowed
+
+
+def as_inputs(spec: EnvSpec, obs: PyTree) -> Inputs:
+    parts, masks = {}, []
+    leaves = spaces.leaves(spec.observation)
+    for (path, leaf), x in zip(leaves.items(), spaces.values(spec.observation, obs), strict=True):
+        if spec.seen_by(path):
+            parts[path] = as_floats(leaf, x)
+        if spec.mask and under(path, MASK):
+            masks.append(x.reshape(len(x), -1) != 0)
+    return Inputs(parts, jnp.concatenate(masks, 1) if masks else None)
+
+
+def blank(spec: EnvSpec) -> Inputs:
+    """A batch of one, for its shapes."""
+    return as_inputs(spec, spaces.zeros(spec.observation, jnp, 1))
+
+
+def as_floats(space: Leaf, obs: Array) -> Array:
+    """Raw observations as float32: one-hot if discrete, and pixels scaled to [0, 1]."""
+    if isinstance(space, Discrete):
+        return jax.nn.one_hot(obs - space.start, space.n, dtype=jnp.float32)
+    if isinstance(space, MultiDiscrete):
+        flat = obs.reshape(*obs.shape[: obs.ndim - len(space.shape)], -1)
+        owners = np.repeat(np.arange(len(space.counts)), space.counts)
+        values = np.concatenate(list(map(np.arange, space.counts))) + np.array(space.starts)[owners]
+        spread = flat[..., owners]
+        return (spread == jnp.broadcast_to(values, spread.shape)).astype(jnp.float32)
+    white = 1.0
+    if isinstance(space, Box) and space.layout:
+        white = 255 if space.dtype == "uint8" else space.white
+    return obs.astype(jnp.float32) * (1 / white) if white != 1 else obs.astype(jnp.float32)
+
+
+def float_shape(space: Leaf) -> tuple[int, ...]:
+    """The shape of one observation after `as_floats`."""
+    return (sum(space.counts),) if isinstance(space, Discrete | MultiDiscrete) else space.shape
+
+
+def as_frames(image: Box, x: Array) -> Array:
+    """A batch of images of any layout as `[B, H, W, S, C]`."""
+    assert image.layout
+    layout = "".join(axis for axis in "SC" if axis not in image.layout) + image.layout
+    x = x.reshape(len(x), *map(image.side, layout))
+    return x.transpose(0, *(1 + layout.index(axis) for axis in "HWSC"))
+
+
+def channels_last(image: Box, x: Array) -> Array:
+    """`[B, H, W, C]`, with stacked frames as further channels."""
+    x = as_frames(image, x)
+    return x.reshape(*x.shape[:3], math.prod(x.shape[3:]))

@@ -1,0 +1,77 @@
+"""ResNet-18 and ResNet-34 (He et al. 2016), for weights that were trained elsewhere.
+
+Batch normalisation keeps the statistics of that training, so it is a scale and a bias. A row's
+features then do not depend on its batch, and an update's first ratio stays 1.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl.networks.convolution import convolve, cpu_convolve, max_pool
+
+BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
+_NORM_EPS = 1e-5
+
+
+class _Unit(nn.Module):
+    channels: int
+    size: int
+    stride: int
+    cpu_gradient: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        def weight(name: str, *shape: int) -> Array:
+            return self.param(name, nn.initializers.zeros, (*shape, self.channels)).astype(x.dtype)
+
+        kernel = weight("kernel", self.size, self.size, x.shape[-1])
+        apply = cpu_convolve if self.cpu_gradient else convolve
+        y = apply(x, kernel, self.stride, [(self.size // 2,) * 2] * 2)
+        return y * weight("scale")[None, None, None] + weight("bias")[None, None, None]
+
+
+class ResNet(nn.Module):
+    """`[B, H, W, 3]` in [0, 1] to 512 features, averaged over the image."""
+
+    blocks: tuple[int, ...]
+    precision: str
+    cpu_gradient: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        def unit(x: Array, name: str, *sizes: int) -> Array:
+            channels, size, stride = sizes
+            return _Unit(channels, size, stride, self.cpu_gradient, name=name)(x)
+
+        mean, std = (self.variable("pixels", n, jnp.ones, 3).value for n in ("mean", "std"))
+        x = ((x - mean[None, None, None]) / std[None, None, None]).astype(self.precision)
+        x = max_pool(nn.relu(unit(x, "conv1", 64, 7, 2)))
+        for stage, count in enumerate(self.blocks):
+            for block in range(count):
+                name, channels = f"layer{stage + 1}_{block}", 64 * 2**stage
+                stride = 2 if stage and not block else 1
+                y = nn.relu(unit(x, f"{name}_conv1", channels, 3, stride))
+                if stride > 1:
+                    x = unit(x, f"{name}_downsample_0", channels, 1, stride)
+                x = nn.relu(x + unit(y, f"{name}_conv2", channels, 3, 1))
+        return x.astype(jnp.float32).mean((1, 2))
+
+
+def from_timm(tensors: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables of `ResNet` by their paths, from a model as timm stores it."""
+    pixels = config.get("pretrained_cfg", config)
+    named = {f"pixels/{name}": np.array(pixels[name]) for name in ("mean", "std")}
+    for name, kernel in tensors.items():
+        if kernel.ndim == 4:
+            conv = name.removesuffix(".weight")
+            norm = conv.replace("conv", "bn").replace("downsample.0", "downsample.1")
+            scale = tensors[f"{norm}.weight"] / np.sqrt(tensors[f"{norm}.running_var"] + _NORM_EPS)
+            bias = tensors[f"{norm}.bias"] - scale * tensors[f"{norm}.running_mean"]
+            own = {"kernel": kernel.transpose(2, 3, 1, 0), "scale": scale, "bias": bias}
+            named |= {f"params/{conv.replace('.', '_')}/{n}": x for n, x in own.items()}
+    return named

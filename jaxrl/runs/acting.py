@@ -1,0 +1,95 @@
+"""What a saved policy does with one raw observation, as pure functions."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.envs.convention import first_row
+from jaxrl.spaces import Box, Leaf
+from jaxrl.spec import with_mask
+from jaxrl.types import Agent, PyTree, TimeStep
+
+
+class Seen(NamedTuple):
+    obs: PyTree
+    mask: Array | None  # if it comes beside the observation
+    first: Any
+
+
+class Carry(NamedTuple):
+    """What a policy keeps between the steps of an episode. Parts that it needs not are None."""
+
+    memory: PyTree
+    frames: PyTree
+    action: PyTree  # the one that it is repeating
+    repeats: Array | None  # how many more times
+
+
+@dataclass(frozen=True)
+class Actor:
+    """A carry of None starts an episode. A policy that keeps nothing has the carry `()`."""
+
+    agent: Agent
+    params: PyTree
+
+    def step(self, seen: Seen, carry: Any, key: Array, greedy: bool) -> tuple[PyTree, Any]:
+        spec = self.agent.job.spec
+        memory, frames, row = self._row(seen, carry)
+        action, memory, _ = self.agent.act(self.params, key, memory, row, greedy=greedy)
+        action = spaces.to_env(spec.action, action)
+        after = Carry(memory, frames if spec.steps.frame_stack > 1 else None, None, None)
+        if spec.steps.action_repeat > 1:
+            after = after._replace(action=action, repeats=jnp.int32(spec.steps.action_repeat - 1))
+            if carry:
+                held, goes_on = carry._replace(repeats=carry.repeats - 1), ~row.first
+                goes_on &= carry.repeats > 0
+                after = jax.tree.map(lambda a, b: jnp.where(goes_on, a, b), held, after)
+            action = after.action
+        return action, after if jax.tree.leaves(after) else ()
+
+    def value(self, seen: Seen, carry: Any) -> Array:
+        memory, _, row = self._row(seen, carry)
+        return self.agent.value(self.params, memory, row)
+
+    def log_prob(self, seen: Seen, carry: Any, action: PyTree) -> Array:
+        """Of an action as the env takes it."""
+        space, (memory, _, row) = self.agent.job.spec.action, self._row(seen, carry)
+        distribution = self.agent.distribution(self.params, memory, row)
+        drawn = spaces.apply(_as_drawn, space, action)
+        exists = jnp.stack(jax.tree.leaves(spaces.apply(_exists, space, action))).all()
+        return jnp.where(exists, distribution.log_prob(drawn)[0], -jnp.inf)
+
+    def probabilities(self, seen: Seen, carry: Any) -> Array:
+        space = self.agent.job.spec.action
+        assert isinstance(space, spaces.Discrete)
+        of_each = jax.vmap(self.log_prob, (None, None, 0))
+        return jnp.exp(of_each(seen, carry, space.to_env(jnp.arange(space.n))))
+
+    def _row(self, seen: Seen, carry: Any) -> tuple[PyTree, PyTree, TimeStep]:
+        steps, first = self.agent.job.spec.steps, seen.first | (not carry)
+        frames = steps.stacked(steps.frame(seen.obs), carry.frames if carry else None, first)
+        obs = frames if seen.mask is None else with_mask(frames, seen.mask)
+        row = first_row(obs, jnp.zeros((), jnp.float32))._replace(first=first, game_first=first)
+        return carry.memory if carry else self.agent.initial_carry(), frames, row
+
+
+def _as_drawn(leaf: Leaf, action: Array) -> Array:
+    if not isinstance(leaf, Box):
+        return (action - leaf.lowest).astype(jnp.int32)[None]
+    if leaf.squashed:
+        (low, high), edge = leaf.bounds(leaf.shape), 1 - jnp.finfo(jnp.float32).eps
+        unit = jnp.where(high > low, (2 * action - low - high) / (high - low), 0)
+        action = jnp.arctanh(jnp.clip(unit, -edge, edge))
+    return action[None]
+
+
+def _exists(leaf: Leaf, action: Array) -> Array:
+    if isinstance(leaf, Box):
+        low, high = leaf.bounds(leaf.shape)
+        return ((action >= low) & (action <= high)).all() | (not leaf.squashed)
+    index = (action - leaf.lowest).ravel()
+    return ((index >= 0) & (index < jnp.array(leaf.counts)) & (index % 1 == 0)).all()

@@ -1,0 +1,275 @@
+"""Envs that one process steps in turn, reading actions from a table and writing results to it."""
+
+import contextlib
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from jaxrl import foreign, spaces
+from jaxrl.errors import UsageError
+from jaxrl.preprocessing import MASK, Preprocessing
+from jaxrl.spaces import Box, Discrete, Leaf, Space
+from jaxrl.workers.recipe import Recipe, find, is_ready
+
+
+class MismatchError(Exception):
+    """An env returned what its spaces rule out. A new one would do so again."""
+
+
+class Facts(NamedTuple):
+    """What an env says of itself, before its first reset."""
+
+    observation: Space
+    action: Space
+    bounds: list[tuple[Any, Any] | None]  # those of each Box of the observation
+    left_out: list[str]
+    has_masks: bool  # whether it has the method `action_masks`
+    size: int | None  # how many envs it is, if that is not for jaxrl to choose
+    is_vector: bool
+    is_ready: bool  # whether the user has built it, so that there is no second one
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What crosses between the envs and the agent. `steps.raw` is the env's own space."""
+
+    steps: Preprocessing
+    action: Space
+    masks: bool  # whether a mask comes beside the observation
+    info_keys: tuple[str, ...]
+    time_limit: int | None
+
+    @property
+    def row(self) -> np.dtype[Any]:
+        """One env's row of the table."""
+        seen = enumerate(spaces.leaves(self.steps.frame_space).values())
+        done = enumerate(spaces.leaves(self.action).values())
+        fields: list[Any] = [(f"obs{i}", leaf.dtype, leaf.shape) for i, leaf in seen]
+        fields += [(f"action{i}", leaf.dtype, leaf.shape) for i, leaf in done]
+        fields += [("mask", "int8", (self.masks * spaces.choices(self.action),))]
+        fields += [("info", float, (len(self.info_keys),)), ("reward", float)]
+        return np.dtype([*fields, ("terminated", bool), ("truncated", bool)], align=True)
+
+    def columns(self, table: np.ndarray, prefix: str) -> list[np.ndarray]:
+        return [table[name] for name in table.dtype.names or () if name.startswith(prefix)]
+
+
+class Bank:
+    """An env resets on the step after its episode's end. `at` is the one that is running."""
+
+    def __init__(self, recipe: Recipe, image_layout: str | None) -> None:
+        self._recipe, self._layout = recipe, image_layout
+        self._envs: list[Any] = []
+        self._notes: list[str] = []
+        self._vector = self._ready = False
+        self.at = 0
+
+    def add(self, rank: int, seed: int) -> Facts:
+        self.at = len(self._envs)
+        self._envs.append(env := self._recipe.build(rank, seed))
+        self._ready = is_ready(find(self._recipe.source))
+        self._vector = vector = isinstance(env, VectorEnv)
+        seen = env.single_observation_space if vector else env.observation_space
+        done = env.single_action_space if vector else env.action_space
+        observation, action = foreign.observations(seen, self._layout), foreign.actions(done)
+        self._dtypes = [np.dtype(part.dtype) for part in spaces.values(action, done)]
+        parts = zip(
+            spaces.leaves(observation).values(), spaces.values(observation, seen), strict=True
+        )
+        return Facts(
+            observation,
+            foreign.inside_float32(action),
+            [
+                (x.low, x.high) if isinstance(own, Box) and not own.layout else None
+                for own, x in parts
+            ],
+            foreign.left_out(seen),
+            not vector and env.has_wrapper_attr("action_masks"),
+            env.num_envs if vector else 1 if self._ready else None,
+            vector,
+            self._ready,
+        )
+
+    def attach(self, wiring: Wiring, table: np.ndarray) -> None:
+        """`table` has a row for each env."""
+        self._wiring, self._table = wiring, table
+        self._obs, self._actions = wiring.columns(table, "obs"), wiring.columns(table, "action")
+        self._reward, self._terminated = table["reward"], table["terminated"]
+        self._truncated = table["truncated"]
+        self._seen = list(spaces.leaves(wiring.steps.raw).items())
+        self._masks = [
+            env.get_wrapper_attr("action_masks")
+            if wiring.masks and not self._vector and env.has_wrapper_attr("action_masks")
+            else None
+            for env in self._envs
+        ]
+        self._absent: set[str] = set()
+
+    def rewind(self, seeds: Sequence[int]) -> None:
+        """The next step resets every env with its seed."""
+        self._seeds: list[int | None] = list(seeds)
+        self._ended, self._lengths = [True] * len(seeds), [0] * len(seeds)
+
+    def step(self) -> list[str]:
+        """Returns what the user should be warned of."""
+        if self._vector:
+            self._step_vector(self._envs[0])
+        else:
+            for self.at, env in enumerate(self._envs):  # noqa: B020
+                self._step_one(self.at, env)
+        notes, self._notes = self._notes, []
+        return notes
+
+    def render(self) -> np.ndarray:
+        try:
+            picture = self._envs[0].render()
+        except NotImplementedError:
+            picture = None
+        picture = picture[0] if self._vector and picture is not None else picture
+        if np.ndim(picture) != 3:
+            raise UsageError(
+                "the env draws no picture. For a video, it must take render_mode='rgb_array' and "
+                "return an image from render()."
+            )
+        return np.array(np.asarray(picture)[..., :3], np.uint8)
+
+    def close(self) -> None:
+        """Closes every env that it has built, even if one fails to."""
+        with contextlib.ExitStack() as stack:
+            envs, self._envs = self._envs, []
+            for env in () if is_ready(self._recipe.source.value) else envs:
+                stack.callback(env.close)
+
+    def _step_one(self, i: int, env: Any) -> None:
+        wiring, reward = self._wiring, 0.0
+        if self._ended[i]:
+            obs, info = _values(env.reset(seed=self._seeds[i]), 2, "reset")
+            self._seeds[i], self._lengths[i], terminated, truncated = None, 0, False, False
+        else:
+            for _ in range(wiring.steps.action_repeat):
+                result = env.step(self._action(i))
+                obs, gained, terminated, truncated, info = _values(result, 5, "step")
+                reward += _number(gained)
+                if terminated or truncated:
+                    break
+            self._lengths[i] += 1
+            truncated = truncated or self._lengths[i] == wiring.time_limit
+        self._write(i, obs, reward, bool(terminated), bool(truncated), info)
+
+    def _step_vector(self, env: Any) -> None:
+        rows, raw = range(len(self._table)), self._wiring.steps.raw
+        if self._seeds:
+            each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+            obs, info = env.reset(seed=self._seeds if each else self._seeds[0])
+            self._seeds, results = [], np.zeros((3, len(rows)))
+        else:
+            parts = (x.astype(dtype) for x, dtype in zip(self._actions, self._dtypes, strict=True))
+            obs, *results, info = env.step(spaces.assemble(self._wiring.action, parts))
+        wanted = [key for key in (*self._wiring.info_keys, MASK) if key in info]
+        for self.at in rows:
+            i = self.at
+            own = spaces.assemble(raw, (x[i] for x in spaces.values(raw, obs)))
+            told = {k: info[k][i] for k in wanted if f"_{k}" not in info or info[f"_{k}"][i]}
+            self._write(i, own, results[0][i], bool(results[1][i]), bool(results[2][i]), told)
+
+    def _action(self, i: int) -> Any:
+        if isinstance(self._wiring.action, Discrete):
+            return self._dtypes[0].type(self._actions[0][i])
+        leaves = spaces.leaves(self._wiring.action).values()
+        parts = (
+            dtype.type(x[i]) if isinstance(leaf, Discrete) else np.array(x[i], dtype)
+            for leaf, x, dtype in zip(leaves, self._actions, self._dtypes, strict=True)
+        )
+        return spaces.assemble(self._wiring.action, parts)
+
+    def _write(
+        self, i: int, obs: Any, reward: float, terminated: bool, truncated: bool, info: Any
+    ) -> None:
+        wiring, ended = self._wiring, terminated or truncated
+        try:
+            parts = list(spaces.values(wiring.steps.raw, obs))
+        except (KeyError, IndexError, TypeError):
+            raise MismatchError(
+                f"the observation is {obs!r:.200}, but its space has the parts "
+                f"{', '.join(path for path, _ in self._seen)}"
+            ) from None
+        for (path, leaf), part, column in zip(self._seen, parts, self._obs, strict=True):
+            column[i] = wiring.steps.frame_part(leaf, _fitted(part, leaf, path))
+        self._reward[i], self._terminated[i], self._truncated[i] = reward, terminated, truncated
+        self._ended[i] = ended
+        if wiring.masks:
+            self._table["mask"][i] = 1 if ended else self._mask(i, info)
+        if ended and wiring.info_keys:
+            self._table["info"][i] = [self._told(info, key) for key in wiring.info_keys]
+
+    def _mask(self, i: int, info: Any) -> np.ndarray:
+        method = None if self._vector else self._masks[i]
+        if not method and MASK not in info:
+            raise MismatchError(
+                f"action_mask is on, but the env has no method action_masks(), and neither its "
+                f"observation nor its info has the key {MASK!r}"
+            )
+        mask = _flat(method() if method else info[MASK])
+        if len(mask) != (size := spaces.choices(self._wiring.action)):
+            raise MismatchError(f"the action mask has {len(mask)} entries, and should have {size}")
+        return mask
+
+    def _told(self, info: Mapping[str, Any], key: str) -> float:
+        value: Any = info.get(key)
+        if isinstance(value, numbers.Real | np.bool_) or np.shape(value) == (1,):
+            return _number(value)
+        if key not in self._absent:
+            self._absent.add(key)
+            self._notes.append(
+                f"log_info: a game ended without a number under {key!r} in the env's info, which "
+                "counts as 0."
+            )
+        return 0.0
+
+
+def _values(result: Any, count: int, method: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != count:
+        names = "obs, info" if count == 2 else "obs, reward, terminated, truncated, info"
+        raise MismatchError(f"{method} of a Gymnasium env must return ({names}): {result!r:.200}")
+    return result
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise MismatchError(f"the reward is {reward!r:.200}, and not one number") from None
+
+
+def _flat(mask: Any) -> np.ndarray:
+    if isinstance(mask, Mapping):
+        mask = [mask[key] for key in sorted(mask) if mask[key] is not None]
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        return np.concatenate([_flat(part) for part in mask if part is not None])
+    return np.ravel(mask) != 0
+
+
+def _fitted(part: Any, leaf: Leaf, path: str) -> np.ndarray:
+    """In the leaf's shape and dtype, where that loses no more than a float's precision."""
+    if type(part) is np.ndarray and part.shape == leaf.shape and part.dtype == leaf.dtype:
+        return part
+    what = foreign.where("observation", path)
+    try:
+        x = np.asarray(part)
+    except ValueError:  # ragged
+        x = np.asarray(None)
+    if x.dtype.kind not in "fiub":
+        raise MismatchError(f"{what} is {part!r:.200}, and not an array of numbers")
+    if x.shape != leaf.shape and not x.size == np.prod(leaf.shape) == 1:
+        raise MismatchError(f"{what} has shape {x.shape}, but its space declares {leaf.shape}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = x.astype(leaf.dtype).reshape(leaf.shape)
+    if cast.dtype.kind != "f" and (wrong := cast.ravel() != x.ravel()).any():
+        raise MismatchError(
+            f"{what} holds {x.ravel()[wrong][0]}, but its space declares {leaf.dtype} integers"
+        )
+    return cast

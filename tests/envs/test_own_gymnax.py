@@ -1,0 +1,135 @@
+"""Users' gymnax envs, in each style. All pay 1 per step, and their observation is the time."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import struct
+from gymnax.environments import environment, spaces
+from gymnax.wrappers import FlattenObservationWrapper
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.envs.settings import EnvSettings, ViewSettings
+from tests.support import lose_the_end, sha, train
+
+
+@struct.dataclass
+class Params:
+    max_steps_in_episode: int = 3
+    goal: int = 99
+
+
+class Base:
+    default_params = Params()
+
+    def observation_space(self, params):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+def at(time):
+    return jnp.float32(time)[None], environment.EnvState(time=time)
+
+
+class Modern(Base, environment.Environment):
+    def reset_env(self, key, params):
+        return at(0)
+
+    def step_env(self, key, state, action, params):
+        return *at(state.time + 1), 1.0, state.time + 1 >= params.goal, {}
+
+
+class Old(Modern):
+    def step_env(self, key, state, action, params):
+        obs, state = at(state.time + 1)
+        return obs, state, 1.0, self.is_terminal(state, params), {}
+
+    def is_terminal(self, state, params):
+        return (state.time >= params.goal) | (state.time >= params.max_steps_in_episode)
+
+
+class FiveValues(Base):
+    def reset(self, key, params):
+        return at(0)
+
+    def step(self, key, state, action, params):
+        done = state.time + 1 >= min(params.goal, params.max_steps_in_episode)
+        return *at(jnp.where(done, 0, state.time + 1)), 1.0, done, {}
+
+
+def six_values():
+    return FlattenObservationWrapper(Modern()), Params()
+
+
+def stream(given, view=ViewSettings(), **options):  # noqa: B008
+    env = envs.make(envs.find(given, "gymnax"), EnvSettings(view, env_kwargs=options))
+    state, row = env.reset(jax.random.key(0))
+    rows = [row]
+    for _ in range(5):
+        state, row = env.step(state, row, jnp.int32(0))
+        rows.append(row)
+    return jax.tree.map(lambda *x: jnp.stack(x).squeeze().tolist(), *rows)
+
+
+@pytest.mark.parametrize("given", [Modern, Old, FiveValues(), six_values], ids=str)
+def test_every_style_tells_a_time_limit_from_a_terminal(given):
+    cut = stream(given)
+    assert cut.obs == [0, 1, 2, 3, 0, 1]
+    assert (cut.truncated, any(cut.terminated)) == ([0, 0, 0, 1, 0, 0], False)
+    ended = stream(given, goal=2)
+    assert (ended.terminated, any(ended.truncated)) == ([0, 0, 1, 0, 0, 1], False)
+
+
+def test_frames_are_stacked_on_the_device():
+    stacks = stream(Modern, ViewSettings(frame_stack=2)).obs
+    assert stacks == [[0, 0], [0, 1], [1, 2], [2, 3], [0, 0], [0, 1]]
+
+
+class Parts(Modern):
+    """Pays for the one allowed action, which only the mask and the critic's key tell."""
+
+    def __init__(self, size=3):
+        self.size = size
+
+    def observation_space(self, params):
+        return spaces.Dict({"a.b": spaces.Discrete(4)})
+
+    def action_space(self, params):
+        return spaces.Tuple([spaces.Discrete(self.size), spaces.Box(-1, 1, (2,))])
+
+    def reset_env(self, key, params):
+        return self._observe(0), environment.EnvState(time=0)
+
+    def step_env(self, key, state, action, params):
+        reward, time = action[0] == state.time % self.size, state.time + 1
+        return self._observe(time), environment.EnvState(time=time), reward, False, {}
+
+    def _observe(self, time):
+        mask = jnp.arange(self.size) == time % self.size
+        return {"a.b": jnp.int32(1), "action_mask": mask, "secret": jnp.float32(time)[None]}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_nested_spaces_masks_and_critic_keys_on_the_device(shared):
+    given = {"critic_keys": "secret", "core": "lstm", "shared_trunk": shared}
+    run = train(Parts, env_kwargs={"size": 4}, checkpoint_every=128, **given)
+    assert run.summary["members"][0]["mean_return"] == 3
+    lose_the_end(run)
+    assert sha(jaxrl.resume(run.path, env=Parts, quiet=True)) == sha(run)
+
+    policy, obs = jaxrl.load(run.path), {"a.b": 1, "action_mask": [1, 1, 1, 1]}
+    told = [obs | {"secret": [x]} for x in (0.0, 2.0)]
+    assert len({tuple(policy.step(x)[0][1].tolist()) for x in (obs, *told)}) == 1
+    assert policy.value(told[0]) != policy.value(told[1])
+    with pytest.raises(jaxrl.UsageError, match="lacks 'secret'"):
+        policy.value(obs)
+
+
+def test_a_class_is_known_for_gymnaxs_and_make_train_takes_it():
+    assert envs.find(f"{__file__}:Old").backend == "gymnax"
+    trained = jaxrl.make_train("ppo", Old, 64, num_envs=4, rollout_length=16)(jax.random.key(0))
+    assert trained.mean_return == 3
+    with pytest.raises(jaxrl.UsageError, match="backend = 'gymnax'"):
+        train(six_values)
