@@ -21,6 +21,7 @@ from peers import install
 from workloads import (
     ALONE,
     BUDGETS,
+    CONTRIB,
     REJAX,
     SB3,
     SOLVED,
@@ -46,7 +47,7 @@ def rate_of(side: str, settings: dict[str, Any], cache: Path) -> Result:
     python = install.python_of(side)
     if side == REJAX:
         return processes.script(python, "peers/run_rejax.py", settings, cache=cache)
-    package = "stable_baselines3" if side == SB3 else "sbx"
+    package = {SB3: "stable_baselines3", CONTRIB: "sb3_contrib"}.get(side, "sbx")
     return processes.script(python, "peers/run_sb3.py", package, settings, cache=cache)
 
 

@@ -76,6 +76,20 @@ def pools_alone(s: dict[str, Any]) -> float:
     return rounds * size * groups / (time.perf_counter() - began)
 
 
+def python_alone(s: dict[str, Any]) -> float:
+    """Steps per second with random actions, in one process."""
+    import gymnasium
+
+    envs = gymnasium.make_vec(s["env"], s["num_envs"], "sync")
+    envs.action_space.seed(0)
+    actions = [envs.action_space.sample() for _ in range(s["steps"] // s["num_envs"])]
+    envs.reset(seed=0)
+    began = time.perf_counter()
+    for action in actions:
+        envs.step(action)
+    return len(actions) * s["num_envs"] / (time.perf_counter() - began)
+
+
 def gymnax_alone(s: dict[str, Any]) -> float:
     """Steps per second with random actions, inside one compiled loop."""
     import gymnax
@@ -104,5 +118,6 @@ if __name__ == "__main__":
         print(json.dumps(machine()))
     else:
         jobs = json.loads(sys.argv[2])
-        rates = [(gymnax_alone if s.get("backend") == "gymnax" else pools_alone)(s) for s in jobs]
+        ways = {"gymnax": gymnax_alone, "gymnasium": python_alone}
+        rates = [ways.get(s.get("backend"), pools_alone)(s) for s in jobs]
         print(json.dumps({"rates": rates}))

@@ -14,14 +14,21 @@ from typing import Any, NamedTuple
 import jaxrl
 
 EPISODES = 100
+TASKS = Path(__file__).with_name("tasks.py")
 
 
 class Row(NamedTuple):
     env: str
     backend: str
     steps: int
-    target: float
+    target: float | None
     episodes: int = EPISODES
+    settings: tuple[tuple[str, Any], ...] = ()  # beside the preset
+
+
+def _recall(core: str) -> Row:
+    target = None if core == "none" else 0.9
+    return Row(f"{TASKS}:Recall", "gymnasium", 60_000, target, 400, (("core", core),))
 
 
 ROWS = {
@@ -31,6 +38,10 @@ ROWS = {
     "minatar": Row("Breakout-MinAtar", "gymnax", 5_000_000, 30),
     "halfcheetah": Row("HalfCheetah-v4", "envpool", 1_000_000, 3000),
     "hopper": Row("Hopper-v4", "envpool", 1_000_000, 2200),
+    "lunarlander": Row("LunarLander-v3", "gymnasium", 999_424, 200),
+    "doorkey": Row("MiniGrid-DoorKey-5x5-v0", "gymnasium", 100_000, 0.9),
+    **{f"recall-{core}": _recall(core) for core in ("lstm", "ln-lstm", "gru", "none")},
+    "reach": Row(f"{TASKS}:Reach", "gymnasium", 100_000, 0.9),
     "pong": Row("Pong-v5", "envpool", 1_499_136, 18, episodes=20),
 }
 
@@ -39,13 +50,13 @@ def measure(name: str, seeds: list[int], out: Path) -> dict[str, Any]:
     row, training, evaluation = ROWS[name], [], []
     for seed in seeds:
         folder = out / f"{name}-{seed}"
-        run = jaxrl.train(
-            "ppo", row.env, backend=row.backend, steps=row.steps, seed=seed, out=folder
-        )
+        settings = {"backend": row.backend, "steps": row.steps, **dict(row.settings)}
+        run = jaxrl.train("ppo", row.env, seed=seed, out=folder, **settings)
         training.append(run.summary["members"][0]["mean_return"])
         evaluation.append(jaxrl.evaluate(run, episodes=row.episodes, seed=seed).mean)
     return {
         **row._asdict(),
+        "env": row.env.rpartition(":")[2] + "".join(f", {n} {x}" for n, x in row.settings),
         "steps_taken": run.summary["steps"],
         "versions": run.summary["versions"],
         "devices": run.summary["devices"],
@@ -57,13 +68,15 @@ def measure(name: str, seeds: list[int], out: Path) -> dict[str, Any]:
 
 def table(results: list[dict[str, Any]]) -> str:
     def cell(scores: list[float]) -> str:
-        return f"**{statistics.fmean(scores):.1f}** ({', '.join(f'{x:.1f}' for x in scores)})"
+        form = ".2f" if max(map(abs, scores)) <= 1 else ".1f"
+        return f"**{statistics.fmean(scores):{form}}** ({', '.join(f'{x:{form}}' for x in scores)})"
 
     lines = ["| Env | Back end | Steps | Target | Evaluation | End of training |", "|---" * 6 + "|"]
     for r in results:
-        missed = "" if statistics.fmean(r["evaluation"]) >= r["target"] else " (missed)"
+        met = r["target"] is None or statistics.fmean(r["evaluation"]) >= r["target"]
+        target = f"{r['target'] or 'none'}{'' if met else ' (missed)'}"
         lines.append(
-            f"| {r['env']} | {r['backend']} | {r['steps_taken']:,} | {r['target']}{missed} "
+            f"| {r['env']} | {r['backend']} | {r['steps_taken']:,} | {target} "
             f"| {cell(r['evaluation'])} | {cell(r['training'])} |"
         )
     return "\n".join(lines)

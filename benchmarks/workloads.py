@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 SB3, SBX, REJAX, ALONE = "Stable-Baselines3", "SBX", "rejax", "envs alone"
+CONTRIB = "sb3-contrib"
 
 # Everything that the peers can be told, with the presets' extras turned off.
 PLAIN = {
@@ -31,6 +32,11 @@ PONG = {**PLAIN, "env": "Pong-v5", "num_envs": 64, "episodic_life": True}
 LINEAR = {"encoder": "mlp", "pixel_stride": 8, "hidden": [], "epochs": 1}
 CHEETAH = {**PLAIN, "env": "HalfCheetah-v4", "num_envs": 64, "rollout_length": 32}
 CHEETAH |= {"epochs": 10, "minibatches": 32, "log_std_init": 0.0}
+# With workers, the peer gets SubprocVecEnv. RecurrentPPO is faster without.
+LANDER = {**PLAIN, "env": "LunarLander-v3", "backend": "gymnasium", "num_envs": 8, "workers": 2}
+# RecurrentPPO's own network: an LSTM and then two layers, for the actor and for the critic.
+LSTM = {"core": "lstm", "core_size": 256, "hidden": [], "shared_trunk": False, "workers": 0}
+LSTM |= {"actor_hidden": [64, 64], "critic_hidden": [64, 64], "sequence_length": 128}
 
 # jaxrl's preset. Stable-Baselines3 solves the env sooner with it than with the RL Zoo's settings.
 SOLVING = {**PLAIN, "env": "CartPole-v1", "num_envs": 8, "rollout_length": 64, "epochs": 10}
@@ -88,6 +94,22 @@ def workloads(platform: str) -> dict[str, Workload]:
             2.5,
             4,
             once=(SB3,),
+        ),
+        "lunarlander": Workload(
+            "Gymnasium's LunarLander, 8 envs",
+            LANDER,
+            {"jaxrl": 40, SB3: 12},
+            _mlps(8, 4),
+            2,
+            3,
+        ),
+        "lunarlander-lstm": Workload(
+            "The same, with an LSTM",
+            LANDER | LSTM,
+            {"jaxrl": 12, CONTRIB: 4},
+            [(2 * 8 * 1024, False), (2 * 256 * 1024, True), (2 * 256 * 64, True), *_mlps(8, 4)[1:]],
+            3,
+            5,
         ),
         "cartpole": Workload(
             "CartPole, 64 envs",

@@ -9,17 +9,24 @@ from pathlib import Path
 VENVS = Path(__file__).resolve().parent.parent / ".venvs"
 _ENVPOOL = "envpool>=1.2.5,<1.3"
 _REQUIREMENTS = {
-    "Stable-Baselines3": ["stable-baselines3>=2.9,<3", _ENVPOOL],
+    "Stable-Baselines3": [
+        "stable-baselines3>=2.9,<3",
+        "sb3-contrib>=2.9,<3",
+        "gymnasium[box2d]",
+        _ENVPOOL,
+    ],
     "SBX": ["sbx-rl>=0.28,<1", _ENVPOOL],
     "rejax": ["rejax>=0.1.3,<0.2", "gymnax==0.0.9"],  # it needs five values from an env's step
+    "timm": ["timm>=1,<2"],
 }
 _JAX_EXTRAS = {"jax-cuda13-plugin": "[cuda13]", "jax-cuda12-plugin": "[cuda12]", "libtpu": "[tpu]"}
 
 
 def python_of(peer: str) -> Path:
     """The peer's interpreter, which is of our version. A JAX peer also gets our JAX."""
+    peer = "Stable-Baselines3" if peer == "sb3-contrib" else peer
     requirements = list(_REQUIREMENTS[peer])
-    if peer != "Stable-Baselines3":
+    if peer in ("SBX", "rejax"):
         ours = {package.name.replace("_", "-") for package in metadata.distributions()}
         extra = next((extra for name, extra in _JAX_EXTRAS.items() if name in ours), "")
         requirements.append(f"jax{extra}=={metadata.version('jax')}")

@@ -1,11 +1,12 @@
-"""Stable-Baselines3's or SBX's PPO on a workload's settings. It prints one line of JSON.
+"""The PPO of Stable-Baselines3, sb3-contrib or SBX on a workload. It prints one line of JSON.
 
-    python run_sb3.py stable_baselines3|sbx SETTINGS_JSON
+    python run_sb3.py stable_baselines3|sb3_contrib|sbx SETTINGS_JSON
 
 The first iteration, in which SBX compiles, is left out of the rate. With `save`, the model is
 written there; with `score`, the model there is evaluated in place of training.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -13,12 +14,13 @@ import time
 from importlib import metadata
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 
 class Pool(VecEnv):
@@ -72,6 +74,9 @@ class Stopwatch(BaseCallback):
 def make_envs(s: dict[str, Any]) -> VecEnv:
     if "save" in s:  # a run of seconds gains less from envpool than its import costs
         return make_vec_env(s["env"], s["num_envs"], s["seed"])
+    if s.get("backend") == "gymnasium":
+        kind = SubprocVecEnv if s["workers"] else DummyVecEnv
+        return kind([functools.partial(gymnasium.make, s["env"])] * s["num_envs"])
     import envpool
 
     atari = {"episodic_life": True, "reward_clip": True} if s.get("episodic_life") else {}
@@ -86,9 +91,10 @@ def scheduled(s: dict[str, Any], name: str) -> Any:
 def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     if s.get("encoder") != "nature":
         torch.set_num_threads(1)  # more only slow a small network down
-    # Their defaults are the workloads' networks: the Nature CNN, or separate 64x64 tanh layers.
-    model = importlib.import_module(package).PPO(
-        "CnnPolicy" if s.get("encoder") == "nature" else "MlpPolicy",
+    # Their default networks are those of the workloads.
+    module, policy = importlib.import_module(package), "Cnn" if s.get("encoder") else "Mlp"
+    model = (module.RecurrentPPO if s.get("core") else module.PPO)(
+        f"{policy}LstmPolicy" if s.get("core") else f"{policy}Policy",
         make_envs(s),
         n_steps=s["rollout_length"],
         batch_size=s["num_envs"] * s["rollout_length"] // s["minibatches"],
@@ -110,6 +116,7 @@ def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     (began, _), (warm, first), (ended, last) = watch.laps[0], watch.laps[1], watch.laps[-1]
     rate = (last - first) / (ended - warm)
     names = ("sbx-rl", "jax") if package == "sbx" else ("stable-baselines3", "torch")
+    names += ("sb3-contrib",) if s.get("core") else ()
     return {
         "steps_per_second": rate,
         "compile_seconds": max(0.0, warm - began - first / rate) if package == "sbx" else 0.0,

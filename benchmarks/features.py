@@ -1,0 +1,51 @@
+"""Compares a pretrained encoder's features with the original model's, which timm computes.
+
+python benchmarks/features.py [HUB_ID|FOLDER]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import processes
+from peers import install
+
+from jaxrl import settings
+from jaxrl.agents.ppo import PPO
+from jaxrl.networks.network import Network
+from jaxrl.spaces import Box, Discrete
+from jaxrl.spec import EnvSpec
+from jaxrl.types import Job
+
+_SHAPES = ((224, 224, 3), (84, 84, 3), (57, 96, 3))
+_TOLERANCE = 1e-3
+
+
+def ours(source: str, images: np.ndarray) -> np.ndarray:
+    spec = EnvSpec(Box(images.shape[1:], "uint8", layout="HWC"), Discrete(2))
+    job = Job(spec, jax.default_backend())
+    agent = settings.build(PPO, {"pretrained": source, "precision": "float32"}, job=job).checked()
+    params = agent.pretrained(jax.jit(agent.init)(jax.random.key(0)).params)
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(params.encode(Network(agent.network, spec, job.platform), images).actor)
+
+
+def main(source: str = "timm/resnet18.a1_in1k") -> None:
+    python, errors = install.python_of("timm"), []
+    for shape in _SHAPES:
+        images = np.random.default_rng(0).integers(0, 256, (4, *shape), dtype=np.uint8)
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(file := Path(folder, "images.npy"), images)
+            theirs = processes.script(python, "peers/run_timm.py", source, str(file))
+        errors.append(np.abs(ours(source, images) - theirs["features"]).max())
+        largest = np.abs(theirs["features"]).max()
+        print(
+            f"{shape}: features up to {largest:.3g} differ from timm {theirs['timm']}'s by {errors[-1]:.1e}"
+        )
+    sys.exit(not max(errors) < _TOLERANCE)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:2])
