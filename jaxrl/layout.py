@@ -31,7 +31,6 @@ class Layout:
         self._mesh = Mesh(grid, ("members", "envs"))
         self._mine = np.vectorize(lambda device: device.process_index == jax.process_index())(grid)
         self._one_process = bool(self._mine.all())
-        self._one_cpu = grid.size == 1 and devices[0].platform == "cpu"
         self._shardings: dict[Spec, Sharding] = {
             spec: NamedSharding(self._mesh, spec)
             if grid.size > 1
@@ -93,8 +92,8 @@ class Layout:
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
     def hand_over(self, tree: Any, spec: Spec) -> Any:
-        """`put_local` for the arguments of one call, which on one CPU device does it faster."""
-        return tree if self._one_cpu else self.put_local(tree, spec)
+        """`put_local` for the arguments of one call, which on one device does it faster."""
+        return tree if self.size == 1 else self.put_local(tree, spec)
 
     def get(self, tree: Any) -> Any:
         """Whole arrays in NumPy. Every process must make the same call."""

@@ -93,7 +93,7 @@ def test_no_compilation_and_one_read_per_group_step_and_chunk(env, groups, pixel
         seen.append(+counts)
 
     monkeypatch.setattr(Driver, "_train", watch)
-    monkeypatch.setattr(Layout, "hand_over", Layout.put_local)  # as on an accelerator
+    monkeypatch.setattr(Layout, "hand_over", Layout.put_local)  # as on several devices
     monkeypatch.setattr(loop, "advance", lambda *args: chunks.append(advance(*args)))
     train(env, steps=6 * 64, log_every=3 * 64, **({"env_groups": groups} if groups else {}))
     reads = 6 * 16 * groups + len(chunks)
