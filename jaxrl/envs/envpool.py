@@ -81,7 +81,9 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
 
     def pool(seeds: list[int], **more: Any) -> Any:
-        threads = min(settings.env_threads or xla.cores(), len(seeds))
+        # Acting runs beside the other groups' envs, and is slower if it must wait for a core.
+        spare = xla.cores() // 8 if groups > 1 else 0
+        threads = min(settings.env_threads or xla.cores() - spare, len(seeds))
         with _quietly():
             return envpool.make_gymnasium(
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more

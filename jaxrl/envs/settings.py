@@ -151,7 +151,8 @@ class EnvSettings:
     )
     env_threads: int | None = setting(
         None,
-        "threads per group; changes no result. Default: one per core",
+        "threads per group; changes no result. Default: one per core, less an eighth with "
+        "several groups",
         least=1,
         most=1024,
         needs=Needs("an envpool env", lambda s: s["backend"] == "envpool"),

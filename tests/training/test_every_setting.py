@@ -130,3 +130,8 @@ def test_env_threads_and_groups_shape_the_pools(monkeypatch):
     train("Hopper-v4", steps=64, env_groups=2, env_threads=1)
     train("Hopper-v4", steps=64, env_threads=3)
     assert pools == [(2, 1), (2, 1), (4, 3)]
+
+    monkeypatch.setattr("jaxrl.xla.cores", lambda: 8)
+    train("Hopper-v4", steps=256, num_envs=16, env_groups=2)
+    train("Hopper-v4", steps=256, num_envs=16)
+    assert pools[3:] == [(8, 7), (8, 7), (16, 8)]
