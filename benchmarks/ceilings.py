@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import xla
+from jaxrl import envs, xla
+from jaxrl.envs.settings import EnvSettings
 
 _PRODUCT_SECONDS = 2.0
 
@@ -51,7 +52,8 @@ def pools_alone(s: dict[str, Any]) -> float:
     """Steps per second with random actions, in as many synchronous pools as a run would use."""
     import envpool
 
-    groups = s.get("env_groups") or (1 if jax.default_backend() == "cpu" else 2)
+    settings = EnvSettings(num_envs=s["num_envs"], env_groups=s.get("env_groups"))
+    groups = envs.make(envs.find(s["env"], "envpool"), settings).groups
     size, rounds = s["num_envs"] // groups, s["steps"] // s["num_envs"]
     options = {"episodic_life": True} if s.get("episodic_life") else {}
     threads = min(xla.cores(), size)
