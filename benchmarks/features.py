@@ -41,9 +41,7 @@ def main(source: str = "timm/resnet18.a1_in1k") -> None:
             theirs = processes.script(python, "peers/run_timm.py", source, str(file))
         errors.append(np.abs(ours(source, images) - theirs["features"]).max())
         largest = np.abs(theirs["features"]).max()
-        print(
-            f"{shape}: features up to {largest:.3g} differ from timm {theirs['timm']}'s by {errors[-1]:.1e}"
-        )
+        print(f"{shape}: features up to {largest:.3g} differ from timm's by {errors[-1]:.1e}")
     sys.exit(not max(errors) < _TOLERANCE)
 
 

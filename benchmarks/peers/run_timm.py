@@ -18,4 +18,4 @@ if __name__ == "__main__":
     pixels = torch.tensor((np.load(sys.argv[2]) / 255 - mean) / std, dtype=torch.float32)
     with torch.no_grad():
         features = model(pixels.permute(0, 3, 1, 2))
-    print(json.dumps({"features": features.tolist(), "timm": timm.__version__}))
+    print(json.dumps({"features": features.tolist()}))

@@ -62,7 +62,7 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     overlaps = xla.platform() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
     groups, view = settings.groups(2 if overlaps else 1), settings.view
     with _quietly():
-        options = envpool_options.checked(env, settings, _described(env).config._asdict())
+        options = envpool_options.checked(env, settings, _defaults(env, settings.env_kwargs))
         described = _described(env, **options)
         raw = foreign.observations(
             described.gymnasium_observation_space,
@@ -188,6 +188,13 @@ def _refusal(name: str) -> str | None:
     if "AutoReset" in name:
         return f"it drops each episode's final observation. Use {name.replace('-AutoReset', '')}"
     return None
+
+
+def _defaults(env: EnvId, given: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return _described(env).config._asdict()
+    except UsageError:  # some need an option, such as the file of a map
+        return _described(env, **given).config._asdict()
 
 
 def _described(env: EnvId, **options: Any) -> Any:

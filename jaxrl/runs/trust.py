@@ -31,7 +31,7 @@ def named(value: Any) -> Iterator[Code]:
 def check(owner: str, values: Mapping[str, Any]) -> None:
     """Refuses if these settings, which come from a file, name any code."""
     found = {name: [x.name for x in named(value) if x.is_code] for name, value in values.items()}
-    if found := {name: texts for name, texts in found.items() if texts}:
+    if found := {name: texts for name, texts in sorted(found.items()) if texts}:
         code = ", ".join(text for texts in found.values() for text in texts)
         flags = " and ".join(f"--{name}" for name in found)
         spare = ", or go without it with --callbacks none" if "callbacks" in found else ""

@@ -133,3 +133,31 @@ def test_sound_options_pass_their_trial_and_shape_the_spaces():
     with started("Pong-v5", env_kwargs=env_kwargs) as (env, first):
         assert first.obs.shape[1:] == env.spec.observation.shape == (12, 40, 84)
         assert env.spec.action.n == 18
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("CheetahRun-v1", "MiniGrid-DoorKey-5x5-v0", "D1Basic-v1", "Highway-v0"),
+        *("LunarLander-v3", "CoinrunEasy-v0", "FetchPush-v4", "Snake-v1"),
+    ],
+)
+def test_the_other_families_train_by_id(name):
+    try:
+        run = train(name, steps=64, epochs=1)
+    except UsageError as error:
+        if name != "CoinrunEasy-v0" or "Qt 5" not in str(error):
+            raise
+        pytest.skip("Procgen in envpool 1.2.5 needs the system's Qt 5, as the error says")
+    assert 'backend = "envpool"' in (run.path / "config.toml").read_text()
+    assert run.summary["transitions"] > 16
+
+
+def test_images_are_greyed_resized_and_stacked():
+    with started("CarRacing-v3", greyscale=True, resize=(40, 48), frame_stack=2) as (env, first):
+        env.send(0, np.float32([[0, 1, 0]]))
+        second = env.recv(0)
+    assert (first.obs.shape, first.obs.dtype) == ((1, 2, 40, 48), np.uint8)
+    np.testing.assert_array_equal(second.obs[0, 0], first.obs[0, 1])
+    assert (second.obs[0, 1] != first.obs[0, 1]).any()

@@ -51,7 +51,7 @@ def test_a_whole_network_learns(name):
         ({"encoder": f"{FILE}:Eye"}, r"Eye fails on inputs of shape \(1, 4\).*modules.py, line"),
         ({"encoder": lambda: modules.Whole(2)}, "returns features of shape"),
         ({"network": modules.Whole(3)}, r"must return logits or means, \[batch, 2\]"),
-        ({"encoder": dict}, "not a flax.linen.Module"),
+        ({"encoder": lambda: 3}, "not a flax.linen.Module"),
         ({"encoder": "natur"}, "one of mlp, nature"),
         ({"encoder": "resnet18"}, "pretrained takes a ResNet"),
         ({"pretrained": "nowhere"}, "neither a folder"),
@@ -76,7 +76,7 @@ def test_a_frozen_encoder_keeps_its_weights_and_runs_once_per_observation():
         seen[frozen] = sum(modules.ROWS)
         kept = np.array_equal(params.weights["shared_encoder"]["Dense_0"]["bias"], np.arange(4))
         assert (kept, params.statistics.obs) == (frozen, None)
-    once = 256 + 4 * 4  # each of four rollouts also needs the value of its last row
+    once = 1 + 256 + 4 * 4  # also for the first weights, and for each rollout's last row
     assert seen == {True: once, False: once + 2 * 256}
     stored["params"]["Dense_0"]["bias"] = np.zeros(5)
     Path("vae.msgpack").write_bytes(serialization.msgpack_serialize(stored))
