@@ -58,7 +58,7 @@ def follow(page):
             Path(file[1]).write_text(text)
         elif language == "python":
             exec(text, names)
-        else:
+        elif language == "sh":
             for line in text.splitlines():
                 program, *words = shlex.split(line, comments=True)
                 assert program == "jaxrl"
@@ -78,10 +78,13 @@ def follow(page):
         ),
         ("run-files", "runs/ppo-Pendulum-v1-1/best.safetensors", None),
         ("long-runs", "runs/hopper/checkpoints/512", None),
+        ("envs", "runs/shop/summary.json", lambda names: names["run"].summary["steps"] == 2048),
+        ("networks", "runs/own/summary.json", lambda names: names["action"].shape == (8,)),
         ("results", "expert.npz", lambda names: names["action"] in (0, 1)),
     ],
 )
-def test_a_pages_examples_run(page, leaves, holds):
+def test_a_pages_examples_run(page, leaves, holds, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
     names = follow(f"docs/{page}.md")
     assert Path(leaves).exists()
     assert holds is None or holds(names)

@@ -9,6 +9,7 @@ from jaxrl import UsageError, envs, keys
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.settings import build
 from tests import probes
+from tests.support import train
 
 
 def env_keys(num_envs):

@@ -51,10 +51,10 @@ def test_a_worker_starts_no_jax():
 
 
 def test_every_way_to_name_an_env_trains_the_same():
-    Path("shop.py").write_text(
+    Path("stall.py").write_text(
         "import gymnasium\nfrom tests.toys import Walk\ngymnasium.register('Shop-v0', Walk)\n"
     )
-    ways = [WALK, "tests.toys:Walk", "shop:Shop-v0", "Shop-v0", toys.Walk, lambda: toys.Walk()]
+    ways = [WALK, "tests.toys:Walk", "stall:Shop-v0", "Shop-v0", toys.Walk, lambda: toys.Walk()]
     try:
         assert len({sha(train(way, workers=index % 2)) for index, way in enumerate(ways)}) == 1
     finally:

@@ -66,6 +66,12 @@ def test_the_device_path_lowers(backend, platform, env, env_kwargs, dtypes):
     assert "callback" not in text
 
 
+@PLATFORMS
+def test_pooling_and_a_memory_lower(backend, platform):
+    plan = plan_on(backend, "Breakout-MinAtar", encoder="impala", core="ln-lstm")
+    assert convolution_dtypes(lowered(platform, plan)["chunk"]) == {"bf16"}
+
+
 def test_a_budget_a_hundred_times_larger_runs_the_same_program():
     def program(steps):
         return lowered("cpu", plan_for("CartPole-v1", steps=steps))

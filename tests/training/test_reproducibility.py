@@ -11,7 +11,7 @@ import jaxrl
 from jaxrl import envs, keys
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.keys import Purpose
-from tests.support import SMALL, flags, python, sha, train
+from tests.support import ROOT, SMALL, flags, python, sha, train
 
 
 @pytest.mark.slow
@@ -26,6 +26,19 @@ def test_two_processes_with_one_seed_give_the_same_bits(env):
         return json.loads(Path(name, "summary.json").read_text())["members"][0]["params_sha256"]
 
     assert in_a_process("a", 7, 1) == in_a_process("b", 7, 2) != in_a_process("c", 8, 2)
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_memory():
+    def in_a_process(name, workers):
+        network = {"encoder": "impala", "channels": 4, "core": "lstm", "frame_stack": 2}
+        words = flags({**SMALL, **network, "steps": 192, "workers": workers, "out": name})
+        variables = {"JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONHASHSEED": str(workers)}
+        env = f"{ROOT / 'tests/toys.py'}:Camera"
+        python("-m", "jaxrl", "train", "ppo", env, *words, env=os.environ | variables)
+        return json.loads(Path(name, "summary.json").read_text())["members"][0]["params_sha256"]
+
+    assert in_a_process("a", 0) == in_a_process("b", 2)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v4"])
@@ -44,7 +57,7 @@ def test_global_generators_logging_evaluating_and_saving_change_no_bit_but_the_s
     assert first["params_sha256"] != under(1, seed=1)["params_sha256"]
 
 
-@pytest.mark.parametrize("backend", ["gymnax", "envpool"])
+@pytest.mark.parametrize("backend", ["gymnax", "envpool", "gymnasium"])
 def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
     env = envs.make(envs.find("CartPole-v1", backend), EnvSettings(num_envs=8))
     states = set()
