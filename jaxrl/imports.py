@@ -61,10 +61,7 @@ class Code:
 
     def stands_for(self, other: "Code") -> bool:
         """Whether it is `other`, or code that the user gives again in its place."""
-        both_code = all(":" in code.name for code in (self, other))
-        return self.name == other.name or (
-            both_code and (other.is_lost or self.short_name == other.short_name)
-        )
+        return self.short_name == other.short_name or (other.is_lost and ":" in self.name)
 
     def anchored(self, folder: Path) -> "Code":
         """With its file, if it has one, as `located` finds it."""
@@ -145,11 +142,14 @@ def _run_file(file: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _searching(folder: Path) -> Iterator[None]:
+    """The folder stays at the end of the path, for what the code imports later."""
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
 
 
 def _is_dotted(text: str) -> bool:

@@ -29,11 +29,18 @@ class EnvSpec:
     def steps(self) -> Preprocessing:
         return self.preprocessing or Preprocessing(self.observation)
 
+    @property
+    def own_path(self) -> str:
+        """Where the env's own observation is, which a mask beside it may have moved."""
+        moved = self.mask == "beside" and not isinstance(self.steps.raw, Dict)
+        return _BESIDE_THE_MASK if moved else ""
+
     def seen_by(self, path: str) -> str | None:
         """Who sees a leaf of the observation: "both", "critic", or None for a mask."""
         if self.mask and under(path, MASK):
             alone = all(under(other, MASK) for other in spaces.leaves(self.observation))
             return "both" if alone else None
+        path = path.removeprefix(f"{self.own_path}.") if self.own_path else path
         return "critic" if any(under(path, key) for key in self.critic_keys) else "both"
 
     def __str__(self) -> str:

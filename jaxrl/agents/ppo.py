@@ -85,9 +85,9 @@ class PPO:
             )
         agent = dataclasses.replace(self, network=self.network.checked(self.job))
         agent._network.check()
-        if not agent._network.remembers:
-            return agent
-        epochs = self.epochs.in_sequences(self.job.num_envs, self.rollout_length)
+        epochs = dataclasses.replace(self.epochs, sequence_length=None)
+        if agent._network.remembers:
+            epochs = self.epochs.in_sequences(self.job.num_envs, self.rollout_length)
         return dataclasses.replace(agent, epochs=epochs)
 
     def init(self, key: Array) -> State:

@@ -24,7 +24,6 @@ def run(words: Sequence[str]) -> None:
     for name in ("env", "encoder", "network"):
         again.add_argument(f"--{name}", metavar="FILE.py:NAME")
     again.add_argument("--wrapper", nargs="+", action="extend", metavar="NAME")
-    again.add_argument("--env-kwargs", nargs="+", action="extend", metavar="NAME=VALUE")
     parser.add_argument(
         "--no-exact-resume",
         dest="exact_resume",

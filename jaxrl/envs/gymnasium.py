@@ -110,7 +110,7 @@ class GymEnv:
         self.camera: Callable[[np.ndarray], None] | None = None
         limits = settings.worker_restarts, settings.step_timeout
         rules = Rules(settings.workers > 0, *limits, settings.view.image_layout)
-        ranks = fleet.ranks(settings.num_envs)
+        ranks = fleet.ranks(settings.num_envs, training)
         self._new_crew = lambda: Crew(made, rules, fleet, ranks)
         self.idle = [self._new_crew()]
         self.facts = facts = self.idle[0].facts
@@ -124,6 +124,14 @@ class GymEnv:
         )
         if facts.is_vector and (settings.time_limit or settings.view.action_repeat > 1):
             raise UsageError("time_limit and action_repeat apply to single envs, not vector envs.")
+        if facts.size and settings.workers > 1 and training:
+            raise UsageError(
+                f"workers = {settings.workers}, but this env is one object. Use 0 or 1."
+            )
+        if spec.mask and spec.steps.action_repeat > 1:
+            raise UsageError(
+                "action_repeat would repeat an action that a mask has since ruled out."
+            )
         beside = spec.mask == "beside"
         self.wiring = Wiring(spec.steps, spec.action, beside, self.info_keys, settings.time_limit)
 

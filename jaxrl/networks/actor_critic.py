@@ -70,7 +70,7 @@ class Encoders(nn.Module):
         common = {path: y for path, y in x.parts.items() if spec.seen_by(path) == "both"}
         private = {path: y for path, y in x.parts.items() if path not in common}
         if settings.network:
-            return Features(custom.observation(spec.observation, common), None, x.mask)
+            return Features(custom.observation(spec, common), None, x.mask)
         actor = self._common(common, "shared" if settings.shared_trunk else "actor")
         critic = [] if settings.shared_trunk else self._common(common, "critic")
         critic += self._built_in(private, "critic")
@@ -79,7 +79,7 @@ class Encoders(nn.Module):
     def _common(self, parts: dict[str, Array], owner: str) -> list[Array]:
         if not isinstance(code := self.plan.settings.encoder, Code):
             return self._built_in(parts, owner)
-        obs, batch = custom.observation(self.plan.spec.observation, parts), _batch(parts)
+        obs, batch = custom.observation(self.plan.spec, parts), _batch(parts)
         with custom.fast_gradients(self.plan.cpu_gradient):
             y = self.plan.own(code).copy(name=owner + ENCODER)(obs)
         fits = isinstance(y, Array) and y.ndim > 1 and len(y) == batch

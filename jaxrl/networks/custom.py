@@ -15,6 +15,7 @@ from jaxrl.imports import Code
 from jaxrl.networks.convolution import cpu_convolve
 from jaxrl.networks.inputs import channels_last
 from jaxrl.spaces import Box, Dict, Leaf, Space
+from jaxrl.spec import EnvSpec
 from jaxrl.types import PyTree
 
 _SIZE = "action_size"
@@ -31,14 +32,18 @@ def instance(code: Code, action_size: int) -> Any:
     return made
 
 
-def observation(space: Space, parts: dict[str, Array], path: str = "") -> PyTree:
+def observation(spec: EnvSpec, parts: dict[str, Array]) -> PyTree:
     """`parts` in the structure of the env's observations, with images as `[B, H, W, C]`."""
+    return _shaped(spec.steps.space, parts, spec.own_path)
+
+
+def _shaped(space: Space, parts: dict[str, Array], path: str) -> PyTree:
     if isinstance(space, Leaf):
         x = parts.get(path)
         is_image = x is not None and isinstance(space, Box) and space.layout
         return channels_last(space, x) if is_image else x  # type: ignore[arg-type]
     own = spaces.children(space).items()
-    made = {key: observation(part, parts, spaces.joined(path, key)) for key, part in own}
+    made = {key: _shaped(part, parts, spaces.joined(path, key)) for key, part in own}
     if isinstance(space, Dict):
         return {key: x for key, x in made.items() if jax.tree.leaves(x)}
     return tuple(made.values())

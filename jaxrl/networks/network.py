@@ -64,7 +64,7 @@ class Network(Blueprint):
         """Whether a part of the observation goes to an encoder that was trained elsewhere."""
         settings = self.settings
         if isinstance(settings.encoder, Code):
-            return (self.frozen or bool(settings.pretrained)) and self.spec.seen_by(path) == "both"
+            return bool(settings.pretrained) and self.spec.seen_by(path) == "both"
         leaf = spaces.leaves(self.spec.observation)[path]
         return bool(settings.pretrained) and settings.convolves(leaf)
 

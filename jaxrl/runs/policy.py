@@ -51,9 +51,9 @@ class Policy:
     def act(self, obs: Any, key: Array | None = None, *, mask: Any = None) -> Any:
         """The most likely action, or one sampled with `key`, as the env takes it."""
         action, carry = self.step(obs, None, key, mask=mask)
-        if carry and jax.tree.leaves((carry.memory, carry.frames)):
+        if carry:
             warnings.warn(
-                "this policy remembers earlier observations, and act() takes each as an episode's "
+                "this policy remembers earlier steps, and act() takes each as an episode's "
                 "first. Use `action, carry = policy.step(obs, carry)`.",
                 stacklevel=2,
             )

@@ -31,6 +31,7 @@ from jaxrl.workers.fleet import Fleet
 
 _OF_TRAINING = ("env_groups", "env_threads")
 _OVERRIDES = ("episodic_life", "log_info", "wrapper")
+_OF_GYMNASIUM = ("wrapper", "workers", "first_rank", "time_limit")
 _AGAIN: dict[str, Any] = {"parser": read_module, "metavar": "FILE.py:NAME"}
 Source = Policy | str | os.PathLike[str]
 
@@ -57,6 +58,9 @@ class PlaySettings:
     )
     workers: int | None = setting(
         None, "processes for Gymnasium envs. Default: the run's number for each env", least=0
+    )
+    first_rank: int = setting(
+        0, "the rank of the first Gymnasium env, to keep clear of a run that is going", least=0
     )
     trust: bool = setting(False, "import the code that the run names")
     encoder: Code | None = setting(None, "the policy's own encoder, named again", **_AGAIN)
@@ -132,6 +136,7 @@ def playing(
 ) -> Iterator[Fleet]:
     """A fleet for a `Match`, which is closed at the end."""
     with contextlib.closing(Fleet(asked.seed, Purpose.EVALUATE, drawn=drawn)) as fleet:
+        fleet.skip_ranks(asked.first_rank)
         try:
             yield fleet
         finally:
@@ -215,7 +220,8 @@ class Match:
         found = envs.find(values["env"], implied_backend(values))
         if asked.episodic_life is not None and found.family != "atari":
             raise UsageError("episodic_life would have no effect: it needs an Atari game.")
-        if found.backend != "gymnasium" and (asked.wrapper or asked.workers is not None):
-            raise UsageError("wrapper and workers would have no effect: they need a Gymnasium env.")
+        idle = [name for name in _OF_GYMNASIUM if given.get(name) or values.get(name)]
+        if idle and found.backend != "gymnasium":
+            raise UsageError(f"{idle[0]} would have no effect: it needs a Gymnasium env.")
         of_run: EnvSettings = settings.build(EnvSettings, values | {"backend": found.backend})
         return found, of_run.for_playing(num_envs, asked.env_kwargs)

@@ -1,7 +1,6 @@
 """Starting a new run, and resuming one."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import os
@@ -10,15 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl import envs, xla
 from jaxrl import settings as declarations
-from jaxrl import xla
 from jaxrl.errors import Mistakes, UsageError
 from jaxrl.imports import Code
 from jaxrl.runs import checkpoints, config, files, folder, run_file
-from jaxrl.runs import trust as trusting
 from jaxrl.runs.folder import Run
 from jaxrl.runs.policy import Policy
-from jaxrl.training import budget, callbacks, hardware, hosts, request, warm_start
+from jaxrl.training import budget, callbacks, hardware, hosts, request, resuming, warm_start
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
 from jaxrl.training.hosts import Hosts
@@ -29,7 +27,6 @@ from jaxrl.training.settings import LaunchSettings, RunSettings
 from jaxrl.workers.fleet import Fleet
 
 PathLike = str | os.PathLike[str]
-_GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trusting.MODULES)
 
 
 class Ready(NamedTuple):
@@ -110,7 +107,7 @@ def resume(
     run's own again. The other keywords are `profile`, `coordinator`, `processes` and `process_id`.
     """
     launched, path = time.monotonic(), Path(path)
-    again = {name: others.pop(name, None) for name in _GIVEN_AGAIN}
+    again = {name: others.pop(name, None) for name in resuming.GIVEN_AGAIN}
     values = declarations.parse(declarations.declared(LaunchSettings), others)
     launch: LaunchSettings = declarations.build(LaunchSettings, values)
     changed = {
@@ -133,9 +130,9 @@ def resume(
 
         text, saved = team.from_first(claim)
         changed |= {name: x for name, x in again.items() if x is not None}
-        asked = dataclasses.replace(request.make(None, env, changed, file, text), same_env=True)
-        if not trust:
-            _refuse_code(path, asked, env is not None)
+        asked = request.make(None, None, changed, file, text)
+        env = None if env is None else envs.read(env).anchored(Path())
+        asked = resuming.checked(path, asked, env, trust)
         population, start, functions, fleet = _prepare(asked, team, console, stack, not saved)
         driver = Driver(population, functions, fleet, team, console, launched)
         stack.callback(driver.close)
@@ -159,14 +156,6 @@ def _has_checkpoint(path: Path, console: Console) -> bool:
         )
     console.say("there is no checkpoint yet, so the run starts again")
     return False
-
-
-def _refuse_code(path: Path, asked: Request, env_given: bool) -> None:
-    values = {name: x for name, x in asked.stored.items() if name not in asked.given}
-    for name, swept in asked.stored.get("sweep", {}).items():
-        if name in trusting.MODULES and name not in asked.given:
-            values[name] = list(map(Code.of, swept))
-    trusting.check(str(path), values if env_given else {"env": asked.env} | values)
 
 
 def _new_budget(population: Population, before: float, driver: Driver) -> str:

@@ -97,7 +97,7 @@ class Planner:
         fleet: Fleet | None = None,
     ) -> None:
         self._algo, self._env, self.same_env = algo, envs.read(env), same_env
-        self._fleet = fleet or Fleet(0)
+        self.fleet = fleet or Fleet(0)
         self.known, self._start = known_settings(algo), start
         self._find = functools.cache(functools.partial(envs.find, self._env))
         self._envs: dict[str, DeviceEnv | HostEnv] = {}
@@ -120,18 +120,17 @@ class Planner:
             tuned = parse(known, preset(self._algo, env_id.family, env_id.id, pixels))
             usual = {name: s.default for name, s in known.items()}
             endless = chosen.get("steps") == math.inf
-            fixed = dict.fromkeys(budget.followers(tuned) if endless else (), "constant")
+            fixed: Values = dict.fromkeys(budget.followers(tuned) if endless else (), "constant")
+            if chosen.get("freeze_encoder") and isinstance(chosen.get("encoder"), Code):
+                fixed["normalize_obs"] = False  # it was trained on other inputs
             own = override(known, tuned | fixed | inherited, chosen)
             return usual | tuned, usual | own | {"backend": env_id.backend}
 
         # What a preset says of the envs does not depend on their images.
-        values = laid(pixels=False)[1]
-        if "num_envs" not in chosen and values["workers"]:  # so that all have equal shares
-            values["num_envs"] = -(-values["num_envs"] // values["workers"]) * values["workers"]
-        env_settings = settings.build(EnvSettings, values)
+        env_settings = settings.build(EnvSettings, laid(pixels=False)[1])
         env = self._make(env_id, env_settings, training=True)
         usual, values = laid(has_large_images(env.spec.observation))
-        values["num_envs"] = _num_envs(env, env_settings.num_envs, "num_envs" in chosen)
+        values["num_envs"] = _size(env, "num_envs", env_settings.num_envs, chosen)
         values["frame_stack"] = env_settings.view.frames(env_id)
         batch, endless = values["num_envs"] * values["rollout_length"], values["steps"] == math.inf
         iterations = _INT32_MAX if endless else -(-values["steps"] // batch)
@@ -142,7 +141,7 @@ class Planner:
         with mistakes.noted():
             agent = agent.checked()
 
-        values |= settings.flatten(agent)
+        values |= {name: x for name, x in settings.flatten(agent).items() if x is not None}
         _fill_intervals(values, batch, usual["steps"] if endless else values["steps"])
         if not isinstance(env, DeviceEnv):
             values["env_groups"] = env.groups
@@ -156,9 +155,10 @@ class Planner:
             mistakes.lines += warm_start.misfits(self._start, self._algo, inherited, values, sound)
 
         remembers = bool(mistakes.lines or jax.tree.leaves(jax.eval_shape(agent.initial_carry)))
-        facts = {"family": env_id.family, "spec": env.spec, "remembers": remembers}
+        facts: Values = {"family": env_id.family, "spec": env.spec, "remembers": remembers}
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
+        facts["remembers"] |= bool(stored.get("core") or stored.get("network"))
         idle_in_file = (
             _unused(known, values | stored, **facts).keys() & stored.keys() & chosen.keys()
         )
@@ -191,7 +191,7 @@ class Planner:
             )
         games = values["eval_episodes"] or max(_EVAL_GAMES, values["eval_envs"] or 0)
         num_envs = values["eval_envs"] or min(games, MOST_EVAL_ENVS)
-        if num_envs > games:
+        if num_envs > games and not getattr(trained_on, "size", None):
             raise UsageError(
                 f"eval_envs = {num_envs} is more than eval_episodes = {games}, so some would have "
                 "nothing to play. Lower the first, or raise the second."
@@ -201,7 +201,7 @@ class Planner:
             env = self._make(env_id, of_training.for_playing(num_envs, options))
         except UsageError as error:
             raise UsageError(str(error).replace("env_kwargs", "eval_env_kwargs")) from None
-        values.update(eval_episodes=games, eval_envs=_num_envs(env, num_envs, False))
+        values.update(eval_episodes=games, eval_envs=_size(env, "eval_envs", num_envs, values))
         if env.spec != (spec := trained_on.spec):
             raise UsageError(
                 f"eval_env_kwargs = {options} makes {env.spec}, but training has {spec}."
@@ -213,7 +213,7 @@ class Planner:
     ) -> DeviceEnv | HostEnv:
         key = objects.identity([training, settings.flatten(env_settings)])
         if key not in self._envs:
-            self._envs[key] = envs.make(env_id, env_settings, self._fleet, training)
+            self._envs[key] = envs.make(env_id, env_settings, self.fleet, training)
         return self._envs[key]
 
 
@@ -236,13 +236,11 @@ def rollout_bytes(spec: EnvSpec, num_envs: int, length: int) -> int:
     return num_envs * (length + 1) * (row + _BYTES_BESIDE_OBS)
 
 
-def _num_envs(env: Any, usual: int, asked: bool) -> int:
+def _size(env: Any, name: str, usual: int, chosen: Values) -> int:
     """A vector env, or one that is built already, has a size of its own."""
     size = getattr(env, "size", None) or usual
-    if asked and size != usual:
-        raise UsageError(
-            f"num_envs = {usual}, but this env is a fixed set of {size}. Leave it out."
-        )
+    if chosen.get(name) and size != usual:
+        raise UsageError(f"{name} = {usual}, but this env is a fixed set of {size}. Leave it out.")
     return size
 
 

@@ -62,7 +62,7 @@ def make_population(planner: Planner, stored: Values, given: Values) -> Populati
         raise UsageError(
             f"seeds and sweep make {size:,} members, and a run holds at most {MOST_MEMBERS:,}."
         )
-    points = grid(sweep)
+    points, planner.fleet.members = grid(sweep), size
     plans = [_plan_point(planner, stored, given, point) for point in points]
     common = set.intersection(*(set(plan.mistakes) for plan in plans))
     wrong = [

@@ -146,6 +146,6 @@ def _anchored(values: Values, folder: Path) -> Values:
     for name in values.keys() & {"callbacks", "wrapper"}:
         values[name] = tuple(x.anchored(folder) for x in values[name])
     for name in values.get("sweep", {}).keys() & set(trust.MODULES):
-        codes = [Code.of(x).anchored(folder) for x in values["sweep"][name]]
+        codes = [Code.of(x or "none").anchored(folder) for x in values["sweep"][name]]
         values["sweep"] = values["sweep"] | {name: [x if x.value else x.name for x in codes]}
     return values

@@ -122,7 +122,13 @@ class Crew:
 
     def _new_bank(self) -> Local | Remote:
         kind = Remote if self._rules.remote else Local
-        bank = kind(self._recipe, self._rules.image_layout, self._memory.fileno())
+        try:
+            bank = kind(self._recipe, self._rules.image_layout, self._memory.fileno())
+        except OSError as error:
+            raise UsageError(
+                f"worker {len(self._fleet.banks) + 1:,} cannot start: {error}. Each member has "
+                "workers of its own. Lower workers, or raise the limit with ulimit."
+            ) from error
         self._fleet.banks.append(bank)
         return bank
 

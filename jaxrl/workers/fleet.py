@@ -19,22 +19,30 @@ class Fleet:
     """
 
     def __init__(self, *seed: int, index: int = 0, count: int = 1, drawn: bool = False) -> None:
-        self.drawn, self._seed = drawn, seed
-        self._ranks = itertools.count(index, count)
+        self.drawn, self._seed = drawn, (index, *seed)
+        self._ranks: Iterator[int] = itertools.count(index, count)
+        self._seeds: dict[int, int] = {}
         self._news: list[str] = []
         self._told: set[str] = set()
+        self.members = 1
         self.banks: list[Any] = []  # those that are running
         self.failure: EnvError | None = None  # the first one that was final
         self.first_nan = ""
         self.remarks: list[str] = []  # on the envs as they are built
 
-    def ranks(self, block: int) -> Iterator[int]:
-        """Ranks that no other env has. It sets them aside a `block` at a time."""
+    def ranks(self, num_envs: int, training: bool) -> Iterator[int]:
+        """Ranks that no other env has. Evaluation changes neither training's, nor their seeds."""
+        numbers = itertools.count()
         while True:
-            yield from list(itertools.islice(self._ranks, block))
+            for rank in list(itertools.islice(self._ranks, num_envs * self.members)):
+                self._seeds[rank] = derived_seed(next(numbers), training, *self._seed)
+                yield rank
+
+    def skip_ranks(self, count: int) -> None:
+        self._ranks = itertools.islice(self._ranks, count, None)
 
     def seed_of(self, rank: int) -> int:
-        return derived_seed(rank, *self._seed)
+        return self._seeds[rank]
 
     def tell(self, text: str, topic: str | None = None) -> None:
         """Keeps news for the user. Of each `topic`, only the first is kept."""

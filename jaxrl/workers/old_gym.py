@@ -18,7 +18,8 @@ def constructor(spec: Any) -> Callable[..., Any]:
     if isinstance(entry, str):
         module, _, name = entry.partition(":")
         entry = getattr(importlib.import_module(module), name)
-    return functools.partial(entry, **(getattr(spec, "kwargs", None) or {}))
+    options = getattr(spec, "kwargs", None) or getattr(spec, "_kwargs", None) or {}
+    return functools.partial(entry, **options)
 
 
 class OldEnv(gymnasium.Env[Any, Any]):

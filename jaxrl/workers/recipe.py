@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,8 @@ class Recipe:
     def _construct(self, source: Any, identity: dict[str, int]) -> tuple[Any, int | None]:
         """Also returns a time limit that is still to be applied."""
         if is_ready(source):
+            if self.options:
+                raise UsageError("env_kwargs would have no effect: this env is built already.")
             return source, None
         options, limit = dict(self.options), None
         make: Any
@@ -75,7 +77,9 @@ class Recipe:
             )
         named = _parameters(inspected)
         offered: dict[str, Any] = {name: x for name, x in identity.items() if name in named}
-        modes = (getattr(inspected, "metadata", None) or {}).get("render_modes", ())
+        offered = {n: x for n, x in offered.items() if n not in getattr(inspected, "keywords", ())}
+        metadata = getattr(inspected, "metadata", None)  # a wrapper's is a property
+        modes = metadata.get("render_modes", ()) if isinstance(metadata, Mapping) else ()
         if self.drawn and ("render_mode" in named or ("rgb_array" in modes and _is_open(named))):
             options["render_mode"] = "rgb_array"
         return make(**_arguments(inspected, offered | options, "env_kwargs")), limit
@@ -122,7 +126,8 @@ def is_ready(source: Any) -> bool:
 def is_for_gymnax(source: Any) -> bool:
     """Its spaces are methods. Of a factory, there is no telling."""
     first = source[0] if isinstance(source, tuple) and source else source
-    return inspect.isroutine(getattr(first, "action_space", None))
+    space = getattr(first, "action_space", None)
+    return inspect.isfunction(space) or inspect.ismethod(space)
 
 
 def ids_of_gymnax() -> list[str]:

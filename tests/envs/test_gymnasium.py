@@ -1,10 +1,12 @@
 """The ways to name a Python env, and what reaches it."""
 
 import dataclasses
+import functools
 import os
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import gymnasium
 import numpy as np
 import pytest
@@ -15,7 +17,18 @@ from jaxrl import envs
 from jaxrl.cli import main
 from jaxrl.runs import dataset
 from tests import toys
-from tests.support import ROOT, SMALL, flags, lose_the_end, python, rows, sha, train
+from tests.support import (
+    ROOT,
+    SMALL,
+    flags,
+    lose_the_end,
+    plan_for,
+    population_for,
+    python,
+    rows,
+    sha,
+    train,
+)
 
 WALK = f"{toys.__file__}:Walk"
 
@@ -284,6 +297,67 @@ def test_mistakes_are_named(given, message):
         train(WALK, **given)
 
 
+def test_the_actor_sees_no_critic_key_and_a_module_no_mask_when_masks_come_beside():
+    class Private(toys.Spaced):
+        def action_masks(self):
+            return [1, 1]
+
+    parts = toys.spaces.Tuple([toys.Walk.observation_space] * 2)
+    options = {"seen": parts, "done": toys.spaces.Discrete(2)}
+    run = train(Private, env_kwargs=options, critic_keys="1", steps=64)
+    assert run.policy.params.weights["actor_trunk"]["dense0"]["kernel"].shape == (3, 8)
+    assert plan_for(toys.Masked, env_kwargs={"how": "method"}, encoder=nn.Dense(4)).agent
+
+
+def test_an_env_may_be_a_wrapper_import_its_neighbours_late_and_keep_its_own_seed():
+    Path("sub").mkdir()
+    Path("sub/late_neighbour.py").write_text("from tests.toys import Walk")
+    Path("sub/mine.py").write_text(
+        "import gymnasium\nclass Mine(gymnasium.Wrapper):\n    def __init__(self):\n"
+        "        import late_neighbour\n        super().__init__(late_neighbour.Walk())\n"
+    )
+    assert plan_for("sub/mine.py:Mine").env.spec.action.n == 3
+    got = []
+    plan_for(functools.partial(lambda rank, seed: got.append((rank, seed)) or toys.Walk(), seed=7))
+    assert got == [(0, 7)]
+
+
+def test_evaluation_changes_no_rank_or_seed_of_training():
+    def identities(**given):
+        got = {}
+        train(
+            lambda rank, seed: got.update({rank: seed}) or toys.Walk(),
+            seeds="0:2",
+            steps=64,
+            **given,
+        )
+        return got
+
+    alone, evaluated = identities(), identities(eval_every=64, eval_episodes=2)
+    assert sorted(alone) == list(range(8))
+    assert alone.items() < evaluated.items()
+    assert len(set(evaluated.values())) == 12
+
+
+def test_a_resume_takes_code_again_but_no_other_settings():
+    run = train(WALK, env_kwargs={"length": 4}, steps=64)
+    for other in ({"env": toys.Camera}, {"env_kwargs": {"length": 5}}, {"wrapper": "Autoreset"}):
+        with pytest.raises(jaxrl.UsageError, match="a resume changes no setting"):
+            jaxrl.resume(run, trust=True, **other)
+    before = (run.path / "config.toml").read_text()
+    jaxrl.resume(run, env=toys.Walk, quiet=True)
+    assert (run.path / "config.toml").read_text() == before
+
+
+def test_a_stored_sequence_length_holds_only_for_members_with_a_memory():
+    stored = {"sequence_length": 4, "sweep": {"core": ["none", "gru"]}}
+    members = population_for(stored=stored).members
+    assert [member.plan.agent.epochs.sequence_length for member in members] == [None, 4]
+    assert population_for(stored={"core": "gru", "sequence_length": 4}, core="none").members
+    with pytest.raises(jaxrl.UsageError, match="needs a network with a memory"):
+        population_for(sequence_length=4)
+
+
 def test_workers_and_wrappers_imply_gymnasium():
     for given in ({"workers": 0}, {"wrapper": "ClipAction"}):
         text = (train("Pendulum-v1", steps=64, **given).path / "config.toml").read_text()
@@ -305,3 +379,9 @@ def test_workers_and_wrappers_imply_gymnasium():
 def test_envs_of_other_packages_train_unchanged(name):
     run = train(name, backend="gymnasium", steps=64)
     assert run.summary["transitions"] > 16
+
+
+def test_scores_are_raw_whole_games_under_clipping_and_start_anew_after_a_time_limit():
+    paid = (toys.Scaled, {"by": 0, "plus": 7})
+    run = train(toys.Walk, wrapper=paid, time_limit=3, clip_rewards=True)
+    assert set(returns(run)) == {21}

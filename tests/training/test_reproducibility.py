@@ -67,7 +67,7 @@ def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
             own = keys.for_envs(jax.random.key_data(key)[None], 8, 0)
             first = (
                 env.start(own).first[0]
-                if backend == "envpool"
+                if backend != "gymnax"
                 else jax.vmap(env.reset)(jax.random.wrap_key_data(own[0]))[1]
             )
             states.update(map(tuple, first.obs.tolist()))

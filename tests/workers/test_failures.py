@@ -70,8 +70,7 @@ def test_a_failure_that_is_final_saves_and_shows_the_envs_own_traceback(how, wor
     assert 64 < saved < 640
     assert checkpoints.saved(Path("run/checkpoints"))[-1].name == str(saved)
     assert not living()
-    mended = jaxrl.resume("run", trust=True, env_kwargs={"how": "none"}, quiet=True)
-    assert mended.summary["steps"] == 640
+    assert jaxrl.resume("run", trust=True, steps=saved, quiet=True).summary["steps"] == saved
 
 
 def test_a_failure_in_an_evaluation_saves_too():

@@ -1,0 +1,41 @@
+"""The experiments work as shipped."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.runs.policy import agent_of
+from tests import toys
+from tests.support import ROOT, flags, python, rows
+
+pytestmark = pytest.mark.slow
+FOLDER = ROOT / "experiments"
+# At their shipped sizes, these two take a CPU minutes for each iteration.
+SHORT = {"rollout_length": 8, "num_envs": 8, "eval_max_steps": 20}
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "more"),
+    [
+        ("visual_navigation.toml", 3072, {}),
+        ("warehouse.py", 2048, {"env_kwargs": "size=5"}),
+        ("driving.toml", 64, SHORT),
+        ("ppo_atari_lstm.py", 64, SHORT),
+    ],
+)
+def test_an_experiment_trains_evaluates_and_reloads_its_best_policy(name, batch, more):
+    program = [FOLDER / name] if name.endswith(".py") else ["-m", "jaxrl", "train", FOLDER / name]
+    python(*program, *flags({"steps": 2 * batch, "out": "run", **more}))
+    assert [row["step"] for row in rows("run/metrics.csv")] == [str(batch), str(2 * batch)]
+    assert len(rows("run/evaluations.csv")) == 1
+    policy = jaxrl.load("run", best=True)
+    obs = jaxrl.spaces.zeros(agent_of(policy).job.spec.steps.raw, np)
+    assert np.isfinite(policy.value(obs))
+
+
+def test_a_user_swaps_in_an_env_and_the_files_wrappers_stay_behind():
+    sizes = {"steps": 128, "rollout_length": 32, "num_envs": 4, "workers": 2}
+    jaxrl.train(FOLDER / "visual_navigation.toml", toys.Camera, out="run", quiet=True, **sizes)
+    assert "wrapper = []" in Path("run/config.toml").read_text()
