@@ -38,7 +38,7 @@ ROWS = {
     "minatar": Row("Breakout-MinAtar", "gymnax", 5_000_000, 30),
     "halfcheetah": Row("HalfCheetah-v4", "envpool", 1_000_000, 3000),
     "hopper": Row("Hopper-v4", "envpool", 1_000_000, 2200),
-    "lunarlander": Row("LunarLander-v3", "gymnasium", 999_424, 200),
+    "lunarlander": Row("LunarLander-v3", "gymnasium", 500_000, 200),
     "doorkey": Row("MiniGrid-DoorKey-5x5-v0", "gymnasium", 100_000, 0.9),
     **{f"recall-{core}": _recall(core) for core in ("lstm", "ln-lstm", "gru", "none")},
     "reach": Row(f"{TASKS}:Reach", "gymnasium", 100_000, 0.9),

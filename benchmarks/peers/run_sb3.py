@@ -89,7 +89,7 @@ def scheduled(s: dict[str, Any], name: str) -> Any:
 
 
 def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
-    if s.get("encoder") != "nature":
+    if s.get("encoder") != "nature" and not s.get("core"):
         torch.set_num_threads(1)  # more only slow a small network down
     # Their default networks are those of the workloads.
     module, policy = importlib.import_module(package), "Cnn" if s.get("encoder") else "Mlp"

@@ -206,7 +206,7 @@ class Match:
         over = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
         over |= {} if env is None else {"env": envs.read(env).anchored(Path())}
         of_process = policy_file.trusted_in(self.policy).env
-        same = over.get("env", values["env"]).stands_for(values["env"])
+        same = "env" not in over or over["env"].stands_for(values["env"])
         if not same or asked.backend not in (None, stored.get("backend")):
             of_process = {name: x for name, x in of_process.items() if name not in OF_ONE_ENV}
             values = {name: x for name, x in values.items() if name not in (*OF_ONE_ENV, "workers")}

@@ -8,6 +8,7 @@ from jaxrl import objects, settings
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
 from jaxrl.runs import trust
+from jaxrl.settings import Values
 from jaxrl.training.request import Request
 
 GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
@@ -15,7 +16,8 @@ GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
 
 def checked(path: Path, asked: Request, env: Code | None, trusted: bool) -> Request:
     """`asked` has the run's own env, and `env` is the one that the user has given, if any."""
-    stored, given = asked.stored | {"env": asked.env}, asked.given | ({"env": env} if env else {})
+    stored: Values = {**asked.stored, "env": asked.env}
+    given: Values = asked.given | ({"env": env} if env else {})
     for name in given.keys() & {"env", *GIVEN_AGAIN}:
         try:
             given[name] = _again(stored.get(name), given[name])

@@ -63,6 +63,7 @@ def test_a_worker_starts_no_jax():
     assert {row["jax"] for row in rows(run.path / "monitor.csv")} == {"0"}
 
 
+@pytest.mark.slow
 def test_every_way_to_name_an_env_trains_the_same():
     Path("stall.py").write_text(
         "import gymnasium\nfrom tests.toys import Walk\ngymnasium.register('Shop-v0', Walk)\n"
@@ -122,6 +123,7 @@ def test_nested_options_merge_and_can_be_swept():
     assert [member["mean_return"] for member in run.summary["members"]] == [11, 12]
 
 
+@pytest.mark.slow
 def test_code_that_a_run_names_runs_only_when_allowed_or_named_again():
     Path("mine.py").write_text("from tests.toys import Walk, Scaled\nopen('ran', 'w').close()\n")
     words = flags(SMALL | {"steps": 64, "out": "run", "wrapper": "mine.py:Scaled"})
@@ -201,6 +203,7 @@ gym.register("Old-v0", entry_point=Old, max_episode_steps=5)
 """
 
 
+@pytest.mark.slow
 def test_an_env_of_the_old_gym_is_seeded_and_its_time_limits_are_no_terminals():
     Path("old.py").write_text(OLD)
     run = train("old.py:Old-v0", workers=1)
@@ -262,6 +265,7 @@ def test_a_masked_action_is_never_taken(how, given):
         train(toys.Masked, env_kwargs={"how": how}, action_mask=False)
 
 
+@pytest.mark.slow
 def test_exact_resume_replays_python_envs_with_a_memory_and_actions_in_parts():
     parts = toys.spaces.Tuple([toys.spaces.Box(-1, 3, (2,)), toys.spaces.MultiDiscrete([2, 3])])
     options = {"seen": toys.Camera.observation_space, "done": parts, "length": 7}
@@ -271,6 +275,7 @@ def test_exact_resume_replays_python_envs_with_a_memory_and_actions_in_parts():
     assert sha(jaxrl.resume(run, env=toys.Spaced, env_kwargs=options, quiet=True)) == sha(run)
 
 
+@pytest.mark.slow
 def test_a_video_shows_what_the_env_draws():
     run = train(f"{toys.__file__}:Camera", workers=1, steps=64)
     main(["record", str(run.path), "--trust", "--video", "walk.gif"])
@@ -322,6 +327,7 @@ def test_an_env_may_be_a_wrapper_import_its_neighbours_late_and_keep_its_own_see
     assert got == [(0, 7)]
 
 
+@pytest.mark.slow
 def test_evaluation_changes_no_rank_or_seed_of_training():
     def identities(**given):
         got = {}

@@ -112,6 +112,7 @@ class Parts(Modern):
 
 
 @pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.slow
 def test_nested_spaces_masks_and_critic_keys_on_the_device(shared):
     given = {"critic_keys": "secret", "core": "lstm", "shared_trunk": shared}
     run = train(Parts, env_kwargs={"size": 4}, checkpoint_every=128, **given)

@@ -75,6 +75,7 @@ def test_a_sequence_length_that_does_not_fit_is_named():
         make_agent(DISCRETE, core="gru", sequence_length=3)
 
 
+@pytest.mark.slow
 def test_first_starts_single_envs_of_a_batch_anew():
     policy = jaxrl.train("ppo", "CartPole-v1", core="gru", steps=512, quiet=True).policy
     obs = np.ones((2, 4))

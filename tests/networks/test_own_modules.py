@@ -21,6 +21,7 @@ FILE = modules.__file__
 CAMERA = {"camera": np.zeros((30, 44, 3), np.uint8), "place": np.ones(3)}
 
 
+@pytest.mark.slow
 def test_an_encoder_by_file_trains_and_loads_only_when_allowed_or_named_again():
     run = train(toys.Camera, encoder=f"{FILE}:Eye")
     assert sha(run) == sha(train(toys.Camera, encoder=modules.Eye()))
@@ -37,6 +38,7 @@ def test_an_encoder_by_file_trains_and_loads_only_when_allowed_or_named_again():
 
 
 @pytest.mark.parametrize("name", ["Whole", "Remembering"])
+@pytest.mark.slow
 def test_a_whole_network_learns(name):
     sizes = {"steps": 20_000, "lr": 0.01, "rollout_length": 32}
     run = jaxrl.train("ppo", "CartPole-v1", network=f"{FILE}:{name}", quiet=True, **sizes)

@@ -9,6 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.runs import dataset
+from tests import toys
 from tests.support import ROOT, rows, sha
 
 SAMPLES = ROOT / "tests/runs/samples"
@@ -77,3 +78,18 @@ def test_a_newer_format_is_named(file, old, new, tmp_path):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(jaxrl.UsageError, match=r"format version 99.*Upgrade"):
         jaxrl.resume("run", quiet=True)
+
+
+def test_a_run_with_nested_spaces_and_a_memory_opens_whole():
+    """It has a version 2 config, a version 3 policy and a version 2 dataset."""
+    shutil.unpack_archive(SAMPLES / "v4.zip", "run")
+    expected = json.loads((SAMPLES / "v4-answers.json").read_text())
+    policy, carry = jaxrl.load("run"), None
+    for obs, value in zip(expected["obs"], expected["value"], strict=True):
+        obs = {"camera": np.full((30, 44, 3), obs, np.uint8), "place": np.full(3, obs / 99)}
+        assert policy.value(obs, carry) == pytest.approx(value, rel=1e-4)
+        carry = policy.step(obs, carry)[1]
+    recorded = dataset.read(Path("run/games.npz"))
+    assert recorded.observations["camera"].shape == (3, 2, 4, 6)
+    assert recorded.episode_lengths.tolist() == [2]
+    assert jaxrl.resume("run", env=toys.Camera, steps=192, quiet=True).summary["steps"] == 192
