@@ -73,7 +73,7 @@ def stream(given, view=ViewSettings(), **options):  # noqa: B008
     return jax.tree.map(lambda *x: jnp.stack(x).squeeze().tolist(), *rows)
 
 
-@pytest.mark.parametrize("given", [Modern, Old, FiveValues(), six_values], ids=str)
+@pytest.mark.parametrize("given", [Modern, Old, FiveValues(), six_values])
 def test_every_style_tells_a_time_limit_from_a_terminal(given):
     cut = stream(given)
     assert cut.obs == [0, 1, 2, 3, 0, 1]
