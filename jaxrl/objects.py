@@ -66,6 +66,13 @@ def missing(value: Any, path: str) -> Iterator[str]:
             yield from missing(part, f"{path}.{key}")
 
 
+def filled(value: Any, source: Any) -> Any:
+    """With what `source` holds at each place where something is `Missing`."""
+    if type(value) is dict and type(source) is dict:
+        return {key: filled(part, source.get(key, part)) for key, part in value.items()}
+    return source if any(missing(value, "")) else value
+
+
 def identity(value: Any) -> str:
     """Text that is equal for equal literals, and for one and the same object."""
     if type(value) is dict:

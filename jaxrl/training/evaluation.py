@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import envs, keys, settings
+from jaxrl import envs, keys, objects, settings
 from jaxrl.collect.play import Player, play
 from jaxrl.envs.settings import OF_ONE_ENV, Backend, EnvId, EnvSettings, implied_backend
 from jaxrl.errors import DivergenceError, UsageError
@@ -205,7 +205,11 @@ class Match:
         values["env"] = Code(described["env"])
         over = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
         over |= {} if env is None else {"env": envs.read(env).anchored(Path())}
-        of_process = policy_file.trusted_in(self.policy).env
+        of_process = dict(policy_file.trusted_in(self.policy).env)
+        # A sweep's members differ in their options, and share only the objects among them.
+        values["env_kwargs"] = objects.filled(
+            values.get("env_kwargs", {}), of_process.pop("env_kwargs", {})
+        )
         same = "env" not in over or over["env"].stands_for(values["env"])
         if not same or asked.backend not in (None, stored.get("backend")):
             of_process = {name: x for name, x in of_process.items() if name not in OF_ONE_ENV}

@@ -121,6 +121,7 @@ def test_nested_options_merge_and_can_be_swept():
     given = {"env_kwargs": ["config.pay.base=10"], "sweep": "env_kwargs.config.pay.tip=1,2"}
     run = train(nested, **given)
     assert [member["mean_return"] for member in run.summary["members"]] == [11, 12]
+    assert [jaxrl.evaluate(run, member=n, episodes=1).mean for n in (0, 1)] == [11, 12]
 
 
 @pytest.mark.slow
