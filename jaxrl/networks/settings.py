@@ -239,7 +239,8 @@ class NetworkSettings:
         channels = self.channels or tuple(layer[0] for layer in encoders.NATURE)
         small = [(0, *_SMALL)] * len(channels)
         usual = [*encoders.NATURE, *small][: len(channels)]
-        usual = usual if side >= encoders.smallest_side(usual) else small
+        large = side >= max(map(encoders.smallest_side, (usual, encoders.NATURE)))
+        usual = usual if large else small
         _, kernels, strides = zip(*usual, strict=True)
         kernels, strides = self.kernels or kernels, self.strides or strides
         if not len(channels) == len(kernels) == len(strides):

@@ -67,3 +67,12 @@ def test_discrete_observations_count_from_their_start():
 def test_the_cnn_is_refused_where_images_are_too_small():
     with pytest.raises(UsageError, match=r"36x36 or more.*\(10, 10, 4\).*mlp"):
         make_agent(EnvSpec(Box((10, 10, 4), layout="HWC"), Discrete(3)), encoder="nature")
+
+
+def test_a_cnn_gets_natures_kernels_only_for_images_that_are_large_enough():
+    def layers(side, *channels):
+        spec = EnvSpec(Box((side, side, 3), layout="HWC"), Discrete(3))
+        return make_agent(spec, encoder="cnn", channels=channels).network.layers
+
+    assert layers(10, 16) == ((16, 3, 1),)
+    assert layers(84, 5, 6, 7, 8) == ((5, 8, 4), (6, 4, 2), (7, 3, 1), (8, 3, 1))

@@ -72,8 +72,15 @@ CHANGES = {
     },
     "guarded": {"value_clip_schedule": "step:1e-3@64", "target_kl_schedule": "step:1e-6@64"},
     "atari": {"frame_stack": 2, "episodic_life": False, "encoder": "mlp", "precision": "bfloat16"},
-    "pixels": {"pixel_stride": 2, "resize": 5, "image_layout": "chw"},
-    "cnn": {"channels": 3, "kernels": 2, "strides": 2, "freeze_encoder": True, "encoder": "impala"},
+    "pixels": {"pixel_stride": 2, "resize": 5},
+    "cnn": {
+        "channels": 3,
+        "kernels": 2,
+        "strides": 2,
+        "freeze_encoder": True,
+        "encoder": "impala",
+        "image_layout": "chw",
+    },
     "memory": {"core": "lstm", "core_size": 5, "sequence_length": 2},
 }
 CHANGE_NO_RESULT = {
