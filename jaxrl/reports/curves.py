@@ -74,7 +74,7 @@ def read(
         if not members:
             warn(f"{path} has no {metric} yet.")
         seeds = stored.get("seeds") or [stored.get("seed", 0)]
-        usual = {n: s.default for n, s in known_settings(asked.algo).items()} | {"frame_stack": 1}
+        usual = {n: s.default for n, s in known_settings(asked.algo).items()}
         shared = {name: x for name, x in stored.items() if name not in _IGNORED}
         for index, point in enumerate(population.grid(stored.get("sweep", {}))):
             numbered = enumerate(seeds, index * len(seeds))

@@ -10,7 +10,7 @@ import jax
 
 from jaxrl import envs, objects, settings, spaces, xla
 from jaxrl.agents import agent_class
-from jaxrl.envs.settings import OF_ONE_ENV, EnvId, EnvSettings, implied_backend
+from jaxrl.envs.settings import OF_ONE_ENV, STACKS_ITSELF, EnvId, EnvSettings, implied_backend
 from jaxrl.errors import Mistakes, UsageError
 from jaxrl.imports import Code
 from jaxrl.networks.settings import has_large_images
@@ -30,7 +30,7 @@ _BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extra
 _EVAL_GAMES = 10
 _STORED_ONLY_IF_SET = (
     *("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info"),
-    *("critic_keys", "action_mask", "pretrained", "network"),
+    *("frame_stack", "critic_keys", "action_mask", "pretrained", "network"),
 )
 
 
@@ -131,7 +131,8 @@ class Planner:
         env = self._make(env_id, env_settings, training=True)
         usual, values = laid(has_large_images(env.spec.observation))
         values["num_envs"] = _size(env, "num_envs", env_settings.num_envs, chosen)
-        values["frame_stack"] = env_settings.view.frames(env_id)
+        if env_id.family in STACKS_ITSELF:
+            values["frame_stack"] = env_settings.view.frames(env_id)
         batch, endless = values["num_envs"] * values["rollout_length"], values["steps"] == math.inf
         iterations = _INT32_MAX if endless else -(-values["steps"] // batch)
         _check_size(values, iterations)

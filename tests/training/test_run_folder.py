@@ -48,7 +48,7 @@ def test_a_run_without_an_episode_has_a_null_return(backend):
 def test_the_config_repeats_the_run_and_flags_override_it():
     run = train(seed=5, max_grad_norm=None, optimizer="adamw", env_kwargs={"gravity": 5})
     stored = tomllib.loads((run.path / "config.toml").read_text())
-    assert {"out", "adaptive_kl", "workers"}.isdisjoint(stored)
+    assert {"out", "adaptive_kl", "frame_stack", "workers"}.isdisjoint(stored)
     assert (stored["seed"], stored["backend"], stored["encoder"]) == (5, "gymnax", "mlp")
     again = jaxrl.train(run.path / "config.toml", quiet=True)
     assert sha(again) == sha(run)
