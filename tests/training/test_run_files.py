@@ -139,7 +139,7 @@ def test_algo_picks_a_section_which_overrides_the_top_and_all_are_checked(monkey
     text += "other:\n  <<: *x\n  tau: 4\n  seeds: 0:2\n  env: B"
     first, second = read("a.yaml", text, "ppo", gamma=0), read("a.yaml", text, "Other")
     assert (first.env.name, first.chosen) == ("A", {"lr": 2, "seed": 3, "gamma": 0})
-    assert (second.env, second.chosen) == ("B", {"lr": 2, "tau": 4, "seeds": range(2)})
+    assert (second.env.name, second.chosen) == ("B", {"lr": 2, "tau": 4, "seeds": range(2)})
     assert "section other: tau = 'x'" in read("a.yaml", text.replace("4", "x"), "ppo").mistakes[0]
     with pytest.raises(jaxrl.UsageError, match=r"sections for ppo and other.*--algo"):
         read("a.yaml", text)
