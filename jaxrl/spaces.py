@@ -34,6 +34,10 @@ class Discrete:
     def lowest(self) -> Any:
         return self.start
 
+    @property
+    def highest(self) -> Any:
+        return self.start + self.n - 1
+
     def to_env(self, action: Any) -> Any:
         """The env's action for a policy's, which counts from 0."""
         return action + self.start
@@ -57,6 +61,10 @@ class MultiDiscrete:
     def lowest(self) -> Any:
         return np.array(self.starts, self.dtype).reshape(self.shape)
 
+    @property
+    def highest(self) -> Any:
+        return self.lowest + np.reshape(self.counts, self.shape) - 1
+
     def to_env(self, action: Any) -> Any:
         return action + np.broadcast_to(self.lowest, action.shape)
 
@@ -67,7 +75,7 @@ class MultiBinary:
 
     shape: tuple[int, ...]
     dtype = "int8"
-    lowest = 0
+    lowest, highest = 0, 1
 
     @property
     def counts(self) -> tuple[int, ...]:

@@ -168,7 +168,8 @@ class HostCollector:
 
     def replay(self, playing: Playing, actions: PyTree, iteration: int) -> None:
         """Steps the envs through the actions of an earlier rollout, `[M, T, N]`."""
-        groups, sent = range(self._env.groups), self._replayable(actions)
+        # On the device, since NumPy's tanh has other bits.
+        groups, sent = range(self._env.groups), jax.device_get(self._sendable(actions))
         for t in range(self._recorder.length):
             for group in groups:
                 own = operator.itemgetter((self._own_members[:, None], t, self._own_envs[group]))
@@ -179,10 +180,6 @@ class HostCollector:
     def release(self) -> None:
         """Frees the memory of the latest rollout."""
         self._tape = None
-
-    def _replayable(self, actions: PyTree) -> PyTree:
-        """On the device, since NumPy's tanh has other bits."""
-        return jax.device_get(self._sendable(actions))
 
     def _end_rollout(self, playing: Playing, last: list[Rows], iteration: int) -> None:
         playing.waiting = self._layout.put_local(last)

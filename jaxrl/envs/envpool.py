@@ -176,7 +176,7 @@ class Pools:
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise ValueError("actions must be finite")
         if not isinstance(space, Box):
-            low, high = space.lowest, space.lowest + np.reshape(space.counts, space.shape) - 1
+            low, high = space.lowest, space.highest
             if action.dtype.kind not in "iu" or ((action < low) | (action > high)).any():
                 raise ValueError(f"actions must be integers from {low} to {high}")
 

@@ -63,7 +63,8 @@ def make(env: EnvId, settings: EnvSettings) -> "GymnaxEnv":
 
 
 def _construct(env: EnvId, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    source = env.source.value if env.source else type(gymnax.make(env.id)[0])
+    registered = None if env.source else gymnax.make(env.id)
+    source: Any = type(registered[0]) if registered else env.source and env.source.value
     is_made = isinstance(source, tuple) or (
         hasattr(source, "step") and not isinstance(source, type)
     )
@@ -76,7 +77,7 @@ def _construct(env: EnvId, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         return made if isinstance(made, tuple) else (made, getattr(made, "default_params", None))
 
     required = {name: x for name, x in kwargs.items() if _is_required(arguments.get(name))}
-    made, params = build(required)
+    made, params = registered or build(required)
     is_table = dataclasses.is_dataclass(params)
     fields = {field.name for field in dataclasses.fields(params)} if is_table else set()
     is_open = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())

@@ -57,7 +57,7 @@ class Inspector:
 
 def _limits(leaf: Leaf, bounds: tuple[Any, Any] | None) -> tuple[Any, Any] | None:
     if not isinstance(leaf, Box):
-        return leaf.lowest, leaf.lowest + np.reshape(leaf.counts, leaf.shape) - 1
+        return leaf.lowest, leaf.highest
     if bounds is None:
         return None if leaf.dtype == "uint8" else (-_FINITE, _FINITE)
     low, high = (np.clip(np.asarray(bound, float), -_FINITE, _FINITE) for bound in bounds)
