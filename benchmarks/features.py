@@ -27,7 +27,7 @@ def ours(source: str, images: np.ndarray) -> np.ndarray:
     spec = EnvSpec(Box(images.shape[1:], "uint8", layout="HWC"), Discrete(2))
     job = Job(spec, jax.default_backend())
     agent = settings.build(PPO, {"pretrained": source, "precision": "float32"}, job=job).checked()
-    params = agent.pretrained(jax.jit(agent.init)(jax.random.key(0)).params)
+    params = agent.behavior.pretrained(jax.jit(agent.init)(jax.random.key(0)).params)
     with jax.default_matmul_precision("highest"):
         return np.asarray(params.encode(Network(agent.network, spec, job.platform), images).actor)
 

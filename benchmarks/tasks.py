@@ -1,4 +1,4 @@
-"""Two small envs whose best and chance scores are known, for `learning.py`."""
+"""Small envs whose best and chance scores are known, for `learning.py`."""
 
 from typing import Any
 
@@ -56,3 +56,38 @@ class Reach(gymnasium.Env[np.ndarray, np.ndarray]):
         for channel, (y, x) in enumerate(self._places.round().astype(int)):
             image[y : y + 6, x : x + 6, channel] = 255
         return image
+
+
+class BitFlipping(gymnasium.Env[dict[str, np.ndarray], int]):
+    """Flips one bit a step to match a random goal (Andrychowicz et al. 2017, section 3.1).
+
+    An episode ends at the goal, or after as many steps as there are bits.
+    """
+
+    def __init__(self, bits: int = 15) -> None:
+        names = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict({name: spaces.MultiBinary(bits) for name in names})
+        self.action_space = spaces.Discrete(bits)
+        self._size = bits
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+        super().reset(seed=seed)
+        self._bits = self._goal = np.zeros(self._size, np.int8)
+        while (self._bits == self._goal).all():
+            self._bits, self._goal = self.np_random.integers(2, size=(2, self._size), dtype=np.int8)
+        self._time = 0
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[dict, float, bool, bool, dict]:
+        self._bits[action] ^= 1
+        self._time += 1
+        reward = float(self.compute_reward(self._bits, self._goal, {}))
+        there = reward == 0
+        return self._observe(), reward, there, self._time == self._size, {"is_success": there}
+
+    def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        return -(achieved != desired).any(-1).astype(float)
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        bits = self._bits.copy()
+        return {"observation": bits, "achieved_goal": bits, "desired_goal": self._goal}

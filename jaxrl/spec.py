@@ -10,6 +10,7 @@ from jaxrl.preprocessing import MASK, Preprocessing
 from jaxrl.spaces import Dict, Space
 
 _BESIDE_THE_MASK = "observation"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class EnvSpec:
         """Where the env's own observation is, which a mask beside it may have moved."""
         moved = self.mask == "beside" and not isinstance(self.steps.raw, Dict)
         return _BESIDE_THE_MASK if moved else ""
+
+    @property
+    def has_goals(self) -> bool:
+        """Whether an achieved goal can stand in for the desired one."""
+        parts = spaces.children(self.observation)
+        return ACHIEVED in parts and parts[ACHIEVED] == parts.get(DESIRED)
 
     def seen_by(self, path: str) -> str | None:
         """Who sees a leaf of the observation: "both", "critic", or None for a mask."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.settings import pytree
@@ -13,7 +12,16 @@ from jaxrl.spec import EnvSpec
 
 PyTree = Any
 Scalar = float | Array
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]  # arrays, or `Mean`s
+# From batches of achieved and desired goals to their rewards and, if the env says, terminations.
+GoalReward = Callable[[PyTree, PyTree], tuple[Array, Array | None]]
+
+
+class Mean(NamedTuple):
+    """A metric of which an iteration has any number of values, even none."""
+
+    total: Array
+    values: Array
 
 
 class TimeStep(NamedTuple):
@@ -58,6 +66,9 @@ class Job:
     platform: str
     num_envs: int = 1
     iterations: float = 1.0  # schedules end here; a leaf, so that budgets share one program
+    frames: int = 1  # how many are stacked along the first axis of each part of an observation
+    goal_reward: GoalReward | None = None
+    clip_rewards: bool = False
 
 
 class Act(Protocol):
@@ -68,23 +79,8 @@ class Act(Protocol):
     ) -> tuple[PyTree, PyTree, PyTree]: ...
 
 
-class Agent(Protocol):
-    """An algorithm and its settings: a frozen pytree of pure functions that sees no env."""
-
-    @property
-    def job(self) -> Job: ...
-
-    @property
-    def rollout_length(self) -> int: ...
-
-    def checked(self) -> Self:
-        """This agent with its automatic settings filled in, or a `UsageError`."""
-
-    def init(self, key: Array) -> PyTree:
-        """The training state: parameters, optimiser, normalisers."""
-
-    def acting(self, state: PyTree, iteration: Array) -> PyTree:
-        """All that `act` and `value` need, and what a saved policy holds."""
+class Behavior(Protocol):
+    """The half of an agent that acts. `params` is what `Agent.acting` returns."""
 
     def initial_carry(self) -> PyTree:
         """One env's memory before its first observation."""
@@ -100,21 +96,41 @@ class Agent(Protocol):
     def distribution(self, params: PyTree, carry: PyTree, step: TimeStep) -> Any:
         """The `Distribution` that `act` draws from, as a batch of one."""
 
-    def adopt(self, state: PyTree, params: PyTree) -> PyTree:
-        """A first state that acts with a saved policy's `params`. Leading axes pass through."""
-
     def pretrained(self, params: PyTree) -> PyTree:
         """First `params` with the weights of the setting `pretrained`, which it reads."""
 
-    def learn(
-        self, state: PyTree, key: Array, rollout: Rollout, iteration: Array
-    ) -> tuple[PyTree, Metrics]:
+
+class Agent(Protocol):
+    """An algorithm and its settings: a frozen pytree of pure functions that sees no env."""
+
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def rollout_length(self) -> int: ...
+
+    @property
+    def behavior(self) -> Behavior: ...
+
+    def checked(self) -> Self:
+        """This agent with its automatic settings filled in, or a `UsageError`."""
+
+    def init(self, key: Array) -> PyTree:
+        """The training state: parameters, optimiser, normalisers, any `Experience`."""
+
+    def acting(self, state: PyTree) -> PyTree:
+        """All that its behaviour needs, and what a saved policy holds."""
+
+    def adopt(self, state: PyTree, params: PyTree) -> PyTree:
+        """A first state that acts with a saved policy's `params`. Leading axes pass through."""
+
+    def learn(self, state: PyTree, key: Array, rollout: Rollout) -> tuple[PyTree, Metrics]:
         """The state after learning from a rollout, and scalar metrics."""
 
 
 def acting_shapes(agent: Agent) -> PyTree:
     """The shapes of what `agent.acting` returns."""
-    return jax.eval_shape(lambda: agent.acting(agent.init(jax.random.key(0)), jnp.int32(0)))
+    return jax.eval_shape(lambda: agent.acting(agent.init(jax.random.key(0))))
 
 
 @runtime_checkable
@@ -123,6 +139,7 @@ class DeviceEnv(Protocol):
 
     spec: EnvSpec
     info_keys: tuple[str, ...]
+    goal_reward: GoalReward | None
 
     def draw(self, obs: Any) -> Any:
         """An RGB picture of one observation, in NumPy."""
@@ -159,6 +176,9 @@ class HostEnv(Protocol):
 
     @property
     def info_keys(self) -> tuple[str, ...]: ...
+
+    @property
+    def goal_reward(self) -> GoalReward | None: ...
 
     def filmed(self, camera: Callable[[Any], None]) -> "HostEnv":
         """The same envs, which give `camera` an RGB picture of the first of them at every row."""

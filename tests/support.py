@@ -69,11 +69,13 @@ def rollout_of(agent, state, seed=0, ends=0.2):
     """What the agent does on random rows."""
     shape = (agent.rollout_length, agent.job.num_envs)
     steps = random_steps(np.random.default_rng(seed), *shape, agent.job.spec.observation, ends)
-    carry = jax.vmap(agent.initial_carry, axis_size=shape[1])()
-    params = agent.acting(state, jnp.int32(0))
+    carry = jax.vmap(agent.behavior.initial_carry, axis_size=shape[1])()
+    params = agent.acting(state)
 
     def act(carry, row):
-        action, carry, extras = jax.vmap(agent.act, (None, 0, 0, 0))(params, row[0], carry, row[1])
+        action, carry, extras = jax.vmap(agent.behavior.act, (None, 0, 0, 0))(
+            params, row[0], carry, row[1]
+        )
         return carry, (action, extras)
 
     rows = jax.random.split(jax.random.key(seed), shape), jax.tree.map(lambda x: x[:-1], steps)

@@ -2,10 +2,23 @@
 
 from typing import Any
 
+from jaxrl.agents.a2c import A2C
+from jaxrl.agents.acer import ACER
+from jaxrl.agents.dqn import DQN
 from jaxrl.agents.ppo import PPO
+from jaxrl.agents.sac import SAC
+from jaxrl.agents.trpo import TRPO
 from jaxrl.errors import UsageError
+from jaxrl.spec import EnvSpec
 
-AGENTS: dict[str, Any] = {"ppo": PPO}
+AGENTS: dict[str, Any] = {
+    "ppo": PPO,
+    "a2c": A2C,
+    "trpo": TRPO,
+    "acer": ACER,
+    "dqn": DQN,
+    "sac": SAC,
+}
 
 
 def agent_class(name: str) -> Any:
@@ -13,3 +26,13 @@ def agent_class(name: str) -> Any:
     if name not in AGENTS:
         raise UsageError(f"unknown algorithm {name!r}. Use one of: {', '.join(AGENTS)}.")
     return AGENTS[name]
+
+
+def check_spaces(name: str, spec: EnvSpec) -> None:
+    """Refuses an env that the algorithm cannot take, and names the algorithms that can."""
+    able = [other for other, cls in AGENTS.items() if cls.takes.test(spec.action)]
+    if name not in able:
+        raise UsageError(
+            f"{name} needs {AGENTS[name].takes.description}, and this env's actions are "
+            f"{spec.action!s:.300}. Use one of: {', '.join(able)}."
+        )

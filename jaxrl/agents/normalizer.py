@@ -59,11 +59,16 @@ class Statistics(NamedTuple):
         seen = list(map(functools.partial(_see, valid), *parts))
         return self._replace(obs=seen[0] if isinstance(space, Leaf) else seen)
 
-    def see_rewards(self, moves: Transitions, running: Array) -> tuple["Statistics", Array]:
-        """Counts the returns so far. `running`, `[N]`, carries them between rollouts."""
+    def see_rewards(
+        self, moves: Transitions, running: Array, first: Array
+    ) -> tuple["Statistics", Array]:
+        """Counts the returns so far. `running`, `[N]`, carries them between rollouts.
+
+        `first` says which envs begin this rollout with a new episode.
+        """
         if self.returns is None:
             return self, running
-        running, returns = past_returns(moves, running)
+        running, returns = past_returns(moves, jnp.where(first, 0.0, running))
         seen = moments.of(returns, moves.valid)
         return self._replace(returns=moments.merge(self.returns, seen)), running
 
@@ -100,13 +105,9 @@ class Normalizer:
     normalize_reward: bool = setting(
         False, "divide rewards by the deviation of returns", shapes_policy=True
     )
-    normalize_value: bool = setting(
-        False, "have the critic predict standardised returns", shapes_policy=True
-    )
-    normalize_advantage: bool = setting(True, "standardise advantages over each rollout")
 
-    def init(self, spec: EnvSpec, stays_raw: Callable[[str], bool]) -> Statistics:
-        """`stays_raw` takes the path of a part of the observation."""
+    def init(self, spec: EnvSpec, stays_raw: Callable[[str], bool], values: bool) -> Statistics:
+        """`stays_raw` takes the path of a part of the observation. `values` normalises those."""
         parts = [
             moments.init(float_shape(leaf)) if spec.seen_by(path) and not stays_raw(path) else None
             for path, leaf in spaces.leaves(spec.observation).items()
@@ -115,10 +116,5 @@ class Normalizer:
         return Statistics(
             obs=obs if self.normalize_obs else None,
             returns=moments.init() if self.normalize_reward else None,
-            value=moments.init() if self.normalize_value else None,
+            value=moments.init() if values else None,
         )
-
-    def advantages(self, advantage: Array, valid: Array) -> Array:
-        if self.normalize_advantage:
-            return moments.of(advantage, valid).standardize(advantage)
-        return advantage

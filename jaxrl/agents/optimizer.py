@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxrl.errors import UsageError
 from jaxrl.ops import schedules
 from jaxrl.settings import Needs, pytree, setting
 from jaxrl.types import PyTree
@@ -32,7 +33,7 @@ class Optimizer:
     lr: float = setting(3e-4, "learning rate", above=0)
     lr_schedule: str = setting(
         "constant",
-        f"how lr changes: {schedules.FORMS}; or adaptive, which follows adaptive_kl",
+        f"how lr changes: {schedules.FORMS}; or in PPO adaptive, which follows adaptive_kl",
         parser=functools.partial(schedules.read, others=("adaptive",)),
         metavar="SCHEDULE",
     )
@@ -49,6 +50,14 @@ class Optimizer:
     max_grad_norm: float | None = setting(0.5, "clip gradients to this norm, or none", above=0)
     max_grad_norm_schedule: str = schedules.of("max_grad_norm")
 
+    def refuse_adaptive(self) -> None:
+        """For algorithms that measure no KL divergence between their gradient steps."""
+        if self.lr_schedule == "adaptive":
+            raise UsageError(
+                "lr_schedule = 'adaptive' follows the KL divergence between PPO's epochs. Use "
+                "constant, linear or cosine."
+            )
+
     def init(self, params: PyTree) -> OptimizerState:
         return OptimizerState(self._direction().init(params), jnp.ones((), jnp.float32))
 
@@ -63,7 +72,7 @@ class Optimizer:
         params = jax.tree.map(lambda p, d: p - rate * d, params, direction)
         return params, state._replace(moments=moments)
 
-    def adapt(self, state: OptimizerState, kl: Array, measured: Array) -> OptimizerState:
+    def adapt(self, state: OptimizerState, kl: Any, measured: Array) -> OptimizerState:
         """Lets the adaptive schedule answer the KL divergence of the latest steps, if any."""
         if self.lr_schedule != "adaptive":
             return state

@@ -25,6 +25,9 @@ class Params(NamedTuple):
     def with_weights(self, some: PyTree) -> "Params":
         return self._replace(weights={**self.weights, **some})
 
+    def with_constants(self, **collections: PyTree) -> "Params":
+        return self._replace(constants={**self.constants, **collections})
+
     def encode(self, network: Network, obs: PyTree) -> Features:
         """The features of a batch of raw observations."""
         return network.encode(self.variables, self.statistics.inputs(network.spec, obs))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+from jaxrl.agents import AGENTS
 from jaxrl.errors import UsageError, suggest
 from jaxrl.settings import Setting, declared
 
@@ -29,11 +30,15 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_settings(self, *classes: Any) -> None:
-        """A group of flags for each of `groups`."""
-        for title, settings in groups(*classes):
-            group = self.add_argument_group(title)
-            for setting in settings:
+        """A group of flags for each of `groups`. A flag stands in the first that has it."""
+        seen: set[str] = set()
+        for title, settings in dict(groups(*classes)).items():
+            again = [_flag(x) + _default(x) for x in settings if x.name in seen]
+            also = f"Also {', '.join(again)}".replace("%", "%%") if again else None
+            group = self.add_argument_group(title, also)
+            for setting in (x for x in settings if x.name not in seen):
                 _add_flag(group, setting)
+            seen |= {setting.name for setting in settings}
 
     def add_policy(self) -> None:
         """The arguments of a command that plays a saved policy."""
@@ -54,11 +59,21 @@ class Parser(argparse.ArgumentParser):
 
 
 def groups(*classes: Any) -> Iterator[tuple[str, list[Setting]]]:
-    """The title and own settings of each dataclass, and of each that is nested in it."""
+    """The title and own settings of each dataclass, and of each that is nested in it.
+
+    The title of a group that only some algorithms have names them.
+    """
     for cls in filter(declared, classes):
         fields, known = dataclasses.fields(cls), declared(cls)
-        yield cls.title, [known[field.name] for field in fields if "setting" in field.metadata]
+        users = [name for name, agent in AGENTS.items() if cls in _nested(agent)]
+        title = f"{cls.title} ({', '.join(users)})" if 0 < len(users) < len(AGENTS) else cls.title
+        yield title, [known[field.name] for field in fields if "setting" in field.metadata]
         yield from groups(*(f.type for f in fields if dataclasses.is_dataclass(f.type)))
+
+
+def _nested(cls: Any) -> list[Any]:
+    own = [f.type for f in dataclasses.fields(cls) if dataclasses.is_dataclass(f.type)]
+    return own + [inner for part in own for inner in _nested(part)]
 
 
 def form(setting: Setting) -> str:
@@ -71,9 +86,16 @@ def explain(setting: Setting) -> str:
     return setting.help + needs
 
 
+def _flag(setting: Setting) -> str:
+    return f"--{setting.name.replace('_', '-')}"
+
+
+def _default(setting: Setting) -> str:
+    return "" if setting.default in (None, (), {}) else f" [{setting.default}]"
+
+
 def _add_flag(group: Any, setting: Setting) -> None:
-    default = "" if setting.default in (None, (), {}) else f" [{setting.default}]"
-    options: dict[str, Any] = {"help": (explain(setting) + default).replace("%", "%%")}
+    options: dict[str, Any] = {"help": (explain(setting) + _default(setting)).replace("%", "%%")}
     if setting.kind is bool:
         options["action"] = argparse.BooleanOptionalAction
     else:
@@ -82,7 +104,7 @@ def _add_flag(group: Any, setting: Setting) -> None:
         options["nargs"] = "*"
     if setting.kind in (dict[str, Any], tuple[str, ...], tuple[Any, ...]):
         options.update(nargs="+", action="extend")
-    group.add_argument(f"--{setting.name.replace('_', '-')}", **options)
+    group.add_argument(_flag(setting), **options)
 
 
 def _with_hyphens(word: str) -> str:

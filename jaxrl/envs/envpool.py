@@ -12,7 +12,7 @@ import numpy as np
 from envpool.registration import registry
 
 from jaxrl import foreign, spaces, xla
-from jaxrl.envs import envpool_options
+from jaxrl.envs import envpool_options, goals
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
 from jaxrl.envs.view import make_spec
@@ -20,7 +20,7 @@ from jaxrl.errors import UsageError
 from jaxrl.keys import integer_seeds
 from jaxrl.spaces import Box, Dict, Leaf
 from jaxrl.spec import EnvSpec
-from jaxrl.types import PyTree, TimeStep
+from jaxrl.types import GoalReward, PyTree, TimeStep
 
 _RENAMED = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
 _SEVERAL_PLAYERS = "it has several players, and jaxrl trains one"
@@ -89,7 +89,10 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
             )
 
-    return PoolEnv(pool, spec, groups, settings.clip_rewards, settings.log_info)
+    config, judge = described.config, None
+    if env.id.startswith("Fetch"):
+        judge = goals.Fetch(config.reward_type != "sparse", config.distance_threshold)
+    return PoolEnv(pool, spec, groups, settings.clip_rewards, settings.log_info, judge)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +104,7 @@ class PoolEnv:
     groups: int
     clip_rewards: bool
     info_keys: tuple[str, ...] = ()
+    goal_reward: GoalReward | None = None
     camera: Callable[[np.ndarray], None] | None = None
 
     def filmed(self, camera: Callable[[np.ndarray], None]) -> "PoolEnv":

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import jax
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from jaxrl import imports, spaces
+from jaxrl.envs import goals
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.inspection import Inspector
 from jaxrl.envs.settings import EnvId, EnvSettings
@@ -20,7 +22,7 @@ from jaxrl.errors import UsageError
 from jaxrl.imports import Code
 from jaxrl.keys import integer_seeds
 from jaxrl.spec import with_mask
-from jaxrl.types import PyTree, TimeStep
+from jaxrl.types import GoalReward, PyTree, TimeStep
 from jaxrl.workers import recipe
 from jaxrl.workers.bank import Wiring
 from jaxrl.workers.crew import Crew, Rules
@@ -115,6 +117,7 @@ class GymEnv:
         self.idle = [self._new_crew()]
         self.facts = facts = self.idle[0].facts
         self.size, self.is_ready = facts.size, facts.is_ready
+        self.goal_reward = _goal_reward(self.idle[0])
         if facts.left_out:
             fleet.remarks.append(
                 f"the observation's {', '.join(facts.left_out)} is text or empty, and left out"
@@ -232,6 +235,18 @@ class Crews:
     def _film(self, group: int) -> None:
         if self._env.camera and group == 0:
             self._env.camera(self._crews[0].render())
+
+
+def _goal_reward(crew: Crew) -> GoalReward | None:
+    """The crew's first env answers, wherever it runs. Once it has failed, rewards are infinite."""
+
+    def ask(achieved: PyTree, desired: PyTree) -> np.ndarray:
+        answer = crew.judge(achieved, desired)
+        size = len(jax.tree.leaves(achieved)[0])
+        return np.full((2, size), np.inf, np.float32) if answer is None else answer
+
+    methods = crew.facts.goal_methods
+    return goals.OnHost(ask, len(methods) > 1) if "compute_reward" in methods else None
 
 
 def _of_spec(name: str, spec: Any) -> EnvId:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import foreign, imports, spaces
-from jaxrl.envs import gymnax_styles
+from jaxrl.envs import goals, gymnax_styles
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.deferred import deferring
 from jaxrl.envs.settings import EnvId, EnvSettings, check_info
@@ -21,7 +21,7 @@ from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
 from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple
-from jaxrl.types import PyTree, TimeStep
+from jaxrl.types import GoalReward, PyTree, TimeStep
 
 # These two take nine tenths of the time of gymnax's import.
 with deferring("matplotlib", "pyplot", "colors"), deferring("seaborn"):
@@ -106,6 +106,9 @@ class GymnaxEnv:
     def __init__(self, env: Any, params: Any, settings: EnvSettings, by_id: bool) -> None:
         self._env, self._params = env, params
         self._clip_rewards, self.info_keys = settings.clip_rewards, settings.log_info
+        self.goal_reward: GoalReward | None = None
+        if hasattr(env, "compute_reward"):
+            self.goal_reward = goals.OnDevice(env)
         # Several envs declare a shape or dtype that they do not return.
         obs = jax.eval_shape(lambda: gymnax_styles.reset(env, jax.random.key(0), params)[0])
         layout = settings.view.image_layout

@@ -3,6 +3,7 @@
 The module names here are the tensor names of saved policies.
 """
 
+import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,18 +14,28 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.imports import Code
-from jaxrl.networks import cores, custom, encoders, inputs, resnet
+from jaxrl.networks import action_values, cores, custom, encoders, inputs, resnet
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.heads import PolicyHead, output_sizes
 from jaxrl.networks.inputs import Inputs
 from jaxrl.networks.settings import NetworkSettings
-from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.distributions import EpsilonGreedy
 from jaxrl.spaces import Box, Leaf
 from jaxrl.spec import EnvSpec
 from jaxrl.types import PyTree
 
 ENCODER = "_encoder"  # in the name of each
 _RGB = 3
+
+
+class Kind(enum.Enum):
+    """What a network estimates."""
+
+    STATE_VALUE = enum.auto()  # a policy, and the value of the state
+    ACTION_VALUES = enum.auto()  # a policy, and the value of each discrete action
+    GREEDY = enum.auto()  # only those values, on which its policy is ε-greedy
+    DUELING = enum.auto()  # the same, as a state's value and each action's advantage
+    SOFT = enum.auto()  # a policy of continuous actions, and two critics that are given one
 
 
 class Features(NamedTuple):
@@ -36,8 +47,9 @@ class Features(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    policy: Distribution
+    policy: Any  # a `Distribution`
     value: Array
+    q: Any = None  # [B, actions], or of twin critics [2, B] for one action
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Blueprint:
     settings: NetworkSettings
     spec: EnvSpec
     platform: str
+    kind: Kind = Kind.STATE_VALUE
     in_loss: bool = False  # whether the gradient is about to be taken
 
     @property
@@ -113,22 +126,62 @@ class Encoders(nn.Module):
 
 
 class Body(nn.Module):
-    """Takes B carries, and sequences of L rows as a batch of B * L. `first` is `[B, L]`."""
+    """Takes B carries, and sequences of L rows as a batch of B * L. `first` is `[B, L]`.
+
+    Twin critics value `action`, or else the policy's most likely one.
+    """
 
     plan: Blueprint
 
     @nn.compact
-    def __call__(self, carry: PyTree, x: Features, first: Array) -> tuple[PyTree, Outputs]:
+    def __call__(
+        self, carry: PyTree, x: Features, first: Array, action: PyTree = None
+    ) -> tuple[PyTree, Outputs]:
         plan, settings = self.plan, self.plan.settings
+        if plan.kind is Kind.SOFT:
+            return carry, self._soft(x, action)
         if settings.network:
             carry, (actor, value) = self._own(settings.network, carry, x.actor, first)
         else:
             carry, actor, critic = self._trunks(carry, x, first)
             actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
             critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
-            value = Dense(1, plan.cpu_gradient, 1.0, name="value")(critic)[:, 0]
+            value = None if plan.kind is Kind.GREEDY else self._values(critic)
+        policy = self._policy(actor, x.mask)
+        if plan.kind is Kind.STATE_VALUE:
+            return carry, Outputs(policy, value)
+        if plan.kind is Kind.ACTION_VALUES:
+            return carry, Outputs(policy, (nn.softmax(policy.logits) * value).sum(-1), value)
+        q = policy.logits
+        q = action_values.dueling(value, q) if plan.kind is Kind.DUELING else q
+        epsilon = self.variable("exploration", "epsilon", jnp.zeros, (), jnp.float32).value
+        return carry, Outputs(EpsilonGreedy.of(q, epsilon), q.max(-1), q)
+
+    def _values(self, x: Array) -> Any:
+        if self.plan.kind is Kind.ACTION_VALUES:
+            size = spaces.choices(self.plan.spec.action)
+            return Dense(size, self.plan.cpu_gradient, 1.0, name="value")(x)
+        return Dense(1, self.plan.cpu_gradient, 1.0, name="value")(x)[:, 0]
+
+    def _policy(self, x: Array, mask: Array | None) -> Any:
+        plan, settings = self.plan, self.plan.settings
         shape = plan.spec.action, settings.log_std_init, plan.cpu_gradient, not settings.network
-        return carry, Outputs(PolicyHead(*shape, name="policy")(actor, x.mask), value)
+        return PolicyHead(*shape, plan.kind is Kind.SOFT, name="policy")(x, mask)
+
+    def _soft(self, x: Features, action: PyTree) -> Outputs:
+        """Only the critics train an encoder that is shared (Yarats et al. 2019)."""
+        plan, settings = self.plan, self.plan.settings
+        actor = self._layers(
+            jax.lax.stop_gradient(x.actor) if settings.shared_trunk else x.actor,
+            settings.hidden + settings.actor_hidden,
+            "actor_trunk",
+        )
+        policy = self._policy(actor, None)
+        seen = [x.actor] * bool(settings.shared_trunk) + ([] if x.critic is None else [x.critic])
+        shape = settings.hidden + settings.critic_hidden, plan.activation, plan.cpu_gradient
+        critics = action_values.TwinCritics(*shape, name="critics")
+        q = critics(_joined(seen), policy.mode() if action is None else action)
+        return Outputs(policy, q.min(0), q)
 
     def _trunks(self, carry: PyTree, x: Features, first: Array) -> tuple[PyTree, Array, Array]:
         settings = self.plan.settings

@@ -25,12 +25,14 @@ class PolicyHead(nn.Module):
     """Categorical for discrete parts; else Gaussian, with one learnt deviation per entry.
 
     Unless it `projects`, it takes the logits and means themselves, in the order of the parts.
+    If the deviation `varies`, it depends on the observation too.
     """
 
     space: Space
     log_std_init: float
     cpu_gradient: bool
     projects: bool = True
+    varies: bool = False
 
     @nn.compact
     def __call__(self, x: Array, mask: Array | None) -> Distribution:
@@ -46,7 +48,11 @@ class PolicyHead(nn.Module):
             if isinstance(leaf, Box):
                 start = nn.initializers.constant(self.log_std_init)
                 log_std = self.param(f"log_std{number}", start, leaf.shape, "float32")
-                made.append(_continuous(leaf, y.reshape(len(y), *leaf.shape), log_std))
+                mean = y.reshape(len(y), *leaf.shape)
+                if self.varies:
+                    change = Dense(size, self.cpu_gradient, _GAIN, name=f"spread{number}")(x)
+                    log_std = log_std[None] + change.reshape(mean.shape)
+                made.append(_continuous(leaf, mean, log_std))
             else:
                 made.append(
                     _discrete(leaf, y, None if mask is None else mask[:, masked:][:, :size])

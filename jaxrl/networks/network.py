@@ -15,7 +15,7 @@ from jaxrl import spaces
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
 from jaxrl.networks import actor_critic, inputs, pretrained
-from jaxrl.networks.actor_critic import ENCODER, Blueprint, Body, Encoders, Features, Outputs
+from jaxrl.networks.actor_critic import ENCODER, Blueprint, Body, Encoders, Features, Kind, Outputs
 from jaxrl.networks.inputs import Inputs
 from jaxrl.types import PyTree
 
@@ -41,12 +41,16 @@ class Network(Blueprint):
         return Encoders(self).apply(variables, x)  # type: ignore[return-value]
 
     def apply(
-        self, variables: Variables, carry: PyTree, x: Features, first: Array
+        self, variables: Variables, carry: PyTree, x: Features, first: Array, action: PyTree = None
     ) -> tuple[PyTree, Outputs]:
-        return Body(self).apply(variables, carry, x, first)  # type: ignore[return-value]
+        return Body(self).apply(variables, carry, x, first, action)  # type: ignore[return-value]
 
     def for_loss(self) -> "Network":
         return dataclasses.replace(self, in_loss=True)
+
+    def for_tangents(self) -> "Network":
+        """Without the CPU's own gradients, which have no forward mode."""
+        return dataclasses.replace(self, platform="any", in_loss=False)
 
     @property
     def remembers(self) -> bool:
@@ -59,6 +63,12 @@ class Network(Blueprint):
     def trained(self, weights: PyTree) -> PyTree:
         """The weights that are not frozen."""
         return {name: x for name, x in weights.items() if not (self.frozen and ENCODER in name)}
+
+    def by_owner(self, weights: PyTree) -> tuple[PyTree, PyTree]:
+        """The trained weights on which the policy depends, and those of the critic alone."""
+        trained = self.trained(weights)
+        critic = {name: x for name, x in trained.items() if name.startswith(("critic", "value"))}
+        return {name: x for name, x in trained.items() if name not in critic}, critic
 
     def takes_raw(self, path: str) -> bool:
         """Whether a part of the observation goes to an encoder that was trained elsewhere."""
@@ -74,7 +84,8 @@ class Network(Blueprint):
         settings, leaves = self.settings, spaces.leaves(self.spec.observation).values()
         as_floats_is_larger = any(leaf.dtype == "uint8" for leaf in leaves)
         tied = settings.shared_trunk or settings.core or settings.network
-        return settings.encoder == "mlp" and not tied and not as_floats_is_larger
+        apart = settings.encoder == "mlp" and not tied and not as_floats_is_larger
+        return apart or self.kind is not Kind.STATE_VALUE  # whose learners need none of acting's
 
     @property
     def batch_limit(self) -> int | None:

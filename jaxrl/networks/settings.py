@@ -130,7 +130,7 @@ class NetworkSettings:
     shared_trunk: bool | None = setting(
         None,
         "actor and critic share the encoder, hidden layers and core. Default: on, but for mlp and "
-        "with critic_keys",
+        "with critic_keys; in DQN on, and in TRPO off. In SAC they share only the encoder",
         shapes_policy=True,
         needs=_built_in(
             "a CNN, a core or hidden layers",
@@ -174,10 +174,13 @@ class NetworkSettings:
         needs=_built_in("a built-in CNN", lambda s: s["encoder"] in _ENCODERS[1:]),
     )
 
-    def checked(self, job: Job) -> "NetworkSettings":
-        """These settings with their defaults chosen, and the user's modules imported."""
+    def checked(self, job: Job, shared: bool | None = None) -> "NetworkSettings":
+        """These settings with their defaults chosen, and the user's modules imported.
+
+        `shared` is an algorithm's own default for `shared_trunk`.
+        """
         encoder = self._chosen_encoder(job.spec.observation)
-        shared = encoder != "mlp" and not job.spec.critic_keys
+        shared = (encoder != "mlp" and not job.spec.critic_keys) if shared is None else shared
         made = dataclasses.replace(
             self,
             encoder=encoder,

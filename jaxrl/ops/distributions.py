@@ -1,8 +1,8 @@
 """Distributions over actions. Leading axes are batch axes."""
 
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,9 @@ class Distribution(Protocol):
 
     def entropy(self) -> Array: ...
 
+    def kl(self, other: Self) -> Array:
+        """KL(self, other): the mean, under this one, of the log of their ratio."""
+
 
 @dataclass(frozen=True)
 class Categorical:
@@ -49,6 +52,28 @@ class Categorical:
     def entropy(self) -> Array:
         log_p = jax.nn.log_softmax(self.logits)
         return -_total(jnp.exp(log_p) * log_p, self.rank + 1)
+
+    def kl(self, other: "Categorical") -> Array:
+        log_p, log_q = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
+        return _total(jnp.exp(log_p) * (log_p - log_q), self.rank + 1)
+
+
+@dataclass(frozen=True)
+class EpsilonGreedy(Categorical):
+    """The `best` choice, or with a chance of ε any that is allowed."""
+
+    best: Array = field(kw_only=True)
+
+    @classmethod
+    def of(cls, values: Array, epsilon: Array) -> "EpsilonGreedy":
+        """Choices that are not allowed have the value `RULED_OUT`."""
+        best, allowed = jnp.argmax(values, -1).astype(jnp.int32), values > RULED_OUT
+        chances = epsilon * allowed / allowed.sum(-1, keepdims=True)
+        chances += (1 - epsilon) * jax.nn.one_hot(best, values.shape[-1], dtype=jnp.float32)
+        return cls(jnp.maximum(jnp.log(chances), RULED_OUT), best=best)
+
+    def mode(self) -> Array:
+        return self.best
 
 
 @dataclass(frozen=True)
@@ -72,6 +97,11 @@ class Gaussian:
     def entropy(self) -> Array:
         return self._total(self._log_std() + 0.5 * math.log(2 * math.pi * math.e))
 
+    def kl(self, other: "Gaussian") -> Array:
+        gap = self._log_std() - other._log_std()
+        z = (self.mean - other.mean) * jnp.exp(-other._log_std())
+        return self._total(0.5 * (jnp.expm1(2 * gap) + jnp.square(z)) - gap)
+
     def _log_std(self) -> Array:
         return jnp.broadcast_to(jnp.clip(self.log_std, *LOG_STD_RANGE), self.mean.shape)
 
@@ -83,7 +113,8 @@ class Gaussian:
 class Squashed(Gaussian):
     """The distribution of `half_width * tanh(u)`, for a Gaussian u (Haarnoja et al. 2018, app. C).
 
-    Its actions are the u, since in float32 tanh cannot be undone near its bounds.
+    Its actions are the u, since in float32 tanh cannot be undone near its bounds. Its `log_std`
+    may have batch axes.
     """
 
     half_width: np.ndarray
@@ -97,6 +128,9 @@ class Squashed(Gaussian):
         nodes, weights = (np.float32(x).reshape(shape) for x in (_NODES, _WEIGHTS / _WEIGHTS.sum()))
         slopes = self._log_slope(self.mean[None] + jnp.exp(self._log_std())[None] * nodes)
         return super().entropy() + self._total((slopes * weights).sum(0))
+
+    def _total(self, x: Array) -> Array:
+        return _total(x, self.half_width.ndim)
 
     def _log_slope(self, u: Array) -> Array:
         scale = jnp.broadcast_to(np.log(np.maximum(self.half_width, 1e-30)), u.shape)
@@ -122,6 +156,9 @@ class Joint:
 
     def entropy(self) -> Array:
         return _added(jax.tree.map(lambda part: part.entropy(), self.parts))
+
+    def kl(self, other: "Joint") -> Array:
+        return _added(jax.tree.map(lambda ours, its: ours.kl(its), self.parts, other.parts))
 
 
 def _total(x: Array, axes: int) -> Array:

@@ -1,6 +1,7 @@
 """Losses and diagnostics, per sample unless they say otherwise."""
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -26,6 +27,12 @@ def value_loss(value: Array, old_value: Array, target: Array, clip: Scalar | Non
         return error
     held = old_value + jnp.clip(value - old_value, -clip, clip)
     return jnp.maximum(error, jnp.square(held - target))
+
+
+def chosen(values: Array, action: Array) -> Array:
+    """Each action's own entry of `values`, which is `[..., actions]`."""
+    chex.assert_shape(action, values.shape[:-1])
+    return jnp.where(jax.nn.one_hot(action, values.shape[-1], dtype=bool), values, 0.0).sum(-1)
 
 
 def approximate_kl(log_ratio: Array) -> Array:

@@ -47,11 +47,41 @@ def gae(moves: Transitions, values: Array, gae_lambda: Scalar) -> Array:
     """
     chex.assert_equal_shape([moves.reward, values[1:]])
     delta = jnp.where(moves.valid, moves.reward + moves.discount * values[1:] - values[:-1], 0.0)
-    decay = jnp.where(moves.continues, moves.discount * gae_lambda, 0.0)
+    return _summed_backwards(delta, jnp.where(moves.continues, moves.discount * gae_lambda, 0.0))
+
+
+def retrace(moves: Transitions, q: Array, values: Array, ratio: Array) -> Array:
+    """Targets for Q: R[t] = r[t] + γ V[t+1] + γ min(1, ρ[t+1]) (R[t+1] - Q[t+1]).
+
+    Munos et al. 2016, as in Wang et al. 2017, eq. 5. `q` and the importance `ratio` are those of
+    the actions taken, `[T, N]`, and `values` is `[T + 1, N]`. Filler rows get their `q`.
+    """
+    chex.assert_equal_shape([moves.reward, q, values[1:], ratio])
+    delta = jnp.where(moves.valid, moves.reward + moves.discount * values[1:] - q, 0.0)
+    trace = jnp.minimum(1, jnp.roll(ratio, -1, 0))  # nothing follows the last row
+    return q + _summed_backwards(delta, jnp.where(moves.continues, moves.discount * trace, 0.0))
+
+
+def n_step(moves: Transitions) -> tuple[Array, Array, Array]:
+    """From the first of T transitions to the last, or to its episode's end: three of `[N]`.
+
+    They are Σ γ^k r[k], the discount of the value of the row that is reached, and that row.
+    """
+    reward, discount, row = moves.reward[0], moves.discount[0], moves.valid[0].astype(jnp.int32)
+    goes_on = moves.continues[0]
+    for t in range(1, len(moves.reward)):
+        reward += jnp.where(goes_on, discount * moves.reward[t], 0.0)
+        discount *= jnp.where(goes_on, moves.discount[t], 1.0)
+        row, goes_on = row + goes_on, goes_on & moves.continues[t]
+    return reward, discount, row
+
+
+def _summed_backwards(delta: Array, decay: Array) -> Array:
+    """x[t] = delta[t] + decay[t] x[t+1], with x = 0 after the last row."""
 
     def earlier(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = row[0] + row[1] * later
-        return advantage, advantage
+        total = row[0] + row[1] * later
+        return total, total
 
     return jax.lax.scan(earlier, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
 

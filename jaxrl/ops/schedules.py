@@ -35,7 +35,7 @@ class Leg(NamedTuple):
     step: int | None  # or else the step at which it does
 
 
-def of(name: str, needs: Needs | None = None) -> Any:
+def of(name: str, needs: Needs | None = None, default: str = "constant") -> Any:
     """Declares the schedule of the setting `name`, which itself has these `needs`."""
 
     def moves(s: Mapping[str, Any]) -> bool:
@@ -44,7 +44,7 @@ def of(name: str, needs: Needs | None = None) -> Any:
 
     description = f"{name} above 0" + (f" and {needs.description}" if needs else "")
     rules = {"parser": read, "metavar": "SCHEDULE", "needs": Needs(description, moves)}
-    return setting("constant", f"how {name} changes, written as for lr_schedule", **rules)
+    return setting(default, f"how {name} changes, written as for lr_schedule", **rules)
 
 
 def read(given: Any, others: tuple[str, ...] = ()) -> str:

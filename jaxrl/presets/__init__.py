@@ -7,13 +7,18 @@ from typing import Any
 
 
 def preset(algo: str, family: str, env_id: str, pixels: bool = False) -> dict[str, Any]:
-    """The general settings if the family takes them, under its own, under those of the env."""
+    """The general settings, under the family's, under those of the env.
+
+    If `general` lists its `families`, it serves only those, and `pixels` replaces their tables.
+    """
     tables = _read(algo)
     general = tables["general"]
     own = tables["family"].get(family, {})
-    if family in general["families"]:
+    if "families" not in general:
+        own = general["all"] | general["pixels" if pixels else "vectors"] | own
+    elif family in general["families"]:
         own = general["all"] | (general["pixels"] if pixels else general["vectors"] | own)
-    return {**own, **tables["env"].get(env_id, {})}
+    return {**own, **tables.get("env", {}).get(env_id, {})}
 
 
 @functools.cache

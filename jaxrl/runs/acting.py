@@ -39,7 +39,7 @@ class Actor:
     def step(self, seen: Seen, carry: Any, key: Array, greedy: bool) -> tuple[PyTree, Any]:
         spec = self.agent.job.spec
         memory, frames, row = self._row(seen, carry)
-        action, memory, _ = self.agent.act(self.params, key, memory, row, greedy=greedy)
+        action, memory, _ = self.agent.behavior.act(self.params, key, memory, row, greedy=greedy)
         action = spaces.to_env(spec.action, action)
         after = Carry(memory, frames if spec.steps.frame_stack > 1 else None, None, None)
         if spec.steps.action_repeat > 1:
@@ -53,12 +53,12 @@ class Actor:
 
     def value(self, seen: Seen, carry: Any) -> Array:
         memory, _, row = self._row(seen, carry)
-        return self.agent.value(self.params, memory, row)
+        return self.agent.behavior.value(self.params, memory, row)
 
     def log_prob(self, seen: Seen, carry: Any, action: PyTree) -> Array:
         """Of an action as the env takes it."""
         space, (memory, _, row) = self.agent.job.spec.action, self._row(seen, carry)
-        distribution = self.agent.distribution(self.params, memory, row)
+        distribution = self.agent.behavior.distribution(self.params, memory, row)
         drawn = spaces.apply(_as_drawn, space, action)
         exists = jnp.stack(jax.tree.leaves(spaces.apply(_exists, space, action))).all()
         return jnp.where(exists, distribution.log_prob(drawn)[0], -jnp.inf)
@@ -74,7 +74,7 @@ class Actor:
         frames = steps.stacked(steps.frame(seen.obs), carry.frames if carry else None, first)
         obs = frames if seen.mask is None else with_mask(frames, seen.mask)
         row = first_row(obs, jnp.zeros((), jnp.float32))._replace(first=first, game_first=first)
-        return carry.memory if carry else self.agent.initial_carry(), frames, row
+        return carry.memory if carry else self.agent.behavior.initial_carry(), frames, row
 
 
 def _as_drawn(leaf: Leaf, action: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl import keys, xla
 from jaxrl.collect.host import Game, Trail
 from jaxrl.layout import BY_MEMBER
+from jaxrl.replay import experience
 from jaxrl.runs.folder import import_writers
 from jaxrl.training.iteration import HALTED, Report, Training, Window
 from jaxrl.training.loops import STATE_SPECS, Batch, HostLoop, make_loop
@@ -40,7 +41,10 @@ class Cohort:
         while width != tried:
             self.size, tried = width * layout.member_shards, width
             self.loop = make_loop(self.plan.env, layout, *self._part((self._agents, self.roots)))
-            window = (self.loop.lowered[0].out_info[0].report.window, BY_MEMBER)
+            like = self.loop.lowered[0].out_info[0]
+            replay = experience.size_in_bytes(experience.within(like)) // self.size
+            site.require(replay, "the replay buffer", "Lower buffer_size.")
+            window = (like.report.window, BY_MEMBER)
             clear = layout.lower(_cleared, window, out=(BY_MEMBER,))
             programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=import_writers)
             needed = max(map(xla.footprint, programs))
@@ -76,14 +80,19 @@ class Cohort:
 
     @property
     def state_shapes(self) -> Training:
+        """Those of what a checkpoint holds."""
         size = len(self.numbers)
-        of_batch = self._init.out_info[0]
+        of_batch = experience.lasting(self._init.out_info[0])
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), of_batch)
 
     @property
-    def resting_bytes(self) -> int:
-        """What the states of all batches take of a device's memory."""
-        leaves = jax.tree.leaves(self._init.out_info)
+    def forgets(self) -> bool:
+        """Whether checkpoints leave a replay buffer out."""
+        return not all(own.saved for own in experience.within(self._init.out_info))
+
+    def resting_bytes(self, pick: Callable[[Training], PyTree] = lambda state: state) -> int:
+        """What a part of the states of all batches takes of a device's memory."""
+        leaves = jax.tree.leaves(pick(self._init.out_info[0]))
         one = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
         return one * self.turns
 
@@ -121,6 +130,8 @@ class Cohort:
                 state = self._begun(state, params)
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
+                if self.forgets:
+                    state = experience.completed(state, *self._init(agents, roots))
             batch = Batch(agents, roots, state, playing)
             self.batches.append(batch)
             reports.append(self._end_turn(batch))
@@ -199,12 +210,12 @@ class Cohort:
         if params is not None:
             own = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], self.size, 0), params)
         elif self.plan.config.settings.get("pretrained"):
-            own = self.plan.agent.pretrained(self.layout.get(state.params))
+            own = self.plan.agent.behavior.pretrained(self.layout.get(state.params))
         else:
             return state
-        state = jax.tree.map(np.array, self.layout.get(state))
-        state = state._replace(agent=self.plan.agent.adopt(state.agent, own), params=own)
-        return self.layout.put(state, STATE_SPECS)
+        new = jax.tree.map(np.array, self.layout.get(experience.lasting(state)))
+        new = new._replace(agent=self.plan.agent.adopt(new.agent, own), params=own)
+        return experience.completed(self.layout.put(new, STATE_SPECS), state)
 
     def _trails(self) -> list[Trail]:
         return [b.playing.trail for b in self.batches if b.playing and b.playing.trail]

@@ -17,6 +17,7 @@ import numpy as np
 from jaxrl.collect.host import Game
 from jaxrl.errors import DivergenceError, EnvError
 from jaxrl.imports import Code
+from jaxrl.replay import experience
 from jaxrl.runs import files, folder
 from jaxrl.runs.folder import Run
 from jaxrl.runs.logs import EVALUATIONS, METRICS, Columns, Logs
@@ -74,7 +75,11 @@ class Driver:
                 self._cohorts.append(cohort := Cohort(numbers, [members[n] for n in numbers], site))
                 if cohort.plan.eval_env:
                     self._monitors[cohort] = Monitor(cohort, hosts, self._console)
-            park = site.must_park(sum(cohort.resting_bytes for cohort in self._cohorts))
+            park = site.must_park(
+                resting=sum(cohort.resting_bytes() for cohort in self._cohorts),
+                saved=sum(cohort.resting_bytes(experience.lasting) for cohort in self._cohorts),
+                turns=sum(cohort.turns for cohort in self._cohorts),
+            )
         self._compile_seconds = time.monotonic() - began
         self._console.say(site.describe([cohort.turns for cohort in self._cohorts]))
         monitors = list(self._monitors.values())

@@ -178,8 +178,10 @@ class Match:
             agent_of(self.policy),
             getattr(env, "size", None) or self.env_settings.num_envs,
         )
-        act = functools.partial(agent.act, greedy=not self._asked.stochastic)
-        return Player(env, act, agent.initial_carry(), self.policy.params, num_envs=num_envs)
+        act = functools.partial(agent.behavior.act, greedy=not self._asked.stochastic)
+        return Player(
+            env, act, agent.behavior.initial_carry(), self.policy.params, num_envs=num_envs
+        )
 
     def _choose(self, source: Source, given: Values, say: Callable[[str], None]) -> Policy:
         member, best = self._asked.member, self._asked.best

@@ -9,6 +9,7 @@ from jax import Array
 from jaxrl.collect import scores
 from jaxrl.keys import Purpose, derive
 from jaxrl.ops import schedules
+from jaxrl.replay import experience
 from jaxrl.types import Agent, Metrics, PyTree, Rollout
 
 _CAUSES = (
@@ -56,14 +57,14 @@ def begin(agent: Agent, key: Array, collector: PyTree, rollout: Rollout) -> Trai
     window = jax.tree.map(jnp.zeros_like, window)
     fault = jnp.full(2, -1, jnp.int32)
     report = Report(zero, zero.astype(jnp.uint32), scores.no_recent(), window, fault)
-    return Training(state, agent.acting(state, zero), collector, report)
+    return Training(state, _scheduled(agent, zero).acting(state), collector, report)
 
 
 def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration: Array) -> Training:
     """Learns from a rollout. After a fault, `params` and the report stay as they were."""
     learn_key = derive(key, Purpose.LEARN, iteration)
     state, metrics = learn(agent, old.agent, learn_key, rollout, iteration)
-    params = agent.acting(state, iteration + 1)
+    params = _scheduled(agent, iteration + 1).acting(state)
 
     games, report = scores.tally(rollout.steps), old.report
     added = Window(jnp.ones((), jnp.int32), games, metrics)
@@ -73,7 +74,8 @@ def absorb(agent: Agent, key: Array, old: Training, rollout: Rollout, iteration:
         recent=scores.remember(report.recent, games),
         window=jax.tree.map(jnp.add, report.window, added),
     )
-    fault = jnp.where(report.fault[0] < 0, _find_fault(rollout, (params, metrics)), report.fault)
+    found = _find_fault(rollout, (params, metrics), replays=bool(experience.within(state)))
+    fault = jnp.where(report.fault[0] < 0, found, report.fault)
     params, report = jax.tree.map(
         lambda new, kept: jnp.where(fault[0] < 0, new, kept),
         (params, report),
@@ -93,13 +95,16 @@ def learn(
     agent: Agent, state: PyTree, key: Array, rollout: Rollout, iteration: Array
 ) -> tuple[PyTree, Metrics]:
     """`agent.learn`, with the values that the schedules give its settings in this iteration."""
-    batch = agent.job.num_envs * agent.rollout_length
     with jax.named_scope("learn"):
-        agent = schedules.applied(agent, iteration, agent.job.iterations, batch)
-        return agent.learn(state, key, rollout, iteration)
+        return _scheduled(agent, iteration).learn(state, key, rollout)
 
 
-def _find_fault(rollout: Rollout, learnt: PyTree) -> Array:
+def _scheduled(agent: Agent, iteration: Array) -> Agent:
+    batch = agent.job.num_envs * agent.rollout_length
+    return schedules.applied(agent, iteration, agent.job.iterations, batch)
+
+
+def _find_fault(rollout: Rollout, learnt: PyTree, replays: bool) -> Array:
     num_envs = rollout.steps.score.shape[1]
 
     def by_env(tree: PyTree) -> Any:
@@ -107,8 +112,11 @@ def _find_fault(rollout: Rollout, learnt: PyTree) -> Array:
         return jnp.stack([jnp.zeros(num_envs, bool), *bad]).any(0)
 
     finite = jnp.stack([jnp.isfinite(x).all() for x in _floats(learnt)]).all()
-    # A pass over the observations is slow, and a bad one that matters shows in what was learnt.
-    obs = jax.lax.cond(finite, lambda: by_env(()), lambda: by_env(rollout.steps.obs))
+    # A pass over the observations is slow, and a bad one that matters shows in what was learnt,
+    # unless it waits in a replay buffer.
+    obs = jax.lax.cond(
+        finite & (not replays), lambda: by_env(()), lambda: by_env(rollout.steps.obs)
+    )
     bad = jnp.stack([by_env(rollout.steps.score), obs, jnp.full(num_envs, ~finite)])
     where = jnp.stack(jnp.divmod(bad.argmax(), num_envs)).astype(jnp.int32)
     return jnp.where(bad.any(), where, -1)

@@ -75,7 +75,7 @@ class DeviceProgram:
 
     def collector(self, agent: Agent) -> DeviceCollector:
         sizes = agent.job.num_envs, agent.rollout_length
-        return DeviceCollector(self.env, agent.act, agent.initial_carry(), *sizes)
+        return DeviceCollector(self.env, agent.behavior.act, agent.behavior.initial_carry(), *sizes)
 
     @functools.partial(jax.jit, static_argnums=0)  # so that `init` and `chunk` share one trace
     def _collect(
@@ -122,8 +122,8 @@ class HostLoop:
         self._layout, self._learning = layout, 0.0
         self._collector = HostCollector(
             env,
-            first.act,
-            first.initial_carry(),
+            first.behavior.act,
+            first.behavior.initial_carry(),
             layout,
             members=len(roots),
             num_envs=first.job.num_envs,
@@ -132,7 +132,7 @@ class HostLoop:
         collecting, rollout = self._collector.lower(acting_shapes(first), roots)
 
         def init(agent: Agent, root: Array) -> tuple[Training]:
-            carry = jax.vmap(agent.initial_carry, axis_size=agent.job.num_envs)()
+            carry = jax.vmap(agent.behavior.initial_carry, axis_size=agent.job.num_envs)()
             return (begin(agent, jax.random.wrap_key_data(root), carry, rollout),)
 
         def learn(agent: Agent, root: Array, *rest: PyTree) -> tuple[Training]:

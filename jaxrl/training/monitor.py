@@ -45,8 +45,8 @@ class Monitor:
         assert settings.eval_envs
         self._player = Player(
             plan.eval_env,
-            functools.partial(plan.agent.act, greedy=not settings.eval_stochastic),
-            plan.agent.initial_carry(),
+            functools.partial(plan.agent.behavior.act, greedy=not settings.eval_stochastic),
+            plan.agent.behavior.initial_carry(),
             acting_shapes(plan.agent),
             num_envs=settings.eval_envs,
             members=cohort.layout.share(cohort.size),

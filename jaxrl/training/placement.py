@@ -16,7 +16,6 @@ from jaxrl.training.plan import Plan, rollout_bytes
 from jaxrl.types import DeviceEnv
 
 _WORKING_SHARE = 0.6  # of a device's memory, for the calls; the rest holds other members' states
-_COPIES_TO_SAVE = 2  # the state, and the stack of it that is written
 # A CPU is fastest with just enough members at once to fill its vectors, and slows down once they
 # fall out of the cache.
 _CPU_ROWS = 4096
@@ -99,12 +98,15 @@ class Site:
             return 1
         return max(1, int(min(xla.cores(), _WORKING_SHARE * self.memory / max(needed, 1))))
 
-    def must_park(self, resting: int) -> bool:
-        """Whether states of so many bytes on each device must wait outside its memory."""
+    def must_park(self, resting: int, saved: int, turns: int) -> bool:
+        """Whether states of `resting` bytes on each device must wait outside its memory.
+
+        A checkpoint copies `saved` of those bytes.
+        """
         if self.on_cpu:
-            fix = "Train fewer members in one run, or smaller networks."
-            self.require(_COPIES_TO_SAVE * resting, "saving every member's state", fix)
-        return not self.on_cpu and resting > (1 - _WORKING_SHARE) * self.memory
+            fix = "Train fewer members in one run, or smaller networks or replay buffers."
+            self.require(resting + saved, "saving every member's state", fix)
+        return not self.on_cpu and turns > 1 and resting > (1 - _WORKING_SHARE) * self.memory
 
     def require(self, needed: int, what: str, fix: str) -> None:
         """Refuses what a device could not hold even with nothing else in it."""

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxrl import envs, objects, settings, spaces, xla
-from jaxrl.agents import agent_class
+from jaxrl.agents import agent_class, check_spaces
 from jaxrl.envs.settings import OF_ONE_ENV, STACKS_ITSELF, EnvId, EnvSettings, implied_backend
 from jaxrl.errors import Mistakes, UsageError
 from jaxrl.imports import Code
@@ -120,7 +120,9 @@ class Planner:
             tuned = parse(known, preset(self._algo, env_id.family, env_id.id, pixels))
             usual = {name: s.default for name, s in known.items()}
             endless = chosen.get("steps") == math.inf
-            fixed: Values = dict.fromkeys(budget.followers(tuned) if endless else (), "constant")
+            # One that moves by default, as exploration does, is of no use as a constant.
+            spare = [name for name in budget.followers(tuned) if known[name].default == "constant"]
+            fixed: Values = dict.fromkeys(spare if endless else (), "constant")
             if chosen.get("freeze_encoder") and isinstance(chosen.get("encoder"), Code):
                 fixed["normalize_obs"] = False  # it was trained on other inputs
             own = override(known, tuned | fixed | inherited, chosen)
@@ -129,6 +131,7 @@ class Planner:
         # What a preset says of the envs does not depend on their images.
         env_settings = settings.build(EnvSettings, laid(pixels=False)[1])
         env = self._make(env_id, env_settings, training=True)
+        check_spaces(self._algo, env.spec)
         usual, values = laid(has_large_images(env.spec.observation))
         values["num_envs"] = _size(env, "num_envs", env_settings.num_envs, chosen)
         if env_id.family in STACKS_ITSELF:
@@ -137,7 +140,10 @@ class Planner:
         iterations = _INT32_MAX if endless else -(-values["steps"] // batch)
         _check_size(values, iterations)
         horizon = math.inf if endless else float(iterations)
-        job = Job(env.spec, xla.platform(), values["num_envs"], horizon)
+        of_rows = values["frame_stack"] or 1, env.goal_reward, values["clip_rewards"]
+        job = Job(env.spec, xla.platform(), values["num_envs"], horizon, *of_rows)
+        if values["exact_resume"] and "save_replay" in known:
+            values["save_replay"] = _saved_for_exact_resume(values["save_replay"], mistakes)
         agent: Agent = settings.build(agent_class(self._algo), values, job=job)
         with mistakes.noted():
             agent = agent.checked()
@@ -155,7 +161,9 @@ class Planner:
             sound = None if mistakes.lines else agent
             mistakes.lines += warm_start.misfits(self._start, self._algo, inherited, values, sound)
 
-        remembers = bool(mistakes.lines or jax.tree.leaves(jax.eval_shape(agent.initial_carry)))
+        remembers = bool(
+            mistakes.lines or jax.tree.leaves(jax.eval_shape(agent.behavior.initial_carry))
+        )
         facts: Values = {"family": env_id.family, "spec": env.spec, "remembers": remembers}
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
@@ -243,6 +251,12 @@ def _size(env: Any, name: str, usual: int, chosen: Values) -> int:
     if chosen.get(name) and size != usual:
         raise UsageError(f"{name} = {usual}, but this env is a fixed set of {size}. Leave it out.")
     return size
+
+
+def _saved_for_exact_resume(asked: bool | None, mistakes: Mistakes) -> bool:
+    if asked is False:
+        mistakes.lines.append("exact_resume needs the replay buffer. Leave save_replay on.")
+    return True
 
 
 def _check_size(values: Values, iterations: int) -> None:

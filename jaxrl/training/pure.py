@@ -70,7 +70,7 @@ def make_train(
         bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
         state = program.init(plan.agent, key)
         if given.get("pretrained"):
-            params = plan.agent.pretrained(state.params)
+            params = plan.agent.behavior.pretrained(state.params)
             state = state._replace(agent=plan.agent.adopt(state.agent, params), params=params)
         state, curve = jax.lax.scan(chunk, state, bounds)
         policy = plan.policy(state.params)

@@ -1,5 +1,6 @@
 """What a user has asked for, in a run file and in flags or keywords."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from jaxrl.settings import Setting, Values, override, parse_sound
 from jaxrl.training.plan import known_settings
 from jaxrl.training.settings import LaunchSettings, OutputSettings
 
+_declared = functools.cache(settings.declared)
 _OF_ONE_START = settings.declared(LaunchSettings, OutputSettings)
 
 
@@ -75,7 +77,7 @@ def make(
             if file
             else f"{algo!r} is not a run file, so name an env too: ppo CartPole-v1."
         )
-    over = _anchored(parse_sound(_known(algo), given, mistakes), Path())
+    over = _anchored(_parsed(algo, given, mistakes), Path())
     return Request(
         algo,
         env or written_for,
@@ -117,7 +119,20 @@ def _level(algo: str, values: Values, mistakes: Mistakes, where: str) -> Values:
         f"Settings stand at the top, or in the section of one of: {', '.join(AGENTS)}."
         for name in tables
     ]
-    return parse_sound(known, {n: x for n, x in values.items() if n not in tables}, mistakes, where)
+    return _parsed(algo, {n: x for n, x in values.items() if n not in tables}, mistakes, where)
+
+
+def _parsed(algo: str, values: Mapping[str, Any], mistakes: Mistakes, where: str = "") -> Values:
+    """Of another algorithm's setting, it says whose that is."""
+    known, ours = _known(algo), dict(values)
+    for name in (name for name in values if name not in known):
+        if owners := [other for other, cls in AGENTS.items() if name in _declared(cls)]:
+            mistakes.lines.append(
+                f"{where}{name} would have no effect: it is a setting of {', '.join(owners)}, "
+                f"and not of {algo}."
+            )
+            del ours[name]
+    return parse_sound(known, ours, mistakes, where)
 
 
 def _by_plain_names(table: dict[Any, Any], mistakes: Mistakes, where: str) -> Values:

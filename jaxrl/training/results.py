@@ -16,18 +16,19 @@ from jaxrl.training import ranking
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.iteration import Window, describe_fault
 from jaxrl.training.population import Population
-from jaxrl.types import PyTree
+from jaxrl.types import Mean, PyTree
 
 
 def window_means(window: Window, info_keys: Sequence[str]) -> dict[str, np.ndarray]:
     """The columns of `metrics.csv` for members along the leading axis. NaN is an empty cell."""
     iterations, (games, score, length, info), metrics = jax.tree.map(np.float32, window)
+    means = {name: x if isinstance(x, Mean) else Mean(x, iterations) for name, x in metrics.items()}
     with np.errstate(invalid="ignore"):
         return {
             "episode_return": score / games,
             "episode_length": length / games,
             "episodes": games,
-            **{name: total / iterations for name, total in metrics.items()},
+            **{name: np.divide(*mean) for name, mean in means.items()},
             **{f"info_{key}": info[:, i] / games for i, key in enumerate(info_keys)},
         }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import UsageError
+from jaxrl.replay import experience
 from jaxrl.runs import checkpoints, folder
 from jaxrl.runs.checkpoints import Checkpoint
 from jaxrl.runs.folder import Run
@@ -68,6 +69,11 @@ class Keeper:
             return
         console.say(f"resuming from step {max(cohort.step for cohort in self._cohorts):,}")
         going = any(cohort.unfinished for cohort in self._cohorts)
+        if going and any(cohort.forgets for cohort in self._cohorts):
+            console.say(
+                "the replay buffer was not saved (save_replay is off), so it refills for "
+                "learning_starts steps before it is learnt from"
+            )
         if going and self.actions:
             self.actions.replay(path, self.totals.replay, console)
         elif going and self._cohorts[0].batches[0].playing:
@@ -90,7 +96,7 @@ class Keeper:
     def save(self, logs: Logs | None, about: dict[str, Any], checkpoint: bool = True) -> Run:
         """`about` is the part of the summary that the driver knows."""
         began, cohorts, totals = time.monotonic(), self._cohorts, self.totals
-        states = [cohort.read(lambda state: state) for cohort in cohorts]
+        states = [cohort.read(experience.lasting) for cohort in cohorts]
         totals.iterations = [cohort.iteration for cohort in cohorts]
         totals.replay = self.actions.record() if self.actions else None
         if logs and checkpoint:

@@ -35,8 +35,6 @@ def misfits(
 
     `agent` is the run's, unless its settings hold a mistake.
     """
-    if (its_algo := description_of(start)["algo"]) != algo:
-        return [f"init_from: the policy is one of {its_algo}, not of {algo}."]
     lines = [
         f"{name} = {values[name]!r}, but the policy of init_from has {x!r}. Leave it out."
         for name, x in shape.items()
@@ -47,6 +45,8 @@ def misfits(
     if (made_for := agent_of(start).job.spec) != agent.job.spec:
         return [f"init_from: the env has {agent.job.spec}, but the policy was made for {made_for}."]
     ours, its = (jax.tree.map(lambda x: x.shape, p) for p in (acting_shapes(agent), start.params))
-    return (
-        [] if ours == its else ["init_from: the policy's network has other weights than this one."]
-    )
+    if ours == its:
+        return []
+    if (its_algo := description_of(start)["algo"]) != algo:
+        return [f"init_from: the policy is one of {its_algo}, whose network {algo} cannot train."]
+    return ["init_from: the policy's network has other weights than this one."]

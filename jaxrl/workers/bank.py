@@ -13,6 +13,8 @@ from jaxrl import foreign, spaces
 from jaxrl.errors import UsageError
 from jaxrl.preprocessing import MASK, Preprocessing
 from jaxrl.spaces import Box, Discrete, Leaf, Space
+from jaxrl.spec import ACHIEVED
+from jaxrl.workers import goals
 from jaxrl.workers.recipe import Recipe, find, is_ready
 
 
@@ -28,6 +30,7 @@ class Facts(NamedTuple):
     bounds: list[tuple[Any, Any] | None]  # those of each Box of the observation
     left_out: list[str]
     has_masks: bool  # whether it has the method `action_masks`
+    goal_methods: tuple[str, ...]  # which of `goals.METHODS` it has
     size: int | None  # how many envs it is, if that is not for jaxrl to choose
     is_vector: bool
     is_ready: bool  # whether the user has built it, so that there is no second one
@@ -66,6 +69,7 @@ class Bank:
         self._envs: list[Any] = []
         self._notes: list[str] = []
         self._vector = self._ready = False
+        self._questions: list[goals.Question] = []
         self.at = 0
 
     def add(self, rank: int, seed: int) -> Facts:
@@ -89,6 +93,7 @@ class Bank:
             ],
             foreign.left_out(seen),
             not vector and env.has_wrapper_attr("action_masks"),
+            tuple(goals.methods_of(env)) if ACHIEVED in spaces.children(observation) else (),
             env.num_envs if vector else 1 if self._ready else None,
             vector,
             self._ready,
@@ -123,6 +128,17 @@ class Bank:
                 self._step_one(self.at, env)
         notes, self._notes = self._notes, []
         return notes
+
+    def judge(self, achieved: Any, desired: Any) -> np.ndarray:
+        """The first env's rewards for batches of goals, and its terminations or zeros: `[2, B]`."""
+        self.at, space = 0, spaces.children(self._wiring.steps.raw)[ACHIEVED]
+        self._questions = self._questions or [
+            goals.Question(method, space) for method in goals.methods_of(self._envs[0]).values()
+        ]
+        reward, *ended = (question(achieved, desired) for question in self._questions)
+        if not np.isfinite(reward).all():
+            raise MismatchError(f"compute_reward gave {reward[~np.isfinite(reward)][0]}")
+        return np.stack([reward, *(ended or [np.zeros_like(reward)])])
 
     def render(self) -> np.ndarray:
         try:

@@ -1,8 +1,10 @@
 """The banks that step one group of envs, and the replacing of those that fail."""
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +41,7 @@ class Crew:
 
     def __init__(self, recipe: Recipe, rules: Rules, fleet: Fleet, ranks: Iterator[int]) -> None:
         self._recipe, self._rules, self._fleet, self._more_ranks = recipe, rules, fleet, ranks
-        self._memory = scratch_file()
+        self._memory, self._judging = scratch_file(), threading.Lock()
         self.ranks, self.size, self.steps = [next(ranks)], 0, 0
         self._posts = [post := _Post(self._new_bank(), built=1)]
         post.bank.ask("add", self.ranks[0], fleet.seed_of(self.ranks[0]))
@@ -104,6 +106,22 @@ class Crew:
                 failure.details or failure.text
             ) from failure
         return picture
+
+    def judge(self, achieved: Any, desired: Any) -> np.ndarray | None:
+        """`Bank.judge`, between steps and from any thread. A failure in it is final."""
+        with self._judging:
+            if self._fleet.failure:
+                return None
+            self._posts[0].bank.ask("judge", achieved, desired)
+            try:
+                answer: np.ndarray = self._posts[0].bank.answer(self._rules.timeout)
+            except Failure as failure:
+                self.give_up(
+                    f"env {self.ranks[0]}, asked about goals in hindsight with an empty info: "
+                    f"{failure.text}.\n{failure.details}".rstrip()
+                )
+                return None
+            return answer
 
     def check(self) -> None:
         if self._fleet.failure:

@@ -59,7 +59,7 @@ def idle(params, key, carry, step):
 def test_one_env_gives_the_same_rollouts_through_both_collectors(name, groups):
     env = envs.make(envs.find(name), EnvSettings(env_kwargs={"max_steps_in_episode": 15}))
     agent = make_agent(env.spec)
-    arguments = {"act": agent.act, "params": start(agent).params, "length": 20}
+    arguments = {"act": agent.behavior.act, "params": start(agent).params, "length": 20}
     device, host = rollouts(env, **arguments), rollouts(OnTheHost(env, groups), **arguments)
     assert device[1].steps.truncated.any()
     chex.assert_trees_all_equal_shapes_and_dtypes(host, device)
@@ -101,7 +101,7 @@ def test_the_env_gets_actions_inside_its_space(space, check):
     pool, spec = probes.ProbePool(4, probes.Params()), EnvSpec(Box((2,)), space)
     agent = make_agent(spec)
     (rollout,) = rollouts(
-        probes.pools(lambda _: pool, spec), agent.act, start(agent).params, count=1
+        probes.pools(lambda _: pool, spec), agent.behavior.act, start(agent).params, count=1
     )
     assert rollout.action.max() > 1
     assert check(np.stack(pool.actions), rollout.action)

@@ -115,7 +115,9 @@ def made_up_resnet(folder):
 def features(policy, image):
     agent = jaxrl.runs.policy.agent_of(policy)
     obs = {"camera": image[None], "place": np.zeros((1, 3))}
-    return jax.jit(lambda params: params.encode(agent._network, obs).actor[0, :512])(policy.params)
+    return jax.jit(lambda params: params.encode(agent.behavior.network, obs).actor[0, :512])(
+        policy.params
+    )
 
 
 IMAGE = np.random.default_rng(1).integers(0, 256, (30, 44, 3), dtype=np.uint8)

@@ -1,0 +1,93 @@
+"""Acting with a network, which every algorithm does alike."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.params import Params
+from jaxrl.errors import UsageError
+from jaxrl.networks.actor_critic import Features, Kind, Outputs
+from jaxrl.networks.network import Network
+from jaxrl.networks.settings import NetworkSettings
+from jaxrl.ops.distributions import Distribution
+from jaxrl.types import Job, PyTree, Rollout, TimeStep
+
+
+class Extras(NamedTuple):
+    log_prob: Array
+    value: Array | None  # in scaled rewards; None where `learn` works it out
+    carry: PyTree  # after the action
+    features: Features | None  # those of a frozen encoder
+    logits: Array | None  # of all actions, beside a critic that values them all
+
+
+@dataclass(frozen=True)
+class NetworkBehavior:
+    """Draws actions from the network's policy, and takes values from its critic."""
+
+    network: Network
+
+    @classmethod
+    def of(
+        cls, settings: NetworkSettings, job: Job, kind: Kind = Kind.STATE_VALUE
+    ) -> "NetworkBehavior":
+        return cls(Network(settings, job.spec, job.platform, kind))
+
+    def init(self, key: Array, normalizer: Normalizer, normalize_value: bool = False) -> Params:
+        statistics = normalizer.init(self.network.spec, self.network.takes_raw, normalize_value)
+        return Params.of(self.network.init(key), statistics)
+
+    def pretrained(self, params: Params) -> Params:
+        return Params.of(self.network.with_pretrained(params.variables), params.statistics)
+
+    def initial_carry(self) -> PyTree:
+        return self.network.initial_carry()
+
+    def act(
+        self, params: Params, key: Array, carry: PyTree, step: TimeStep, *, greedy: bool = False
+    ) -> tuple[PyTree, PyTree, Extras]:
+        network = self.network
+        carry, features, (policy, value, _) = self._one(params, carry, step)
+        action = policy.mode() if greedy else policy.sample(key)
+        extras = Extras(
+            policy.log_prob(action),
+            None if network.values_later else params.statistics.from_output(value),
+            carry,
+            features if network.frozen else None,
+            policy.logits if network.kind is Kind.ACTION_VALUES else None,
+        )
+        action, extras = jax.tree.map(lambda x: x[0], (action, extras))
+        return action, extras.carry, extras
+
+    def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
+        output = self._one(params, carry, step)[2].value[0]
+        return params.statistics.from_output(output) * params.statistics.reward_scale()
+
+    def distribution(self, params: Params, carry: PyTree, step: TimeStep) -> Distribution:
+        return self._one(params, carry, step)[2].policy
+
+    def step(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
+        """The network on one row of each of a batch of envs."""
+        features = params.encode(self.network, step.obs)
+        carry, outputs = self.network.apply(params.variables, carry, features, step.first[:, None])
+        return carry, features, outputs
+
+    def _one(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
+        return self.step(params, *jax.tree.map(lambda x: jnp.asarray(x)[None], (carry, step)))
+
+
+def carries_before(rollout: Rollout) -> PyTree:
+    """Those that acting had before each action, `[T, N]`."""
+    return jax.tree.map(lambda a, b: jnp.r_[a[None], b[:-1]], rollout.carry, rollout.extras.carry)
+
+
+def refuse_whole_network(settings: NetworkSettings, why: str) -> None:
+    if settings.network:
+        raise UsageError(
+            f"network is one module for a policy and a state's value, but {why}. Give your module "
+            "as encoder, or use ppo or a2c."
+        )

@@ -1,0 +1,37 @@
+"""What several algorithms declare alike: settings, and the actions that they take."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxrl import spaces
+from jaxrl.settings import setting
+from jaxrl.spaces import Box, Discrete, Space
+
+
+class Takes(NamedTuple):
+    description: str
+    test: Callable[[Space], bool]
+
+
+ANY_ACTIONS = Takes("any actions", lambda _: True)
+ONE_CHOICE = Takes("one Discrete action", lambda space: isinstance(space, Discrete))
+SQUASHED = Takes(
+    "bounded continuous actions with action_bound = 'tanh'",
+    lambda space: all(isinstance(x, Box) and x.squashed for x in spaces.leaves(space).values()),
+)
+
+
+def rollout_length(default: int) -> Any:
+    return setting(default, "steps of each env per iteration", least=1)
+
+
+def gamma() -> Any:
+    return setting(0.99, "discount", least=0, most=1)
+
+
+def entropy_coef(default: float = 0.01) -> Any:
+    return setting(default, "weight of the entropy bonus", least=0)
+
+
+def value_coef() -> Any:
+    return setting(0.5, "weight of the squared value error", least=0)

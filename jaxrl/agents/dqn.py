@@ -1,0 +1,125 @@
+"""Deep Q-networks (Mnih et al. 2015), with double Q-learning and a dueling network as switches.
+
+Those are van Hasselt et al. 2016, arXiv:1509.06461, and Wang et al. 2016, arXiv:1511.06581.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxrl.agents import declarations
+from jaxrl.agents.behavior import NetworkBehavior
+from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.off_policy import Replay, State, outputs
+from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.agents.params import Params
+from jaxrl.errors import UsageError
+from jaxrl.networks.actor_critic import Kind
+from jaxrl.networks.settings import NetworkSettings
+from jaxrl.ops import losses, schedules
+from jaxrl.replay.buffer import Batch
+from jaxrl.replay.storage import MOST_STEPS
+from jaxrl.settings import pytree, setting
+from jaxrl.types import Job, Metrics, PyTree, Rollout
+
+
+class Learner(NamedTuple):
+    target: PyTree  # weights
+    optimizer: OptimizerState
+    clock: Array  # steps since the target was due, times `gradient_steps`
+
+
+@pytree
+@dataclass(frozen=True)
+class DQN:
+    """Fits action values to replayed transitions, and acts on them ε-greedily."""
+
+    title = "DQN"
+    takes = declarations.ONE_CHOICE
+    job: Job
+    network: NetworkSettings
+    optimizer: Optimizer
+    normalizer: Normalizer
+    replay: Replay
+    rollout_length: int = declarations.rollout_length(4)
+    gamma: float = declarations.gamma()
+    gamma_schedule: str = schedules.of("gamma")
+    epsilon: float = setting(1.0, "the first chance of a random action", least=0, most=1)
+    epsilon_schedule: str = schedules.of("epsilon", default="linear:0.05@10%")
+    target_period: int = setting(
+        1000, "steps, of all envs together, between copies to the target network", least=1
+    )
+    double: bool = setting(True, "the network picks the next action, and the target values it")
+    dueling: bool = setting(
+        False, "learn a state's value and the actions' advantages apart", shapes_policy=True
+    )
+
+    @property
+    def behavior(self) -> NetworkBehavior:
+        kind = Kind.DUELING if self.dueling else Kind.GREEDY
+        return NetworkBehavior.of(self.network, self.job, kind)
+
+    def checked(self) -> "DQN":
+        self.optimizer.refuse_adaptive()
+        of_value = {
+            "critic_hidden": self.network.critic_hidden,
+            "critic_keys": self.job.spec.critic_keys,
+            "shared_trunk = false": self.network.shared_trunk is False,
+        }
+        if not self.dueling and (idle := [name for name, x in of_value.items() if x]):
+            raise UsageError(f"{idle[0]} would have no effect: in dqn it needs dueling.")
+        if self.target_period > (most := MOST_STEPS // self.replay.gradient_steps):
+            raise UsageError(f"target_period = {self.target_period}: it must be at most {most}.")
+        shared = not self.job.spec.critic_keys
+        agent = dataclasses.replace(self, network=self.network.checked(self.job, shared))
+        replay = self.replay.checked(self.job, self.rollout_length, agent.behavior.network)
+        return dataclasses.replace(agent, replay=replay)
+
+    def init(self, key: Array) -> State:
+        params = self.behavior.init(key, self.normalizer)
+        weights = self.behavior.network.trained(params.weights)
+        learner = Learner(weights, self.optimizer.init(weights), jnp.zeros((), jnp.int32))
+        return self.replay.init(self.job, params, learner)
+
+    def acting(self, state: State) -> Params:
+        return state.params.with_constants(exploration={"epsilon": jnp.float32(self.epsilon)})
+
+    def adopt(self, state: State, params: Params) -> State:
+        target = self.behavior.network.trained(params.weights)
+        return state._replace(params=params, learner=state.learner._replace(target=target))
+
+    def learn(self, state: State, key: Array, rollout: Rollout) -> tuple[State, Metrics]:
+        state, metrics = self.replay.learn(self.job, state, key, rollout, self.gamma, self._update)
+        rate = self.optimizer.rate(state.learner.optimizer)
+        return state, {**metrics, "epsilon": jnp.float32(self.epsilon), "lr": rate}
+
+    def _update(
+        self, params: Params, learner: Learner, key: Array, batch: Batch
+    ) -> tuple[Params, Learner, Array, Metrics]:
+        later = self._q(params.with_weights(learner.target), batch.later)
+        judge = self._q(params, batch.later) if self.double else later
+        target = batch.reward + batch.discount * losses.chosen(later, judge.argmax(-1))
+
+        def loss(weights: PyTree) -> tuple[Array, Array]:
+            q = losses.chosen(self._q(params.with_weights(weights), batch.obs), batch.action)
+            return batch.weight @ optax.huber_loss(q, target), q
+
+        weights = self.behavior.network.trained(params.weights)
+        (value_loss, q), grads = jax.value_and_grad(loss, has_aux=True)(weights)
+        weights, optimizer = self.optimizer.step(weights, learner.optimizer, grads)
+
+        clock = learner.clock + self.replay.train_freq
+        period = self.target_period * self.replay.gradient_steps
+        copied = jax.lax.cond(clock >= period, lambda: weights, lambda: learner.target)
+        metrics = {"value_loss": value_loss, "value": batch.mean(q)}
+        learner = Learner(copied, optimizer, clock % period)
+        return params.with_weights(weights), learner, target - q, metrics
+
+    def _q(self, params: Params, obs: PyTree) -> Array:
+        network = self.behavior.network.for_loss()
+        return outputs(network, params, params.encode(network, obs)).q

@@ -1,0 +1,123 @@
+"""What DQN and SAC share: storing a rollout, and the gradient steps that it pays for."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.agents.normalizer import Statistics
+from jaxrl.agents.params import Params
+from jaxrl.errors import UsageError
+from jaxrl.networks.actor_critic import Features, Outputs
+from jaxrl.networks.network import Network
+from jaxrl.ops import returns
+from jaxrl.replay import storage
+from jaxrl.replay.buffer import Batch, Buffer
+from jaxrl.replay.experience import Experience
+from jaxrl.settings import pytree, setting
+from jaxrl.spec import ACHIEVED, DESIRED, EnvSpec
+from jaxrl.types import Job, Mean, Metrics, PyTree, Rollout, Scalar
+
+# One gradient step: from the parameters, what else the algorithm learns, a key and a batch in
+# scaled rewards, to the first two, each transition's error, and metrics.
+Update = Callable[[Params, PyTree, Array, Batch], tuple[Params, PyTree, Array, Metrics]]
+
+
+class State(NamedTuple):
+    params: Params
+    learner: PyTree  # the algorithm's own: optimiser, targets
+    running_return: Array  # [N], for the reward normaliser
+    experience: Experience
+
+    def seeing(self, spec: EnvSpec, rollout: Rollout, gamma: Scalar) -> "State":
+        """With statistics that count the rollout."""
+        steps, old = rollout.steps, self.params.statistics
+        moves = returns.transitions(steps, gamma)
+        statistics, running = old.see_rewards(moves, self.running_return, steps.first[0])
+        statistics = statistics.see_observations(spec.observation, steps.obs, moves.valid)
+        params = self.params._replace(statistics=statistics)
+        return self._replace(params=params, running_return=running)
+
+
+@pytree
+@dataclass(frozen=True)
+class Replay:
+    """Gradient steps on a buffer, at a rate that does not depend on the number of envs."""
+
+    title = "Replay"
+    buffer: Buffer
+    train_freq: int = setting(
+        4, "steps, of all envs together, for each round of gradient steps", least=1, most=2**20
+    )
+    gradient_steps: int = setting(1, "gradient steps in each such round", least=1, most=2**10)
+
+    def checked(self, job: Job, rollout_length: int, network: Network) -> "Replay":
+        network.check()
+        if network.remembers:
+            raise UsageError(
+                "a network with a memory needs sequences, and this algorithm replays single "
+                "transitions. Use frame_stack in place of core, or one of: ppo, a2c, trpo, acer."
+            )
+        if self.buffer.hindsight.hindsight:
+            self.buffer.hindsight.check(job)
+        checked = self.buffer.storage.checked(job, rollout_length)
+        return dataclasses.replace(self, buffer=dataclasses.replace(self.buffer, storage=checked))
+
+    def init(self, job: Job, params: Params, learner: PyTree) -> State:
+        return State(params, learner, jnp.zeros(job.num_envs, "float32"), self.buffer.init(job))
+
+    def learn(
+        self, job: Job, state: State, key: Array, rollout: Rollout, gamma: Scalar, update: Update
+    ) -> tuple[State, Metrics]:
+        state, buffer = state.seeing(job.spec, rollout, gamma), self.buffer
+        statistics = state.params.statistics
+        if buffer.hindsight.hindsight:
+            statistics = _with_hindsight(statistics, job.spec, rollout)
+        contents = buffer.add(job, state.experience.contents, rollout)
+        rounds, owed = storage.settle(contents.owed, rollout.steps.reward[1:].size, self.train_freq)
+
+        def step(number: Array, now: PyTree) -> tuple[PyTree, Metrics]:
+            params, learner, ranked = now
+            draw_key, own_key = jax.random.split(jax.random.fold_in(key, number))
+            batch = buffer.sample(job, contents._replace(ranked=ranked), draw_key, gamma)
+            batch = batch._replace(reward=batch.reward / statistics.reward_scale())
+            params, learner, errors, metrics = update(params, learner, own_key, batch)
+            return (params, learner, buffer.set_priorities(job, ranked, batch, errors)), metrics
+
+        start = state.params._replace(statistics=statistics), state.learner, contents.ranked
+        (params, learner, ranked), metrics = repeat(rounds * self.gradient_steps, step, start)
+        contents = contents._replace(ranked=ranked, owed=owed)
+        experience = dataclasses.replace(state.experience, contents=contents)
+        return State(params, learner, state.running_return, experience), metrics
+
+
+def repeat(
+    count: Array, step: Callable[[Array, PyTree], tuple[PyTree, Metrics]], start: PyTree
+) -> tuple[PyTree, Metrics]:
+    """The state after `count` gradient steps, and the means of their metrics."""
+    step = jax.jit(step)  # so that its shapes and the loop share one trace
+
+    def added(number: Array, so_far: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
+        now, metrics = step(number, so_far[0])
+        return now, jax.tree.map(jnp.add, so_far[1], metrics)
+
+    nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(count, start)[1])
+    end, totals = jax.lax.fori_loop(jnp.zeros_like(count), count, added, (start, nothing))
+    steps = count.astype(jnp.float32)
+    return end, {name: Mean(x, steps) for name, x in totals.items()} | {"gradient_steps": steps}
+
+
+def outputs(network: Network, params: Params, features: Features, action: PyTree = None) -> Outputs:
+    """Those of a network without a memory."""
+    first = jnp.ones((len(jax.tree.leaves(features)[0]), 1), bool)
+    return network.apply(params.variables, (), features, first, action)[1]
+
+
+def _with_hindsight(statistics: Statistics, spec: EnvSpec, rollout: Rollout) -> Statistics:
+    """Counts achieved goals as desired ones too, which may otherwise never vary."""
+    obs = rollout.steps.obs | {DESIRED: rollout.steps.obs[ACHIEVED]}
+    return statistics.see_observations(spec.observation, obs, ~rollout.steps.last[:-1])

@@ -1,0 +1,117 @@
+"""What PPO, A2C and TRPO share: from a rollout to advantages and the critic's targets."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.agents.batches import Rows
+from jaxrl.agents.behavior import NetworkBehavior, carries_before
+from jaxrl.agents.normalizer import Statistics
+from jaxrl.agents.optimizer import OptimizerState
+from jaxrl.agents.params import Params
+from jaxrl.networks.actor_critic import Outputs
+from jaxrl.networks.network import Network
+from jaxrl.ops import losses, moments, returns, schedules
+from jaxrl.settings import pytree, setting
+from jaxrl.types import PyTree, Rollout, Scalar, TimeStep
+
+_LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: OptimizerState
+    running_return: Array  # [N], for the reward normaliser
+
+
+class Samples(NamedTuple):
+    seen: PyTree  # observations, or a frozen encoder's features
+    first: Array
+    action: PyTree
+    log_prob: Array
+    value: Array  # this and `target` are in the units of the critic's output
+    target: Array
+    advantage: Array
+
+    def outputs(self, network: Network, params: Params, carry: PyTree) -> Outputs:
+        """Those of sequences that start at `carry`."""
+        features = self.seen if network.frozen else params.encode(network, self.seen)
+        sequences = len(next(iter(jax.tree.leaves(carry)), self.first))
+        first = self.first.reshape(sequences, -1)
+        return network.apply(params.variables, carry, features, first)[1]
+
+    def log_ratio(self, outputs: Outputs) -> Array:
+        """Of each action's chance now to its chance when it was taken."""
+        return jnp.minimum(outputs.policy.log_prob(self.action) - self.log_prob, _LOG_RATIO_LIMIT)
+
+
+class Estimate(NamedTuple):
+    """What a rollout teaches."""
+
+    rows: Rows  # of `Samples`; with a memory, each env's are one sequence
+    statistics: Statistics
+    running_return: Array
+    explained_variance: Array
+
+    def state(self, params: Params, optimizer: OptimizerState) -> State:
+        """Only now do the statistics change, so learning has seen observations as acting did."""
+        return State(params._replace(statistics=self.statistics), optimizer, self.running_return)
+
+
+@pytree
+@dataclass(frozen=True)
+class Advantages:
+    """Generalised advantage estimation."""
+
+    title = "Advantages"
+    gae_lambda: float = setting(
+        0.95, "GAE's lambda: 0 is one-step, and 1 the return to the rollout's end", least=0, most=1
+    )
+    gae_lambda_schedule: str = schedules.of("gae_lambda")
+    normalize_value: bool = setting(
+        False, "have the critic predict standardised returns", shapes_policy=True
+    )
+    normalize_advantage: bool = setting(True, "standardise advantages over each rollout")
+
+    def estimate(
+        self, behavior: NetworkBehavior, state: State, rollout: Rollout, gamma: Scalar
+    ) -> Estimate:
+        network, steps, old = behavior.network, rollout.steps, state.params.statistics
+        moves = returns.transitions(steps, gamma)
+        statistics, running = old.see_rewards(moves, state.running_return, steps.first[0])
+        moves = moves._replace(reward=moves.reward / statistics.reward_scale())
+
+        values, valid = _values(behavior, state.params, rollout), moves.valid
+        advantage = returns.gae(moves, values, self.gae_lambda)
+        target = values[:-1] + advantage
+        statistics = statistics.see_targets(target, valid)
+        explained = losses.explained_variance(target, advantage, valid)
+        if self.normalize_advantage:
+            advantage = moments.of(advantage, valid).standardize(advantage)
+
+        taken = rollout.action, rollout.extras.log_prob
+        judged = old.to_output(values[:-1]), statistics.to_output(target), advantage
+        seen = rollout.extras.features or steps.obs
+        samples = Samples(seen, steps.first, *returns.blank_fillers((*taken, *judged), valid))
+        span = len(valid) if network.remembers else 1
+        return Estimate(
+            Rows(carries_before(rollout), samples, valid, span, network.batch_limit),
+            statistics.see_observations(network.spec.observation, steps.obs, valid),
+            running,
+            explained,
+        )
+
+
+def _values(behavior: NetworkBehavior, params: Params, rollout: Rollout) -> Array:
+    """Those of all T + 1 rows, in scaled rewards."""
+
+    def of(carry: PyTree, step: TimeStep) -> Array:
+        return params.statistics.from_output(behavior.step(params, carry, step)[2].value)
+
+    if rollout.extras.value is None:
+        return jax.vmap(of)((), rollout.steps)
+    last = jax.tree.map(lambda x: x[-1], (rollout.extras.carry, rollout.steps))
+    return jnp.concatenate([rollout.extras.value, of(*last)[None]])

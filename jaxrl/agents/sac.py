@@ -1,0 +1,141 @@
+"""Soft actor-critic with a learnt temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxrl import spaces
+from jaxrl.agents import declarations
+from jaxrl.agents.behavior import NetworkBehavior, refuse_whole_network
+from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.off_policy import Replay, State, outputs
+from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.agents.params import Params
+from jaxrl.networks.actor_critic import Features, Kind
+from jaxrl.networks.settings import NetworkSettings
+from jaxrl.ops import schedules
+from jaxrl.replay.buffer import Batch
+from jaxrl.settings import pytree, setting
+from jaxrl.types import Job, Metrics, PyTree, Rollout
+
+
+class Learner(NamedTuple):
+    target: PyTree  # the weights of the critics and of their encoder
+    log_temperature: Array
+    optimizer: OptimizerState  # of the weights and the temperature
+
+
+@pytree
+@dataclass(frozen=True)
+class SAC:
+    """Fits two critics to replayed transitions, and a policy to their values plus its entropy."""
+
+    title = "SAC"
+    takes = declarations.SQUASHED
+    job: Job
+    network: NetworkSettings
+    optimizer: Optimizer
+    normalizer: Normalizer
+    replay: Replay
+    rollout_length: int = declarations.rollout_length(8)
+    gamma: float = declarations.gamma()
+    gamma_schedule: str = schedules.of("gamma")
+    tau: float = setting(
+        0.005, "how far each gradient step moves the targets to the critics", above=0, most=1
+    )
+    tau_schedule: str = schedules.of("tau")
+    temperature: float = setting(1.0, "the first weight of the entropy, which is learnt", above=0)
+    target_entropy: float | None = setting(
+        None,
+        "what the temperature aims at, for actions scaled to [-1, 1]. Default: minus their number",
+    )
+
+    @property
+    def behavior(self) -> NetworkBehavior:
+        return NetworkBehavior.of(self.network, self.job, Kind.SOFT)
+
+    def checked(self) -> "SAC":
+        self.optimizer.refuse_adaptive()
+        refuse_whole_network(self.network, "sac's critics take the action")
+        agent = dataclasses.replace(self, network=self.network.checked(self.job))
+        size = sum(math.prod(box.shape) for box in spaces.boxes(self.job.spec.action))
+        return dataclasses.replace(
+            agent,
+            replay=self.replay.checked(self.job, self.rollout_length, agent.behavior.network),
+            target_entropy=-float(size) if self.target_entropy is None else self.target_entropy,
+        )
+
+    def init(self, key: Array) -> State:
+        params = self.behavior.init(key, self.normalizer)
+        log_temperature = jnp.log(jnp.float32(self.temperature))
+        learnt = self.behavior.network.trained(params.weights), log_temperature
+        learner = Learner(self._of_critics(params), log_temperature, self.optimizer.init(learnt))
+        return self.replay.init(self.job, params, learner)
+
+    def acting(self, state: State) -> Params:
+        return state.params
+
+    def adopt(self, state: State, params: Params) -> State:
+        learner = state.learner._replace(target=self._of_critics(params))
+        return state._replace(params=params, learner=learner)
+
+    def learn(self, state: State, key: Array, rollout: Rollout) -> tuple[State, Metrics]:
+        state, metrics = self.replay.learn(self.job, state, key, rollout, self.gamma, self._update)
+        metrics["temperature"] = jnp.exp(state.learner.log_temperature)
+        return state, {**metrics, "lr": self.optimizer.rate(state.learner.optimizer)}
+
+    def _update(
+        self, params: Params, learner: Learner, key: Array, batch: Batch
+    ) -> tuple[Params, Learner, Array, Metrics]:
+        """One step for the critics (eq. 5), the policy (eq. 7) and the temperature (eq. 18)."""
+        network, keys = self.behavior.network.for_loss(), jax.random.split(key)
+        temperature, slow = jnp.exp(learner.log_temperature), params.with_weights(learner.target)
+        action, surprise = self._draw(params, params.encode(network, batch.later), keys[0])
+        later = outputs(network, slow, slow.encode(network, batch.later), action).value
+        target = batch.reward + batch.discount * (later + temperature * surprise)
+
+        def loss(learnt: tuple[PyTree, Array]) -> tuple[Array, tuple[Array, Metrics]]:
+            now = params.with_weights(learnt[0])
+            features = now.encode(network, batch.obs)
+            errors = outputs(network, now, features, batch.action).q - target[None]
+            action, surprise = self._draw(now, features, keys[1])
+            value = outputs(network, params, stop_gradient(features), action).value
+            per_row = {
+                "value_loss": 0.5 * jnp.square(errors).sum(0),
+                "policy_loss": -value - temperature * surprise,
+                "entropy": surprise,
+                "value": value,
+            }
+            excess = stop_gradient(surprise) - self.target_entropy
+            # Importance weights correct the critics alone.
+            metrics = {name: batch.mean(x) for name, x in per_row.items()}
+            metrics["value_loss"] = batch.weight @ per_row["value_loss"]
+            total = metrics["value_loss"] + metrics["policy_loss"] + learnt[1] * batch.mean(excess)
+            return total, (jnp.abs(errors).mean(0), metrics)
+
+        learnt = network.trained(params.weights), learner.log_temperature
+        grads, (errors, metrics) = jax.grad(loss, has_aux=True)(learnt)
+        learnt, optimizer = self.optimizer.step(learnt, learner.optimizer, grads)
+        params = params.with_weights(learnt[0])
+        moved = optax.incremental_update(self._of_critics(params), learner.target, self.tau)
+        return params, Learner(moved, learnt[1], optimizer), errors, metrics
+
+    def _draw(self, params: Params, features: Features, key: Array) -> tuple[PyTree, Array]:
+        """Actions, and minus their log-densities in [-1, 1], so that the env's units drop out."""
+        policy = outputs(self.behavior.network.for_loss(), params, features).policy
+        widths = [np.subtract(box.high, box.low) for box in spaces.boxes(self.job.spec.action)]
+        scale = np.log(np.maximum(np.concatenate(widths) / 2, 1e-30)).sum()
+        action = policy.sample(key)
+        return action, -policy.log_prob(action) - float(scale)
+
+    def _of_critics(self, params: Params) -> PyTree:
+        weights = self.behavior.network.trained(params.weights)
+        return {name: x for name, x in weights.items() if name.startswith(("critic", "shared"))}

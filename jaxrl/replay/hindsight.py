@@ -1,0 +1,118 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.errors import UsageError
+from jaxrl.replay.ring import Places, Ring, Stored
+from jaxrl.settings import Needs, pytree, setting
+from jaxrl.spec import ACHIEVED, DESIRED
+from jaxrl.types import Job, PyTree, TimeStep
+
+_PROBES = 16  # rows that each round of the search for an episode's end looks at
+
+
+@pytree
+@dataclass(frozen=True)
+class Hindsight:
+    """Replays a transition as if its goal had been one that its episode achieved."""
+
+    title = "Hindsight replay"
+    hindsight: Literal["future", "final", "episode"] | None = setting(
+        None,
+        "replay with a goal that the episode achieved: later on, at its end, or at any time. "
+        "Default: none",
+    )
+    hindsight_share: float = setting(
+        0.8,
+        "the share of samples that get such a goal",
+        above=0,
+        most=1,
+        needs=Needs("hindsight", lambda s: s["hindsight"] is not None),
+    )
+
+    def check(self, job: Job) -> None:
+        steps, asked = job.spec.steps, f"hindsight = {self.hindsight!r} needs"
+        if not job.spec.has_goals:
+            raise UsageError(
+                f"{asked} observations that are a Dict with an {ACHIEVED} and a {DESIRED} of one "
+                f"shape. These have: {', '.join(spaces.leaves(steps.raw)) or 'no parts'}."
+            )
+        if not job.goal_reward:
+            raise UsageError(
+                f"{asked} an env with the method compute_reward({ACHIEVED}, {DESIRED}, info). Of "
+                "envpool's, it knows the Fetch tasks; for others, use backend = 'gymnasium'."
+            )
+        ours, its = (spaces.children(space)[ACHIEVED] for space in (steps.space, steps.raw))
+        if ours != its or steps.action_repeat > 1:
+            raise UsageError(
+                f"{asked} the env's own goals and steps. Leave out frame_stack and action_repeat, "
+                "and for goals that are images, resize and greyscale."
+            )
+
+    def relabel(
+        self, job: Job, ring: Ring, stored: Stored, places: Places, steps: TimeStep, key: Array
+    ) -> tuple[PyTree, TimeStep]:
+        """The goals of B samples, and `steps`, their `[n + 1, B]` rows, as under those goals."""
+        assert job.goal_reward
+        (size,), obs = places.row.shape, stored.steps.obs
+        coin, number = jax.random.uniform(key, (2, size))
+        changed, source = coin < self.hindsight_share, self._source(ring, stored, places, number)
+        goals = jax.tree.map(
+            lambda new, old: jnp.where(jnp.expand_dims(changed, range(1, old.ndim)), new, old),
+            ring.take(obs[ACHIEVED], places.later(source)),
+            ring.take(obs[DESIRED], places),
+        )
+
+        after = places.spans(jnp.arange(1, len(steps.reward)))
+        achieved = ring.take(obs[ACHIEVED], after)
+        desired = jax.tree.map(lambda goal, x: jnp.broadcast_to(goal, x.shape), goals, achieved)
+        pairs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (achieved, desired))
+        reward, ended = jax.tree.map(lambda x: x.reshape(-1, size), job.goal_reward(*pairs))
+        reward = jnp.clip(reward, -1, 1) if job.clip_rewards else reward
+        if ended is None:  # an end that was the old goal's doing is none under a goal not reached
+            ended = steps.terminated[1:] & (reward >= steps.reward[1:])
+
+        def under_goals(old: Array, new: Array) -> Array:
+            return old.at[1:].set(jnp.where(changed[None], new, old[1:]))
+
+        return goals, steps._replace(
+            reward=under_goals(steps.reward, reward),
+            terminated=under_goals(steps.terminated, ended),
+            truncated=steps.last,
+        )
+
+    def _source(self, ring: Ring, stored: Stored, places: Places, number: Array) -> Array:
+        """How many rows later the new goal was achieved. `number` is uniform in [0, 1)."""
+        last = _rows_left(ring, stored, places)
+        if self.hindsight == "final":
+            return last
+        first = jnp.ones_like(last)
+        if self.hindsight == "episode":
+            kept = stored.size - ring.age(stored, places)
+            first = -jnp.minimum(ring.take(stored.steps.length, places) - 1, kept)
+        return jnp.minimum(first + (number * (last - first + 1)).astype(jnp.int32), last)
+
+
+def _rows_left(ring: Ring, stored: Stored, places: Places) -> Array:
+    """From each place to the last row of its episode, or to the newest if that goes on.
+
+    Along an episode, and only there, `length` grows with the rows, so a search can narrow it down.
+    """
+    start, newer = ring.take(stored.steps.length, places), ring.age(stored, places)
+    found, stride = jnp.zeros_like(start), 1
+    while stride * _PROBES < ring.rows:
+        stride *= _PROBES
+    while stride:
+        probes = places.later(found).spans(stride * jnp.arange(1, _PROBES))
+        ahead = probes.row - places.row[None]
+        same = (ring.take(stored.steps.length, probes) == start[None] + ahead) & (
+            ahead <= newer[None]
+        )
+        found, stride = found + stride * same.sum(0), stride // _PROBES
+    return found

@@ -1,0 +1,86 @@
+"""How much a replay buffer holds, when learning from it starts, and whether it is saved."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.errors import UsageError
+from jaxrl.replay import experience
+from jaxrl.replay.experience import Experience
+from jaxrl.replay.ring import Ring, Stored
+from jaxrl.settings import Needs, setting
+from jaxrl.types import Job, PyTree
+
+MOST_STEPS = 2**30  # so that slots and counts of steps fit in int32
+_SAVED_BYTES = 200_000_000
+_REPLAYS = Needs("in ACER, replay_ratio above 0", lambda s: s.get("replay_ratio") != 0)
+
+
+class Contents(NamedTuple):
+    stored: Stored
+    ranked: PyTree  # any priorities
+    owed: Array  # steps that no gradient step has answered yet; below 0 until learning starts
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The settings that every replay buffer has."""
+
+    title = "Replay buffer"
+    buffer_size: int = setting(
+        100_000, "steps that it holds, of all envs", least=1, most=MOST_STEPS, needs=_REPLAYS
+    )
+    learning_starts: int = setting(
+        1000,
+        "steps that it takes in before the first replay",
+        least=0,
+        most=MOST_STEPS,
+        needs=_REPLAYS,
+    )
+    save_replay: bool | None = setting(
+        None,
+        "keep it in checkpoints, without which a resume refills it. Default: on up to 200 MB, and "
+        "with exact_resume",
+        needs=_REPLAYS,
+    )
+
+    def ring(self, job: Job) -> Ring:
+        return Ring(job.spec, job.num_envs, -(-self.buffer_size // job.num_envs), job.frames)
+
+    def checked(self, job: Job, rollout_length: int, extras: PyTree = ()) -> "Storage":
+        ring = self.ring(job)
+        if ring.length <= rollout_length:
+            raise UsageError(
+                f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
+                f"rollout_length = {job.num_envs} * {rollout_length}. Raise it."
+            )
+        small = experience.size_in_bytes(jax.eval_shape(ring.init, extras)) <= _SAVED_BYTES
+        saved = small if self.save_replay is None else self.save_replay
+        return dataclasses.replace(self, save_replay=saved)
+
+    def init(self, job: Job, extras: PyTree = (), ranked: PyTree = None) -> Experience:
+        owed = jnp.array(-self.learning_starts, jnp.int32)
+        return Experience(
+            Contents(self.ring(job).init(extras), ranked, owed), bool(self.save_replay)
+        )
+
+
+def settle(owed: Array, steps: int, period: int) -> tuple[Array, Array]:
+    """How many whole periods have passed after `steps` more, and what is still owed."""
+    periods = jnp.maximum(owed + steps, 0) // period
+    return _same_for_all(periods), owed + steps - periods * period
+
+
+@jax.custom_batching.custom_vmap
+def _same_for_all(count: Array) -> Array:
+    """Tells `vmap` that members share a count, or a loop would copy its state at every turn."""
+    return count
+
+
+@_same_for_all.def_vmap
+def _of_the_first(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return _same_for_all(count[0] if batched[0] else count), False
