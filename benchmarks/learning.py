@@ -24,6 +24,8 @@ class Row(NamedTuple):
     target: float | None
     episodes: int = EPISODES
     settings: tuple[tuple[str, Any], ...] = ()  # beside the preset
+    algo: str = "ppo"
+    seeds: tuple[int, ...] = (0, 1, 2)
 
 
 def _recall(core: str) -> Row:
@@ -31,6 +33,22 @@ def _recall(core: str) -> Row:
     return Row(f"{TASKS}:Recall", "gymnasium", 60_000, target, 400, (("core", core),))
 
 
+def _classic(algo: str, *budgets: int) -> dict[str, Row]:
+    """The budgets are the RL Zoo's, and for ACER those of Stable-Baselines' zoo."""
+    targets = {"CartPole-v1": 475, "Acrobot-v1": -100, "MountainCar-v0": None, "Pendulum-v1": -250}
+    return {
+        f"{algo}-{env[:-3].lower()}": Row(env, "gymnax", steps, target, algo=algo)
+        for (env, target), steps in zip(targets.items(), budgets, strict=False)
+    }
+
+
+def _goals(algo: str, env: str, backend: str, steps: int, hindsight: str, **more: Any) -> Row:
+    settings = (("hindsight", hindsight), *more.items(), _SUCCESS)
+    return Row(env, backend, steps, None if hindsight == "none" else 0.9, 200, settings, algo, (0,))
+
+
+_SUCCESS = ("log_info", "is_success")  # such a row's score is the share of successes
+_BITS = {"gamma": 0.95, "train_freq": 8, "batch_size": 128}
 ROWS = {
     "cartpole-gymnax": Row("CartPole-v1", "gymnax", 100_000, 475),
     "cartpole-envpool": Row("CartPole-v1", "envpool", 100_000, 475),
@@ -43,20 +61,35 @@ ROWS = {
     **{f"recall-{core}": _recall(core) for core in ("lstm", "ln-lstm", "gru", "none")},
     "reach": Row(f"{TASKS}:Reach", "gymnasium", 100_000, 0.9),
     "pong": Row("Pong-v5", "envpool", 1_499_136, 18, episodes=20),
+    **_classic("a2c", 500_000, 500_000, 1_000_000, 1_000_000),
+    **_classic("trpo", 100_000, 100_000, 100_000, 100_000),
+    **_classic("acer", 500_000, 500_000, 1_000_000),
+    **_classic("dqn", 50_000, 100_000, 120_000),
+    "sac-pendulum": Row("Pendulum-v1", "gymnax", 20_000, -250, algo="sac"),
+    "trpo-halfcheetah": Row("HalfCheetah-v4", "envpool", 1_000_000, 1500, 20, algo="trpo"),
+    "sac-halfcheetah": Row("HalfCheetah-v4", "envpool", 60_000, 2000, 20, algo="sac", seeds=(0,)),
+    **{
+        f"{algo}-minatar": Row("Breakout-MinAtar", "gymnax", 2_000_000, 6, algo=algo, seeds=(0,))
+        for algo in ("a2c", "acer", "dqn")
+    },
+    "dqn-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "none", **_BITS),
+    "her-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "future", **_BITS),
+    "her-fetch": _goals("sac", "FetchReach-v4", "envpool", 20_000, "future"),
 }
 
 
-def measure(name: str, seeds: list[int], out: Path) -> dict[str, Any]:
+def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
     row, training, evaluation = ROWS[name], [], []
-    for seed in seeds:
+    for seed in (seeds := seeds or list(row.seeds)):
         folder = out / f"{name}-{seed}"
         settings = {"backend": row.backend, "steps": row.steps, **dict(row.settings)}
-        run = jaxrl.train("ppo", row.env, seed=seed, out=folder, **settings)
+        run = jaxrl.train(row.algo, row.env, seed=seed, out=folder, **settings)
         training.append(run.summary["members"][0]["mean_return"])
-        evaluation.append(jaxrl.evaluate(run, episodes=row.episodes, seed=seed).mean)
+        scores = jaxrl.evaluate(run, episodes=row.episodes, seed=seed)
+        evaluation.append(statistics.fmean(scores.info.get(_SUCCESS[1], scores.returns)))
     return {
         **row._asdict(),
-        "env": row.env.rpartition(":")[2] + "".join(f", {n} {x}" for n, x in row.settings),
+        "env": row.env.rpartition(":")[2] + "".join(f", {n} {x}" for n, x in row.settings[:1]),
         "steps_taken": run.summary["steps"],
         "versions": run.summary["versions"],
         "devices": run.summary["devices"],
@@ -69,15 +102,17 @@ def measure(name: str, seeds: list[int], out: Path) -> dict[str, Any]:
 def table(results: list[dict[str, Any]]) -> str:
     def cell(scores: list[float]) -> str:
         form = ".2f" if max(map(abs, scores)) <= 1 else ".1f"
-        return f"**{statistics.fmean(scores):{form}}** ({', '.join(f'{x:{form}}' for x in scores)})"
+        each = f" ({', '.join(f'{x:{form}}' for x in scores)})" if len(scores) > 1 else ""
+        return f"**{statistics.fmean(scores):{form}}**{each}"
 
-    lines = ["| Env | Back end | Steps | Target | Evaluation | End of training |", "|---" * 6 + "|"]
+    head = "| Algorithm | Env | Back end | Steps | Target | Evaluation | End of training |"
+    lines = [head, "|---" * 7 + "|"]
     for r in results:
         met = r["target"] is None or statistics.fmean(r["evaluation"]) >= r["target"]
         target = f"{r['target'] or 'none'}{'' if met else ' (missed)'}"
         lines.append(
-            f"| {r['env']} | {r['backend']} | {r['steps_taken']:,} | {target} "
-            f"| {cell(r['evaluation'])} | {cell(r['training'])} |"
+            f"| {r['algo'].upper()} | {r['env']} | {r['backend']} | {r['steps_taken']:,} "
+            f"| {target} | {cell(r['evaluation'])} | {cell(r['training'])} |"
         )
     return "\n".join(lines)
 
@@ -87,7 +122,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, help="[0 1 2, or for some slow rows 0]")
     parser.add_argument("--out", type=Path, help="keeps the runs and learning.json")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - ROWS.keys():

@@ -83,10 +83,9 @@ def train(
         out = out or Path(scratch)
         if seconds:
             options["interrupt"] = (out / "metrics.csv", seconds)
-        flags = [_flag(name, value) for name, value in settings.items()]
-        finished = run(
-            [sys.executable, "-m", "jaxrl", "train", "ppo", *flags, "--out", out], **options
-        )
+        flags = [_flag(name, value) for name, value in settings.items() if name != "algo"]
+        command = [sys.executable, "-m", "jaxrl", "train", settings.get("algo", "ppo"), *flags]
+        finished = run([*command, "--out", out], **options)
         return _with_costs(json.loads((out / "summary.json").read_text()), finished)
 
 

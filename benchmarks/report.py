@@ -47,6 +47,8 @@ def _sections(results: Result) -> list[str]:
         verdicts.append([title, rival, *_verdict(ratio, workload)])
         for side, runs in workload["runs"].items():
             details.append([title, side, *_spread(_rates(runs), ",.0f"), *_costs(runs)])
+        if not workload["flops_per_step"]:
+            continue
         ours = median(_rates(workload["runs"]["jaxrl"]))
         limits = workload["envs_alone"], results["machine"]["flops"] / workload["flops_per_step"]
         share = ours * sum(1 / limit for limit in limits)

@@ -38,6 +38,24 @@ LANDER = {**PLAIN, "env": "LunarLander-v3", "backend": "gymnasium", "num_envs": 
 LSTM = {"core": "lstm", "core_size": 256, "hidden": [], "shared_trunk": False, "workers": 0}
 LSTM |= {"actor_hidden": [64, 64], "critic_hidden": [64, 64], "sequence_length": 128}
 
+# The other algorithms have the peers' default settings, and both sides step envpool's envs.
+HOST = {"env": "CartPole-v1", "backend": "envpool", "num_envs": 8, "gamma": 0.99}
+HOST |= {"hidden": [64, 64], "normalize_obs": False}
+A2C = HOST | {"algo": "a2c", "rollout_length": 5, "optimizer": "rmsprop", "lr": 7e-4}
+A2C |= {"lr_schedule": "constant", "gae_lambda": 1.0, "entropy_coef": 0.0, "value_coef": 0.5}
+A2C |= {"max_grad_norm": 0.5, "normalize_value": False, "normalize_advantage": False}
+TRPO = HOST | {"algo": "trpo", "rollout_length": 256, "minibatch_size": 128, "gae_lambda": 0.95}
+TRPO |= {"max_kl": 0.01, "cg_iters": 15, "cg_damping": 0.1, "vf_iters": 10, "vf_lr": 1e-3}
+TRPO |= {"normalize_value": False}
+REPLAY = {"rollout_length": 8, "buffer_size": 100_000, "learning_starts": 0, "n_step": 1}
+REPLAY |= {"activation": "relu", "lr_schedule": "constant"}
+DQN = HOST | REPLAY | {"algo": "dqn", "lr": 1e-4, "batch_size": 32, "train_freq": 4}
+DQN |= {"target_period": 10_000, "double": False, "max_grad_norm": 10}
+DQN |= {"epsilon_schedule": "linear:0.05@10%"}
+SAC = HOST | REPLAY | {"algo": "sac", "env": "HalfCheetah-v4", "num_envs": 4, "lr": 3e-4}
+SAC |= {"hidden": [256, 256], "batch_size": 256, "train_freq": 1, "tau": 0.005, "temperature": 1}
+GYMNAX = {"backend": "gymnax"}
+
 # jaxrl's preset. Stable-Baselines3 solves the env sooner with it than with the RL Zoo's settings.
 SOLVING = {**PLAIN, "env": "CartPole-v1", "num_envs": 8, "rollout_length": 64, "epochs": 10}
 SOLVING |= {"lr": 1e-3, "lr_schedule": "linear", "clip_schedule": "linear", "entropy_coef": 0.0}
@@ -144,10 +162,20 @@ def workloads(platform: str) -> dict[str, Workload]:
             1,
             1.5,
         ),
+        "a2c": Workload("A2C, CartPole", A2C, {"jaxrl": 2400, SB3: 600}, [], 3, 5),
+        "a2c-gymnax": Workload(
+            "A2C, CartPole, ours on gymnax", A2C | GYMNAX, {"jaxrl": 20_000, SB3: 600}, [], 3, 5
+        ),
+        "trpo": Workload("TRPO, CartPole", TRPO, {"jaxrl": 40, CONTRIB: 10}, [], 3, 5),
+        "dqn": Workload("DQN, CartPole", DQN, {"jaxrl": 1000, SB3: 150}, [], 3, 5),
+        "sac": Workload("SAC, HalfCheetah", SAC, {"jaxrl": 24, SBX: 24}, [], 1, 1.5),
     }
 
 
 def flops_per_step(workload: Workload) -> int:
-    """In matrix products: one pass to act, and in each epoch one forward and one or two back."""
-    epochs = workload.settings["epochs"]
+    """In matrix products: one pass to act, and in each epoch one forward and one or two back.
+
+    It is 0 for a workload that lists no layers.
+    """
+    epochs = workload.settings.get("epochs", 0)
     return sum(2 * size * (1 + epochs * (2 + learnt)) for size, learnt in workload.layers)

@@ -56,6 +56,7 @@ class Setting:
     parser: Callable[[Any], Any] | None = None  # in place of the one for `kind`
     metavar: str | None = None
     shapes_policy: bool = False  # whether a run that starts from a policy must share it
+    caveat: Callable[[Mapping[str, Any]], str | None] | None = None  # from the settings in use
 
     @property
     def choices(self) -> tuple[str, ...]:

@@ -102,6 +102,10 @@ class Box:
         """A space of actions, from bounds that broadcast to `shape`."""
         return cls(tuple(shape), low=_flat(low, shape), high=_flat(high, shape))
 
+    @property
+    def is_bounded(self) -> bool:
+        return all(abs(bound) < 1e30 for bound in self.low + self.high)
+
     def bounds(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Those of actions that are batched to `shape`."""
         low, high = (np.array(b, self.dtype).reshape(self.shape) for b in (self.low, self.high))

@@ -69,6 +69,7 @@ class Job:
     frames: int = 1  # how many are stacked along the first axis of each part of an observation
     goal_reward: GoalReward | None = None
     clip_rewards: bool = False
+    members: int = 1  # of the whole run
 
 
 class Act(Protocol):

@@ -11,7 +11,8 @@ from gymnax.environments import environment, spaces
 
 from jaxrl.envs import envpool as envpool_adapter
 from jaxrl.envs import gymnasium as gymnasium_adapter
-from jaxrl.envs.settings import EnvId
+from jaxrl.envs.settings import EnvId, ViewSettings
+from jaxrl.envs.view import make_spec
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spec import EnvSpec
 
@@ -29,6 +30,8 @@ class Params(environment.EnvParams):
     clock: float = 0.0
     bad_reward_at: int = NEVER
     bad_obs_at: int = NEVER
+    cost: float = 0.0  # of any action but the first, or of a continuous one's distance from 0.5
+    continuous: bool = struct.field(default=False, pytree_node=False)
 
 
 def _observe(xp, time, params):
@@ -36,8 +39,9 @@ def _observe(xp, time, params):
     return xp.where((time == params.bad_obs_at)[..., None], xp.nan, obs)
 
 
-def _reward(xp, time, params):
-    return xp.where(time == params.bad_reward_at, xp.nan, params.reward)
+def _reward(xp, time, action, params):
+    wrong = xp.square(action[..., 0] - 0.5) if params.continuous else action != 0
+    return xp.where(time == params.bad_reward_at, xp.nan, params.reward - params.cost * wrong)
 
 
 def _info(time, params):
@@ -54,7 +58,7 @@ class Probe(environment.Environment):
 
     def step_env(self, key, state, action, params):
         time = state.time + 1
-        obs, reward = _observe(jnp, time, params), _reward(jnp, time, params)
+        obs, reward = _observe(jnp, time, params), _reward(jnp, time, action, params)
         ended = time >= params.terminal_at
         return obs, environment.EnvState(time=time), reward, ended, _info(time, params)
 
@@ -62,7 +66,7 @@ class Probe(environment.Environment):
         return spaces.Box(-jnp.inf, jnp.inf, (2,))
 
     def action_space(self, params):
-        return spaces.Discrete(2)
+        return spaces.Box(-1.0, 1.0, (1,)) if params.continuous else spaces.Discrete(2)
 
 
 class ProbePool:
@@ -86,7 +90,7 @@ class ProbePool:
         self._obs[:] = _observe(np, self._time, self.params)
 
     def recv(self):
-        reward = np.where(self._done, 1e9, _reward(np, self._time, self.params))
+        reward = np.where(self._done, 1e9, _reward(np, self._time, self.actions[-1], self.params))
         truncated = self._time >= self.params.max_steps_in_episode
         terminated = (self._time >= self.params.terminal_at) & ~truncated
         self._done = terminated | truncated
@@ -104,6 +108,8 @@ class ProbeEnv(gymnasium.Env):
 
     def __init__(self, **options):
         self._params, self._obs = dataclasses.replace(Params(), **options), np.zeros(2, np.float32)
+        if self._params.continuous:
+            self.action_space = gymnasium.spaces.Box(-1.0, 1.0, (1,))
 
     def reset(self, *, seed=None, options=None):
         self._time = np.int64(0)
@@ -115,7 +121,7 @@ class ProbeEnv(gymnasium.Env):
         params = self._params
         self._obs[:] = _observe(np, time, params)
         ends = time >= params.terminal_at, time >= params.max_steps_in_episode
-        return self._obs, _reward(np, time, params), *ends, _info(time, params)
+        return self._obs, _reward(np, time, action, params), *ends, _info(time, params)
 
 
 SPEC = EnvSpec(Box((2,)), Discrete(2))
@@ -139,8 +145,12 @@ def install(monkeypatch):
         if env.id != ID:
             return make(env, settings)
         params = dataclasses.replace(Params(), **settings.env_kwargs)
+        action = Box.bounded((1,), -1.0, 1.0) if params.continuous else SPEC.action
         return pools(
             lambda size: ProbePool(size, params),
+            make_spec(
+                SPEC.observation, action, ViewSettings(action_bound=settings.view.action_bound)
+            ),
             groups=settings.env_groups or 1,
             clip_rewards=settings.clip_rewards,
             info_keys=settings.log_info,

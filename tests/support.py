@@ -27,19 +27,25 @@ from jaxrl.types import Job, Rollout
 ROOT = Path(__file__).parent.parent
 DISCRETE = EnvSpec(Box((3,)), Discrete(4))
 CONTINUOUS = EnvSpec(Box((3,)), Box.bounded((2,), -0.5, 0.5))
+SQUASHED = EnvSpec(Box((3,)), Box((2,), low=(-1.0, -1.0), high=(1.0, 1.0), squashed=True))
 IMAGES = EnvSpec(Box((2, 36, 40), "uint8", layout="CHW"), Discrete(3))
 NORMALIZE_ALL = {"normalize_obs": True, "normalize_reward": True, "normalize_value": True}
 SMALL = {"num_envs": 4, "rollout_length": 16, "minibatches": 2, "epochs": 2, "hidden": 8}
+REPLAYING = {"buffer_size": 512, "learning_starts": 0, "batch_size": 16}
 
 
 def make_agent(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, **values):
-    values = {"rollout_length": 8, "hidden": (8,), **values}
+    values = {"rollout_length": 8, "hidden": (8,), **REPLAYING, **values}
     job = Job(spec, platform, num_envs, float(iterations))
     return settings.build(AGENTS[algo], values, job=job).checked()
 
 
-def plan_for(env, **given):
-    return make_plan("ppo", env, parse(known_settings("ppo"), given))
+def plan_for(env, algo="ppo", **given):
+    return make_plan(algo, env, parse(known_settings(algo), given))
+
+
+def known_to(algo, values):
+    return {name: x for name, x in values.items() if name in known_settings(algo)}
 
 
 def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
@@ -82,8 +88,9 @@ def rollout_of(agent, state, seed=0, ends=0.2):
     return Rollout(jax.device_put(steps), *jax.lax.scan(act, carry, rows)[1], carry)
 
 
+@jax.jit
 def start(agent, seed=0):
-    return jax.jit(agent.init)(jax.random.key(seed))
+    return agent.init(jax.random.key(seed))
 
 
 @jax.jit
@@ -91,15 +98,15 @@ def learn(agent, state, rollout, iteration=0):
     return iterating.learn(agent, state, jax.random.key(1), rollout, jnp.int32(iteration))
 
 
-def train(env="CartPole-v1", **given):
-    values = {**SMALL, "steps": 256, **given}
+def train(env="CartPole-v1", algo="ppo", **given):
+    values = {**known_to(algo, SMALL | REPLAYING), "steps": 256, **given}
     if "minibatch_size" in given:
         del values["minibatches"]
-    return jaxrl.train("ppo", env, quiet=True, **values)
+    return jaxrl.train(algo, env, quiet=True, **values)
 
 
-def population_for(env="CartPole-v1", stored=None, **given):
-    planner = Planner("ppo", env)
+def population_for(env="CartPole-v1", stored=None, algo="ppo", **given):
+    planner = Planner(algo, env)
     return make_population(planner, *(parse(planner.known, x) for x in (stored or {}, given)))
 
 

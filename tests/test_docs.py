@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from jaxrl.agents import AGENTS
 from jaxrl.cli import main, reference
 from jaxrl.training.plan import known_settings
 from tests.support import ROOT
@@ -98,4 +99,4 @@ def test_the_table_for_newcomers_names_real_settings():
     table = (ROOT / "docs/migrating.md").read_text().partition("## Tasks")[0]
     ours = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
     assert len(ours) > 20
-    assert set(ours) <= known_settings("ppo").keys()
+    assert set(ours) <= {name for algo in AGENTS for name in known_settings(algo)}

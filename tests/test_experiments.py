@@ -35,6 +35,22 @@ def test_an_experiment_trains_evaluates_and_reloads_its_best_policy(name, batch,
     assert np.isfinite(policy.value(obs))
 
 
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("a2c_atari", {}),
+        ("acer_atari", {"learning_starts": 0, "buffer_size": 500, "replay_ratio": 1}),
+        ("dqn_atari", {"learning_starts": 0}),
+        ("trpo_mujoco", {}),
+        ("sac_mujoco", {"learning_starts": 0}),
+        ("her_fetch", {"learning_starts": 0}),
+    ],
+)
+def test_each_algorithms_experiment_learns_with_finite_losses(name, more):
+    python(FOLDER / f"{name}.py", *flags({"steps": 64, "num_envs": 2, "out": "run", **more}))
+    assert 0 < float(rows("run/metrics.csv")[-1]["value_loss"]) < np.inf
+
+
 def test_a_user_swaps_in_an_env_and_the_files_wrappers_stay_behind():
     sizes = {"steps": 128, "rollout_length": 32, "num_envs": 4, "workers": 2}
     jaxrl.train(FOLDER / "visual_navigation.toml", toys.Camera, out="run", quiet=True, **sizes)

@@ -1,9 +1,9 @@
-"""The PPO of Stable-Baselines3, sb3-contrib or SBX on a workload. It prints one line of JSON.
+"""Stable-Baselines3, sb3-contrib or SBX on a workload. It prints one line of JSON.
 
     python run_sb3.py stable_baselines3|sb3_contrib|sbx SETTINGS_JSON
 
-The first iteration, in which SBX compiles, is left out of the rate. With `save`, the model is
-written there; with `score`, the model there is evaluated in place of training.
+The first iteration, in which SBX compiles, is left out of the rate; of its SAC, the first three.
+With `save`, the model is written there; with `score`, the model there is only evaluated.
 """
 
 import functools
@@ -88,24 +88,41 @@ def scheduled(s: dict[str, Any], name: str) -> Any:
     return (lambda left: left * start) if s[f"{name}_schedule"] == "linear" else start
 
 
+def arguments(algo: str, s: dict[str, Any]) -> dict[str, Any]:
+    """The settings under the peer's names."""
+    length, batch = s["rollout_length"], s["num_envs"] * s["rollout_length"]
+    if algo in ("dqn", "sac"):
+        same = ("buffer_size", "batch_size", "learning_starts")
+        made = {name: s[name] for name in (*same, "tau" if algo == "sac" else "max_grad_norm")}
+        made |= {"target_update_interval": s["target_period"]} if algo == "dqn" else {}
+        rate = {"train_freq": length, "gradient_steps": batch // s["train_freq"]}
+        return made | rate | {"learning_rate": s["lr"]}
+    made = {"n_steps": length, "gae_lambda": s["gae_lambda"]}
+    if algo == "trpo":
+        made |= {"target_kl": s["max_kl"], "cg_max_steps": s["cg_iters"]}
+        made |= {"cg_damping": s["cg_damping"], "n_critic_updates": s["vf_iters"]}
+        return made | {"learning_rate": s["vf_lr"], "batch_size": s["minibatch_size"]}
+    made |= {"learning_rate": scheduled(s, "lr"), "max_grad_norm": s["max_grad_norm"]}
+    made |= {"ent_coef": s["entropy_coef"], "vf_coef": s["value_coef"]}
+    if algo == "ppo":
+        made |= {"batch_size": batch // s["minibatches"], "n_epochs": s["epochs"]}
+        made |= {"clip_range": scheduled(s, "clip")}
+    return made
+
+
 def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     if s.get("encoder") != "nature" and not s.get("core"):
         torch.set_num_threads(1)  # more only slow a small network down
     # Their default networks are those of the workloads.
-    module, policy = importlib.import_module(package), "Cnn" if s.get("encoder") else "Mlp"
-    model = (module.RecurrentPPO if s.get("core") else module.PPO)(
+    algo, policy = s.get("algo", "ppo"), "Cnn" if s.get("encoder") else "Mlp"
+    kind = getattr(
+        importlib.import_module(package), "RecurrentPPO" if s.get("core") else algo.upper()
+    )
+    model = kind(
         f"{policy}LstmPolicy" if s.get("core") else f"{policy}Policy",
         make_envs(s),
-        n_steps=s["rollout_length"],
-        batch_size=s["num_envs"] * s["rollout_length"] // s["minibatches"],
-        n_epochs=s["epochs"],
-        learning_rate=scheduled(s, "lr"),
+        **arguments(algo, s),
         gamma=s["gamma"],
-        gae_lambda=s["gae_lambda"],
-        clip_range=scheduled(s, "clip"),
-        ent_coef=s["entropy_coef"],
-        vf_coef=s["value_coef"],
-        max_grad_norm=s["max_grad_norm"],
         seed=s.get("seed"),
         device="auto" if s.get("encoder") == "nature" or package == "sbx" else "cpu",
     )
@@ -113,10 +130,11 @@ def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     model.learn(s["steps"], watch)
     if "save" in s:
         model.save(s["save"])
-    (began, _), (warm, first), (ended, last) = watch.laps[0], watch.laps[1], watch.laps[-1]
+    laps = watch.laps
+    (began, _), (warm, first), (ended, last) = laps[0], laps[3 if algo == "sac" else 1], laps[-1]
     rate = (last - first) / (ended - warm)
     names = ("sbx-rl", "jax") if package == "sbx" else ("stable-baselines3", "torch")
-    names += ("sb3-contrib",) if s.get("core") else ()
+    names += ("sb3-contrib",) if package == "sb3_contrib" else ()
     return {
         "steps_per_second": rate,
         "compile_seconds": max(0.0, warm - began - first / rate) if package == "sbx" else 0.0,

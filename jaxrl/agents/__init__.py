@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl import spaces
 from jaxrl.agents.a2c import A2C
 from jaxrl.agents.acer import ACER
 from jaxrl.agents.dqn import DQN
@@ -19,6 +20,7 @@ AGENTS: dict[str, Any] = {
     "dqn": DQN,
     "sac": SAC,
 }
+_SAME_NETWORK = ("ppo", "a2c", "trpo")
 
 
 def agent_class(name: str) -> Any:
@@ -28,11 +30,21 @@ def agent_class(name: str) -> Any:
     return AGENTS[name]
 
 
+def can_train(name: str) -> list[str]:
+    """The algorithms that can start from a policy of this one."""
+    return list(_SAME_NETWORK) if name in _SAME_NETWORK else [name]
+
+
 def check_spaces(name: str, spec: EnvSpec) -> None:
     """Refuses an env that the algorithm cannot take, and names the algorithms that can."""
     able = [other for other, cls in AGENTS.items() if cls.takes.test(spec.action)]
     if name not in able:
         raise UsageError(
             f"{name} needs {AGENTS[name].takes.description}, and this env's actions are "
-            f"{spec.action!s:.300}. Use one of: {', '.join(able)}."
+            f"{_named(spec.action)}. Use one of: {', '.join(able)}."
         )
+
+
+def _named(space: spaces.Space) -> str:
+    endless = not all(box.is_bounded for box in spaces.boxes(space))
+    return f"a {type(space).__name__}" + " without bounds" * endless

@@ -57,7 +57,7 @@ class NetworkBehavior:
             policy.log_prob(action),
             None if network.values_later else params.statistics.from_output(value),
             carry,
-            features if network.frozen else None,
+            features if network.frozen and network.kind is Kind.STATE_VALUE else None,
             policy.logits if network.kind is Kind.ACTION_VALUES else None,
         )
         action, extras = jax.tree.map(lambda x: x[0], (action, extras))

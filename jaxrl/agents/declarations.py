@@ -15,9 +15,9 @@ class Takes(NamedTuple):
 
 ANY_ACTIONS = Takes("any actions", lambda _: True)
 ONE_CHOICE = Takes("one Discrete action", lambda space: isinstance(space, Discrete))
-SQUASHED = Takes(
-    "bounded continuous actions with action_bound = 'tanh'",
-    lambda space: all(isinstance(x, Box) and x.squashed for x in spaces.leaves(space).values()),
+BOUNDED = Takes(
+    "continuous actions with finite bounds",
+    lambda space: all(isinstance(x, Box) and x.is_bounded for x in spaces.leaves(space).values()),
 )
 
 

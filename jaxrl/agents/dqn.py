@@ -4,8 +4,9 @@ Those are van Hasselt et al. 2016, arXiv:1509.06461, and Wang et al. 2016, arXiv
 """
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,18 @@ from jaxrl.replay.buffer import Batch
 from jaxrl.replay.storage import MOST_STEPS
 from jaxrl.settings import pytree, setting
 from jaxrl.types import Job, Metrics, PyTree, Rollout
+
+
+def _rounded(s: Mapping[str, Any]) -> str | None:
+    period, each = s["target_period"], s["train_freq"] / s["gradient_steps"]
+    if period * s["gradient_steps"] % s["train_freq"] == 0:
+        return None
+    low = period // each * each
+    gaps = f"{low:g} or {low + each:g} steps, and {period:,} on average" if low else "one of those"
+    return (
+        f"target_period = {period:,} is no multiple of the {each:g} steps between gradient steps, "
+        f"so the target changes after every {gaps}."
+    )
 
 
 class Learner(NamedTuple):
@@ -52,7 +65,10 @@ class DQN:
     epsilon: float = setting(1.0, "the first chance of a random action", least=0, most=1)
     epsilon_schedule: str = schedules.of("epsilon", default="linear:0.05@10%")
     target_period: int = setting(
-        1000, "steps, of all envs together, between copies to the target network", least=1
+        1000,
+        "steps, of all envs together, between copies to the target network",
+        least=1,
+        caveat=_rounded,
     )
     double: bool = setting(True, "the network picks the next action, and the target values it")
     dueling: bool = setting(
@@ -77,7 +93,9 @@ class DQN:
             raise UsageError(f"target_period = {self.target_period}: it must be at most {most}.")
         shared = not self.job.spec.critic_keys
         agent = dataclasses.replace(self, network=self.network.checked(self.job, shared))
-        replay = self.replay.checked(self.job, self.rollout_length, agent.behavior.network)
+        replay = self.replay.checked(
+            self.job, self.rollout_length, agent.behavior.network, self.normalizer
+        )
         return dataclasses.replace(agent, replay=replay)
 
     def init(self, key: Array) -> State:

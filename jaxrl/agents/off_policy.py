@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.agents.normalizer import Statistics
+from jaxrl.agents.normalizer import Normalizer, Statistics
 from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
 from jaxrl.networks.actor_critic import Features, Outputs
@@ -55,7 +55,9 @@ class Replay:
     )
     gradient_steps: int = setting(1, "gradient steps in each such round", least=1, most=2**10)
 
-    def checked(self, job: Job, rollout_length: int, network: Network) -> "Replay":
+    def checked(
+        self, job: Job, rollout_length: int, network: Network, normalizer: Normalizer
+    ) -> "Replay":
         network.check()
         if network.remembers:
             raise UsageError(
@@ -64,6 +66,11 @@ class Replay:
             )
         if self.buffer.hindsight.hindsight:
             self.buffer.hindsight.check(job)
+            if normalizer.normalize_reward:
+                raise UsageError(
+                    "normalize_reward knows only the rewards of real goals, which may never vary. "
+                    "With hindsight, leave it off."
+                )
         checked = self.buffer.storage.checked(job, rollout_length)
         return dataclasses.replace(self, buffer=dataclasses.replace(self.buffer, storage=checked))
 

@@ -1,7 +1,6 @@
 """Soft actor-critic with a learnt temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from jaxrl.agents.normalizer import Normalizer
 from jaxrl.agents.off_policy import Replay, State, outputs
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
+from jaxrl.errors import UsageError
 from jaxrl.networks.actor_critic import Features, Kind
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import schedules
@@ -39,7 +39,7 @@ class SAC:
     """Fits two critics to replayed transitions, and a policy to their values plus its entropy."""
 
     title = "SAC"
-    takes = declarations.SQUASHED
+    takes = declarations.BOUNDED
     job: Job
     network: NetworkSettings
     optimizer: Optimizer
@@ -65,13 +65,11 @@ class SAC:
     def checked(self) -> "SAC":
         self.optimizer.refuse_adaptive()
         refuse_whole_network(self.network, "sac's critics take the action")
+        if not all(box.squashed for box in spaces.boxes(self.job.spec.action)):
+            raise UsageError("sac needs action_bound = 'tanh'. Leave that setting out.")
         agent = dataclasses.replace(self, network=self.network.checked(self.job))
-        size = sum(math.prod(box.shape) for box in spaces.boxes(self.job.spec.action))
-        return dataclasses.replace(
-            agent,
-            replay=self.replay.checked(self.job, self.rollout_length, agent.behavior.network),
-            target_entropy=-float(size) if self.target_entropy is None else self.target_entropy,
-        )
+        shape = self.job, self.rollout_length, agent.behavior.network, self.normalizer
+        return dataclasses.replace(agent, replay=self.replay.checked(*shape))
 
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer)
@@ -114,7 +112,8 @@ class SAC:
                 "entropy": surprise,
                 "value": value,
             }
-            excess = stop_gradient(surprise) - self.target_entropy
+            aim = -len(self._widths) if self.target_entropy is None else self.target_entropy
+            excess = stop_gradient(surprise) - aim
             # Importance weights correct the critics alone.
             metrics = {name: batch.mean(x) for name, x in per_row.items()}
             metrics["value_loss"] = batch.weight @ per_row["value_loss"]
@@ -131,10 +130,15 @@ class SAC:
     def _draw(self, params: Params, features: Features, key: Array) -> tuple[PyTree, Array]:
         """Actions, and minus their log-densities in [-1, 1], so that the env's units drop out."""
         policy = outputs(self.behavior.network.for_loss(), params, features).policy
-        widths = [np.subtract(box.high, box.low) for box in spaces.boxes(self.job.spec.action)]
-        scale = np.log(np.maximum(np.concatenate(widths) / 2, 1e-30)).sum()
+        scale = np.log(np.maximum(self._widths / 2, 1e-30)).sum()
         action = policy.sample(key)
         return action, -policy.log_prob(action) - float(scale)
+
+    @property
+    def _widths(self) -> np.ndarray:
+        """Those of the range of each entry of an action."""
+        boxes = spaces.boxes(self.job.spec.action)
+        return np.concatenate([np.subtract(box.high, box.low) for box in boxes])
 
     def _of_critics(self, params: Params) -> PyTree:
         weights = self.behavior.network.trained(params.weights)

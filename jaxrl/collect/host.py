@@ -20,6 +20,7 @@ from jax.stages import Compiled, Lowered
 from jaxrl import keys
 from jaxrl.collect.tape import TAPE_SPECS, Recorder, Rows
 from jaxrl.layout import BY_ENV, BY_MEMBER, BY_ROW, SHARED, Layout, shapes
+from jaxrl.preprocessing import MASK
 from jaxrl.types import Act, HostEnv, PyTree, Rollout, RunningEnvs, TimeStep
 
 ROLLOUT_SPECS = Rollout(BY_ROW, BY_ROW, BY_ROW, BY_ENV)  # type: ignore[arg-type]
@@ -187,6 +188,9 @@ class HostCollector:
             return
         # A sum does not depend on how the envs are dealt to groups and processes.
         for rows, envs in zip(last, self._own_envs, strict=True):
+            if self._env.spec.mask == "beside":  # stored digests leave final rows' masks out
+                mask = rows.obs[MASK] | rows.unpack().last[..., None]
+                rows = rows._replace(obs=rows.obs | {MASK: mask})
             for m, n in np.ndindex(rows.signals.shape[:2]):
                 seen = (x[m, n] for x in jax.tree.leaves(rows))
                 parts = np.array([iteration, envs[n]], "<i8"), *seen

@@ -36,10 +36,10 @@ def make_spec(
 def _squashed(path: str, leaf: Leaf) -> Leaf:
     if not isinstance(leaf, Box):
         return leaf
-    if not all(abs(bound) < 1e30 for bound in leaf.low + leaf.high):
+    if not leaf.is_bounded:
         raise UsageError(
             f"action_bound = 'tanh' needs finite bounds, and {foreign.where('action', path)} has "
-            "none. Use action_bound = 'clip'."
+            "none. Declare them in the env, or use action_bound = 'clip' with ppo, a2c or trpo."
         )
     return dataclasses.replace(leaf, squashed=True)
 

@@ -96,7 +96,9 @@ class NetworkSettings:
         needs=_NO_NETWORK,
     )
     freeze_encoder: bool = setting(
-        False, "keep the encoder's weights, and run it once per observation", needs=_ENCODER
+        False,
+        "keep the encoder's weights. Without replay, it then runs once per observation",
+        needs=_ENCODER,
     )
     pixel_stride: int = setting(
         1,

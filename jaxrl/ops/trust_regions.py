@@ -44,7 +44,7 @@ def backtrack(
     Both are 0 if it accepts none of the `tries`.
     """
 
-    def attempt(now: tuple[Array, ...]) -> tuple[Array, ...]:
+    def attempt(now: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
         share = jnp.asarray(shrink, jnp.float32) ** now[0]
         return now[0] + 1, *judge(share), share
 

@@ -74,7 +74,8 @@ class Hindsight:
         desired = jax.tree.map(lambda goal, x: jnp.broadcast_to(goal, x.shape), goals, achieved)
         pairs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (achieved, desired))
         reward, ended = jax.tree.map(lambda x: x.reshape(-1, size), job.goal_reward(*pairs))
-        reward = jnp.clip(reward, -1, 1) if job.clip_rewards else reward
+        if job.clip_rewards:
+            reward = jnp.where(jnp.isfinite(reward), jnp.clip(reward, -1, 1), reward)
         if ended is None:  # an end that was the old goal's doing is none under a goal not reached
             ended = steps.terminated[1:] & (reward >= steps.reward[1:])
 

@@ -63,7 +63,8 @@ class Ring:
         step = TimeStep(obs, zero.astype(jnp.float32), no, no, no, no, None, None, zero)
         one = step, spaces.zeros(self.spec.action, jnp), extras
         lead = self.rows, self.num_envs
-        return Stored(*jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), one), zero, zero)
+        steps, action, extras = jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), one)
+        return Stored(steps, action, extras, head=zero, size=zero)
 
     def add(self, stored: Stored, rollout: Rollout, extras: PyTree = ()) -> Stored:
         """The rollout's first row replaces the head, which it repeats unless the envs are new."""

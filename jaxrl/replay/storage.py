@@ -1,8 +1,9 @@
 """How much a replay buffer holds, when learning from it starts, and whether it is saved."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,18 @@ from jaxrl.types import Job, PyTree
 
 MOST_STEPS = 2**30  # so that slots and counts of steps fit in int32
 _SAVED_BYTES = 200_000_000
-_REPLAYS = Needs("in ACER, replay_ratio above 0", lambda s: s.get("replay_ratio") != 0)
+_REPLAYS = Needs(
+    "replay_ratio above 0, if the algorithm is ACER", lambda s: s.get("replay_ratio") != 0
+)
+
+
+def _too_late(s: Mapping[str, Any]) -> str | None:
+    if s["learning_starts"] < s["steps"]:
+        return None
+    return (
+        f"learning_starts = {s['learning_starts']:,} is not below the budget of {s['steps']:,} "
+        "steps, so nothing will be replayed."
+    )
 
 
 class Contents(NamedTuple):
@@ -40,11 +52,12 @@ class Storage:
         least=0,
         most=MOST_STEPS,
         needs=_REPLAYS,
+        caveat=_too_late,
     )
     save_replay: bool | None = setting(
         None,
-        "keep it in checkpoints, without which a resume refills it. Default: on up to 200 MB, and "
-        "with exact_resume",
+        "keep it in checkpoints, without which a resume refills it. Default: on up to 200 MB for "
+        "all members, and with exact_resume",
         needs=_REPLAYS,
     )
 
@@ -58,8 +71,8 @@ class Storage:
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
                 f"rollout_length = {job.num_envs} * {rollout_length}. Raise it."
             )
-        small = experience.size_in_bytes(jax.eval_shape(ring.init, extras)) <= _SAVED_BYTES
-        saved = small if self.save_replay is None else self.save_replay
+        size = experience.size_in_bytes(jax.eval_shape(ring.init, extras)) * job.members
+        saved = size <= _SAVED_BYTES if self.save_replay is None else self.save_replay
         return dataclasses.replace(self, save_replay=saved)
 
     def init(self, job: Job, extras: PyTree = (), ranked: PyTree = None) -> Experience:

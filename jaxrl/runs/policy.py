@@ -74,9 +74,12 @@ class Policy:
         """
         return _step(self, self._seen(obs, mask, first), carry, key)
 
-    def value(self, obs: Any, carry: PyTree = None) -> Array:
-        """The expected discounted return, in the env's reward units (clipped, if rewards were)."""
-        return _mapped(self, "value", self._seen(obs, None, for_critic=True), carry)
+    def value(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
+        """The expected discounted return, in the env's reward units (clipped, if rewards were).
+
+        Without a `mask`, DQN and ACER take every action to be allowed.
+        """
+        return _mapped(self, "value", self._seen(obs, mask, for_critic=True), carry)
 
     def probabilities(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
         """The chance of each discrete action, along a last axis, from the lowest action up."""
@@ -199,7 +202,7 @@ def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], spared: bool) -> Arr
             raise UsageError(f"mask would have no effect: this policy {why}.")
         return None
     shape = (*batch, spaces.choices(spec.action))
-    if spared:
+    if spared and mask is None:
         return jnp.ones(shape, bool)
     if mask is None or np.shape(mask) not in (shape, shape[-1:]):
         raise UsageError(

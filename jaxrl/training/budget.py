@@ -24,8 +24,12 @@ def mistakes(known: Mapping[str, Setting], used: Values) -> list[str]:
                 schedules.check(known[name], start, text)
     if used["steps"] == math.inf:
         found.lines += [
-            f"{name} = {used[name]!r} follows the budget, but steps = inf. Make it constant, or "
-            "end its legs at a step, as in linear:1e-5@2M."
+            f"{name} = {used[name]!r} follows the budget, but steps = inf. "
+            + (
+                "Make it constant, or end its legs at a step, as in linear:1e-5@2M."
+                if known[name].default == "constant"
+                else f"End its legs at a step, as in {known[name].default.partition('@')[0]}@100k."
+            )
             for name in followers(used)
         ]
         called = any(not x.is_lost for x in used.get("callbacks", ()))
@@ -34,9 +38,12 @@ def mistakes(known: Mapping[str, Setting], used: Values) -> list[str]:
     return found.lines
 
 
-def warnings(used: Values, steps: int) -> list[str]:
-    """A leg beyond the budget is no mistake, since a resume may reach it."""
-    return [
+def warnings(known: Mapping[str, Setting], used: Values, steps: int) -> list[str]:
+    """What lies beyond the budget is no mistake, since a resume may reach it."""
+    caveats = [
+        x.caveat(used | {"steps": steps}) for n, x in known.items() if x.caveat and n in used
+    ]
+    return [text for text in caveats if text] + [
         f"{name} = {text!r} has a leg that the budget of {steps:,} steps cuts short."
         for name, text in used.items()
         if name.endswith(SUFFIX) and schedules.outlasts(text, steps)

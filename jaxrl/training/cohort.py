@@ -49,7 +49,10 @@ class Cohort:
             programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=import_writers)
             needed = max(map(xla.footprint, programs))
             width = site.narrowed(each, width, needed)
-        fix = "Lower num_envs, rollout_length or hidden, or raise minibatches."
+        sizes = ("num_envs", "rollout_length", "hidden", "buffer_size", "batch_size")
+        used = self.plan.config.settings
+        fix = f"Lower one of {', '.join(name for name in sizes if name in used)}"
+        fix += ", or raise minibatches." if "minibatches" in used else "."
         site.require(needed, "one step of this run", fix)
         threads = min(site.threads(self.plan, needed), self.turns)
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None

@@ -82,6 +82,8 @@ class Driver:
             )
         self._compile_seconds = time.monotonic() - began
         self._console.say(site.describe([cohort.turns for cohort in self._cohorts]))
+        if not resumed and any(cohort.forgets for cohort in self._cohorts):
+            self._console.say("checkpoints leave the replay buffer out, since save_replay is off")
         monitors = list(self._monitors.values())
         self._keeper = saving.Keeper(self._population, self._cohorts, monitors, hosts)
         self._keeper.restore(resumed, first and first.params, park, self._console)

@@ -20,7 +20,7 @@ from jaxrl.training import budget, callbacks, hardware, hosts, request, resuming
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
 from jaxrl.training.hosts import Hosts
-from jaxrl.training.plan import Planner
+from jaxrl.training.plan import Planner, known_settings
 from jaxrl.training.population import Population, make_population
 from jaxrl.training.request import Request
 from jaxrl.training.settings import LaunchSettings, RunSettings
@@ -212,7 +212,8 @@ def _announce(population: Population, console: Console) -> None:
     if len(members) > 1:
         who = f"{len(members):,} members (settings: {len(members) // seeds:,}, seeds: {seeds:,})"
     console.say(f"{plan.config.algo} on {plan.env_id}, {who}")
-    found = [budget.warnings(x.plan.config.settings, x.plan.steps) for x in members[::seeds]]
+    known = known_settings(plan.config.algo)
+    found = [budget.warnings(known, x.plan.config.settings, x.plan.steps) for x in members[::seeds]]
     for line in dict.fromkeys(line for lines in found for line in lines):
         console.warn(line)
     each = " each" if len(members) > 1 else ""

@@ -99,6 +99,8 @@ class Planner:
         self._algo, self._env, self.same_env = algo, envs.read(env), same_env
         self.fleet = fleet or Fleet(0)
         self.known, self._start = known_settings(algo), start
+        if start:
+            warm_start.check_algorithm(start, algo)
         self._find = functools.cache(functools.partial(envs.find, self._env))
         self._envs: dict[str, DeviceEnv | HostEnv] = {}
 
@@ -141,7 +143,9 @@ class Planner:
         _check_size(values, iterations)
         horizon = math.inf if endless else float(iterations)
         of_rows = values["frame_stack"] or 1, env.goal_reward, values["clip_rewards"]
-        job = Job(env.spec, xla.platform(), values["num_envs"], horizon, *of_rows)
+        job = Job(
+            env.spec, xla.platform(), values["num_envs"], horizon, *of_rows, self.fleet.members
+        )
         if values["exact_resume"] and "save_replay" in known:
             values["save_replay"] = _saved_for_exact_resume(values["save_replay"], mistakes)
         agent: Agent = settings.build(agent_class(self._algo), values, job=job)
@@ -159,7 +163,7 @@ class Planner:
             eval_env = self._eval_env(env_id, env_settings, env, values)
         if self._start:
             sound = None if mistakes.lines else agent
-            mistakes.lines += warm_start.misfits(self._start, self._algo, inherited, values, sound)
+            mistakes.lines += warm_start.misfits(self._start, inherited, values, sound)
 
         remembers = bool(
             mistakes.lines or jax.tree.leaves(jax.eval_shape(agent.behavior.initial_carry))
@@ -175,8 +179,9 @@ class Planner:
             idle_in_file.clear()
         if given.get("init_from"):
             idle_in_file.discard("log_std_init")
+        shown = values | chosen
         idle = {
-            name: f"{name} = {values[name]!r} would have no effect: it needs {needs}."
+            name: f"{name} = {shown[name]!r} would have no effect: it needs {needs}."
             for name, needs in unused.items()
             if name in given or name in idle_in_file
         }
@@ -255,7 +260,7 @@ def _size(env: Any, name: str, usual: int, chosen: Values) -> int:
 
 def _saved_for_exact_resume(asked: bool | None, mistakes: Mistakes) -> bool:
     if asked is False:
-        mistakes.lines.append("exact_resume needs the replay buffer. Leave save_replay on.")
+        mistakes.lines.append("exact_resume needs the replay buffer. Turn save_replay on.")
     return True
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import jax
 
+from jaxrl.agents import can_train
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
 from jaxrl.runs import policy_file, trust
@@ -22,15 +23,21 @@ def load(chosen: Values) -> Policy:
         raise UsageError(str(error).replace(trust.ALLOW + ", or n", "N")) from None
 
 
+def check_algorithm(start: Policy, algo: str) -> None:
+    if algo not in (able := can_train(its_algo := description_of(start)["algo"])):
+        raise UsageError(
+            f"init_from: the policy is one of {its_algo}, and {algo} has another kind of network. "
+            f"Use one of: {', '.join(able)}."
+        )
+
+
 def inherited(start: Policy, known: Mapping[str, Setting]) -> Values:
     """The settings that give the policy its shape."""
     stored = description_of(start)["settings"]
     return parse(known, {n: stored[n] for n, s in known.items() if s.shapes_policy and n in stored})
 
 
-def misfits(
-    start: Policy, algo: str, shape: Values, values: Values, agent: Agent | None
-) -> list[str]:
+def misfits(start: Policy, shape: Values, values: Values, agent: Agent | None) -> list[str]:
     """A line for each way in which the run differs from the policy, whose settings are `shape`.
 
     `agent` is the run's, unless its settings hold a mistake.
@@ -47,6 +54,4 @@ def misfits(
     ours, its = (jax.tree.map(lambda x: x.shape, p) for p in (acting_shapes(agent), start.params))
     if ours == its:
         return []
-    if (its_algo := description_of(start)["algo"]) != algo:
-        return [f"init_from: the policy is one of {its_algo}, whose network {algo} cannot train."]
     return ["init_from: the policy's network has other weights than this one."]

@@ -218,7 +218,11 @@ class Bank:
         self._reward[i], self._terminated[i], self._truncated[i] = reward, terminated, truncated
         self._ended[i] = ended
         if wiring.masks:
-            self._table["mask"][i] = 1 if ended else self._mask(i, info)
+            self._table["mask"][i] = 1
+            # At a time limit, a mask says which actions' values count, if the env still has one.
+            with contextlib.suppress(*[Exception] * ended):
+                if not terminated:
+                    self._table["mask"][i] = self._mask(i, info)
         if ended and wiring.info_keys:
             self._table["info"][i] = [self._told(info, key) for key in wiring.info_keys]
 

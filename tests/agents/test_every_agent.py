@@ -1,47 +1,106 @@
 """What every registered agent owes the driver."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+from jaxrl import settings
 from jaxrl.agents import AGENTS
+from jaxrl.ops import schedules
 from jaxrl.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from jaxrl.spec import EnvSpec
+from jaxrl.training.plan import known_settings
 from tests.support import (
     CONTINUOUS,
     DISCRETE,
     IMAGES,
     NORMALIZE_ALL,
+    SQUASHED,
     learn,
     make_agent,
     rollout_of,
     start,
 )
 
-PARTS = EnvSpec(
-    Dict.of({"action_mask": MultiBinary((5,)), "a": Discrete(3, -1), "b": Box((2,))}),
-    Tuple((MultiDiscrete.of([2, 3]), Box((1,), low=(0.0,), high=(4.0,), squashed=True))),
-    critic_keys=("b",),
-    mask="inside",
-)
-CASES = {
-    "discrete": (DISCRETE, {}),
-    "continuous": (CONTINUOUS, {}),
+MASKED = Dict.of({"action_mask": MultiBinary((5,)), "a": Discrete(3, -1), "b": Box((2,))})
+BOX = Box((1,), low=(0.0,), high=(4.0,), squashed=True)
+PARTS = EnvSpec(MASKED, Tuple((MultiDiscrete.of([2, 3]), BOX)), critic_keys=("b",), mask="inside")
+CHOICE = EnvSpec(MASKED, Discrete(5), critic_keys=("b",), mask="inside")
+MEMORY = {"core": "ln-lstm", "core_size": 4}
+ON_POLICY = {
+    "vectors": (CONTINUOUS, {}),
     "images": (IMAGES, {}),
-    "parts": (PARTS, {"core": "ln-lstm", "core_size": 4}),
+    "parts": (PARTS, MEMORY),
+}
+CASES = {
+    "ppo": ON_POLICY | {"discrete": (DISCRETE, {})},
+    "a2c": ON_POLICY,
+    "trpo": ON_POLICY,
+    "acer": {"vectors": (DISCRETE, {}), "images": (IMAGES, {}), "parts": (CHOICE, MEMORY)},
+    "dqn": {
+        "vectors": (DISCRETE, {"prioritized": True, "n_step": 2, "target_period": 8}),
+        "images": (IMAGES, {}),
+        "parts": (CHOICE, {"dueling": True}),
+    },
+    "sac": {
+        "vectors": (SQUASHED, {}),
+        "images": (dataclasses.replace(IMAGES, action=BOX), {}),
+        "parts": (EnvSpec(MASKED, Tuple((BOX, SQUASHED.action)), ("b",)), {"prioritized": True}),
+    },
+}
+# Floats and switches that the first case of an algorithm does not use, or that only shape a policy.
+IDLE = {"adaptive_kl", "weight_decay", "hindsight_share"}
+IDLE_IN = {
+    "acer": {"log_std_init"},
+    "dqn": {"log_std_init"},
+    "sac": {"priority_alpha", "priority_beta"},
+}
+SIZES = {
+    "a2c": {"optimizer": "rmsprop", "normalize_advantage": False},
+    "trpo": {"cg_iters": 2, "vf_iters": 1, "minibatches": 1, "shared_trunk": True},
+    "acer": {"replay_ratio": 0, "trust_region": False, "buffer_size": 40, "learning_starts": 64},
+    "dqn": {
+        "double": False,
+        "dueling": True,
+        "n_step": 1,
+        "prioritized": False,
+        "batch_size": 8,
+        "target_period": 16,
+        "train_freq": 8,
+        "gradient_steps": 2,
+        "learning_starts": 16,
+    },
+    "sac": {"n_step": 2, "prioritized": True, "critic_hidden": (4,), "actor_hidden": (4,)},
 }
 
 
-@pytest.fixture(scope="module", params=[(a, s) for a in AGENTS for s in CASES], ids="-".join)
-def case(request):
-    algo, name = request.param
-    spec, values = CASES[name]
-    agent = make_agent(spec, algo, epochs=2, **values, **NORMALIZE_ALL)
+def built(algo, name="vectors", **changes):
+    spec, values = CASES[algo][name]
+    return make_agent(spec, algo, **{"epochs": 2, "lr": 0.01, **NORMALIZE_ALL, **values, **changes})
+
+
+@functools.cache
+def prepared(algo, name):
+    agent = built(algo, name)
     state = start(agent)
     return agent, state, rollout_of(agent, state)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((algo, name), marks=[pytest.mark.slow] * (algo != "ppo" and name != "vectors"))
+        for algo in AGENTS
+        for name in CASES[algo]
+    ],
+    ids="-".join,
+)
+def case(request):
+    return prepared(*request.param)
 
 
 def test_learning_keeps_shapes_and_dtypes_without_implicit_broadcasting(case):
@@ -50,21 +109,7 @@ def test_learning_keeps_shapes_and_dtypes_without_implicit_broadcasting(case):
         new, metrics = jax.eval_shape(learn, agent, state, rollout)
     chex.assert_trees_all_equal_shapes_and_dtypes(new, state)
     assert not any(x.weak_type for x in jax.tree.leaves(new))
-    assert {(x.shape, x.dtype.name) for x in metrics.values()} == {((), "float32")}
-
-
-def test_other_numbers_and_later_iterations_need_no_second_trace(case):
-    agent, state, rollout = case
-    traces = []
-
-    @jax.jit
-    def counted(agent, iteration):
-        traces.append(None)
-        return agent.learn(state, jax.random.key(0), rollout, iteration)
-
-    counted.trace(agent, 0)
-    counted.trace(jax.tree.map(lambda x: x / 2, agent), 1)
-    assert len(traces) == 1
+    assert {(x.shape, x.dtype.name) for x in jax.tree.leaves(metrics)} == {((), "float32")}
 
 
 def test_garbage_in_filler_rows_changes_nothing(case):
@@ -75,14 +120,17 @@ def test_garbage_in_filler_rows_changes_nothing(case):
     def spoil(x):
         return x.at[filler].set(jnp.nan if x.dtype.kind == "f" else 99)
 
+    reward, extras = rollout.steps.reward, rollout.extras
+    log_prob, logits = jax.tree.map(spoil, (extras.log_prob, extras.logits))
     spoilt = rollout._replace(
-        steps=rollout.steps._replace(
-            reward=jnp.concatenate([rollout.steps.reward[:1], spoil(rollout.steps.reward[1:])])
-        ),
+        steps=rollout.steps._replace(reward=jnp.concatenate([reward[:1], spoil(reward[1:])])),
         action=jax.tree.map(spoil, rollout.action),
-        extras=rollout.extras._replace(log_prob=spoil(rollout.extras.log_prob)),
+        extras=extras._replace(log_prob=log_prob, logits=logits),
     )
-    chex.assert_trees_all_equal(learn(agent, state, spoilt), learn(agent, state, rollout))
+    learnt = learn(agent, state, rollout)
+    chex.assert_trees_all_equal(learn(agent, state, spoilt), learnt)
+    before, after = (jax.tree.leaves(x.params.weights) for x in (state, learnt[0]))
+    assert not any(map(np.array_equal, before, after)), "a layer has not learnt"
 
 
 @pytest.mark.parametrize("valid_rows", [0, 1])
@@ -94,9 +142,24 @@ def test_a_rollout_with_hardly_a_valid_row_leaves_everything_finite(case, valid_
 
 
 @pytest.mark.parametrize("algo", AGENTS)
+def test_other_numbers_need_no_second_trace(algo):
+    agent, state, rollout = prepared(algo, "vectors")
+    traces = []
+
+    @jax.jit
+    def counted(agent):
+        traces.append(None)
+        return agent.learn(state, jax.random.key(0), rollout)
+
+    counted.trace(agent)
+    counted.trace(jax.tree.map(lambda x: x / 2, agent))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("algo", AGENTS)
 def test_a_vmapped_sweep_equals_a_loop(algo):
-    slow = make_agent(CONTINUOUS, algo, epochs=2, **NORMALIZE_ALL)
-    fast = dataclasses.replace(slow, optimizer=dataclasses.replace(slow.optimizer, lr=3e-3))
+    slow = built(algo, lr=3e-4)
+    fast = built(algo, lr=3e-3, vf_lr=3e-3, gamma=0.9)
     states = [start(slow, seed) for seed in (0, 1)]
     members = [(a, s, rollout_of(a, s)) for a, s in zip((slow, fast), states, strict=True)]
 
@@ -104,4 +167,54 @@ def test_a_vmapped_sweep_equals_a_loop(algo):
         return jax.tree.map(lambda *x: jnp.stack(x), *trees)
 
     looped = stack([learn(*member) for member in members])
-    chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=1e-5, rtol=1e-4)
+    atol = 1e-3 if algo == "trpo" else 1e-5  # conjugate gradient magnifies rounding
+    chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=atol, rtol=1e-4)
+
+
+def outcome(agent):
+    """The acting parameters after two rollouts."""
+    state, rollout = start(agent), prepared(type(agent).title.lower(), "vectors")[2]
+    for iteration in range(2):
+        state = learn(agent, state, rollout, iteration)[0]
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(agent.acting(state))])
+
+
+@pytest.mark.parametrize("algo", AGENTS)
+def test_every_number_changes_something(algo):
+    agent = built(algo)
+    usual, values = outcome(agent), settings.flatten(agent)
+    numbers = {name for name, x in values.items() if isinstance(x, float)}
+    idle = {
+        name
+        for name in numbers
+        if np.array_equal(outcome(built(algo, **{name: 0.003 + values[name] / 1000})), usual)
+    }
+    assert idle == numbers & (IDLE | IDLE_IN.get(algo, set()))
+
+
+@pytest.mark.parametrize("algo", AGENTS)
+def test_every_schedule_moves_its_number(algo):
+    names = [name for name in settings.declared(AGENTS[algo]) if name.endswith(schedules.SUFFIX)]
+    numbers = dict.fromkeys((name.removesuffix(schedules.SUFFIX) for name in names), 0.5)
+    agent = built(algo, **numbers, **dict.fromkeys(names, "linear"))
+    halfway = settings.flatten(schedules.applied(agent, jnp.int32(5), 10.0, 1))
+    assert {float(halfway[name]) for name in numbers} == {0.25}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "name"), [(a, name) for a in SIZES for name in SIZES[a]])
+def test_every_size_and_switch_changes_something(algo, name):
+    changed = built(algo, **{name: SIZES[algo][name]})
+    assert not np.array_equal(outcome(changed), outcome(built(algo)))
+
+
+def test_no_size_or_switch_is_left_out():
+    """Those that PPO has too are in tests/training/test_every_setting.py."""
+    own = {
+        name
+        for algo in AGENTS
+        for name, x in known_settings(algo).items()
+        if x.kind is not float and not name.endswith(schedules.SUFFIX)
+    }
+    tested = {name for changes in SIZES.values() for name in changes}
+    assert own - tested - known_settings("ppo").keys() == {"hindsight", "save_replay"}

@@ -1,5 +1,3 @@
-import dataclasses
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +6,7 @@ import optax
 import pytest
 
 from jaxrl import UsageError
-from jaxrl.agents.epochs import Epochs
+from jaxrl.agents.batches import Minibatches
 from jaxrl.agents.optimizer import Optimizer
 from jaxrl.ops import schedules
 from tests.support import (
@@ -76,7 +74,7 @@ def test_the_cpus_small_batches_give_the_update_of_whole_ones():
     }
     in_pieces = make_agent(IMAGES, **values)
     whole = make_agent(IMAGES, platform="gpu", precision="float32", **values)
-    assert in_pieces._network.batch_limit < 160
+    assert in_pieces.behavior.network.batch_limit < 160
     state = start(whole)
     rollout = rollout_of(whole, state)
     expected = learn(whole, state, rollout)
@@ -107,7 +105,7 @@ def test_optimisers_match_optax_halfway_through_a_linear_schedule(name, referenc
 
 def test_an_impossible_batch_offers_the_nearest_that_fit():
     with pytest.raises(UsageError, match=r"64 \* 100 = 6400 .* 7 minibatches.* 5 or 8\."):
-        Epochs(minibatches=7).count(64, 100)
+        Minibatches(minibatches=7).count(64, 100)
     with pytest.raises(UsageError, match=r"minibatches of 9000.*minibatch_size to 6400\."):
-        Epochs(minibatch_size=9000).count(64, 100)
-    assert dataclasses.replace(Epochs(), minibatch_size=800).count(64, 100) == 8
+        Minibatches(minibatch_size=9000).count(64, 100)
+    assert Minibatches(minibatch_size=800).count(64, 100) == 8

@@ -360,7 +360,7 @@ def test_a_resume_takes_code_again_but_no_other_settings():
 def test_a_stored_sequence_length_holds_only_for_members_with_a_memory():
     stored = {"sequence_length": 4, "sweep": {"core": ["none", "gru"]}}
     members = population_for(stored=stored).members
-    assert [member.plan.agent.epochs.sequence_length for member in members] == [None, 4]
+    assert [member.plan.agent.epochs.sizes.sequence_length for member in members] == [None, 4]
     assert population_for(stored={"core": "gru", "sequence_length": 4}, core="none").members
     with pytest.raises(jaxrl.UsageError, match="needs a network with a memory"):
         population_for(sequence_length=4)

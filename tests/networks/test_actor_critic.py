@@ -15,7 +15,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, IMAGES.observation.shape, dty
 
 
 def value(agent, params, obs):
-    return np.asarray(jax.jit(agent.value)(params, (), first_row(obs, jnp.float32(0))))
+    return np.asarray(jax.jit(agent.behavior.value)(params, (), first_row(obs, jnp.float32(0))))
 
 
 def test_an_image_means_the_same_in_either_layout_and_is_scaled_once():

@@ -70,7 +70,7 @@ def test_learning_replays_the_carries_that_acting_saw(core, length):
 
 
 def test_a_sequence_length_that_does_not_fit_is_named():
-    assert make_agent(DISCRETE, core="gru", minibatches=8).epochs.sequence_length == 4
+    assert make_agent(DISCRETE, core="gru", minibatches=8).epochs.sizes.sequence_length == 4
     with pytest.raises(jaxrl.UsageError, match=r"sequence_length = 3 .* Set it to 8"):
         make_agent(DISCRETE, core="gru", sequence_length=3)
 

@@ -52,3 +52,16 @@ def test_independent_parts_add_up_and_a_choice_that_is_ruled_out_has_no_chance()
     assert [set(x.tolist()) for x in drawn["a"].T] == [{0, 1}, {0, 1, 2}]
     assert joint.entropy() == pytest.approx(np.log(2 * 3 * 5))
     assert joint.log_prob(joint.mode()) == pytest.approx(-np.log(2 * 3 * 5))
+
+
+def test_a_kl_divergence_is_the_mean_log_ratio_of_samples():
+    def joint(seed, batch):
+        x = jnp.broadcast_to(np.random.default_rng(seed).normal(size=(3, 2)) / 2, (batch, 3, 2))
+        squashed = Squashed(x[:, 0], x[:, 1], np.array([1.0, 3.0]))
+        return Joint((Categorical(x, 1), Gaussian(x[:, 2], x[0, 1]), squashed))
+
+    p, q = joint(0, 200_000), joint(1, 200_000)
+    action = p.sample(jax.random.key(0))
+    estimate = (p.log_prob(action) - q.log_prob(action)).mean()
+    assert joint(0, 1).kl(joint(1, 1))[0] == pytest.approx(estimate, rel=0.02)
+    assert joint(0, 1).kl(joint(0, 1)) == 0

@@ -50,3 +50,32 @@ def test_past_returns_restart_with_each_episode_and_carry_over_rollouts(seed, ga
         for t in range(12):
             total = 0.0 if steps.last[t, n] else gamma * total + steps.reward[t + 1, n]
             assert abs(actual[t, n] - total) < 1e-5
+
+
+@given(SEEDS, RATES)
+def test_retrace_is_the_recursion_of_acers_algorithm_2(seed, gamma):
+    rng = np.random.default_rng(seed)
+    steps, values = random_steps(rng, 12, 3, ends=0.4), rng.normal(size=(13, 3)).astype("float32")
+    q, ratio = rng.normal(size=(12, 3)), rng.exponential(size=(12, 3))
+    expected = q.copy()
+    for n in range(3):
+        later = values[12, n]
+        for t in reversed(range(12)):
+            if steps.last[t + 1, n]:
+                later = 0 if steps.terminated[t + 1, n] else values[t + 1, n]
+            if not steps.last[t, n]:
+                expected[t, n] = steps.reward[t + 1, n] + gamma * later
+                later = min(1, ratio[t, n]) * (expected[t, n] - q[t, n]) + values[t, n]
+    actual = returns.retrace(returns.transitions(steps, gamma), q, values, ratio)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@given(SEEDS, RATES, st.integers(1, 5))
+def test_n_step_returns_stop_at_an_episodes_end(seed, gamma, length):
+    steps = random_steps(np.random.default_rng(seed), length, 8, ends=0.4)
+    actual = np.transpose(returns.n_step(returns.transitions(steps, gamma)))
+    for n in range(8):
+        end = next(t for t in range(length + 1) if t == length or steps.last[t, n])
+        reward = sum(gamma**t * steps.reward[t + 1, n] for t in range(end))
+        discount = 0 if steps.terminated[end, n] else gamma**end
+        np.testing.assert_allclose(actual[n], [reward, discount, end], atol=1e-5)

@@ -230,7 +230,7 @@ def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkey
     whole = train(seeds="0:7", steps=128)
     memory = sizes[0][1]
     monkeypatch.setattr(xla, "device_memory", lambda: memory)
-    monkeypatch.setattr(placement.Site, "must_park", lambda self, resting: True)
+    monkeypatch.setattr(placement.Site, "must_park", lambda self, **sizes: True)
     split = jaxrl.train(whole.path / "config.toml")
     assert sizes[0][0] == 7 > sizes[1][0] > 1
     assert sizes[1][1] <= 0.6 * memory

@@ -1,0 +1,43 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.replay import sum_tree
+from jaxrl.replay.priorities import Priorities
+from jaxrl.replay.ring import Places, Ring
+from jaxrl.types import Rollout
+from tests.support import DISCRETE, random_steps
+
+
+@pytest.mark.parametrize("size", [5, 16, 300])
+def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
+    rng, tree, weights = np.random.default_rng(0), sum_tree.init(size), np.zeros(size)
+    for _ in range(6):
+        slots, new = rng.integers(size, size=40), rng.integers(4, size=40).astype(np.float32)
+        tree, weights[slots] = jax.jit(sum_tree.put)(tree, slots, new), 0
+        np.maximum.at(weights, slots, new)
+    np.testing.assert_array_equal(sum_tree.get(tree, np.arange(size)), weights)
+    assert {float(level.sum()) for level in tree} == {weights.sum()}
+    drawn = jax.jit(sum_tree.draw, static_argnums=2)(tree, jax.random.key(0), 200_000)
+    counts, expected = np.bincount(drawn, minlength=size), weights / weights.sum() * 200_000
+    assert (abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
+
+
+def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_right():
+    ring, priorities = Ring(DISCRETE, 1, 5000, 1), Priorities(True, 1.0, 1.0)
+    steps = random_steps(np.random.default_rng(0), 4, 1, ends=0)
+    stored = ring.add(ring.init(), Rollout(steps, np.zeros((4, 1), np.int32), (), ()))
+    ranked = priorities.add(ring, stored, priorities.init(ring), 4)
+    places = Places(jnp.arange(5), jnp.zeros(5, int))  # the fifth holds no transition
+
+    def update(ranked, errors):
+        return priorities.update(ring, ranked, places, errors), None
+
+    errors = 10 ** np.random.default_rng(0).uniform(-6, 8, (250_000, 5))
+    ranked = jax.lax.scan(update, ranked, jnp.r_[errors, np.array([[1, -2, 3, 4, 5]])])[0]
+    drawn, weights = jax.jit(lambda key: priorities.draw(ring, ranked, key, 100_000))(
+        jax.random.key(0)
+    )
+    np.testing.assert_allclose(np.bincount(drawn.row) / 100_000, [0.1, 0.2, 0.3, 0.4], atol=0.005)
+    np.testing.assert_allclose(weights, 1 / (drawn.row + 1), rtol=1e-5)

@@ -1,0 +1,164 @@
+"""Whole runs of every algorithm. PPO's are tested at length by the files beside this one."""
+
+import json
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.agents import AGENTS
+from jaxrl.cli import main
+from tests import probes
+from tests.support import (
+    NORMALIZE_ALL,
+    REPLAYING,
+    ROOT,
+    SMALL,
+    assert_same_policy,
+    known_to,
+    lose_the_end,
+    plan_for,
+    python,
+    sha,
+    train,
+    untimed_metrics,
+)
+
+OTHERS = [algo for algo in AGENTS if algo != "ppo"]
+EACH = pytest.mark.parametrize("algo", OTHERS)
+LEARNING = {"steps": 24_000, "num_envs": 8, "gamma": 0.9, "hidden": 16, "buffer_size": 4096}
+LEARNING |= {"lr": 0.01, "lr_schedule": "linear", "vf_lr": 0.02, "vf_lr_schedule": "linear"}
+LEARNING |= {"learning_starts": 0, "batch_size": 64, "target_period": 200, "normalize_value": False}
+OWN = {
+    "a2c": {"lr": 0.03, "steps": 48_000},
+    "sac": {"tau": 0.1, "train_freq": 4, "temperature": 0.01, "target_entropy": -3},
+}
+
+
+def env_for(algo):
+    return "Pendulum-v1" if algo == "sac" else "CartPole-v1"
+
+
+@pytest.mark.slow
+@EACH
+@pytest.mark.parametrize("backend", ["gymnax", "envpool"])
+def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
+    """The first member's rewards go on past a time limit, and the second's end at step 5."""
+    probes.install(monkeypatch)
+    options = {"cost": 1.0, "continuous": algo == "sac", "max_steps_in_episode": 7}
+    values = known_to(algo, LEARNING) | OWN.get(algo, {}) | {"backend": backend}
+    endless = train(probes.ID, algo, env_kwargs=options, **values).policy
+    assert endless.value([1, 0]) == pytest.approx(10, rel=0.05)
+    assert np.squeeze(endless.act([1, 0])) == pytest.approx(0.5 * (algo == "sac"), abs=0.1)
+    options |= {"terminal_at": 5, "clock": 0.25}
+    ending = jaxrl.load(train(probes.ID, algo, env_kwargs=options, **values))
+    np.testing.assert_allclose(ending.value([[1, 0], [1, 1]]), [4.0951, 1], atol=0.2)
+
+
+@EACH
+def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo):
+    values = known_to(algo, NORMALIZE_ALL) | {"prioritized": True} if algo == "dqn" else {}
+    values |= {"seeds": "0:2", "steps": 512, "checkpoint_every": 256, "eval_every": 256}
+    run = train(env_for(algo), algo, eval_episodes=2, **values)
+    logged = untimed_metrics(run)
+    assert sha(run, 0) != sha(run, 1)
+    lose_the_end(run)
+    assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
+    assert untimed_metrics(run) == logged
+    policy, obs = jaxrl.load(run, best=True), np.ones((3, 4 - (algo == "sac")))
+    action = policy.act(obs, key=jax.random.key(0))
+    chex.assert_tree_all_finite((policy.value(obs), policy.log_prob(obs, action)))
+
+
+@pytest.mark.slow
+@EACH
+def test_python_envs_resume_exactly_and_a_policy_starts_another_run(algo):
+    values = {"backend": "gymnasium", "exact_resume": True, "checkpoint_every": 128}
+    run = train(env_for(algo), algo, **values)
+    lose_the_end(run)
+    assert sha(jaxrl.resume(run, quiet=True)) == sha(run)
+    still = known_to(algo, {"lr": 1e-12, "vf_lr": 1e-12, "max_kl": 1e-20})
+    child = train(env_for(algo), algo, init_from=run.path, seed=1, **values, **still)
+    chex.assert_trees_all_close(child.policy.params.weights, run.policy.params.weights, atol=1e-6)
+
+
+@pytest.mark.slow
+@EACH
+def test_two_devices_agree_with_one(algo):
+    values = known_to(algo, SMALL | REPLAYING | {"cg_iters": 2}) | {"steps": 64}
+    code = "import jaxrl, json, sys; jaxrl.train(*sys.argv[1:3], **json.loads(sys.argv[3]))"
+    python("-c", code, algo, env_for(algo), json.dumps(values | {"devices": 2, "out": "spread"}))
+    assert_same_policy(jaxrl.load("spread"), train(env_for(algo), algo, **values).policy)
+
+
+@pytest.mark.slow
+def test_make_train_maps_an_agent_with_a_buffer_over_keys():
+    values = known_to("dqn", SMALL | REPLAYING)
+    pure = jaxrl.make_train("dqn", "CartPole-v1", 128, **values)
+    both = jax.vmap(pure)(jax.vmap(jax.random.key)(np.arange(2)))
+    lone = train(algo="dqn", steps=128, seed=1).policy
+    assert_same_policy(jax.tree.map(lambda x: x[1], both.policy), lone)
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "able"),
+    [
+        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac"),
+        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac"),
+        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn"),
+    ],
+)
+def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, env, able):
+    with pytest.raises(jaxrl.UsageError, match=rf"{algo} needs .* Use one of: {able}\.$"):
+        jaxrl.train(algo, env)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("algo", "given", "message"),
+    [
+        ("dqn", {"clip": 0.1}, "clip would have no effect: it is a setting of ppo, and not of dqn"),
+        ("dqn", {"core": "gru"}, "replays single transitions.*ppo, a2c, trpo, acer"),
+        ("dqn", {"critic_hidden": 4}, "critic_hidden would have no effect.*dueling"),
+        ("dqn", {"priority_alpha": 1}, "would have no effect: it needs prioritized"),
+        ("dqn", {"buffer_size": 32}, "must be above one rollout"),
+        ("dqn", {"hindsight": "final"}, "needs observations that are a Dict with an achieved_goal"),
+        (
+            "dqn",
+            {"steps": "inf", "stop_return": 9},
+            "epsilon_schedule .* follows the budget.*linear:0.05@100k",
+        ),
+        (
+            "dqn",
+            {"backend": "envpool", "exact_resume": True, "save_replay": False},
+            "needs the replay",
+        ),
+        ("acer", {"replay_ratio": 0, "buffer_size": 999}, "buffer_size = 999 would have no effect"),
+        ("acer", {"init_from": ROOT / "tests/runs/samples/v1"}, "one of ppo.*: ppo, a2c, trpo"),
+        ("a2c", {"lr_schedule": "adaptive"}, "between PPO's epochs"),
+        ("trpo", {"network": "tests.networks.modules:Whole"}, "trains the two apart"),
+        ("sac", {"action_bound": "clip"}, "action_bound = 'tanh'"),
+    ],
+)
+def test_what_an_algorithm_cannot_use_is_refused(algo, given, message):
+    with pytest.raises(jaxrl.UsageError, match=message):
+        jaxrl.train(algo, env_for(algo), **given)
+
+
+@pytest.mark.parametrize("algo", AGENTS)
+def test_every_preset_suits_its_envs(algo):
+    discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
+    continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
+    for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer")):
+        assert plan_for(env, algo).config.algo == algo
+
+
+def test_help_has_each_algorithms_flags_and_defaults(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Replay (dqn, sac): --train-freq N" in printed
+    assert "A2C: Also --rollout-length [5]" in printed

@@ -1,0 +1,102 @@
+"""Runs with a replay buffer: its size, its clock and its place in checkpoints."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from jaxrl import xla
+from jaxrl.replay import experience
+from jaxrl.training import budget
+from jaxrl.training.cohort import Cohort
+from jaxrl.training.hosts import Hosts
+from jaxrl.training.placement import Site
+from jaxrl.training.plan import known_settings
+from tests import probes
+from tests.support import lose_the_end, plan_for, population_for, rows, train
+
+
+def column(run, name):
+    return [row[name] and float(row[name]) for row in rows(run.path / "metrics.csv")]
+
+
+def test_a_resume_without_the_buffer_says_so_and_refills_before_it_learns(capsys):
+    values = {"steps": 512, "learning_starts": 96, "checkpoint_every": 256, "log_every": 64}
+    run = train(algo="dqn", save_replay=False, epsilon_schedule="linear:0.5", **values)
+    assert column(run, "gradient_steps") == [0, 8, *[16] * 6]
+    assert column(run, "value_loss")[0] == ""
+    assert column(run, "epsilon") == [1 - n / 16 for n in range(8)]
+    assert not list(run.path.glob("checkpoints/*/state/*experience*"))
+    lose_the_end(run)
+    jaxrl.resume(run)
+    assert "replay buffer was not saved" in capsys.readouterr().err
+    assert column(run, "gradient_steps") == [0, 8, 16, 16] * 2
+
+
+def test_the_default_saves_the_buffers_of_a_population_only_while_they_are_small():
+    for seeds, saved in (("0:1", True), ("0:2", False)):
+        config = population_for("Breakout-MinAtar", algo="dqn", seeds=seeds).config
+        assert config.settings["save_replay"] is saved
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({}, []),
+        ({"steps": 900}, ["learning_starts = 1,000 is not below the budget of 928 steps"]),
+        ({"train_freq": 32}, ["after every 480 or 512 steps, and 500 on average"]),
+        ({"train_freq": 999}, ["999 steps between gradient steps, so .* after every one of those"]),
+    ],
+)
+def test_a_run_says_what_it_rounds_and_if_it_will_never_replay(given, said):
+    plan = plan_for("CartPole-v1", "dqn", **{"target_period": 500, "train_freq": 4, **given})
+    found = budget.warnings(known_settings("dqn"), plan.config.settings, plan.steps)
+    assert all(re.search(*pair) for pair in zip(said, found, strict=True))
+
+
+class Masked(probes.ProbeEnv):
+    def action_masks(self):
+        return [True, False]
+
+
+def test_a_time_limit_bootstraps_only_from_allowed_actions():
+    values = {"gamma": 0.5, "target_period": 64, "lr": 0.01, "steps": 4000}
+    run = train(
+        Masked, "dqn", env_kwargs={"reward": -5.0, "max_steps_in_episode": 2}, hidden=(), **values
+    )
+    assert run.policy.value([1, 0], mask=[1, 0]) == pytest.approx(-10, rel=0.02)
+
+
+def test_a_nan_observation_is_named_before_it_is_replayed(monkeypatch):
+    probes.install(monkeypatch)
+    with pytest.raises(jaxrl.DivergenceError, match=r"env 0 gave a NaN.* observation"):
+        train(probes.ID, "dqn", env_kwargs={"bad_obs_at": 3}, learning_starts=200)
+
+
+def test_a_million_atari_steps_take_7_gb_and_are_refused_where_they_do_not_fit(monkeypatch):
+    monkeypatch.setattr(xla, "device_memory", lambda: 6e9)
+    with pytest.raises(
+        jaxrl.UsageError, match=r"buffer takes 7\.1 GB.* 6\.0 GB.*Lower buffer_size"
+    ):
+        jaxrl.train("dqn", "Breakout-v5", buffer_size="1M")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "env", "more"),
+    [
+        ("dqn", "Breakout-v5", {"prioritized": True}),
+        ("acer", "Breakout-v5", {}),
+        ("dqn", "Breakout-MinAtar", {"prioritized": True, "seeds": "0:8"}),
+    ],
+)
+def test_a_large_buffer_is_written_in_place_and_left_unsaved(algo, env, more, monkeypatch):
+    sizes, footprint = [], xla.footprint
+    monkeypatch.setattr(xla, "footprint", lambda x: sizes.append(footprint(x)) or sizes[-1])
+    members = population_for(env, algo=algo, buffer_size="400k", **more).members
+    cohort = Cohort(list(range(len(members))), members, Site.find(1, Hosts()))
+    buffer = cohort.resting_bytes(experience.within) / cohort.turns
+    assert buffer < max(sizes) < 1.2 * buffer
+    assert cohort.forgets
