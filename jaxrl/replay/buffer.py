@@ -79,7 +79,7 @@ class Buffer:
                 jnp.where(jnp.isposinf(reward), 0, reward),
             )
         weight = weight / jnp.maximum((weight > 0).sum(dtype=jnp.float32), 1)
-        return Batch(obs, ring.take(stored.action, places), reward, discount, later, weight, places)
+        return Batch(obs, ring.actions(stored, places), reward, discount, later, weight, places)
 
     def set_priorities(self, job: Job, ranked: PyTree, batch: Batch, errors: Array) -> PyTree:
         ring = self.storage.ring(job)

@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495)."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -60,17 +61,17 @@ class Hindsight:
     ) -> tuple[PyTree, TimeStep]:
         """The goals of B samples, and `steps`, their `[n + 1, B]` rows, as under those goals."""
         assert job.goal_reward
-        (size,), obs = places.row.shape, stored.steps.obs
+        (size,), observe = places.row.shape, functools.partial(ring.observations, stored)
         coin, number = jax.random.uniform(key, (2, size))
         changed, source = coin < self.hindsight_share, self._source(ring, stored, places, number)
         goals = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(changed, range(1, old.ndim)), new, old),
-            ring.take(obs[ACHIEVED], places.later(source)),
-            ring.take(obs[DESIRED], places),
+            observe(places.later(source))[ACHIEVED],
+            observe(places)[DESIRED],
         )
 
         after = places.spans(jnp.arange(1, len(steps.reward)))
-        achieved = ring.take(obs[ACHIEVED], after)
+        achieved = observe(after)[ACHIEVED]
         desired = jax.tree.map(lambda goal, x: jnp.broadcast_to(goal, x.shape), goals, achieved)
         pairs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (achieved, desired))
         reward, ended = jax.tree.map(lambda x: x.reshape(-1, size), job.goal_reward(*pairs))

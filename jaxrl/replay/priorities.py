@@ -40,10 +40,8 @@ class Priorities:
 
     def add(self, ring: Ring, stored: Stored, ranked: Ranked, length: int) -> Ranked:
         """Follows `Ring.add` of `length` steps, which also ends the rows on either side of them."""
-        offsets = jnp.arange(-length - 1, ring.frames)
-        heads = Places(jnp.full(ring.num_envs, stored.head), jnp.arange(ring.num_envs))
-        places = heads.spans(offsets)
-        slots = _slots(ring, places)
+        places = ring.near_head(stored, -length - 1, ring.frames)
+        slots = ring.slots(places)
         weights = (
             jnp.full(slots.shape, ranked.highest).at[0].set(sum_tree.get(ranked.tree, slots[0]))
         )
@@ -58,12 +56,8 @@ class Priorities:
         return Places(*jnp.divmod(slots, ring.num_envs)), weights
 
     def update(self, ring: Ring, ranked: Ranked, places: Places, errors: Array) -> Ranked:
-        slots = _slots(ring, places)
+        slots = ring.slots(places)
         weights = (jnp.abs(errors) + _LEAST) ** self.priority_alpha
         weights = jnp.where(sum_tree.get(ranked.tree, slots) > 0, weights, 0.0)
         highest = jnp.maximum(ranked.highest, weights.max())
         return Ranked(sum_tree.put(ranked.tree, slots, weights), highest)
-
-
-def _slots(ring: Ring, places: Places) -> Array:
-    return places.row % ring.rows * ring.num_envs + places.env

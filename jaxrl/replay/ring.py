@@ -18,7 +18,11 @@ _DRAWS = 6  # at most every other row is a filler, so all of these are one once 
 
 
 class Stored(NamedTuple):
-    """Arrays are `[rows, N]`. The row at `head` is the newest, and has no action yet."""
+    """Arrays are `[rows * N]`. The row at `head` is the newest, and has no action yet.
+
+    Observations and actions are flat: around an axis of size 1, XLA may copy the whole array, and
+    a TPU would pad every frame.
+    """
 
     steps: TimeStep  # of a stack of frames, only the newest
     action: PyTree
@@ -59,19 +63,19 @@ class Ring:
     def init(self, extras: PyTree = ()) -> Stored:
         """`extras` has the shapes of one row's."""
         no, zero = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
-        obs = self._newest(spaces.zeros(self.spec.observation, jnp))
+        obs = _flat(self._newest(spaces.zeros(self.spec.observation, jnp)), 0)
         step = TimeStep(obs, zero.astype(jnp.float32), no, no, no, no, None, None, zero)
-        one = step, spaces.zeros(self.spec.action, jnp), extras
-        lead = self.rows, self.num_envs
+        one = step, _flat(spaces.zeros(self.spec.action, jnp), 0), extras
+        lead = (self.rows * self.num_envs,)
         steps, action, extras = jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), one)
         return Stored(steps, action, extras, head=zero, size=zero)
 
     def add(self, stored: Stored, rollout: Rollout, extras: PyTree = ()) -> Stored:
         """The rollout's first row replaces the head, which it repeats unless the envs are new."""
         steps, length = rollout.steps, len(rollout.steps.reward) - 1
-        rows, valid = (stored.head + jnp.arange(length + 1)) % self.rows, ~steps.last[:-1]
+        slots, valid = self.slots(self.near_head(stored, -1, length + 1)), ~steps.last[:-1]
         new = steps._replace(
-            obs=self._newest(steps.obs),
+            obs=_flat(self._newest(steps.obs), 2),
             reward=jnp.where(steps.first, 0.0, steps.reward),
             game_last=None,
             score=None,
@@ -79,19 +83,34 @@ class Ring:
         )
 
         def write(whole: Array, part: Array) -> Array:
-            return whole.at[rows[: len(part)]].set(part, unique_indices=True)
+            return whole.at[slots[1 : 1 + len(part)]].set(part, unique_indices=True)
 
-        parts = new, *blank_fillers((rollout.action, extras), valid)
+        parts = new, *blank_fillers((_flat(rollout.action, 2), extras), valid)
         kept, action, extras = jax.tree.map(write, stored[:3], parts)
         # New envs cut the episodes that were going on, which then end a row earlier.
-        cut = kept.truncated.at[(stored.head - 1) % self.rows].max(steps.first[0])
+        cut = kept.truncated.at[slots[0]].max(steps.first[0])
         size = jnp.minimum(stored.size + length, self.rows - 1)
-        return Stored(kept._replace(truncated=cut), action, extras, rows[-1], size)
+        head = (stored.head + length) % self.rows
+        return Stored(kept._replace(truncated=cut), action, extras, head, size)
+
+    def near_head(self, stored: Stored, start: int, stop: int) -> Places:
+        """Those rows of every env, counted from the head: `[stop - start, N]`."""
+        heads = Places(jnp.full(self.num_envs, stored.head), jnp.arange(self.num_envs))
+        return heads.spans(jnp.arange(start, stop))
+
+    def slots(self, places: Places) -> Array:
+        return places.row % self.rows * self.num_envs + places.env
 
     def take(self, tree: PyTree, places: Places) -> PyTree:
         """From arrays of `Stored`."""
-        index = places.row % self.rows, places.env
-        return jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), tree)
+        slots = self.slots(places)
+        return jax.tree.map(lambda x: x.at[slots].get(mode="promise_in_bounds"), tree)
+
+    def actions(self, stored: Stored, places: Places) -> PyTree:
+        def shaped(leaf: spaces.Leaf, x: Array) -> Array:
+            return x.reshape(*places.row.shape, *leaf.shape)
+
+        return spaces.apply(shaped, self.spec.action, self.take(stored.action, places))
 
     def age(self, stored: Stored, places: Places) -> Array:
         """How many rows are newer."""
@@ -155,3 +174,11 @@ class Ring:
             for (path, leaf), x in parts
         )
         return spaces.assemble(space, made)
+
+
+def _flat(tree: PyTree, lead: int) -> PyTree:
+    def one(x: Array) -> Array:
+        x = x.reshape(*x.shape[:lead], -1)
+        return x[..., 0] if x.shape[-1] == 1 else x
+
+    return jax.tree.map(one, tree)

@@ -42,7 +42,7 @@ def test_the_step_is_the_natural_gradient_within_max_kl(spec):
     new = ravel_pytree(policy_weights(agent, learnt))[0]
     assert metrics["step_share"] > 0.5
     np.testing.assert_allclose(new - old, metrics["step_share"] * full, atol=1e-4)
-    assert 0 < metrics["kl"] == pytest.approx(jax.jit(kl)(new), rel=1e-3)
+    assert 0 < metrics["kl"] == pytest.approx(float(jax.jit(kl)(new)), rel=1e-3)
     assert metrics["kl"] <= 0.003
 
 

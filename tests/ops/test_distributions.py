@@ -63,5 +63,5 @@ def test_a_kl_divergence_is_the_mean_log_ratio_of_samples():
     p, q = joint(0, 200_000), joint(1, 200_000)
     action = p.sample(jax.random.key(0))
     estimate = (p.log_prob(action) - q.log_prob(action)).mean()
-    assert joint(0, 1).kl(joint(1, 1))[0] == pytest.approx(estimate, rel=0.02)
+    assert joint(0, 1).kl(joint(1, 1))[0] == pytest.approx(float(estimate), rel=0.02)
     assert joint(0, 1).kl(joint(0, 1)) == 0

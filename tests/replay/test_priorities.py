@@ -29,13 +29,13 @@ def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_righ
     steps = random_steps(np.random.default_rng(0), 4, 1, ends=0)
     stored = ring.add(ring.init(), Rollout(steps, np.zeros((4, 1), np.int32), (), ()))
     ranked = priorities.add(ring, stored, priorities.init(ring), 4)
-    places = Places(jnp.arange(5), jnp.zeros(5, int))  # the fifth holds no transition
+    places = Places(jnp.arange(50) % 5, jnp.zeros(50, int))  # the fifth holds no transition
 
     def update(ranked, errors):
         return priorities.update(ring, ranked, places, errors), None
 
-    errors = 10 ** np.random.default_rng(0).uniform(-6, 8, (250_000, 5))
-    ranked = jax.lax.scan(update, ranked, jnp.r_[errors, np.array([[1, -2, 3, 4, 5]])])[0]
+    errors = 10 ** np.random.default_rng(0).uniform(-6, 8, (25_000, 50))
+    ranked = jax.lax.scan(update, ranked, jnp.r_[errors, np.array([[1, -2, 3, 4, 5] * 10])])[0]
     drawn, weights = jax.jit(lambda key: priorities.draw(ring, ranked, key, 100_000))(
         jax.random.key(0)
     )

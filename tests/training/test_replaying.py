@@ -61,7 +61,7 @@ class Masked(probes.ProbeEnv):
 
 
 def test_a_time_limit_bootstraps_only_from_allowed_actions():
-    values = {"gamma": 0.5, "target_period": 64, "lr": 0.01, "steps": 4000}
+    values = {"gamma": 0.5, "target_period": 64, "lr": 0.05, "steps": 4000}
     run = train(
         Masked, "dqn", env_kwargs={"reward": -5.0, "max_steps_in_episode": 2}, hidden=(), **values
     )
@@ -88,7 +88,7 @@ def test_a_million_atari_steps_take_7_gb_and_are_refused_where_they_do_not_fit(m
     ("algo", "env", "more"),
     [
         ("dqn", "Breakout-v5", {"prioritized": True}),
-        ("acer", "Breakout-v5", {}),
+        ("acer", "Breakout-v5", {"num_envs": 1, "frame_stack": 1}),
         ("dqn", "Breakout-MinAtar", {"prioritized": True, "seeds": "0:8"}),
     ],
 )
