@@ -94,6 +94,21 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
+def one_of(chooser: str, options: Mapping[str, Any]) -> Any:
+    """Declares a field that holds the one of these dataclasses which the setting `chooser` names.
+
+    The settings of them all are declared, and each is used only with an option that has it.
+    """
+    return dataclasses.field(metadata={"one_of": (chooser, options)})
+
+
+def chosen_options(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The name and class of what each `one_of` field of `cls` would hold."""
+    fields = (x.metadata["one_of"] for x in dataclasses.fields(cls) if "one_of" in x.metadata)
+    names = ((values.get(chooser, declared(cls)[chooser].default), x) for chooser, x in fields)
+    return {name: options[name] for name, options in names}
+
+
 def parse(known: Mapping[str, Setting], given: Mapping[str, Any]) -> Values:
     """The checked values, or a `UsageError` with a line for each mistake."""
     mistakes = Mistakes()
@@ -152,12 +167,20 @@ def without(table: Values, path: str) -> Values:
     return {name: x for name, x in table.items() if name != path}
 
 
+def leaf() -> Any:
+    """Declares a field of a `pytree` that holds arrays, or by default None."""
+    return dataclasses.field(default=None, metadata={"leaf": True})
+
+
 def pytree(cls: type[T]) -> type[T]:
     """Registers a dataclass as a pytree whose floats are leaves and whose sizes are static."""
     kinds = typing.get_type_hints(cls)
     leaves = [
-        name for name, kind in kinds.items() if kind in (float, float | None) or is_pytree(kind)
+        name
+        for name, kind in kinds.items()
+        if kind in (float, float | None) or any(map(is_pytree, (kind, *typing.get_args(kind))))
     ]
+    leaves += [x.name for x in dataclasses.fields(cls) if "leaf" in x.metadata]  # type: ignore[arg-type]
     cls._has_leaves = True  # type: ignore[attr-defined]
     static = [name for name in kinds if name not in leaves]
     return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)
@@ -177,15 +200,39 @@ def declared(*classes: Any) -> dict[str, Setting]:
             found[field.name] = Setting(field.name, kind, bool(rest), **field.metadata["setting"])
         elif dataclasses.is_dataclass(field.type):
             found.update(declared(field.type))
+        elif "one_of" in field.metadata:
+            found.update(_of_options(*field.metadata["one_of"]))
     return found
+
+
+def _of_options(chooser: str, options: Mapping[str, Any]) -> dict[str, Setting]:
+    def joined(owners: dict[str, Setting]) -> Setting:
+        def test(s: Mapping[str, Any]) -> bool:
+            own = owners.get(s[chooser])
+            return bool(own and (not own.needs or own.needs.test(s)))
+
+        first = next(iter(owners.values()))
+        said = [f"{chooser} = {' or '.join(owners)}"] * (len(owners) < len(options))
+        said += [first.needs.description] if first.needs else []
+        return dataclasses.replace(first, needs=Needs(", and ".join(said), test) if said else None)
+
+    each = {option: declared(cls) for option, cls in options.items()}
+    return {
+        name: joined({option: own[name] for option, own in each.items() if name in own})
+        for name in declared(*options.values())
+    }
 
 
 def build(cls: Any, values: Mapping[str, Any], **fixed: Any) -> Any:
     """An instance of `cls` from flat, parsed values. `fixed` gives fields that are no settings."""
+    given = dict(fixed)
     for field in dataclasses.fields(cls):
         if "setting" in field.metadata:
             if field.name in values:
                 fixed[field.name] = values[field.name]
+        elif "one_of" in field.metadata:
+            (option,) = chosen_options(cls, values).values()
+            fixed[field.name] = build(option, values, **given)
         elif field.name not in fixed:
             fixed[field.name] = build(field.type, values)
     return cls(**fixed)
@@ -197,7 +244,7 @@ def flatten(instance: Any) -> Values:
     for field in dataclasses.fields(instance):
         if "setting" in field.metadata:
             values[field.name] = getattr(instance, field.name)
-        elif dataclasses.is_dataclass(field.type):
+        elif dataclasses.is_dataclass(field.type) or "one_of" in field.metadata:
             values.update(flatten(getattr(instance, field.name)))
     return values
 

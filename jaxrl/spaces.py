@@ -119,6 +119,15 @@ class Box:
             action = (high / 2 + low / 2) + (high / 2 - low / 2) * tanh(action)
         return action.clip(low, high)
 
+    def as_unit(self, action: Any) -> Any:
+        """The env's action, with finite bounds scaled to -1 and 1."""
+        low, high = self.bounds(action.shape)
+        if not self.is_bounded:
+            return action
+        return action.__array_namespace__().where(
+            high > low, (2 * action - low - high) / (high - low), 0
+        )
+
     def side(self, axis: str) -> int:
         """An image's size along one of S, C, H and W. It is 1 along an axis that it lacks."""
         return self.shape[self.layout.index(axis)] if self.layout and axis in self.layout else 1
@@ -202,6 +211,19 @@ def changed(function: Callable[[str, Leaf], Space], space: Space, path: str = ""
 def to_env(space: Space, action: Any) -> Any:
     """The env's action for a policy's, in NumPy or JAX arrays."""
     return apply(lambda leaf, part: leaf.to_env(part), space, action)
+
+
+def from_env(space: Space, action: Any, margin: float = 2**-23) -> Any:
+    """The inverse of `to_env`. tanh is undone no nearer than `margin` to -1 and 1."""
+
+    def one(leaf: Leaf, x: Any) -> Any:
+        if not isinstance(leaf, Box):
+            return (x - np.broadcast_to(leaf.lowest, x.shape)).astype("int32")
+        if not leaf.squashed:
+            return x
+        return x.__array_namespace__().arctanh(leaf.as_unit(x).clip(margin - 1, 1 - margin))
+
+    return apply(one, space, action)
 
 
 def zeros(space: Space, xp: Any, *lead: int) -> Any:

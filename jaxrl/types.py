@@ -1,13 +1,13 @@
 """The data that envs, collectors and agents exchange, and the protocols they follow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 from jax import Array
 
-from jaxrl.settings import pytree
+from jaxrl.settings import leaf, pytree
 from jaxrl.spec import EnvSpec
 
 PyTree = Any
@@ -59,6 +59,21 @@ class Rollout(NamedTuple):
 
 @pytree
 @dataclass(frozen=True)
+class Demonstrations:
+    """An expert's episodes as one stream of rows, each episode's final observation included.
+
+    The arrays are `[rows]`. They are None for an agent that has no expert, or only acts.
+    """
+
+    obs: Any = leaf()
+    action: Any = leaf()  # as the env took it
+    first: Any = leaf()
+    last: Any = leaf()
+    terminated: Any = leaf()
+
+
+@pytree
+@dataclass(frozen=True)
 class Job:
     """What an agent is built for."""
 
@@ -70,6 +85,7 @@ class Job:
     goal_reward: GoalReward | None = None
     clip_rewards: bool = False
     members: int = 1  # of the whole run
+    expert: Demonstrations = field(default_factory=Demonstrations)
 
 
 class Act(Protocol):
@@ -129,8 +145,18 @@ class Agent(Protocol):
         """The state after learning from a rollout, and scalar metrics."""
 
 
+def with_expert(agent: Agent, expert: Demonstrations) -> Agent:
+    """Members of a population share one copy of it, which is kept apart from their settings."""
+
+    def is_one(x: PyTree) -> bool:
+        return isinstance(x, Demonstrations)
+
+    return jax.tree.map(lambda x: expert if is_one(x) else x, agent, is_leaf=is_one)
+
+
 def acting_shapes(agent: Agent) -> PyTree:
     """The shapes of what `agent.acting` returns."""
+    agent = with_expert(agent, Demonstrations())
     return jax.eval_shape(lambda: agent.acting(agent.init(jax.random.key(0))))
 
 

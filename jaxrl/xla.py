@@ -54,6 +54,10 @@ def device_memory() -> float:
     """The bytes of one accelerator, or those that all CPU devices share. Infinite if unknown."""
     if not _on_cpu():
         return (local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    return host_memory()
+
+
+def host_memory() -> float:
     limits = []
     if os.name == "posix":
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

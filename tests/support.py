@@ -1,6 +1,7 @@
 """Short ways to build agents, rollouts and runs."""
 
 import csv
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from jaxrl.spec import EnvSpec
 from jaxrl.training import iteration as iterating
 from jaxrl.training.plan import Planner, known_settings, make_plan
 from jaxrl.training.population import make_population
-from jaxrl.types import Job, Rollout
+from jaxrl.types import Demonstrations, Job, Rollout
 
 ROOT = Path(__file__).parent.parent
 DISCRETE = EnvSpec(Box((3,)), Discrete(4))
@@ -37,11 +38,35 @@ REPLAYING = {"buffer_size": 512, "learning_starts": 0, "batch_size": 16}
 def make_agent(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, **values):
     values = {"rollout_length": 8, "hidden": (8,), **REPLAYING, **values}
     job = Job(spec, platform, num_envs, float(iterations))
+    if "expert" in known_settings(algo):
+        job = dataclasses.replace(job, expert=demonstrations(spec))
     return settings.build(AGENTS[algo], values, job=job).checked()
+
+
+def demonstrations(spec, length=60, seed=7):
+    """Random ones, which obey the spec's masks by allowing everything."""
+    rng = np.random.default_rng(seed)
+    steps = jax.tree.map(lambda x: x[:, 0], random_steps(rng, length, 1, spec.observation))
+    action = jax.tree.map(lambda x: x[:, 0], random_steps(rng, length, 1, spec.action).obs)
+    obs = steps.obs | {"action_mask": steps.obs["action_mask"] | 1} if spec.mask else steps.obs
+    last = steps.last | (np.arange(length + 1) == length)
+    return Demonstrations(obs, action, steps.first, last, steps.terminated)
+
+
+def write_expert(path, obs, actions, length):
+    """Episodes of one length, in the format of Stable-Baselines."""
+    starts = np.arange(len(obs)) % length == 0
+    np.savez(path, obs=obs, actions=actions, rewards=np.ones(len(obs)), episode_starts=starts)
+    return str(Path(path).absolute())
 
 
 def plan_for(env, algo="ppo", **given):
     return make_plan(algo, env, parse(known_settings(algo), given))
+
+
+def small(algo, generator=None):
+    """Sizes for a short run."""
+    return known_to(generator or "trpo" if algo == "gail" else algo, SMALL | REPLAYING)
 
 
 def known_to(algo, values):
@@ -99,7 +124,7 @@ def learn(agent, state, rollout, iteration=0):
 
 
 def train(env="CartPole-v1", algo="ppo", **given):
-    values = {**known_to(algo, SMALL | REPLAYING), "steps": 256, **given}
+    values = {**small(algo, given.get("generator")), "steps": 256, **given}
     if "minibatch_size" in given:
         del values["minibatches"]
     return jaxrl.train(algo, env, quiet=True, **values)

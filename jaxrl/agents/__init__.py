@@ -5,7 +5,9 @@ from typing import Any
 from jaxrl import spaces
 from jaxrl.agents.a2c import A2C
 from jaxrl.agents.acer import ACER
+from jaxrl.agents.bc import BC
 from jaxrl.agents.dqn import DQN
+from jaxrl.agents.gail import GAIL
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.trpo import TRPO
@@ -19,8 +21,10 @@ AGENTS: dict[str, Any] = {
     "acer": ACER,
     "dqn": DQN,
     "sac": SAC,
+    "bc": BC,
+    "gail": GAIL,
 }
-_SAME_NETWORK = ("ppo", "a2c", "trpo")
+_SAME_NETWORK = ("ppo", "a2c", "trpo", "bc", "gail")
 
 
 def agent_class(name: str) -> Any:

@@ -15,14 +15,14 @@ from jaxrl import spaces
 from jaxrl.agents import declarations
 from jaxrl.agents.behavior import NetworkBehavior, carries_before, refuse_whole_network
 from jaxrl.agents.normalizer import Normalizer
-from jaxrl.agents.off_policy import State, repeat
+from jaxrl.agents.off_policy import State
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
+from jaxrl.agents.repeats import repeat, settle
 from jaxrl.networks import cores
 from jaxrl.networks.actor_critic import Kind
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import losses, minibatches, returns, schedules, trust_regions
-from jaxrl.replay import storage
 from jaxrl.replay.ring import Places, Stored
 from jaxrl.replay.storage import Storage
 from jaxrl.settings import Needs, pytree, setting
@@ -106,7 +106,7 @@ class ACER:
         contents, num_envs, length = state.experience.contents, ring.num_envs, self.rollout_length
         acted = Acted(rollout.extras.logits, carries_before(rollout))
         stored = ring.add(contents.stored, rollout, acted)
-        replays, owed = storage.settle(contents.owed, num_envs * length, num_envs * length)
+        replays, owed = settle(contents.owed, num_envs * length, num_envs * length)
         newest = Places(jnp.full(num_envs, stored.head - length), jnp.arange(num_envs))
 
         def step(number: Array, now: tuple[Params, Learner]) -> tuple[PyTree, Metrics]:

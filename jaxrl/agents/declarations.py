@@ -35,3 +35,8 @@ def entropy_coef(default: float = 0.01) -> Any:
 
 def value_coef() -> Any:
     return setting(0.5, "weight of the squared value error", least=0)
+
+
+def normalize_obs() -> Any:
+    text = "standardise each entry of the observation, but for what a pretrained encoder sees"
+    return setting(False, text, shapes_policy=True)

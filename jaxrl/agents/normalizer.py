@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.agents import declarations
 from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
 from jaxrl.ops import moments
 from jaxrl.ops.moments import Moments
@@ -97,11 +98,7 @@ class Normalizer:
     """Which quantities are normalised."""
 
     title = "Normalisation"
-    normalize_obs: bool = setting(
-        False,
-        "standardise each entry of the observation, but for what a pretrained encoder sees",
-        shapes_policy=True,
-    )
+    normalize_obs: bool = declarations.normalize_obs()
     normalize_reward: bool = setting(
         False, "divide rewards by the deviation of returns", shapes_policy=True
     )

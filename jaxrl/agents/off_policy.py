@@ -11,16 +11,16 @@ from jax import Array
 
 from jaxrl.agents.normalizer import Normalizer, Statistics
 from jaxrl.agents.params import Params
+from jaxrl.agents.repeats import repeat, settle
 from jaxrl.errors import UsageError
 from jaxrl.networks.actor_critic import Features, Outputs
 from jaxrl.networks.network import Network
 from jaxrl.ops import returns
-from jaxrl.replay import storage
 from jaxrl.replay.buffer import Batch, Buffer
 from jaxrl.replay.experience import Experience
 from jaxrl.settings import pytree, setting
 from jaxrl.spec import ACHIEVED, DESIRED, EnvSpec
-from jaxrl.types import Job, Mean, Metrics, PyTree, Rollout, Scalar
+from jaxrl.types import Job, Metrics, PyTree, Rollout, Scalar
 
 # One gradient step: from the parameters, what else the algorithm learns, a key and a batch in
 # scaled rewards, to the first two, each transition's error, and metrics.
@@ -85,7 +85,7 @@ class Replay:
         if buffer.hindsight.hindsight:
             statistics = _with_hindsight(statistics, job.spec, rollout)
         contents = buffer.add(job, state.experience.contents, rollout)
-        rounds, owed = storage.settle(contents.owed, rollout.steps.reward[1:].size, self.train_freq)
+        rounds, owed = settle(contents.owed, rollout.steps.reward[1:].size, self.train_freq)
 
         def step(number: Array, now: PyTree) -> tuple[PyTree, Metrics]:
             params, learner, ranked = now
@@ -100,22 +100,6 @@ class Replay:
         contents = contents._replace(ranked=ranked, owed=owed)
         experience = dataclasses.replace(state.experience, contents=contents)
         return State(params, learner, state.running_return, experience), metrics
-
-
-def repeat(
-    count: Array, step: Callable[[Array, PyTree], tuple[PyTree, Metrics]], start: PyTree
-) -> tuple[PyTree, Metrics]:
-    """The state after `count` gradient steps, and the means of their metrics."""
-    step = jax.jit(step)  # so that its shapes and the loop share one trace
-
-    def added(number: Array, so_far: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
-        now, metrics = step(number, so_far[0])
-        return now, jax.tree.map(jnp.add, so_far[1], metrics)
-
-    nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(count, start)[1])
-    end, totals = jax.lax.fori_loop(jnp.zeros_like(count), count, added, (start, nothing))
-    steps = count.astype(jnp.float32)
-    return end, {name: Mean(x, steps) for name, x in totals.items()} | {"gradient_steps": steps}
 
 
 def outputs(network: Network, params: Params, features: Features, action: PyTree = None) -> Outputs:

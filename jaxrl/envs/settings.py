@@ -163,7 +163,11 @@ class EnvSettings:
         least=1,
         needs=_GYMNASIUM,
     )
-    clip_rewards: bool = setting(False, "learn from rewards clipped to [-1, 1]; scores stay raw")
+    clip_rewards: bool = setting(
+        False,
+        "learn from rewards clipped to [-1, 1]; scores stay raw",
+        needs=Needs("an algorithm that learns from rewards", lambda s: "expert" not in s),
+    )
     episodic_life: bool = setting(
         False,
         "a lost life ends the learner's episode; scores stay whole games",

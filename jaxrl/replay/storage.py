@@ -80,20 +80,3 @@ class Storage:
         return Experience(
             Contents(self.ring(job).init(extras), ranked, owed), bool(self.save_replay)
         )
-
-
-def settle(owed: Array, steps: int, period: int) -> tuple[Array, Array]:
-    """How many whole periods have passed after `steps` more, and what is still owed."""
-    periods = jnp.maximum(owed + steps, 0) // period
-    return _same_for_all(periods), owed + steps - periods * period
-
-
-@jax.custom_batching.custom_vmap
-def _same_for_all(count: Array) -> Array:
-    """Tells `vmap` that members share a count, or a loop would copy its state at every turn."""
-    return count
-
-
-@_same_for_all.def_vmap
-def _of_the_first(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
-    return _same_for_all(count[0] if batched[0] else count), False

@@ -59,7 +59,7 @@ class Actor:
         """Of an action as the env takes it."""
         space, (memory, _, row) = self.agent.job.spec.action, self._row(seen, carry)
         distribution = self.agent.behavior.distribution(self.params, memory, row)
-        drawn = spaces.apply(_as_drawn, space, action)
+        drawn = jax.tree.map(lambda x: x[None], spaces.from_env(space, action))
         exists = jnp.stack(jax.tree.leaves(spaces.apply(_exists, space, action))).all()
         return jnp.where(exists, distribution.log_prob(drawn)[0], -jnp.inf)
 
@@ -75,16 +75,6 @@ class Actor:
         obs = frames if seen.mask is None else with_mask(frames, seen.mask)
         row = first_row(obs, jnp.zeros((), jnp.float32))._replace(first=first, game_first=first)
         return carry.memory if carry else self.agent.behavior.initial_carry(), frames, row
-
-
-def _as_drawn(leaf: Leaf, action: Array) -> Array:
-    if not isinstance(leaf, Box):
-        return (action - leaf.lowest).astype(jnp.int32)[None]
-    if leaf.squashed:
-        (low, high), edge = leaf.bounds(leaf.shape), 1 - jnp.finfo(jnp.float32).eps
-        unit = jnp.where(high > low, (2 * action - low - high) / (high - low), 0)
-        action = jnp.arctanh(jnp.clip(unit, -edge, edge))
-    return action[None]
 
 
 def _exists(leaf: Leaf, action: Array) -> Array:

@@ -9,14 +9,15 @@ import numpy as np
 
 from jaxrl import keys, xla
 from jaxrl.collect.host import Game, Trail
-from jaxrl.layout import BY_MEMBER
+from jaxrl.layout import BY_MEMBER, SHARED
 from jaxrl.replay import experience
 from jaxrl.runs.folder import import_writers
+from jaxrl.training import warm_start
 from jaxrl.training.iteration import HALTED, Report, Training, Window
 from jaxrl.training.loops import STATE_SPECS, Batch, HostLoop, make_loop
 from jaxrl.training.placement import Site
 from jaxrl.training.population import Member
-from jaxrl.types import PyTree
+from jaxrl.types import Demonstrations, PyTree, with_expert
 
 
 class Cohort:
@@ -33,14 +34,15 @@ class Cohort:
         self.layout = layout = site.layout(self.plan, len(members))
         self.batches: list[Batch] = []
         self.roots = keys.roots([member.seed for member in members])
-        agents = (member.plan.agent for member in members)
+        agents = (with_expert(member.plan.agent, Demonstrations()) for member in members)
         self._agents = jax.tree.map(lambda *x: np.array(x, np.float32), *agents)
 
         each = layout.share(len(members))
         width, tried = site.first_width(layout, self.plan, len(members)), 0
         while width != tried:
             self.size, tried = width * layout.member_shards, width
-            self.loop = make_loop(self.plan.env, layout, *self._part((self._agents, self.roots)))
+            fixed = *self._part((self._agents, self.roots)), self.plan.agent.job.expert
+            self.loop = make_loop(self.plan.env, layout, fixed)
             like = self.loop.lowered[0].out_info[0]
             replay = experience.size_in_bytes(experience.within(like)) // self.size
             site.require(replay, "the replay buffer", "Lower buffer_size.")
@@ -122,6 +124,7 @@ class Cohort:
         """
         self.iteration, self._parks, reports = iteration, parks, []
         exact = self.plan.run.exact_resume
+        expert = self.layout.put(self.plan.agent.job.expert, SHARED)
         for index in range(self.turns):
             agents, roots = self._part((self._agents, self.roots), index)
             playing = self.loop.start_envs(roots, 0 if exact else iteration)
@@ -129,13 +132,13 @@ class Cohort:
                 playing.trail = Trail(np.zeros(self.size, np.uint64))
             agents, roots = self.layout.put((agents, roots), BY_MEMBER)
             if saved is None:
-                (state,) = self._init(agents, roots)
+                (state,) = self._init(agents, roots, expert)
                 state = self._begun(state, params)
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
                 if self.forgets:
-                    state = experience.completed(state, *self._init(agents, roots))
-            batch = Batch(agents, roots, state, playing)
+                    state = experience.completed(state, *self._init(agents, roots, expert))
+            batch = Batch(agents, roots, expert, state, playing)
             self.batches.append(batch)
             reports.append(self._end_turn(batch))
         self.report = self._joined(reports)
@@ -211,7 +214,7 @@ class Cohort:
     def _begun(self, state: Training, params: PyTree) -> Training:
         """A first state with a saved policy's `params`, or with pretrained weights."""
         if params is not None:
-            own = jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], self.size, 0), params)
+            own = warm_start.laid_over(self.layout.get(state.params), params)
         elif self.plan.config.settings.get("pretrained"):
             own = self.plan.agent.behavior.pretrained(self.layout.get(state.params))
         else:

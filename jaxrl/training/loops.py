@@ -2,9 +2,9 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -16,25 +16,40 @@ from jaxrl.collect.host import ROLLOUT_SPECS, HostCollector, Playing
 from jaxrl.keys import Purpose, derive
 from jaxrl.layout import BY_ENV, BY_MEMBER, SHARED, Layout, shapes
 from jaxrl.training.iteration import Training, absorb, begin
-from jaxrl.types import Agent, DeviceEnv, HostEnv, PyTree, Rollout, acting_shapes
+from jaxrl.types import (
+    Agent,
+    Demonstrations,
+    DeviceEnv,
+    HostEnv,
+    PyTree,
+    Rollout,
+    acting_shapes,
+    with_expert,
+)
 
 STATE_SPECS = Training(BY_MEMBER, BY_MEMBER, BY_ENV, BY_MEMBER)  # type: ignore[arg-type]
+Fixed = tuple[Agent, Any, Demonstrations]  # the agents, roots and expert of a `Batch`
 
 
 @dataclass
 class Batch:
     """The members that one call trains. Every array has a leading member axis."""
 
-    agents: Agent
+    agents: Agent  # without their expert
     roots: Array  # key data
+    expert: Demonstrations  # with no member axis
     state: Training
     playing: Playing | None
+
+    @property
+    def fixed(self) -> Fixed:
+        return self.agents, self.roots, self.expert
 
 
 class Loop(Protocol):
     """The programs for batches of one size and shape."""
 
-    lowered: list[Lowered]  # the first takes agents and roots, and returns `(state,)`
+    lowered: list[Lowered]  # the first takes `Batch.fixed`, and returns `(state,)`
 
     @property
     def seconds(self) -> Mapping[str, float]:
@@ -86,20 +101,12 @@ class DeviceProgram:
 
 
 class DeviceLoop:
-    def __init__(self, env: DeviceEnv, layout: Layout, agents: Agent, roots: np.ndarray) -> None:
+    def __init__(self, env: DeviceEnv, layout: Layout, fixed: Fixed) -> None:
         self.seconds: Mapping[str, float] = {}
         self._layout, program = layout, DeviceProgram(env)
-
-        def init(agent: Agent, root: Array) -> tuple[Training]:
-            return (program.init(agent, jax.random.wrap_key_data(root)),)
-
-        def chunk(agent: Agent, root: Array, state: Training, bounds: Array) -> tuple[Training]:
-            return (program.chunk(agent, jax.random.wrap_key_data(root), state, bounds),)
-
-        fixed, out = ((agents, BY_MEMBER), (roots, BY_MEMBER)), (STATE_SPECS,)
-        first = layout.lower(init, *fixed, out=out)
+        first = _lower(layout, program.init, fixed)
         state, bounds = (first.out_info[0], STATE_SPECS), (np.zeros(2, np.int32), SHARED)
-        self.lowered = [first, layout.lower(chunk, *fixed, state, bounds, out=out, donate=2)]
+        self.lowered = [first, _lower(layout, program.chunk, fixed, state, bounds)]
 
     def use(self, programs: list[Compiled]) -> None:
         (self._chunk,) = programs
@@ -109,14 +116,15 @@ class DeviceLoop:
 
     def advance(self, batch: Batch, start: int, stop: int) -> None:
         bounds = self._layout.hand_over(np.array([start, stop], np.int32), SHARED)
-        (batch.state,) = self._chunk(batch.agents, batch.roots, batch.state, bounds)
+        (batch.state,) = self._chunk(*batch.fixed, batch.state, bounds)
 
     def release(self) -> None:
         """A call frees its own memory."""
 
 
 class HostLoop:
-    def __init__(self, env: HostEnv, layout: Layout, agents: Agent, roots: np.ndarray) -> None:
+    def __init__(self, env: HostEnv, layout: Layout, fixed: Fixed) -> None:
+        agents, roots, _ = fixed
         # What `act` needs of the swept numbers is in its parameters, so one agent acts for all.
         first = jax.tree.map(lambda x: x[0], agents)
         self._layout, self._learning = layout, 0.0
@@ -131,21 +139,20 @@ class HostLoop:
         )
         collecting, rollout = self._collector.lower(acting_shapes(first), roots)
 
-        def init(agent: Agent, root: Array) -> tuple[Training]:
+        def init(agent: Agent, key: Array) -> Training:
             carry = jax.vmap(agent.behavior.initial_carry, axis_size=agent.job.num_envs)()
-            return (begin(agent, jax.random.wrap_key_data(root), carry, rollout),)
+            return begin(agent, key, carry, rollout)
 
-        def learn(agent: Agent, root: Array, *rest: PyTree) -> tuple[Training]:
-            return (absorb(agent, jax.random.wrap_key_data(root), *rest),)
+        def learn(*arguments: PyTree) -> Training:
+            return absorb(*arguments)
 
-        fixed, out = ((agents, BY_MEMBER), (roots, BY_MEMBER)), (STATE_SPECS,)
-        starting = layout.lower(init, *fixed, out=out)
+        starting = _lower(layout, init, fixed)
         rest = (
             (starting.out_info[0], STATE_SPECS),
             (shapes(rollout, len(roots)), ROLLOUT_SPECS),
             (np.int32(0), SHARED),
         )
-        learning = layout.lower(learn, *fixed, *rest, out=out, donate=2)
+        learning = _lower(layout, learn, fixed, *rest)
         self.lowered = [starting, learning, *collecting]
 
     @property
@@ -168,7 +175,7 @@ class HostLoop:
             state = state._replace(collector=batch.playing.carry)
             began = time.perf_counter()
             number = self._layout.put(np.array(iteration, np.int32), SHARED)
-            (batch.state,) = self._learn(batch.agents, roots, state, rollout, number)
+            (batch.state,) = self._learn(*batch.fixed, state, rollout, number)
             jax.block_until_ready(batch.state)  # the next action would wait for it anyway
             self._learning += time.perf_counter() - began
 
@@ -179,7 +186,18 @@ class HostLoop:
         self._collector.release()
 
 
-def make_loop(env: DeviceEnv | HostEnv, layout: Layout, agents: Agent, roots: np.ndarray) -> Loop:
+def make_loop(env: DeviceEnv | HostEnv, layout: Layout, fixed: Fixed) -> Loop:
     if isinstance(env, DeviceEnv):
-        return DeviceLoop(env, layout, agents, roots)
-    return HostLoop(env, layout, agents, roots)
+        return DeviceLoop(env, layout, fixed)
+    return HostLoop(env, layout, fixed)
+
+
+def _lower(layout: Layout, function: Callable[..., Training], fixed: Fixed, *rest: Any) -> Lowered:
+    """`function` takes a whole agent, its key and the `rest`, of which the first is donated."""
+
+    def program(agent: Agent, root: Array, expert: Demonstrations, *rest: Any) -> tuple[Training]:
+        return (function(with_expert(agent, expert), jax.random.wrap_key_data(root), *rest),)
+
+    program.__name__ = function.__name__
+    arguments = zip(fixed, (BY_MEMBER, BY_MEMBER, SHARED), strict=True)
+    return layout.lower(program, *arguments, *rest, out=(STATE_SPECS,), donate=3 if rest else ())

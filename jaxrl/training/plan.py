@@ -1,5 +1,6 @@
 """From what a user gave to a checked agent and env, before anything runs or is written."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ import jax
 
 from jaxrl import envs, objects, settings, spaces, xla
 from jaxrl.agents import agent_class, check_spaces
+from jaxrl.agents.imitation import Expert
 from jaxrl.envs.settings import OF_ONE_ENV, STACKS_ITSELF, EnvId, EnvSettings, implied_backend
 from jaxrl.errors import Mistakes, UsageError
 from jaxrl.imports import Code
@@ -20,9 +22,9 @@ from jaxrl.runs.config import Config
 from jaxrl.runs.policy import Policy
 from jaxrl.settings import Setting, Values, override, parse
 from jaxrl.spec import EnvSpec
-from jaxrl.training import budget, warm_start
+from jaxrl.training import budget, demonstrations, warm_start
 from jaxrl.training.settings import MOST_EVAL_ENVS, RunSettings
-from jaxrl.types import Agent, DeviceEnv, HostEnv, Job, PyTree
+from jaxrl.types import Agent, Demonstrations, DeviceEnv, HostEnv, Job, PyTree
 from jaxrl.workers.fleet import Fleet
 
 _INT32_MAX = 2**31 - 1  # the device counts iterations and a rollout's rows in int32
@@ -30,6 +32,7 @@ _BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extra
 _EVAL_GAMES = 10
 _STORED_ONLY_IF_SET = (
     *("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info"),
+    *("max_trajectories", "expert_time_limit"),
     *("frame_stack", "critic_keys", "action_mask", "pretrained", "network"),
 )
 
@@ -102,6 +105,7 @@ class Planner:
         if start:
             warm_start.check_algorithm(start, algo)
         self._find = functools.cache(functools.partial(envs.find, self._env))
+        self._load = functools.cache(demonstrations.load)
         self._envs: dict[str, DeviceEnv | HostEnv] = {}
 
     def plan(self, stored: Values, given: Values) -> Plan:
@@ -119,8 +123,13 @@ class Planner:
 
         def laid(pixels: bool) -> tuple[Values, Values]:
             """The values that are usual for the env, and this run's."""
-            tuned = parse(known, preset(self._algo, env_id.family, env_id.id, pixels))
-            usual = {name: s.default for name, s in known.items()}
+            wrapped = settings.chosen_options(agent_class(self._algo), chosen)
+            tuned: Values = {}
+            for algo in (*wrapped, self._algo):
+                own = parse(known, preset(algo, env_id.family, env_id.id, pixels))
+                tuned = override(known, tuned, own)
+            declared = known | settings.declared(*wrapped.values())
+            usual = {name: s.default for name, s in declared.items()}
             endless = chosen.get("steps") == math.inf
             # One that moves by default, as exploration does, is of no use as a constant.
             spare = [name for name in budget.followers(tuned) if known[name].default == "constant"]
@@ -146,6 +155,9 @@ class Planner:
         job = Job(
             env.spec, xla.platform(), values["num_envs"], horizon, *of_rows, self.fleet.members
         )
+        if "expert" in known:
+            with mistakes.noted():
+                job = dataclasses.replace(job, expert=self._expert(values, env.spec))
         if values["exact_resume"] and "save_replay" in known:
             values["save_replay"] = _saved_for_exact_resume(values["save_replay"], mistakes)
         agent: Agent = settings.build(agent_class(self._algo), values, job=job)
@@ -185,12 +197,23 @@ class Planner:
             for name, needs in unused.items()
             if name in given or name in idle_in_file
         }
-        unused |= {name: "" for name in _STORED_ONLY_IF_SET if values[name] == known[name].default}
+        unused |= {
+            name: ""
+            for name in _STORED_ONLY_IF_SET
+            if name in known and values[name] == known[name].default
+        }
         used = {name: values[name] for name in known if name not in unused}
         mistakes.lines += budget.mistakes(known, used)
         config, run = Config(self._algo, self._env.name, used), settings.build(RunSettings, values)
         of_env = self._env, env_id, env, eval_env
         return Plan(config, run, *of_env, agent, iterations, idle, mistakes.lines)
+
+    def _expert(self, values: Values, spec: EnvSpec) -> Demonstrations:
+        """Also fills in its checksum, and says what it holds."""
+        loaded = self._load(settings.build(Expert, values), spec)
+        values["expert_sha256"] = loaded.sha256
+        self.fleet.remarks.append(loaded.remark)
+        return loaded.rows
 
     def _eval_env(
         self, env_id: EnvId, of_training: EnvSettings, trained_on: Any, values: Values

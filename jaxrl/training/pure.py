@@ -18,7 +18,7 @@ from jaxrl.training.iteration import Training
 from jaxrl.training.loops import DeviceProgram
 from jaxrl.training.plan import known_settings, make_plan
 from jaxrl.training.settings import RunSettings
-from jaxrl.types import DeviceEnv
+from jaxrl.types import DeviceEnv, with_expert
 from jaxrl.workers.fleet import Fleet
 
 _POINTS = 100
@@ -63,12 +63,14 @@ def make_train(
 
     @jax.jit
     def train(key: Array) -> Trained:
+        agent = with_expert(plan.agent, jax.tree.map(jnp.asarray, plan.agent.job.expert))
+
         def chunk(state: Training, bounds: Array) -> tuple[Training, Array]:
-            state = program.chunk(plan.agent, key, state, bounds)
+            state = program.chunk(agent, key, state, bounds)
             return state, scores.recent_mean(state.report.recent)
 
         bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
-        state = program.init(plan.agent, key)
+        state = program.init(agent, key)
         if given.get("pretrained"):
             params = plan.agent.behavior.pretrained(state.params)
             state = state._replace(agent=plan.agent.adopt(state.agent, params), params=params)

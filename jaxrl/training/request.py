@@ -152,8 +152,9 @@ def _anchored(values: Values, folder: Path) -> Values:
     values = dict(values)
     if values.get("init_from"):
         values["init_from"] = imports.located(values["init_from"], folder)
-    if values.get("pretrained") and os.path.exists(imports.located(values["pretrained"], folder)):
-        values["pretrained"] = imports.located(values["pretrained"], folder)
+    for name in ("pretrained", "expert"):  # which may be ids
+        if values.get(name) and os.path.exists(imports.located(values[name], folder)):
+            values[name] = imports.located(values[name], folder)
     for name in values.keys() & {"env", *trust.MODULES}:
         values[name] = (
             values[name].anchored(folder) if isinstance(values[name], Code) else values[name]

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 
 import jax
+import numpy as np
 
 from jaxrl.agents import can_train
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
-from jaxrl.runs import policy_file, trust
+from jaxrl.runs import files, policy_file, trust
 from jaxrl.runs.policy import Policy, agent_of, description_of
 from jaxrl.settings import Setting, Values, parse
-from jaxrl.types import Agent, acting_shapes
+from jaxrl.types import Agent, PyTree, acting_shapes
+
+_OF_REWARDS = ("statistics/returns/", "statistics/value/")  # which a cloned policy has never seen
 
 
 def load(chosen: Values) -> Policy:
@@ -51,7 +54,19 @@ def misfits(start: Policy, shape: Values, values: Values, agent: Agent | None) -
         return lines
     if (made_for := agent_of(start).job.spec) != agent.job.spec:
         return [f"init_from: the env has {agent.job.spec}, but the policy was made for {made_for}."]
-    ours, its = (jax.tree.map(lambda x: x.shape, p) for p in (acting_shapes(agent), start.params))
+    ours, its = (
+        {name: x.shape for name, x in files.named(p).items() if not name.startswith(_OF_REWARDS)}
+        for p in (acting_shapes(agent), start.params)
+    )
     if ours == its:
         return []
     return ["init_from: the policy's network has other weights than this one."]
+
+
+def laid_over(fresh: PyTree, saved: PyTree) -> PyTree:
+    """The `fresh` parameters of several members, with all that one `saved` policy has of them."""
+    its = files.named(saved)
+    parts = [
+        np.broadcast_to(its.get(name, x), x.shape).copy() for name, x in files.named(fresh).items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(fresh), parts)

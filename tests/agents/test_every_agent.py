@@ -41,6 +41,16 @@ CASES = {
     "ppo": ON_POLICY | {"discrete": (DISCRETE, {})},
     "a2c": ON_POLICY,
     "trpo": ON_POLICY,
+    "bc": {
+        **ON_POLICY,
+        "vectors": (CONTINUOUS, {"validation_share": 0.5, "least_std": 1.5}),
+        "parts": (PARTS, MEMORY | {"sequence_length": 4}),
+    },
+    "gail": {
+        "vectors": (CONTINUOUS, {"generator": "a2c", "discriminator_penalty": 1.0}),
+        "images": (IMAGES, {"generator": "ppo", "discriminator_penalty": 1.0}),
+        "parts": (PARTS, MEMORY),
+    },
     "acer": {"vectors": (DISCRETE, {}), "images": (IMAGES, {}), "parts": (CHOICE, MEMORY)},
     "dqn": {
         "vectors": (DISCRETE, {"prioritized": True, "n_step": 2, "target_period": 8}),
@@ -76,11 +86,24 @@ SIZES = {
         "learning_starts": 16,
     },
     "sac": {"n_step": 2, "prioritized": True, "critic_hidden": (4,), "actor_hidden": (4,)},
+    "bc": {"gradient_steps": 1, "batch_size": 8, "normalize_obs": False},
+    "gail": {
+        "generator": "ppo",
+        "generator_steps": 2,
+        "absorbing": False,
+        "discriminator_steps": 1,
+        "discriminator_batch_size": 4,
+        "discriminator_hidden": (3,),
+        "discriminator_reward": "logit",
+    },
 }
 
 
 def built(algo, name="vectors", **changes):
     spec, values = CASES[algo][name]
+    values = (
+        values | {"discriminator_batch_size": 16} | {"gradient_steps": 3 if algo == "bc" else 1}
+    )
     return make_agent(spec, algo, **{"epochs": 2, "lr": 0.01, **NORMALIZE_ALL, **values, **changes})
 
 
@@ -129,7 +152,10 @@ def test_garbage_in_filler_rows_changes_nothing(case):
     )
     learnt = learn(agent, state, rollout)
     chex.assert_trees_all_equal(learn(agent, state, spoilt), learnt)
-    before, after = (jax.tree.leaves(x.params.weights) for x in (state, learnt[0]))
+    before, after = (agent.acting(x).weights for x in (state, learnt[0]))
+    if isinstance(agent, AGENTS["bc"]):  # which has nothing to teach a critic
+        before, after = (agent.behavior.network.by_owner(x)[0] for x in (before, after))
+    before, after = jax.tree.leaves(before), jax.tree.leaves(after)
     assert not any(map(np.array_equal, before, after)), "a layer has not learnt"
 
 
@@ -171,9 +197,10 @@ def test_a_vmapped_sweep_equals_a_loop(algo):
     chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=atol, rtol=1e-4)
 
 
-def outcome(agent):
+def outcome(algo, **changes):
     """The acting parameters after two rollouts."""
-    state, rollout = start(agent), prepared(type(agent).title.lower(), "vectors")[2]
+    agent = built(algo, **changes)
+    state, rollout = start(agent), prepared(algo, "vectors")[2]
     for iteration in range(2):
         state = learn(agent, state, rollout, iteration)[0]
     return np.concatenate([np.ravel(x) for x in jax.tree.leaves(agent.acting(state))])
@@ -181,20 +208,19 @@ def outcome(agent):
 
 @pytest.mark.parametrize("algo", AGENTS)
 def test_every_number_changes_something(algo):
-    agent = built(algo)
-    usual, values = outcome(agent), settings.flatten(agent)
+    usual, values = outcome(algo), settings.flatten(built(algo))
     numbers = {name for name, x in values.items() if isinstance(x, float)}
     idle = {
         name
         for name in numbers
-        if np.array_equal(outcome(built(algo, **{name: 0.003 + values[name] / 1000})), usual)
+        if np.array_equal(outcome(algo, **{name: 0.003 + values[name] / 1000}), usual)
     }
     assert idle == numbers & (IDLE | IDLE_IN.get(algo, set()))
 
 
 @pytest.mark.parametrize("algo", AGENTS)
 def test_every_schedule_moves_its_number(algo):
-    names = [name for name in settings.declared(AGENTS[algo]) if name.endswith(schedules.SUFFIX)]
+    names = [name for name in settings.flatten(built(algo)) if name.endswith(schedules.SUFFIX)]
     numbers = dict.fromkeys((name.removesuffix(schedules.SUFFIX) for name in names), 0.5)
     agent = built(algo, **numbers, **dict.fromkeys(names, "linear"))
     halfway = settings.flatten(schedules.applied(agent, jnp.int32(5), 10.0, 1))
@@ -204,8 +230,7 @@ def test_every_schedule_moves_its_number(algo):
 @pytest.mark.slow
 @pytest.mark.parametrize(("algo", "name"), [(a, name) for a in SIZES for name in SIZES[a]])
 def test_every_size_and_switch_changes_something(algo, name):
-    changed = built(algo, **{name: SIZES[algo][name]})
-    assert not np.array_equal(outcome(changed), outcome(built(algo)))
+    assert not np.array_equal(outcome(algo, **{name: SIZES[algo][name]}), outcome(algo))
 
 
 def test_no_size_or_switch_is_left_out():
@@ -217,4 +242,7 @@ def test_no_size_or_switch_is_left_out():
         if x.kind is not float and not name.endswith(schedules.SUFFIX)
     }
     tested = {name for changes in SIZES.values() for name in changes}
-    assert own - tested - known_settings("ppo").keys() == {"hindsight", "save_replay"}
+    assert own - tested - known_settings("ppo").keys() == {
+        *("hindsight", "save_replay", "expert", "expert_sha256", "expert_time_limit"),
+        *("max_trajectories", "clip_expert"),
+    }

@@ -11,24 +11,26 @@ import pytest
 import jaxrl
 from jaxrl.agents import AGENTS
 from jaxrl.cli import main
+from jaxrl.training.plan import known_settings
 from tests import probes
 from tests.support import (
     NORMALIZE_ALL,
-    REPLAYING,
     ROOT,
-    SMALL,
     assert_same_policy,
     known_to,
     lose_the_end,
     plan_for,
     python,
     sha,
+    small,
     train,
     untimed_metrics,
+    write_expert,
 )
 
 OTHERS = [algo for algo in AGENTS if algo != "ppo"]
 EACH = pytest.mark.parametrize("algo", OTHERS)
+REWARDED = [algo for algo in AGENTS if "expert" not in known_settings(algo)]
 LEARNING = {"steps": 24_000, "num_envs": 8, "gamma": 0.9, "hidden": 16, "buffer_size": 4096}
 LEARNING |= {"lr": 0.01, "lr_schedule": "linear", "vf_lr": 0.02, "vf_lr_schedule": "linear"}
 LEARNING |= {"learning_starts": 0, "batch_size": 64, "target_period": 200, "normalize_value": False}
@@ -42,11 +44,19 @@ def env_for(algo):
     return "Pendulum-v1" if algo == "sac" else "CartPole-v1"
 
 
+def needed(algo):
+    """An expert for CartPole, if the algorithm needs one."""
+    if algo in REWARDED:
+        return {}
+    obs = np.random.default_rng(0).normal(size=(40, 4))
+    return {"expert": write_expert("expert.npz", obs, obs[:, 2] > 0, 10)}
+
+
 @pytest.mark.slow
-@EACH
+@pytest.mark.parametrize("algo", REWARDED[1:])
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
-    """The first member's rewards go on past a time limit, and the second's end at step 5."""
+    """The first run's rewards go on past a time limit, and the second's end at step 5."""
     probes.install(monkeypatch)
     options = {"cost": 1.0, "continuous": algo == "sac", "max_steps_in_episode": 7}
     values = known_to(algo, LEARNING) | OWN.get(algo, {}) | {"backend": backend}
@@ -62,7 +72,7 @@ def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
 def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo):
     values = known_to(algo, NORMALIZE_ALL) | {"prioritized": True} if algo == "dqn" else {}
     values |= {"seeds": "0:2", "steps": 512, "checkpoint_every": 256, "eval_every": 256}
-    run = train(env_for(algo), algo, eval_episodes=2, **values)
+    run = train(env_for(algo), algo, eval_episodes=2, **values, **needed(algo))
     logged = untimed_metrics(run)
     assert sha(run, 0) != sha(run, 1)
     lose_the_end(run)
@@ -76,11 +86,11 @@ def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo)
 @pytest.mark.slow
 @EACH
 def test_python_envs_resume_exactly_and_a_policy_starts_another_run(algo):
-    values = {"backend": "gymnasium", "exact_resume": True, "checkpoint_every": 128}
+    values = {"backend": "gymnasium", "exact_resume": True, "checkpoint_every": 128} | needed(algo)
     run = train(env_for(algo), algo, **values)
     lose_the_end(run)
     assert sha(jaxrl.resume(run, quiet=True)) == sha(run)
-    still = known_to(algo, {"lr": 1e-12, "vf_lr": 1e-12, "max_kl": 1e-20})
+    still = known_to(algo.replace("gail", "trpo"), {"lr": 1e-12, "vf_lr": 1e-12, "max_kl": 1e-20})
     child = train(env_for(algo), algo, init_from=run.path, seed=1, **values, **still)
     chex.assert_trees_all_close(child.policy.params.weights, run.policy.params.weights, atol=1e-6)
 
@@ -88,7 +98,7 @@ def test_python_envs_resume_exactly_and_a_policy_starts_another_run(algo):
 @pytest.mark.slow
 @EACH
 def test_two_devices_agree_with_one(algo):
-    values = known_to(algo, SMALL | REPLAYING | {"cg_iters": 2}) | {"steps": 64}
+    values = small(algo) | known_to(algo, {"cg_iters": 2}) | {"steps": 64} | needed(algo)
     code = "import jaxrl, json, sys; jaxrl.train(*sys.argv[1:3], **json.loads(sys.argv[3]))"
     python("-c", code, algo, env_for(algo), json.dumps(values | {"devices": 2, "out": "spread"}))
     assert_same_policy(jaxrl.load("spread"), train(env_for(algo), algo, **values).policy)
@@ -96,7 +106,7 @@ def test_two_devices_agree_with_one(algo):
 
 @pytest.mark.slow
 def test_make_train_maps_an_agent_with_a_buffer_over_keys():
-    values = known_to("dqn", SMALL | REPLAYING)
+    values = small("dqn")
     pure = jaxrl.make_train("dqn", "CartPole-v1", 128, **values)
     both = jax.vmap(pure)(jax.vmap(jax.random.key)(np.arange(2)))
     lone = train(algo="dqn", steps=128, seed=1).policy
@@ -106,9 +116,9 @@ def test_make_train_maps_an_agent_with_a_buffer_over_keys():
 @pytest.mark.parametrize(
     ("algo", "env", "able"),
     [
-        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac"),
-        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac"),
-        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn"),
+        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, bc, gail"),
+        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, bc, gail"),
+        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, bc, gail"),
     ],
 )
 def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, env, able):
@@ -148,7 +158,7 @@ def test_what_an_algorithm_cannot_use_is_refused(algo, given, message):
         jaxrl.train(algo, env_for(algo), **given)
 
 
-@pytest.mark.parametrize("algo", AGENTS)
+@pytest.mark.parametrize("algo", REWARDED)
 def test_every_preset_suits_its_envs(algo):
     discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]

@@ -29,7 +29,11 @@ def lowered(platform, plan, members=1):
     agents = jax.tree.map(lambda x: np.full(members, x, np.float32), plan.agent)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "lower", lower)
-        loop = make_loop(plan.env, Layout(jax.devices()[:1]), agents, keys.roots([0] * members))
+        loop = make_loop(
+            plan.env,
+            Layout(jax.devices()[:1]),
+            (agents, keys.roots([0] * members), plan.agent.job.expert),
+        )
     texts = [program.as_text() for program in loop.lowered]
     return {re.search(r"module @jit_(\w+)", text)[1]: text for text in texts}
 

@@ -1,0 +1,201 @@
+"""Behaviour cloning (Pomerleau 1991): the policy under which the expert's actions are likeliest."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.agents import declarations
+from jaxrl.agents.behavior import NetworkBehavior
+from jaxrl.agents.imitation import Expert, draw
+from jaxrl.agents.normalizer import Normalizer
+from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.agents.params import Params
+from jaxrl.errors import UsageError
+from jaxrl.networks.network import Network
+from jaxrl.networks.settings import NetworkSettings
+from jaxrl.ops import minibatches, schedules
+from jaxrl.settings import Needs, pytree, setting
+from jaxrl.types import Job, Mean, Metrics, PyTree, Rollout
+
+_VALIDATED_ROWS = 4096
+_MARGIN = 1e-2  # an expert's action at a bound would be infinitely far out before tanh
+_REMEMBERS = Needs("a network with a memory", lambda s: s["remembers"])
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: OptimizerState
+    split: Array  # the data of the key that picks the validation episodes
+
+
+@pytree
+@dataclass(frozen=True)
+class BC:
+    """Gradient steps on the expert's rows. The rollouts between them only score the policy."""
+
+    title = "Behaviour cloning"
+    takes = declarations.ANY_ACTIONS
+    job: Job
+    network: NetworkSettings
+    optimizer: Optimizer
+    expert: Expert
+    rollout_length: int = declarations.rollout_length(128)
+    normalize_obs: bool = declarations.normalize_obs()
+    entropy_coef: float = declarations.entropy_coef(0.0)
+    entropy_coef_schedule: str = schedules.of("entropy_coef")
+    gradient_steps: int = setting(100, "gradient steps per iteration", least=1, most=2**16)
+    batch_size: int = setting(256, "the expert's steps per gradient step", least=1, most=2**20)
+    sequence_length: int = setting(
+        32, "steps through which a memory's gradient flows", least=1, needs=_REMEMBERS
+    )
+    validation_share: float = setting(
+        0.1,
+        "the share of episodes that are only scored: above 0, at least one, and never all",
+        least=0,
+        most=1,
+    )
+    least_std: float = setting(
+        0.1,
+        "the floor of the deviation of continuous actions, so that the policy can still explore",
+        above=0,
+        needs=Needs("continuous actions", lambda s: bool(spaces.boxes(s["spec"].action))),
+    )
+
+    @property
+    def behavior(self) -> NetworkBehavior:
+        return NetworkBehavior.of(self.network, self.job)
+
+    def checked(self) -> "BC":
+        self.optimizer.refuse_adaptive()
+        agent = dataclasses.replace(self, network=self.network.checked(self.job))
+        agent.behavior.network.check()
+        if self.batch_size % agent._span:
+            raise UsageError(
+                f"batch_size = {self.batch_size} must be a multiple of sequence_length = "
+                f"{self.sequence_length}."
+            )
+        return agent
+
+    def init(self, key: Array) -> State:
+        key, split = jax.random.split(key)
+        params, expert = self.behavior.init(key, Normalizer(self.normalize_obs)), self.job.expert
+        if expert.obs is not None:
+            rows = jax.tree.map(lambda x: x[:, None], (expert.obs, self._split(split)[0]))
+            seen = params.statistics.see_observations(self.job.spec.observation, *rows)
+            params = params._replace(statistics=seen)
+        optimizer = self.optimizer.init(self.behavior.network.by_owner(params.weights)[0])
+        return State(params, optimizer, jax.random.key_data(split))
+
+    def acting(self, state: State) -> Params:
+        return state.params
+
+    def adopt(self, state: State, params: Params) -> State:
+        return state._replace(params=params)
+
+    def learn(self, state: State, key: Array, rollout: Rollout) -> tuple[State, Metrics]:
+        split, network = jax.random.wrap_key_data(state.split), self.behavior.network
+        training, held_out = self._split(split)
+        carries = self._carries(state.params)
+
+        def descend(now: tuple[PyTree, OptimizerState], chosen: Array) -> tuple[PyTree, Metrics]:
+            def loss(weights: PyTree, *piece: Array) -> tuple[Array, Metrics]:
+                return self._loss(state.params.with_weights(weights), carries, training, *piece)
+
+            grads, metrics = self._mean(
+                functools.partial(jax.grad(loss, has_aux=True), now[0]), training, chosen
+            )
+            weights, optimizer = self.optimizer.step(*now, grads)
+            return (self._floored(weights), optimizer), metrics
+
+        start = network.by_owner(state.params.weights)[0], state.optimizer
+        batches = self._draw(key, training, self.gradient_steps, self.batch_size)
+        (weights, optimizer), metrics = jax.lax.scan(descend, start, batches)
+        params = state.params.with_weights(weights)
+
+        scored = functools.partial(self._loss, params, carries, held_out)
+        validation = self._mean(
+            scored, held_out, self._draw(split, held_out, 1, _VALIDATED_ROWS)[0]
+        )
+        return State(params, optimizer, state.split), {
+            **jax.tree.map(jnp.mean, metrics),
+            "validation_loss": Mean(validation[1]["policy_loss"], held_out.any().astype("float32")),
+            "lr": self.optimizer.rate(optimizer),
+        }
+
+    def _loss(
+        self, params: Params, carries: PyTree, counted: Array, chosen: Array
+    ) -> tuple[Array, Metrics]:
+        """Sums over the `counted` rows of the `chosen` sequences."""
+        rows, counts = self._rows(chosen, counted)
+        carry = jax.tree.map(lambda x: x[chosen], carries)
+        policy = self._apply(self.behavior.network.for_loss(), params, carry, rows)[1].policy
+        action = jax.tree.map(lambda x: x[rows.ravel()], self.job.expert.action)
+        surprise = -policy.log_prob(spaces.from_env(self.job.spec.action, action, _MARGIN))
+        surprise, entropy = (
+            jnp.where(counts.ravel(), x, 0).sum() for x in (surprise, policy.entropy())
+        )
+        return surprise - self.entropy_coef * entropy, {"policy_loss": surprise, "entropy": entropy}
+
+    def _mean(self, function: PyTree, counted: Array, chosen: Array) -> PyTree:
+        """That of a `function` that sums over the `counted` rows of sequences."""
+        limit, total = self.behavior.network.batch_limit, self._rows(chosen, counted)[1].sum()
+        most = limit and max(1, limit // self._span)
+        sums = minibatches.sum_in_pieces(lambda piece: function(piece[0]), chosen[None], most)
+        return jax.tree.map(lambda x: x / jnp.maximum(total, 1), sums)
+
+    def _split(self, key: Array) -> tuple[Array, Array]:
+        """Which rows are trained on, and which are held out."""
+        first, valid = self.job.expert.first, ~self.job.expert.last
+        episode, episodes = jnp.cumsum(first) - 1, first.sum()
+        held = jnp.clip(jnp.round(self.validation_share * episodes), self.validation_share > 0)
+        # They are neighbours, from a random one on.
+        place = (episode + jax.random.randint(key, (), 0, episodes)) % episodes
+        held_out = place < jnp.minimum(held, episodes - 1)
+        return valid & ~held_out, valid & held_out
+
+    def _draw(self, key: Array, counted: Array, batches: int, rows: int) -> Array:
+        allowed = self._rows(self._sequences, counted)[1].any(1)
+        return draw(key, allowed, (batches, -(-rows // self._span)))
+
+    def _rows(self, chosen: Array, counted: Array) -> tuple[Array, Array]:
+        """The rows of sequences, `[B, L]`, and which count. The stream's last row never does."""
+        rows = chosen[:, None] * self._span + jnp.arange(self._span)[None]
+        rows = jnp.minimum(rows, len(counted) - 1)
+        return rows, counted[rows]
+
+    def _carries(self, params: Params) -> PyTree:
+        """The one before each sequence, after a pass over all the expert's rows."""
+
+        def through(carry: PyTree, rows: Array) -> tuple[PyTree, PyTree]:
+            after = self._apply(self.behavior.network, params, carry, rows[None])[0]
+            return after, jax.tree.map(lambda x: x[0], carry)
+
+        start = jax.tree.map(lambda x: x[None], self.behavior.initial_carry())
+        rows = self._rows(self._sequences, self.job.expert.first)[0]
+        return jax.lax.scan(through, start, rows)[1] if self.behavior.network.remembers else ()
+
+    def _apply(self, network: Network, params: Params, carry: PyTree, rows: Array) -> PyTree:
+        obs = jax.tree.map(lambda x: x[rows.ravel()], self.job.expert.obs)
+        first = self.job.expert.first[rows]
+        return network.apply(params.variables, carry, params.encode(network, obs), first)
+
+    def _floored(self, weights: PyTree) -> PyTree:
+        if "policy" not in weights:
+            return weights
+        own = {n: x for n, x in weights["policy"].items() if n.startswith("log_std")}
+        own = jax.tree.map(lambda x: jnp.maximum(x, jnp.log(self.least_std)), own)
+        return weights | {"policy": weights["policy"] | own}
+
+    @property
+    def _span(self) -> int:
+        return self.sequence_length if self.behavior.network.remembers else 1
+
+    @property
+    def _sequences(self) -> Array:
+        return jnp.arange(-(-len(self.job.expert.first) // self._span))

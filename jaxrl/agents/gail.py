@@ -1,0 +1,202 @@
+"""Generative adversarial imitation learning (Ho and Ermon 2016, arXiv:1606.03476).
+
+Absorbing states are from Kostrikov et al. 2019, arXiv:1809.02925.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.agents import declarations
+from jaxrl.agents.a2c import A2C
+from jaxrl.agents.behavior import NetworkBehavior
+from jaxrl.agents.imitation import Expert, draw
+from jaxrl.agents.normalizer import Normalizer, Statistics
+from jaxrl.agents.optimizer import Optimizer, OptimizerState
+from jaxrl.agents.params import Params
+from jaxrl.agents.ppo import PPO
+from jaxrl.agents.repeats import repeat, settle
+from jaxrl.agents.trpo import TRPO
+from jaxrl.networks.discriminator import Discriminator, Pairs, action_features
+from jaxrl.ops import moments, returns, schedules
+from jaxrl.settings import one_of, pytree, setting
+from jaxrl.types import Job, Metrics, PyTree, Rollout
+
+_REWARDS = {
+    "positive": jax.nn.softplus,  # -log(1 - D), where D is the chance that a step is the expert's
+    "negative": jax.nn.log_sigmoid,  # log D
+    "logit": lambda logit: logit,  # their sum
+}
+_LONGEST_HORIZON = 1000.0  # of the absorbing state, whose value is infinite at gamma = 1
+
+
+class State(NamedTuple):
+    generator: PyTree
+    weights: PyTree  # this and the next two are the discriminator's
+    optimizer: OptimizerState
+    statistics: Statistics  # of the expert's observations
+    owed: Array  # rollouts since its latest steps
+
+
+@pytree
+@dataclass(frozen=True)
+class GAIL:
+    """An on-policy agent, rewarded for steps that a discriminator takes for the expert's."""
+
+    title = "GAIL, which also takes the settings of its generator"
+    takes = declarations.ANY_ACTIONS
+    job: Job
+    expert: Expert
+    inner: PPO | TRPO | A2C = one_of("generator", {"ppo": PPO, "trpo": TRPO, "a2c": A2C})
+    generator: Literal["ppo", "trpo", "a2c"] = setting("trpo", "the algorithm that it wraps")
+    generator_steps: int = setting(
+        1, "iterations of that for each round of the discriminator", least=1, most=2**20
+    )
+    discriminator_steps: int = setting(
+        8,
+        "the discriminator's gradient steps in a round, on the latest rollout",
+        least=1,
+        most=2**16,
+    )
+    discriminator_batch_size: int = setting(
+        256, "steps of the expert, and as many of the policy, in each", least=1, most=2**20
+    )
+    discriminator_hidden: tuple[int, ...] = setting((64, 64), "the widths of its tanh layers")
+    discriminator_lr: float = setting(3e-4, "its learning rate, with Adam", above=0)
+    discriminator_lr_schedule: str = schedules.of("discriminator_lr")
+    discriminator_entropy: float = setting(1e-3, "weight of a bonus for its entropy", least=0)
+    discriminator_penalty: float | None = setting(
+        None, "weight of its squared gradient between the expert's steps and the policy's", above=0
+    )
+    discriminator_reward: Literal["positive", "negative", "logit"] = setting(
+        "positive", "-log(1 - D), log D or their sum, where D is its belief in the expert"
+    )
+    absorbing: bool = setting(
+        True, "a termination leads to a state with a learnt reward, in place of none"
+    )
+
+    @property
+    def rollout_length(self) -> int:
+        return self.inner.rollout_length
+
+    @property
+    def behavior(self) -> NetworkBehavior:
+        return self.inner.behavior
+
+    def checked(self) -> "GAIL":
+        return dataclasses.replace(self, inner=self.inner.checked())
+
+    def init(self, key: Array) -> State:
+        (key, own_key), spec, expert = jax.random.split(key), self.job.spec, self.job.expert
+        leaves = spaces.leaves(spec.observation)
+        statistics = Normalizer(True).init(spec, lambda x: bool(spaces.images(leaves[x])), False)
+        if expert.obs is not None:
+            rows = jax.tree.map(lambda x: x[:, None], (expert.obs, ~expert.last))
+            statistics = statistics.see_observations(spec.observation, *rows)
+        weights = self._discriminator.init(own_key, self._absorbed(statistics))
+        optimizer, owed = self._optimizer.init(weights), jnp.zeros((), jnp.int32)
+        return State(self.inner.init(key), weights, optimizer, statistics, owed)
+
+    def acting(self, state: State) -> Params:
+        return self.inner.acting(state.generator)
+
+    def adopt(self, state: State, params: Params) -> State:
+        return state._replace(generator=self.inner.adopt(state.generator, params))
+
+    def learn(self, state: State, key: Array, rollout: Rollout) -> tuple[State, Metrics]:
+        (key, own_key), steps = jax.random.split(key), rollout.steps
+        valid, obs = ~steps.last[:-1], jax.tree.map(lambda x: x[:-1], steps.obs)
+        action = spaces.to_env(self.job.spec.action, returns.blank_fillers(rollout.action, valid))
+        ours = jax.tree.map(
+            lambda x: x.reshape(-1, *x.shape[2:]), (obs, action, valid, steps.terminated[:-1])
+        )
+        state, judged = self._train_discriminator(state, own_key, ours)
+
+        def rewards(pairs: Pairs) -> Array:
+            return _REWARDS[self.discriminator_reward](
+                self._discriminator.apply(state.weights, pairs)
+            )
+
+        def of_row(row: PyTree) -> Array:
+            return rewards(self._pairs(state.statistics, *row, jnp.zeros(len(valid[0]), bool)))
+
+        heavy = spaces.images(self.job.spec.observation)  # a rollout of them is large in floats
+        reward = jax.lax.map(of_row, (obs, action)) if heavy else jax.vmap(of_row)((obs, action))
+        judged["imitation_reward"] = moments.of(reward, valid).mean
+        if self.absorbing:
+            gamma = self.inner.gamma
+            horizon = gamma / jnp.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
+            after = horizon * rewards(self._absorbed(state.statistics))[0]
+            reward += jnp.where(steps.terminated[1:], after, 0.0)
+        steps = steps._replace(reward=jnp.pad(reward, [(1, 0), (0, 0)]))
+        generator, metrics = self.inner.learn(state.generator, key, rollout._replace(steps=steps))
+        return state._replace(generator=generator), metrics | judged
+
+    def _train_discriminator(self, state: State, key: Array, ours: PyTree) -> tuple[State, Metrics]:
+        """`ours` is the policy's observations, actions, valid rows and terminal rows, all flat."""
+        expert, shape = self.job.expert, (self.discriminator_steps, self.discriminator_batch_size)
+        sides = (expert.obs, expert.action, ~expert.last, expert.terminated), ours
+        *keys, key = jax.random.split(key, 3)
+        allowed = [valid | (ended & self.absorbing) for _, _, valid, ended in sides]
+        drawn = [draw(*own, shape) for own in zip(keys, allowed, strict=True)]
+
+        def step(number: Array, now: tuple[PyTree, OptimizerState]) -> tuple[PyTree, Metrics]:
+            def batch(side: PyTree, rows: Array) -> Pairs:
+                obs, action, _, ended = jax.tree.map(lambda x: x[rows[number]], side)
+                return self._pairs(state.statistics, obs, action, ended)
+
+            real, fake = map(batch, sides, drawn)
+            own_key = jax.random.fold_in(key, number)
+            grads, metrics = jax.grad(self._loss, has_aux=True)(now[0], real, fake, own_key)
+            return self._optimizer.step(*now, grads), metrics
+
+        rounds, owed = settle(state.owed, 1, self.generator_steps)
+        start = state.weights, state.optimizer
+        (weights, optimizer), metrics = repeat(rounds * self.discriminator_steps, step, start)
+        del metrics["gradient_steps"]
+        return state._replace(weights=weights, optimizer=optimizer, owed=owed), metrics
+
+    def _loss(self, weights: PyTree, real: Pairs, fake: Pairs, key: Array) -> tuple[Array, Metrics]:
+        def logits(pairs: Pairs) -> PyTree:
+            return self._discriminator.apply(weights, pairs)
+
+        margins = jnp.concatenate([logits(real), -logits(fake)])
+        error = jax.nn.softplus(-margins)
+        entropy = error + margins * jax.nn.sigmoid(-margins)
+        loss = 2 * error.mean() - self.discriminator_entropy * entropy.mean()
+        if self.discriminator_penalty is not None:
+            share = jax.random.uniform(key, (len(real.action),))
+            between = jax.tree.map(
+                lambda a, b: a + jnp.expand_dims(share, range(1, a.ndim)) * (b - a), real, fake
+            )
+            slopes = jax.tree.leaves(jax.grad(lambda x: logits(x).sum())(between))
+            loss += (
+                self.discriminator_penalty * sum(jnp.square(x).sum() for x in slopes) / len(share)
+            )
+        accuracy = (margins > 0).mean(dtype=jnp.float32)
+        return loss, {"discriminator_loss": 2 * error.mean(), "discriminator_accuracy": accuracy}
+
+    def _pairs(self, statistics: Statistics, obs: PyTree, action: PyTree, ended: Array) -> Pairs:
+        spec = self.job.spec
+        seen = statistics.inputs(spec, obs).parts, action_features(spec.action, action)
+        return Pairs(*returns.blank_fillers(seen, ~ended), ended[:, None].astype(jnp.float32))
+
+    def _absorbed(self, statistics: Statistics) -> Pairs:
+        """The absorbing state, as a batch of one."""
+        obs, action = (
+            spaces.zeros(x, jnp, 1) for x in (self.job.spec.observation, self.job.spec.action)
+        )
+        return self._pairs(statistics, obs, action, jnp.ones(1, bool))
+
+    @property
+    def _discriminator(self) -> Discriminator:
+        return Discriminator(self.job.spec, self.discriminator_hidden, self.job.platform)
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(lr=self.discriminator_lr, max_grad_norm=None)

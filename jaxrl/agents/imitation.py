@@ -1,0 +1,58 @@
+"""What the algorithms that learn from an expert share."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.settings import Needs, setting
+
+
+def _checksum(given: object) -> str:
+    if not isinstance(given, str):
+        raise ValueError("the text that a run has stored, or none")
+    return given
+
+
+@dataclass(frozen=True)
+class Expert:
+    """Which demonstrations are read."""
+
+    title = "Demonstrations"
+    expert: str | None = setting(
+        None,
+        "an .npz file of jaxrl's, Stable-Baselines' or OpenAI Baselines'; or a local Minari "
+        "dataset, by its folder or id",
+        metavar="PATH|ID",
+        replaces="expert_sha256",
+    )
+    max_trajectories: int | None = setting(
+        None, "use only its first so many episodes", least=1, replaces="expert_sha256"
+    )
+    expert_time_limit: int | None = setting(
+        None,
+        "for a file that does not say how its episodes ended: those of fewer steps terminated. "
+        "Default: the longest one's steps",
+        least=1,
+        needs=Needs("gail with absorbing", lambda s: s.get("absorbing", False)),
+    )
+    clip_expert: bool = setting(
+        False,
+        "clip its actions to the env's bounds, in place of refusing them",
+        needs=Needs("continuous actions", lambda s: bool(spaces.boxes(s["spec"].action))),
+    )
+    expert_sha256: str | None = setting(
+        None,
+        "the checksum of those episodes. A run stores it, to notice a changed file",
+        parser=_checksum,
+        metavar="HEX",
+    )
+
+
+def draw(key: Array, allowed: Array, shape: tuple[int, ...]) -> Array:
+    """Indices that are uniform over those `allowed`, or the last index if there are none."""
+    counts = jnp.cumsum(allowed, dtype=jnp.int32)
+    ranks = jax.random.randint(key, shape, 0, counts[-1])
+    return jnp.minimum(jnp.searchsorted(counts, ranks, "right"), len(allowed) - 1)

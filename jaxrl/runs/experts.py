@@ -1,0 +1,191 @@
+"""Reads an expert's episodes, in any of four formats. Nothing that a file holds is run as code."""
+
+import json
+import math
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl import foreign, spaces, xla
+from jaxrl.errors import UsageError
+from jaxrl.runs import dataset
+from jaxrl.types import PyTree
+
+_COPIES = 4  # as it is read, in episodes, as one stream, and on the device
+_UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+_STABLE_BASELINES = ("obs", "actions", "rewards", "episode_starts")
+_BASELINES = ("obs", "acs")
+
+
+class Episode(NamedTuple):
+    """Not yet checked against any env."""
+
+    obs: PyTree  # [T], or with the final one [T + 1]
+    action: PyTree  # [T]
+    score: float
+    terminated: bool | None  # None if the format does not say
+
+
+def read(source: str, most: int | None) -> list[Episode]:
+    """The first `most` episodes. Errors do not name the source."""
+    path = Path(source)
+    if path.is_file():
+        return _of_npz(path)[:most]
+    home = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets")
+    for folder in (path, path / "data", home / source / "data"):
+        if (folder / "metadata.json").is_file():
+            return _of_minari(folder, most)
+    raise UsageError(
+        f"there is no such file, and no Minari dataset there or in {home}. "
+        "`jaxrl record RUN --dataset FILE.npz` makes one."
+    )
+
+
+def _of_npz(path: Path) -> list[Episode]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            headers = {name.removesuffix(".npy"): _header(archive, name) for name in names}
+        _check_room(sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values()))
+        if "format_version" in headers:
+            return _of_ours(dataset.read(path))
+        for needed, reader in (
+            (_STABLE_BASELINES, _of_stable_baselines),
+            (_BASELINES, _of_baselines),
+        ):
+            if headers.keys() >= set(needed):
+                with np.load(path, allow_pickle=False) as stored:
+                    return reader(_Arrays(stored, headers))
+    except UsageError:
+        raise
+    except _UNREADABLE as error:
+        raise UsageError(f"it is damaged, or not an .npz file: {error}.") from None
+    raise UsageError(
+        f"it holds {', '.join(headers) or 'no arrays'}. It must be a dataset of `jaxrl record`, or "
+        f"hold {', '.join(_STABLE_BASELINES)}, or obs, acs, rews and ep_rets."
+    )
+
+
+def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    formats = np.lib.format
+    with archive.open(name) as file:
+        is_old = formats.read_magic(file) == (1, 0)
+        shape, _, dtype = (
+            formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+        )(file)
+    return shape, dtype
+
+
+class _Arrays(NamedTuple):
+    stored: Any
+    headers: dict[str, Any]
+
+    def numbers(self, name: str) -> np.ndarray:
+        shape, dtype = self.headers[name]
+        if dtype.hasobject:
+            raise UsageError(
+                f"its {name} needs pickle, which can run any code. If you trust the file, open it "
+                "with numpy.load(FILE, allow_pickle=True), join its episodes with "
+                "numpy.concatenate, and numpy.savez them as plain obs, actions, rewards and "
+                "episode_starts. docs/imitation.md has the code."
+            )
+        if dtype.kind not in "fiub" or not shape:
+            images = " If those are paths of images, store the pixels." * (dtype.kind in "US")
+            raise UsageError(
+                f"its {name} is {dtype} of shape {shape}, not rows of numbers.{images}"
+            )
+        return np.asarray(self.stored[name])
+
+    def of_one_length(self, *names: str) -> list[np.ndarray]:
+        arrays = [self.numbers(name) for name in names]
+        if len({len(x) for x in arrays}) > 1:
+            found = ", ".join(f"{name} {len(x):,}" for name, x in zip(names, arrays, strict=True))
+            raise UsageError(f"its arrays must have one length, and have: {found}.")
+        return arrays
+
+
+def _of_ours(stored: dataset.Dataset) -> list[Episode]:
+    episodes, start = [], 0
+    for number, length in enumerate(stored.episode_lengths.tolist()):
+        obs = _rows(stored.observations, start + number, length + 1)
+        action, reward = _rows((stored.actions, stored.rewards), start, length)
+        start += length
+        episodes.append(
+            Episode(obs, action, float(reward.sum()), bool(stored.terminated[start - 1]))
+        )
+    return episodes
+
+
+def _of_stable_baselines(arrays: _Arrays) -> list[Episode]:
+    """Steps stand one after another. `episode_returns` only repeats the sums of the rewards."""
+    obs, action, reward, starts = arrays.of_one_length(*_STABLE_BASELINES)
+    edges = np.flatnonzero(starts.reshape(len(obs))[1:]) + 1
+    parts = zip(*(np.split(x, edges) for x in (obs, action, reward)), strict=True)
+    return [Episode(x, y, float(z.sum()), None) for x, y, z in parts if len(x)]
+
+
+def _of_baselines(arrays: _Arrays) -> list[Episode]:
+    """Arrays are `[episodes, steps, ...]`. Its own recorder writes `rets` and `lens`."""
+    name = next((x for x in ("ep_rets", "rets", "rews") if x in arrays.headers), None)
+    if not name:
+        raise UsageError("it holds obs and acs, but neither ep_rets nor rews.")
+    obs, action, scores, *lengths = arrays.of_one_length(
+        *_BASELINES, name, *arrays.headers.keys() & {"lens"}
+    )
+    if min(obs.ndim, action.ndim) < 2 or obs.shape[1] != action.shape[1]:
+        raise UsageError(
+            f"its obs and acs have shapes {obs.shape} and {action.shape}, and must both start "
+            "with episodes and steps."
+        )
+    ends = lengths[0].astype(int).reshape(len(obs)) if lengths else [None] * len(obs)
+    parts = zip(obs, action, scores, ends, strict=True)
+    return [Episode(x[:end], y[:end], float(z.sum()), None) for x, y, z, end in parts]
+
+
+def _of_minari(folder: Path, most: int | None) -> list[Episode]:
+    try:
+        import minari
+    except ImportError:
+        raise UsageError(
+            "a Minari dataset needs the extra minari: pip install '.[minari]'."
+        ) from None
+    try:
+        if not json.loads((folder / "metadata.json").read_bytes()).keys() >= {
+            "observation_space",
+            "action_space",
+        }:
+            raise UsageError(
+                "it does not store its spaces, and Minari would run the env's code that it names "
+                "to find them. If you trust it, load it with Minari and save it again."
+            )
+        stored = minari.MinariDataset(folder)
+        row = spaces.size_in_bytes(foreign.observations(stored.observation_space, "flat"))
+        count = min(most or len(stored), len(stored))
+        _check_room(
+            row * stored.total_steps * count // max(len(stored), 1), " Set max_trajectories."
+        )
+        return [
+            Episode(x.observations, x.actions, float(x.rewards.sum()), bool(x.terminations[-1]))
+            for x in stored.iterate_episodes(range(count))
+        ]
+    except UsageError:
+        raise
+    except Exception as error:  # Minari has no error class of its own
+        raise UsageError(f"Minari cannot read it: {type(error).__name__}: {error}") from error
+
+
+def _check_room(size: int, fix: str = " Record fewer episodes.") -> None:
+    if size * _COPIES > (memory := xla.host_memory()):
+        raise UsageError(
+            f"it takes {size / 1e9:,.1f} GB, and {_COPIES} times that while it is loaded, but "
+            f"there are {memory / 1e9:,.1f} GB of memory.{fix}"
+        )
+
+
+def _rows(tree: PyTree, start: int, length: int) -> PyTree:
+    return jax.tree.map(lambda x: x[start : start + length], tree)
