@@ -1,7 +1,4 @@
-"""Generative adversarial imitation learning (Ho and Ermon 2016, arXiv:1606.03476).
-
-Absorbing states are from Kostrikov et al. 2019, arXiv:1809.02925.
-"""
+"""Generative adversarial imitation learning (Ho and Ermon 2016, arXiv:1606.03476)."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.agents import declarations
+from jaxrl.agents import absorbing, declarations
 from jaxrl.agents.a2c import A2C
+from jaxrl.agents.absorbing import Endings
 from jaxrl.agents.behavior import NetworkBehavior
 from jaxrl.agents.imitation import Expert, draw
 from jaxrl.agents.normalizer import Normalizer, Statistics
@@ -32,7 +30,6 @@ _REWARDS = {
     "negative": jax.nn.log_sigmoid,  # log D
     "logit": lambda logit: logit,  # their sum
 }
-_LONGEST_HORIZON = 1000.0  # of the absorbing state, whose value is infinite at gamma = 1
 
 
 class State(NamedTuple):
@@ -41,6 +38,7 @@ class State(NamedTuple):
     optimizer: OptimizerState
     statistics: Statistics  # of the expert's observations
     owed: Array  # rollouts since its latest steps
+    endings: Endings | None
 
 
 @pytree
@@ -77,7 +75,7 @@ class GAIL:
         "positive", "-log(1 - D), log D or their sum, where D is its belief in the expert"
     )
     absorbing: bool = setting(
-        True, "a termination leads to a state with a learnt reward, in place of none"
+        True, "a termination leads to a state with a reward of its own, in place of none"
     )
 
     @property
@@ -98,9 +96,11 @@ class GAIL:
         if expert.obs is not None:
             rows = jax.tree.map(lambda x: x[:, None], (expert.obs, ~expert.last))
             statistics = statistics.see_observations(spec.observation, *rows)
-        weights = self._discriminator.init(own_key, self._absorbed(statistics))
+        blank = (spaces.zeros(space, jnp, 1) for space in (spec.observation, spec.action))
+        weights = self._discriminator.init(own_key, self._pairs(statistics, *blank))
+        endings = Endings.none(self.job.num_envs) if self.absorbing else None
         optimizer, owed = self._optimizer.init(weights), jnp.zeros((), jnp.int32)
-        return State(self.inner.init(key), weights, optimizer, statistics, owed)
+        return State(self.inner.init(key), weights, optimizer, statistics, owed, endings)
 
     def acting(self, state: State) -> Params:
         return self.inner.acting(state.generator)
@@ -109,46 +109,40 @@ class GAIL:
         return state._replace(generator=self.inner.adopt(state.generator, params))
 
     def learn(self, state: State, key: Array, rollout: Rollout) -> tuple[State, Metrics]:
-        (key, own_key), steps = jax.random.split(key), rollout.steps
+        (key, own_key), steps, gamma = jax.random.split(key), rollout.steps, self.inner.gamma
         valid, obs = ~steps.last[:-1], jax.tree.map(lambda x: x[:-1], steps.obs)
         action = spaces.to_env(self.job.spec.action, returns.blank_fillers(rollout.action, valid))
-        ours = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[2:]), (obs, action, valid, steps.terminated[:-1])
-        )
+        ours = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (obs, action, valid))
         state, judged = self._train_discriminator(state, own_key, ours)
 
-        def rewards(pairs: Pairs) -> Array:
-            return _REWARDS[self.discriminator_reward](
-                self._discriminator.apply(state.weights, pairs)
-            )
-
-        def of_row(row: PyTree) -> Array:
-            return rewards(self._pairs(state.statistics, *row, jnp.zeros(len(valid[0]), bool)))
+        def judge(row: PyTree) -> PyTree:
+            return self._discriminator.apply(state.weights, self._pairs(state.statistics, *row))
 
         heavy = spaces.images(self.job.spec.observation)  # a rollout of them is large in floats
-        reward = jax.lax.map(of_row, (obs, action)) if heavy else jax.vmap(of_row)((obs, action))
+        logits = jax.lax.map(judge, (obs, action)) if heavy else jax.vmap(judge)((obs, action))
+        reward_of, endings = _REWARDS[self.discriminator_reward], state.endings
+        reward = reward_of(logits)
         judged["imitation_reward"] = moments.of(reward, valid).mean
-        if self.absorbing:
-            gamma = self.inner.gamma
-            horizon = gamma / jnp.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
-            after = horizon * rewards(self._absorbed(state.statistics))[0]
+        if endings:
+            endings = endings.seeing(steps, gamma)
+            judged["absorbing_reward"] = reward_of(endings.logit(self.job.expert, gamma))
+            after = absorbing.horizon(gamma) * judged["absorbing_reward"]
             reward += jnp.where(steps.terminated[1:], after, 0.0)
         steps = steps._replace(reward=jnp.pad(reward, [(1, 0), (0, 0)]))
         generator, metrics = self.inner.learn(state.generator, key, rollout._replace(steps=steps))
-        return state._replace(generator=generator), metrics | judged
+        return state._replace(generator=generator, endings=endings), metrics | judged
 
     def _train_discriminator(self, state: State, key: Array, ours: PyTree) -> tuple[State, Metrics]:
-        """`ours` is the policy's observations, actions, valid rows and terminal rows, all flat."""
+        """`ours` is the policy's observations, actions and valid rows, all flat."""
         expert, shape = self.job.expert, (self.discriminator_steps, self.discriminator_batch_size)
-        sides = (expert.obs, expert.action, ~expert.last, expert.terminated), ours
+        sides = (expert.obs, expert.action, ~expert.last), ours
         *keys, key = jax.random.split(key, 3)
-        allowed = [valid | (ended & self.absorbing) for _, _, valid, ended in sides]
-        drawn = [draw(*own, shape) for own in zip(keys, allowed, strict=True)]
+        drawn = [draw(own, side[2], shape) for own, side in zip(keys, sides, strict=True)]
 
         def step(number: Array, now: tuple[PyTree, OptimizerState]) -> tuple[PyTree, Metrics]:
             def batch(side: PyTree, rows: Array) -> Pairs:
-                obs, action, _, ended = jax.tree.map(lambda x: x[rows[number]], side)
-                return self._pairs(state.statistics, obs, action, ended)
+                taken = jax.tree.map(lambda x: x[rows[number]], side[:2])
+                return self._pairs(state.statistics, *taken)
 
             real, fake = map(batch, sides, drawn)
             own_key = jax.random.fold_in(key, number)
@@ -181,17 +175,9 @@ class GAIL:
         accuracy = (margins > 0).mean(dtype=jnp.float32)
         return loss, {"discriminator_loss": 2 * error.mean(), "discriminator_accuracy": accuracy}
 
-    def _pairs(self, statistics: Statistics, obs: PyTree, action: PyTree, ended: Array) -> Pairs:
+    def _pairs(self, statistics: Statistics, obs: PyTree, action: PyTree) -> Pairs:
         spec = self.job.spec
-        seen = statistics.inputs(spec, obs).parts, action_features(spec.action, action)
-        return Pairs(*returns.blank_fillers(seen, ~ended), ended[:, None].astype(jnp.float32))
-
-    def _absorbed(self, statistics: Statistics) -> Pairs:
-        """The absorbing state, as a batch of one."""
-        obs, action = (
-            spaces.zeros(x, jnp, 1) for x in (self.job.spec.observation, self.job.spec.action)
-        )
-        return self._pairs(statistics, obs, action, jnp.ones(1, bool))
+        return Pairs(statistics.inputs(spec, obs).parts, action_features(spec.action, action))
 
     @property
     def _discriminator(self) -> Discriminator:

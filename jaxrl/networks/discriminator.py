@@ -19,11 +19,10 @@ from jaxrl.types import PyTree
 
 
 class Pairs(NamedTuple):
-    """A batch of observations and actions, in floats. In the absorbing state both are zeros."""
+    """A batch of observations and actions, in floats."""
 
     parts: dict[str, Array]
     action: Array
-    absorbing: Array  # [B, 1]
 
 
 def action_features(space: Space, action: PyTree) -> Array:
@@ -47,6 +46,6 @@ class Discriminator(nn.Module):
         encoder = "light" if has_large_images(self.spec.observation) else "mlp"
         settings = NetworkSettings(encoder=encoder, shared_trunk=True, activation="relu")
         seen = Encoders(Blueprint(settings, self.spec, self.platform))(Inputs(x.parts, None))
-        features = [y for y in (seen.actor, seen.critic, x.action, x.absorbing) if y is not None]
+        features = [y for y in (seen.actor, seen.critic, x.action) if y is not None]
         y = MLP(self.widths, nn.tanh, False, name="trunk")(jnp.concatenate(features, 1))
         return Dense(1, False, 0.1, name="logit")(y)[:, 0]

@@ -178,7 +178,7 @@ def test_other_numbers_need_no_second_trace(algo):
         return agent.learn(state, jax.random.key(0), rollout)
 
     counted.trace(agent)
-    counted.trace(jax.tree.map(lambda x: x / 2, agent))
+    counted.trace(jax.tree.map(lambda x: x / 2 if isinstance(x, float) else x, agent))
     assert len(traces) == 1
 
 

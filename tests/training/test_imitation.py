@@ -10,6 +10,7 @@ import pytest
 from gymnax.environments import environment
 
 import jaxrl
+from jaxrl.agents.absorbing import Endings
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spec import EnvSpec
 from jaxrl.types import Demonstrations, with_expert
@@ -20,6 +21,7 @@ from tests.support import (
     lose_the_end,
     make_agent,
     plan_for,
+    random_steps,
     rollout_of,
     rows,
     sha,
@@ -111,6 +113,19 @@ def test_no_generator_ever_reads_the_reward(generator):
     rollout = jax.eval_shape(rollout_of, agent, state)
     hidden = rollout._replace(steps=rollout.steps._replace(reward=None, score=None))
     chex.assert_trees_all_equal_shapes(jax.eval_shape(learn, agent, state, hidden)[0], state)
+
+
+def test_the_absorbing_states_odds_are_the_ratio_of_discounted_times_in_it():
+    steps = random_steps(np.random.default_rng(0), 40, 1, ends=0.3)
+    ends = np.flatnonzero(steps.last)
+    shares = 0.9 ** (np.diff(ends, prepend=-1) - 1) * steps.terminated[ends, 0]
+    endings = Endings.none(1)
+    for t in range(40):
+        endings = endings.seeing(jax.tree.map(lambda x, t=t: x[t : t + 2], steps), 0.9)
+    ours = np.average(shares, weights=0.98 ** -np.arange(len(shares)))
+    time = np.array([0, 1, 2, 0, 1])  # one terminates after two steps, and one is cut short
+    expert = Demonstrations(None, None, time == 0, np.roll(time == 0, -1), time == 2)
+    assert np.exp(endings.logit(expert, 0.9)) == pytest.approx(0.81 / 2 / (ours + 0.01), rel=1e-4)
 
 
 class Exit(probes.Probe):
