@@ -11,7 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
+
 import jaxrl
+from jaxrl import cli
 
 EPISODES = 100
 TASKS = Path(__file__).with_name("tasks.py")
@@ -48,6 +51,11 @@ def _goals(algo: str, env: str, backend: str, steps: int, hindsight: str, **more
 
 
 _SUCCESS = ("log_info", "is_success")  # such a row's score is the share of successes
+_IMITATED = (
+    ("CartPole-v1", "gymnax", 300_000, EPISODES),
+    ("Pendulum-v1", "gymnax", 300_000, EPISODES),
+    ("Hopper-v4", "envpool", 500_000, 30),
+)
 _BITS = {"gamma": 0.95, "train_freq": 8, "batch_size": 128}
 ROWS = {
     "cartpole-gymnax": Row("CartPole-v1", "gymnax", 100_000, 475),
@@ -72,24 +80,58 @@ ROWS = {
         f"{algo}-minatar": Row("Breakout-MinAtar", "gymnax", 2_000_000, 6, algo=algo, seeds=(0,))
         for algo in ("a2c", "acer", "dqn")
     },
+    **{
+        f"{algo}-{env[:-3].lower()}": Row(env, backend, steps, None, episodes, algo=algo)
+        for env, backend, budget, episodes in _IMITATED
+        for algo, steps in (("bc", 20_480), ("gail", budget))
+    },
     "dqn-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "none", **_BITS),
     "her-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "future", **_BITS),
     "her-fetch": _goals("sac", "FetchReach-v4", "envpool", 20_000, "future"),
 }
 
 
+def teach(row: Row, out: Path) -> tuple[Path, float, float]:
+    """Four episodes of PPO's preset with seed 0; that expert's score; and 90% of it.
+
+    Where scores are negative, the 90% are of the way from random actions to the expert.
+    """
+    folder, data = out / f"expert-{row.env}", out / f"expert-{row.env}.npz"
+    if not data.exists():
+        jaxrl.train("ppo", row.env, backend=row.backend, out=folder)
+        cli.main(["record", str(folder), "--episodes=4", "--seed=100", f"--dataset={data}"])
+    score, floor = jaxrl.evaluate(folder, episodes=row.episodes).mean, 0.0
+    if score < 0:
+        env = gymnasium.make(row.env)
+        env.action_space.seed(0)
+        for seed in range(EPISODES):
+            env.reset(seed=seed)
+            done = False
+            while not done:
+                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+                floor, done = floor + float(reward) / EPISODES, terminated or truncated
+    return data, score, round(floor + 0.9 * (score - floor))
+
+
 def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
     row, training, evaluation = ROWS[name], [], []
+    taught, note = {}, "".join(f", {n} {x}" for n, x in row.settings[:1])
+    if row.algo in ("bc", "gail"):
+        taught["expert"], score, target = teach(row, out)
+        row, note = (
+            row._replace(target=target if row.algo == "gail" else None),
+            f", expert {score:.0f}",
+        )
     for seed in (seeds := seeds or list(row.seeds)):
         folder = out / f"{name}-{seed}"
         settings = {"backend": row.backend, "steps": row.steps, **dict(row.settings)}
-        run = jaxrl.train(row.algo, row.env, seed=seed, out=folder, **settings)
+        run = jaxrl.train(row.algo, row.env, seed=seed, out=folder, **settings, **taught)
         training.append(run.summary["members"][0]["mean_return"])
         scores = jaxrl.evaluate(run, episodes=row.episodes, seed=seed)
         evaluation.append(statistics.fmean(scores.info.get(_SUCCESS[1], scores.returns)))
     return {
         **row._asdict(),
-        "env": row.env.rpartition(":")[2] + "".join(f", {n} {x}" for n, x in row.settings[:1]),
+        "env": row.env.rpartition(":")[2] + note,
         "steps_taken": run.summary["steps"],
         "versions": run.summary["versions"],
         "devices": run.summary["devices"],

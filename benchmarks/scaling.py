@@ -1,10 +1,12 @@
 """What must not grow: memory and compile time with the budget, and the cost of logs and saves.
 
-python benchmarks/scaling.py              # or some of: budget memory logging saving
+python benchmarks/scaling.py              # or some of: budget memory atari logging saving
 """
 
 import argparse
 import json
+import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +18,8 @@ import report
 from jaxrl.training.driver import CHECKPOINT_SECONDS
 
 _MEMBERS = 1024
+_ATARI_SECONDS = 120
+_WATCHED: list[list[float]] = []
 
 
 def budget() -> list[list[str]]:
@@ -43,6 +47,33 @@ def memory() -> list[list[str]]:
     return [
         ["Peak GB of the main job over two iterations", f"{peak / 1e9:.2f} ({rate:.0f} steps/s)"]
     ]
+
+
+def atari() -> list[list[str]]:
+    """Two minutes of each algorithm's experiment, with a buffer that wraps within them."""
+    replay = ["--learning-starts=500", "--buffer-size=2000"]
+    lines = []
+    for algo, flags in (("a2c", []), ("acer", replay), ("dqn", replay)):
+        with tempfile.TemporaryDirectory() as out:
+            job = [processes.HERE.parent / f"experiments/{algo}_atari.py", *flags, "--out", out]
+            job += ["--log-every=320", f"--callbacks={__file__}:watch"]
+            rows = json.loads(processes.run([sys.executable, *job]).printed)
+        steps, losses, resident = zip(*rows[len(rows) // 4 :], strict=True)
+        finite = "finite" if all(map(math.isfinite, losses)) else "NOT finite"
+        memory = f"{resident[0]:.2f} and {resident[-1]:.2f}, at most {max(resident):.2f}"
+        title = f"GB of {algo.upper()} on Breakout at steps {steps[0]:,} and {steps[-1]:,}"
+        lines.append([title, f"{memory}; losses {finite}"])
+    return lines
+
+
+def watch(step: int, metrics: dict[str, float], policy: object) -> str | None:
+    """The callback of `atari`, which reads its process's memory on Linux."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    _WATCHED.append([step, metrics["value_loss"], pages * os.sysconf("SC_PAGE_SIZE") / 1e9])
+    if metrics["seconds"] < _ATARI_SECONDS:
+        return None
+    print(json.dumps(_WATCHED))
+    return "stop"
 
 
 def logging() -> list[list[str]]:
@@ -74,7 +105,7 @@ def saving() -> list[list[str]]:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (budget, memory, logging, saving)}
+    checks = {check.__name__: check for check in (budget, memory, atari, logging, saving)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -12,9 +12,7 @@ if __name__ == "__main__":
     parser.add_argument("--env", default="Hopper-v4", metavar="ID", help="[%(default)s]")
     parser.add_argument("--out", default="runs/imitation", metavar="DIR", help="[%(default)s]")
     parser.add_argument("--expert-steps", default="1M", metavar="N", help="[%(default)s]")
-    parser.add_argument(
-        "--expert", metavar="PATH|ID", help="demonstrations, in place of those steps"
-    )
+    parser.add_argument("--expert", metavar="PATH|ID", help="your own demonstrations")
     given, flags = parser.parse_known_args()
     env, out, data = given.env, given.out, given.expert or f"{given.out}/expert.npz"
 

@@ -4,10 +4,12 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxrl.agents import AGENTS
 from jaxrl.cli import main, reference
+from jaxrl.runs import experts
 from jaxrl.training.plan import known_settings
 from tests.support import ROOT
 
@@ -67,6 +69,17 @@ def follow(page):
     return names
 
 
+def converts(convert):
+    """Whether episodes of two lengths, which need pickle, open after the docs' conversion."""
+    shapes = {"obs": (4,), "acs": (), "rews": ()}
+    np.savez(
+        "old",
+        **{n: np.array([np.ones((t, *x)) for t in (2, 3)], object) for n, x in shapes.items()},
+    )
+    convert("old.npz", "new.npz")
+    return [len(episode.obs) for episode in experts.read("new.npz", None).episodes] == [2, 3]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "leaves", "holds"),
@@ -81,6 +94,8 @@ def follow(page):
         ("long-runs", "runs/hopper/checkpoints/512", None),
         ("envs", "runs/shop/summary.json", lambda names: names["run"].summary["steps"] == 2048),
         ("networks", "runs/own/summary.json", lambda names: names["action"].shape == (8,)),
+        ("algorithms", "runs/acrobot/summary.json", None),
+        ("imitation", "runs/gail/summary.json", lambda names: converts(names["convert"])),
         ("results", "expert.npz", lambda names: names["action"] in (0, 1)),
     ],
 )

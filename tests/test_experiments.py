@@ -51,6 +51,14 @@ def test_each_algorithms_experiment_learns_with_finite_losses(name, more):
     assert 0 < float(rows("run/metrics.csv")[-1]["value_loss"]) < np.inf
 
 
+def test_the_imitation_experiment_runs_its_whole_chain():
+    words = ["--expert-steps=1", "--steps=1", "--out=chain", "--generator=ppo"]
+    printed = python(FOLDER / "gail_mujoco.py", *words)
+    assert [line.split()[:2] for line in printed.splitlines()] == [
+        [f"{name}:", "return"] for name in ("expert", "clone", "gail")
+    ]
+
+
 def test_a_user_swaps_in_an_env_and_the_files_wrappers_stay_behind():
     sizes = {"steps": 128, "rollout_length": 32, "num_envs": 4, "workers": 2}
     jaxrl.train(FOLDER / "visual_navigation.toml", toys.Camera, out="run", quiet=True, **sizes)

@@ -22,7 +22,7 @@ _LONGEST_HORIZON = 1000.0  # the state's value is infinite at gamma = 1
 class Endings(NamedTuple):
     """The policy's latest episodes."""
 
-    shares: Array  # the sum of their γ^T, or 0 for one that was cut short
+    shares: Array  # the sum of their gamma^T, or 0 for one that was cut short
     episodes: Array
     time: Array  # [N]: the steps so far of those that go on
 

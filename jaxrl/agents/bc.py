@@ -41,6 +41,7 @@ class BC:
 
     title = "Behaviour cloning"
     takes = declarations.ANY_ACTIONS
+    has_critic = False
     job: Job
     network: NetworkSettings
     optimizer: Optimizer

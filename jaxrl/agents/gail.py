@@ -1,6 +1,8 @@
 """Generative adversarial imitation learning (Ho and Ermon 2016, arXiv:1606.03476)."""
 
 import dataclasses
+import functools
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -21,7 +23,7 @@ from jaxrl.agents.ppo import PPO
 from jaxrl.agents.repeats import repeat, settle
 from jaxrl.agents.trpo import TRPO
 from jaxrl.networks.discriminator import Discriminator, Pairs, action_features
-from jaxrl.ops import moments, returns, schedules
+from jaxrl.ops import minibatches, moments, returns, schedules
 from jaxrl.settings import one_of, pytree, setting
 from jaxrl.types import Job, Metrics, PyTree, Rollout
 
@@ -37,7 +39,7 @@ class State(NamedTuple):
     weights: PyTree  # this and the next two are the discriminator's
     optimizer: OptimizerState
     statistics: Statistics  # of the expert's observations
-    owed: Array  # rollouts since its latest steps
+    owed: Array  # rollouts since its latest round; the first iteration has one
     endings: Endings | None
 
 
@@ -99,7 +101,7 @@ class GAIL:
         blank = (spaces.zeros(space, jnp, 1) for space in (spec.observation, spec.action))
         weights = self._discriminator.init(own_key, self._pairs(statistics, *blank))
         endings = Endings.none(self.job.num_envs) if self.absorbing else None
-        optimizer, owed = self._optimizer.init(weights), jnp.zeros((), jnp.int32)
+        optimizer, owed = self._optimizer.init(weights), jnp.int32(self.generator_steps - 1)
         return State(self.inner.init(key), weights, optimizer, statistics, owed, endings)
 
     def acting(self, state: State) -> Params:
@@ -112,8 +114,7 @@ class GAIL:
         (key, own_key), steps, gamma = jax.random.split(key), rollout.steps, self.inner.gamma
         valid, obs = ~steps.last[:-1], jax.tree.map(lambda x: x[:-1], steps.obs)
         action = spaces.to_env(self.job.spec.action, returns.blank_fillers(rollout.action, valid))
-        ours = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (obs, action, valid))
-        state, judged = self._train_discriminator(state, own_key, ours)
+        state, judged = self._train_discriminator(state, own_key, (obs, action), valid)
 
         def judge(row: PyTree) -> PyTree:
             return self._discriminator.apply(state.weights, self._pairs(state.statistics, *row))
@@ -132,19 +133,27 @@ class GAIL:
         generator, metrics = self.inner.learn(state.generator, key, rollout._replace(steps=steps))
         return state._replace(generator=generator, endings=endings), metrics | judged
 
-    def _train_discriminator(self, state: State, key: Array, ours: PyTree) -> tuple[State, Metrics]:
-        """`ours` is the policy's observations, actions and valid rows, all flat."""
-        expert, shape = self.job.expert, (self.discriminator_steps, self.discriminator_batch_size)
-        sides = (expert.obs, expert.action, ~expert.last), ours
-        *keys, key = jax.random.split(key, 3)
-        drawn = [draw(own, side[2], shape) for own, side in zip(keys, sides, strict=True)]
+    def _train_discriminator(
+        self, state: State, key: Array, ours: PyTree, valid: Array
+    ) -> tuple[State, Metrics]:
+        """`ours` is the policy's observations and actions, `[T, N]`."""
+        expert, steps, size = (
+            self.job.expert,
+            self.discriminator_steps,
+            self.discriminator_batch_size,
+        )
+        key, expert_key, own_key = jax.random.split(key, 3)
+        its_rows = draw(expert_key, ~expert.last, (steps, size))
+        # Each block of envs gives its share, so a rollout that is spread need not be gathered.
+        blocks = math.gcd(self.job.num_envs, size)
+        allowed = valid.reshape(len(valid), blocks, -1).swapaxes(0, 1).reshape(blocks, -1)
+        within = functools.partial(draw, shape=(steps, size // blocks))
+        our_rows = jax.vmap(within, out_axes=1)(jax.random.split(own_key, blocks), allowed)
 
         def step(number: Array, now: tuple[PyTree, OptimizerState]) -> tuple[PyTree, Metrics]:
-            def batch(side: PyTree, rows: Array) -> Pairs:
-                taken = jax.tree.map(lambda x: x[rows[number]], side[:2])
-                return self._pairs(state.statistics, *taken)
-
-            real, fake = map(batch, sides, drawn)
+            its = jax.tree.map(lambda x: x[its_rows[number]], (expert.obs, expert.action))
+            real = self._pairs(state.statistics, *its)
+            fake = self._pairs(state.statistics, *minibatches.take(ours, our_rows[number]))
             own_key = jax.random.fold_in(key, number)
             grads, metrics = jax.grad(self._loss, has_aux=True)(now[0], real, fake, own_key)
             return self._optimizer.step(*now, grads), metrics

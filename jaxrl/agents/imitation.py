@@ -28,9 +28,7 @@ class Expert:
         metavar="PATH|ID",
         replaces="expert_sha256",
     )
-    max_trajectories: int | None = setting(
-        None, "use only its first so many episodes", least=1, replaces="expert_sha256"
-    )
+    max_trajectories: int | None = setting(None, "use only its first so many episodes", least=1)
     expert_time_limit: int | None = setting(
         None,
         "for a file that does not say how its episodes ended: those of fewer steps terminated. "
@@ -45,7 +43,7 @@ class Expert:
     )
     expert_sha256: str | None = setting(
         None,
-        "the checksum of those episodes. A run stores it, to notice a changed file",
+        "the checksum of its files. A run stores it, to notice a changed file",
         parser=_checksum,
         metavar="HEX",
     )

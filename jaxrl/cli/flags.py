@@ -66,13 +66,17 @@ def groups(*classes: Any) -> Iterator[tuple[str, list[Setting]]]:
     for cls in filter(declared, classes):
         fields, known = dataclasses.fields(cls), declared(cls)
         users = [name for name, agent in AGENTS.items() if cls in _nested(agent)]
-        title = f"{cls.title} ({', '.join(users)})" if 0 < len(users) < len(AGENTS) else cls.title
+        some = 0 < len(users) < len(AGENTS) and cls not in AGENTS.values()
+        title = f"{cls.title} ({', '.join(users)})" if some else cls.title
         yield title, [known[field.name] for field in fields if "setting" in field.metadata]
         yield from groups(*(f.type for f in fields if dataclasses.is_dataclass(f.type)))
 
 
 def _nested(cls: Any) -> list[Any]:
     own = [f.type for f in dataclasses.fields(cls) if dataclasses.is_dataclass(f.type)]
+    own += [
+        x for f in dataclasses.fields(cls) for x in f.metadata.get("one_of", ("", {}))[1].values()
+    ]
     return own + [inner for part in own for inner in _nested(part)]
 
 

@@ -1,5 +1,6 @@
 """Reads an expert's episodes, in any of four formats. Nothing that a file holds is run as code."""
 
+import hashlib
 import json
 import math
 import os
@@ -31,36 +32,52 @@ class Episode(NamedTuple):
     terminated: bool | None  # None if the format does not say
 
 
-def read(source: str, most: int | None) -> list[Episode]:
-    """The first `most` episodes. Errors do not name the source."""
+class Source(NamedTuple):
+    episodes: list[Episode]
+    sha256: str  # of its files
+    description: dict[str, Any] | None = None  # of a dataset of ours
+
+
+def read(source: str, most: int | None) -> Source:
+    """At least the first `most` episodes, if it has so many. Errors do not name the source."""
     path = Path(source)
     if path.is_file():
-        return _of_npz(path)[:most]
+        episodes, description = _of_npz(path)
+        return Source(episodes, _sha256([path]), description)
     home = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets")
     for folder in (path, path / "data", home / source / "data"):
         if (folder / "metadata.json").is_file():
-            return _of_minari(folder, most)
+            return Source(_of_minari(folder, most), _sha256(sorted(folder.rglob("*"))))
     raise UsageError(
         f"there is no such file, and no Minari dataset there or in {home}. "
         "`jaxrl record RUN --dataset FILE.npz` makes one."
     )
 
 
-def _of_npz(path: Path) -> list[Episode]:
+def _sha256(paths: list[Path]) -> str:
+    digests = b""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digests += hashlib.file_digest(file, "sha256").digest()
+    return hashlib.sha256(digests).hexdigest()
+
+
+def _of_npz(path: Path) -> tuple[list[Episode], dict[str, Any] | None]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             headers = {name.removesuffix(".npy"): _header(archive, name) for name in names}
-        _check_room(sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values()))
+        check_room(sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values()))
         if "format_version" in headers:
-            return _of_ours(dataset.read(path))
+            ours = dataset.read(path)
+            return _of_ours(ours), ours.description
         for needed, reader in (
             (_STABLE_BASELINES, _of_stable_baselines),
             (_BASELINES, _of_baselines),
         ):
             if headers.keys() >= set(needed):
                 with np.load(path, allow_pickle=False) as stored:
-                    return reader(_Arrays(stored, headers))
+                    return reader(_Arrays(stored, headers)), None
     except UsageError:
         raise
     except _UNREADABLE as error:
@@ -110,8 +127,11 @@ class _Arrays(NamedTuple):
 
 
 def _of_ours(stored: dataset.Dataset) -> list[Episode]:
-    episodes, start = [], 0
-    for number, length in enumerate(stored.episode_lengths.tolist()):
+    episodes, start, lengths = [], 0, stored.episode_lengths
+    steps = {len(x) for x in jax.tree.leaves((stored.actions, stored.rewards, stored.terminated))}
+    if steps != {lengths.sum()} or (lengths < 1).any():
+        raise UsageError("its episode_lengths do not add up to its steps.")
+    for number, length in enumerate(lengths.tolist()):
         obs = _rows(stored.observations, start + number, length + 1)
         action, reward = _rows((stored.actions, stored.rewards), start, length)
         start += length
@@ -143,6 +163,8 @@ def _of_baselines(arrays: _Arrays) -> list[Episode]:
             "with episodes and steps."
         )
     ends = lengths[0].astype(int).reshape(len(obs)) if lengths else [None] * len(obs)
+    if lengths and not ((lengths[0] >= 0) & (lengths[0] <= obs.shape[1])).all():
+        raise UsageError(f"its lens must be from 0 to the {obs.shape[1]:,} steps that it stores.")
     parts = zip(obs, action, scores, ends, strict=True)
     return [Episode(x[:end], y[:end], float(z.sum()), None) for x, y, z, end in parts]
 
@@ -166,7 +188,7 @@ def _of_minari(folder: Path, most: int | None) -> list[Episode]:
         stored = minari.MinariDataset(folder)
         row = spaces.size_in_bytes(foreign.observations(stored.observation_space, "flat"))
         count = min(most or len(stored), len(stored))
-        _check_room(
+        check_room(
             row * stored.total_steps * count // max(len(stored), 1), " Set max_trajectories."
         )
         return [
@@ -179,7 +201,7 @@ def _of_minari(folder: Path, most: int | None) -> list[Episode]:
         raise UsageError(f"Minari cannot read it: {type(error).__name__}: {error}") from error
 
 
-def _check_room(size: int, fix: str = " Record fewer episodes.") -> None:
+def check_room(size: int, fix: str = " Record fewer episodes.") -> None:
     if size * _COPIES > (memory := xla.host_memory()):
         raise UsageError(
             f"it takes {size / 1e9:,.1f} GB, and {_COPIES} times that while it is loaded, but "

@@ -77,8 +77,10 @@ class Policy:
     def value(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
         """The expected discounted return, in the env's reward units (clipped, if rewards were).
 
-        Without a `mask`, DQN and ACER take every action to be allowed.
+        Without a `mask`, DQN and ACER allow every action. GAIL's value is in its own rewards.
         """
+        if not getattr(agent_of(self), "has_critic", True):
+            raise UsageError("this policy was cloned, and has learnt no values.")
         return _mapped(self, "value", self._seen(obs, mask, for_critic=True), carry)
 
     def probabilities(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:

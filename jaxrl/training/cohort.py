@@ -37,11 +37,13 @@ class Cohort:
         agents = (with_expert(member.plan.agent, Demonstrations()) for member in members)
         self._agents = jax.tree.map(lambda *x: np.array(x, np.float32), *agents)
 
+        expert = experience.size_in_bytes(self.plan.agent.job.expert)
+        site.require(expert, "the expert's data", "Set max_trajectories.")
         each = layout.share(len(members))
         width, tried = site.first_width(layout, self.plan, len(members)), 0
         while width != tried:
             self.size, tried = width * layout.member_shards, width
-            fixed = *self._part((self._agents, self.roots)), self.plan.agent.job.expert
+            fixed = self._part(self._agents), self._part(self.roots), self.plan.agent.job.expert
             self.loop = make_loop(self.plan.env, layout, fixed)
             like = self.loop.lowered[0].out_info[0]
             replay = experience.size_in_bytes(experience.within(like)) // self.size
@@ -51,7 +53,14 @@ class Cohort:
             programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=import_writers)
             needed = max(map(xla.footprint, programs))
             width = site.narrowed(each, width, needed)
-        sizes = ("num_envs", "rollout_length", "hidden", "buffer_size", "batch_size")
+        sizes = (
+            "num_envs",
+            "rollout_length",
+            "hidden",
+            "buffer_size",
+            "batch_size",
+            "max_trajectories",
+        )
         used = self.plan.config.settings
         fix = f"Lower one of {', '.join(name for name in sizes if name in used)}"
         fix += ", or raise minibatches." if "minibatches" in used else "."

@@ -1,6 +1,6 @@
 """From an expert's episodes to rows that fit a run's env, or to the reason why they do not."""
 
-import statistics
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,13 +11,17 @@ from jaxrl import foreign, spaces
 from jaxrl.agents.imitation import Expert
 from jaxrl.errors import UsageError
 from jaxrl.preprocessing import MASK
-from jaxrl.runs import experts, files
-from jaxrl.runs.experts import Episode
+from jaxrl.runs import experts
+from jaxrl.runs.experts import Episode, Source
 from jaxrl.spaces import Box, Leaf, Space
 from jaxrl.spec import EnvSpec, under, with_mask
 from jaxrl.types import Demonstrations, PyTree
 
 _ROUNDING = 1e-5  # how far past a bound an action may lie, as a share of that bound's size
+
+
+class _ShapeError(UsageError):
+    """The parts or shapes are another space's."""
 
 
 class Loaded(NamedTuple):
@@ -38,36 +42,60 @@ def load(asked: Expert, spec: EnvSpec) -> Loaded:
         raise UsageError(f"expert = {asked.expert!r}: {error}") from None
 
 
-def _load(asked: Expert, episodes: list[Episode], spec: EnvSpec) -> Loaded:
-    lengths = [_length(episode.action) for episode in episodes]
-    if not any(lengths):
-        raise UsageError("it holds no episodes.")
-    told = episodes[0].terminated is not None
-    if told and asked.expert_time_limit:
-        raise UsageError("expert_time_limit would have no effect: it says how its episodes ended.")
-    limit, parts = asked.expert_time_limit or max(lengths), []
-    for number, (episode, length) in enumerate(zip(episodes, lengths, strict=True)):
-        try:
-            ended = episode.terminated if told else length < limit
-            parts.append(_as_rows(episode._replace(terminated=ended), spec, asked.clip_expert))
-        except UsageError as error:
-            raise UsageError(f"in episode {number}, {error}") from None
-    rows: Demonstrations = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-
-    # Of what was read, and not of what the env's settings make of it.
-    checksum = files.sha256(files.named(jax.tree.map(np.asarray, [x[:2] for x in episodes])))
-    if asked.expert_sha256 not in (None, checksum):
+def _load(asked: Expert, source: Source, spec: EnvSpec) -> Loaded:
+    if asked.expert_sha256 not in (None, source.sha256):
         raise UsageError(
-            "its episodes are not those of expert_sha256. Put the run's file back; or for a new "
+            "its contents are not those of expert_sha256. Put the run's file back; or for a new "
             "run, give expert again."
         )
+    if not any(_length(episode.action) for episode in source.episodes):
+        raise UsageError("it holds no episodes.")
+    notes = _origin(source.description, spec)
+    episodes = _with_endings(source.episodes, asked.expert_time_limit)[: asked.max_trajectories]
+    if source.episodes[0].terminated is None:
+        ended = sum(bool(episode.terminated) for episode in episodes)
+        notes.append(f"{ended:,} of them count as terminated (expert_time_limit decides)")
+    steps, parts = sum(_length(episode.action) for episode in episodes), []
+    experts.check_room(steps * spaces.size_in_bytes(spec.observation), " Set max_trajectories.")
+    for number, episode in enumerate(episodes):
+        try:
+            parts.append(_as_rows(episode, spec, asked.clip_expert))
+        except UsageError as error:
+            raise UsageError(f"in episode {number}, {error}") from None
+
     fewer = " (all that it has)" * (len(episodes) < (asked.max_trajectories or 0))
-    guess = "" if told else f"; episodes of under {limit:,} steps count as terminated"
-    remark = (
-        f"expert: {len(episodes):,} episodes{fewer}, {sum(lengths):,} steps, mean return "
-        f"{statistics.fmean(episode.score for episode in episodes):.5g}{guess}"
-    )
-    return Loaded(rows, checksum, remark)
+    mean = sum(episode.score for episode in episodes) / len(episodes)
+    score = f"{mean:.5g}" if math.isfinite(mean) else "unknown"
+    held = f"expert: {len(episodes):,} episodes{fewer}, {steps:,} steps, mean return {score}"
+    rows = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    return Loaded(rows, source.sha256, "; ".join([held, *notes]))
+
+
+def _origin(description: dict[str, Any] | None, spec: EnvSpec) -> list[str]:
+    """What the user should know of how the steps were recorded."""
+    repeat = spec.steps.action_repeat
+    if description is None:
+        return [f"each step is taken to be {repeat} of the env's"] * (repeat > 1)
+    if (its := EnvSpec.from_json(description["spec"]).steps.action_repeat) != repeat:
+        raise UsageError(f"it was recorded with action_repeat = {its}, and this run has {repeat}.")
+    lives = description.get("settings", {}).get("episodic_life")
+    return [
+        f"recorded on {description.get('env')}" + ", where an episode is one life" * bool(lives)
+    ]
+
+
+def _with_endings(episodes: list[Episode], limit: int | None) -> list[Episode]:
+    """Where the format does not say, an episode that is shorter than the limit has terminated."""
+    if episodes[0].terminated is not None:
+        if limit:
+            raise UsageError("expert_time_limit would have no effect: it stores its own endings.")
+        return episodes
+    longest = max(_length(episode.action) for episode in episodes)
+    if longest > (limit := limit or longest):
+        raise UsageError(
+            f"expert_time_limit = {limit}, but it has an episode of {longest:,} steps."
+        )
+    return [x._replace(terminated=_length(x.action) < limit) for x in episodes]
 
 
 def _as_rows(episode: Episode, spec: EnvSpec, clip: bool) -> Demonstrations:
@@ -84,18 +112,26 @@ def _as_rows(episode: Episode, spec: EnvSpec, clip: bool) -> Demonstrations:
 
     first, last = np.arange(length + 1) == 0, np.arange(length + 1) == length
     ended = last & bool(episode.terminated)
-    return Demonstrations(*jax.tree.map(padded, (obs, action)), first, last, ended)
+    obs, action = jax.tree.map(padded, (obs, action))
+    return Demonstrations(obs, action, first, last, ended)
 
 
 def _observations(spec: EnvSpec, obs: PyTree, lengths: tuple[int, ...]) -> PyTree:
     """They may be the agent's, or the env's own, which get its preprocessing here."""
     try:
         return _fitted(spec.observation, obs, "observation", lengths)
-    except UsageError:
+    except _ShapeError as error:
         if not spec.preprocessing:
             raise
-    steps, stacks = spec.preprocessing, []
-    frames = steps.frame(_fitted(steps.raw, obs, "observation", lengths))
+        misfit = str(error).removesuffix(".")
+    steps = spec.preprocessing
+    stacks: list[PyTree] = []
+    try:
+        frames = steps.frame(_fitted(steps.raw, obs, "observation", lengths))
+    except _ShapeError as error:
+        raise UsageError(
+            f"{misfit} after preprocessing, such as frame_stack. Before it, {error}"
+        ) from None
     for t in range(_length(frames)):
         frame = jax.tree.map(lambda x, t=t: x[t : t + 1], frames)
         stacks.append(steps.stacked(frame, stacks[-1] if t else None, False))
@@ -120,7 +156,7 @@ def _fitted(
     given = dict(enumerate(value)) if isinstance(value, tuple) else value
     if not isinstance(given, Mapping) or not given.keys() >= wanted.keys():
         found = f"has {list(given)}" if isinstance(given, Mapping) else "is one array"
-        raise UsageError(f"{name} {found}, but the env's has the parts {list(wanted)}.")
+        raise _ShapeError(f"{name} {found}, but the env's has the parts {list(wanted)}.")
     made = {
         key: _fitted(part, given[key], what, lengths, clip, spaces.joined(path, key))
         for key, part in wanted.items()
@@ -132,11 +168,11 @@ def _fitted_array(
     leaf: Leaf, x: Any, name: str, lengths: tuple[int, ...], clip: bool
 ) -> np.ndarray:
     if not isinstance(x, np.ndarray) or x.dtype.kind not in "fiub":
-        raise UsageError(
+        raise _ShapeError(
             f"{name} is no array of numbers, and the env's is one of shape {leaf.shape}."
         )
     if [n for n in x.shape[1:] if n != 1] != [n for n in leaf.shape if n != 1]:
-        raise UsageError(f"{name} has shape {x.shape[1:]}, but the env's has {leaf.shape}.")
+        raise _ShapeError(f"{name} has shape {x.shape[1:]}, but the env's has {leaf.shape}.")
     if len(x) not in lengths:
         raise UsageError(f"{name} has {len(x):,} rows for {lengths[0]:,} steps.")
     x = x.reshape(len(x), *leaf.shape)
@@ -154,6 +190,8 @@ def _fitted_array(
     if not isinstance(leaf, Box):
         lowest, highest = leaf.lowest, leaf.highest
         refuse((x < lowest) | (x > highest), f"but the env's run from {lowest} to {highest}")
+    elif leaf.layout and cast.dtype.kind == "f" and x.dtype == np.uint8:
+        refuse(x > leaf.white, f"but the env's pixels are floats up to {leaf.white:g}")
     elif leaf.low:
         inside = cast.clip(*leaf.bounds(x.shape))
         outside = abs(cast - inside) > _ROUNDING * np.maximum(abs(inside), 1)

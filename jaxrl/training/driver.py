@@ -244,6 +244,8 @@ class Driver:
             return
         times = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._totals.rate}
         columns = results.window_means(cohort.report.window, cohort.plan.env.info_keys)
+        others = {name for own in self._cohorts for name in own.report.window.metrics}
+        times |= dict.fromkeys(sorted(others - columns.keys()), math.nan)  # all share one header
         columns |= {name: np.full(len(chosen), x, float) for name, x in times.items()}
         self._write(METRICS, cohort, chosen, columns)
         if not cohort.plan.run.callbacks:

@@ -200,6 +200,12 @@ def _prepare(
                 planner = Planner(asked.algo, asked.env, asked.same_env, start, fleet)
                 population = make_population(planner, asked.stored, asked.given)
         mistakes.report()
+    plans = (member.plan for member in population.members[:: len(population.seeds)])
+    experts = team.exchange([plan.config.settings.get("expert_sha256") for plan in plans])
+    if any(own != experts[0] for own in experts):
+        raise UsageError(
+            "the processes have read different files as expert. Copy one to all hosts."
+        )
     _announce(population, console)
     for remark in dict.fromkeys(fleet.remarks):
         console.say(remark)
@@ -219,6 +225,8 @@ def _announce(population: Population, console: Console) -> None:
     each = " each" if len(members) > 1 else ""
     if plan.run.steps == math.inf:
         console.say("there is no budget, so the preset's schedules that follow one are constant")
+    elif len(budgets := sorted({member.plan.run.steps for member in members})) > 1:
+        console.warn(f"the presets of the swept choices have budgets of {budgets}. Give steps.")
     elif len({member.plan.batch for member in members}) > 1:
         console.say(f"{plan.run.steps:,} steps each, rounded up to whole iterations")
     else:

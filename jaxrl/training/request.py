@@ -152,9 +152,16 @@ def _anchored(values: Values, folder: Path) -> Values:
     values = dict(values)
     if values.get("init_from"):
         values["init_from"] = imports.located(values["init_from"], folder)
+
+    def if_there(text: Any) -> Any:
+        found = text and isinstance(text, str | os.PathLike) and imports.located(str(text), folder)
+        return found if found and os.path.exists(found) else text
+
     for name in ("pretrained", "expert"):  # which may be ids
-        if values.get(name) and os.path.exists(imports.located(values[name], folder)):
-            values[name] = imports.located(values[name], folder)
+        if name in values:
+            values[name] = if_there(values[name])
+        if name in values.get("sweep", {}):
+            values["sweep"] = values["sweep"] | {name: list(map(if_there, values["sweep"][name]))}
     for name in values.keys() & {"env", *trust.MODULES}:
         values[name] = (
             values[name].anchored(folder) if isinstance(values[name], Code) else values[name]

@@ -26,6 +26,7 @@ OBS = np.arange(15.0).reshape(5, 3)
 ACTIONS = np.linspace(-0.5, 0.5, 10).reshape(5, 2)
 STEPS = {"obs": OBS, "actions": ACTIONS, "rewards": np.arange(5.0)}
 STEPS |= {"episode_starts": np.array([1, 0, 1, 0, 0], bool), "episode_returns": [1.0, 9.0]}
+STACKED = make_spec(Box((3,)), CONTINUOUS.action, ViewSettings(frame_stack=2))
 
 
 def loaded(spec=CONTINUOUS, arrays=STEPS, asked=None, **changes):
@@ -40,10 +41,11 @@ def test_stable_baselines_episodes_get_a_final_row_and_the_shorter_count_as_term
     assert [np.flatnonzero(x).tolist() for x in (rows.first, rows.last)] == [[0, 3], [2, 6]]
     assert np.flatnonzero(rows.terminated).tolist() == [2]
     assert remark.startswith(
-        "expert: 2 episodes, 5 steps, mean return 5; episodes of under 3 steps"
+        "expert: 2 episodes, 5 steps, mean return 5; 1 of them count as terminated"
     )
     assert loaded(asked={"expert_time_limit": 9}).rows.terminated.sum() == 2
-    assert loaded(asked={"max_trajectories": 1}).remark.startswith("expert: 1 episodes, 2 steps")
+    first = loaded(asked={"max_trajectories": 1}, rewards=np.full(5, np.nan))
+    assert first.remark.startswith("expert: 1 episodes, 2 steps, mean return unknown; 1 of them")
 
 
 def test_stable_baselines_stores_choices_and_a_vector_envs_rewards_as_columns():
@@ -71,6 +73,9 @@ def test_a_stored_dataset_of_ours_keeps_its_final_observations_and_endings():
     np.testing.assert_array_equal(rows.obs, stored.observations)
     np.testing.assert_array_equal(rows.action[~rows.last], stored.actions)
     np.testing.assert_array_equal(rows.terminated[1:][~rows.last[:-1]], stored.terminated)
+    repeating = make_spec(Box((4,)), Discrete(2), ViewSettings(action_repeat=2), masks_beside=False)
+    with pytest.raises(jaxrl.UsageError, match="recorded with action_repeat = 1"):
+        load(Expert(str(path)), repeating)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -140,6 +145,13 @@ def with_one(array, value):
         ({"spec": DISCRETE, "actions": np.arange(5)}, "holds 4, but the env's run from 0 to 3"),
         ({"spec": DISCRETE, "actions": np.full(5, 0.5)}, "holds 0.5, but the env's are int32"),
         ({"spec": EnvSpec(Dict.of({"a": Box((3,))}), CONTINUOUS.action)}, r"has the parts \['a'\]"),
+        ({"asked": {"expert_time_limit": 2}}, "has an episode of 3 steps"),
+        (
+            {"arrays": {"obs": OBS[None], "acs": ACTIONS[None], "rets": [0], "lens": [6]}},
+            "its lens",
+        ),
+        ({"spec": STACKED, "obs": np.ones((5, 4, 3))}, r"has \(2, 3\) after .* has \(3,\)"),
+        ({"spec": STACKED, "obs": np.full((5, 2, 3), np.nan)}, "holds nan"),
         ({"arrays": {"x": OBS}}, "it holds x. It must be"),
         ({"asked": {"expert_sha256": "0"}}, "not those of expert_sha256"),
     ],

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jaxrl
@@ -18,6 +19,7 @@ from tests.support import (
     python,
     train,
     untimed_metrics,
+    write_expert,
 )
 
 BASE = {**SMALL, **NORMALIZE_ALL, "num_envs": 16, "steps": 256}
@@ -39,7 +41,7 @@ def noted(*programs, **options):
     texts.extend(program.as_text() for program in compiled)
     return compiled
 xla.compile_all = noted
-jaxrl.train("ppo", quiet=True, **json.loads(sys.argv[1]))
+jaxrl.train(quiet=True, **{"algo": "ppo"} | json.loads(sys.argv[1]))
 pathlib.Path("programs.txt").write_text("".join(texts))
 """
 
@@ -81,6 +83,16 @@ def test_eight_devices_agree_with_one_and_gather_no_rollout(case):
         # A few numbers for each env may move, and sums as large as a layer, but no 128 rows.
         assert max(gathered, default=0) <= 3 * 16
         assert 0 < max(summed) <= (3136 * 8 if "pong" in case else 8 * 8) * 1.5
+
+
+@pytest.mark.slow
+def test_gail_and_trpo_gather_no_rollout_either():
+    expert = write_expert("expert.npz", np.ones((9, 3)), np.ones(9), 3)
+    values = {name: x for name, x in PENDULUM.items() if name != "epochs"}
+    in_a_child(
+        **values, algo="gail", expert=expert, discriminator_batch_size=16, devices=8, out="spread"
+    )
+    assert max(moved("all-gather|all-to-all|collective-permute"), default=0) <= 8 * 16
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Whole runs of every algorithm. PPO's are tested at length by the files beside this one."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import chex
@@ -80,7 +81,9 @@ def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo)
     assert untimed_metrics(run) == logged
     policy, obs = jaxrl.load(run, best=True), np.ones((3, 4 - (algo == "sac")))
     action = policy.act(obs, key=jax.random.key(0))
-    chex.assert_tree_all_finite((policy.value(obs), policy.log_prob(obs, action)))
+    chex.assert_tree_all_finite(policy.log_prob(obs, action))
+    with pytest.raises(jaxrl.UsageError, match="cloned") if algo == "bc" else nullcontext():
+        chex.assert_tree_all_finite(policy.value(obs))
 
 
 @pytest.mark.slow

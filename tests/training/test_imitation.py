@@ -160,13 +160,24 @@ def test_the_generator_brings_its_own_defaults_preset_and_settings():
             "Pendulum-v1", "gail", generator=generator, expert=expert
         ).config.settings
         differing = {name for name in alone if alone[name] != wrapped.get(name)}
-        assert differing <= {"steps", "log_every", "clip_rewards"}
+        assert differing <= {"steps", "log_every", "clip_rewards", "max_kl_schedule"}
     for given, message in (
         ({"clip": 0.1}, "clip = 0.1 would have no effect: it needs generator = ppo"),
         ({"clip_rewards": True}, "it needs an algorithm that learns from rewards"),
     ):
         with pytest.raises(jaxrl.UsageError, match=message):
             plan_for("Pendulum-v1", "gail", expert=expert, **given)
+
+
+@pytest.mark.slow
+def test_a_sweep_of_generators_logs_the_metrics_of_each():
+    expert, sweep = pendulum_expert()[0], {"generator": ["a2c", "trpo"], "expert": ["expert.npz"]}
+    run = train("Pendulum-v1", "gail", sweep=sweep, steps=64)
+    assert [(bool(x["lr"]), bool(x["kl"])) for x in rows(run.path / "metrics.csv")] == [
+        (1, 0),
+        (0, 1),
+    ]
+    assert expert in (run.path / "config.toml").read_text()
 
 
 @pytest.mark.slow
