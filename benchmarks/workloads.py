@@ -50,7 +50,7 @@ TRPO |= {"normalize_value": False}
 REPLAY = {"rollout_length": 8, "buffer_size": 100_000, "learning_starts": 0, "n_step": 1}
 REPLAY |= {"activation": "relu", "lr_schedule": "constant"}
 DQN = HOST | REPLAY | {"algo": "dqn", "lr": 1e-4, "batch_size": 32, "train_freq": 4}
-DQN |= {"target_period": 10_000, "double": False, "max_grad_norm": 10}
+DQN |= {"target_period": 10_000, "double": False, "dueling": False, "max_grad_norm": 10}
 DQN |= {"epsilon_schedule": "linear:0.05@10%"}
 SAC = HOST | REPLAY | {"algo": "sac", "env": "HalfCheetah-v4", "num_envs": 4, "lr": 3e-4}
 SAC |= {"hidden": [256, 256], "batch_size": 256, "train_freq": 1, "tau": 0.005, "temperature": 1}
@@ -162,13 +162,28 @@ def workloads(platform: str) -> dict[str, Workload]:
             1,
             1.5,
         ),
-        "a2c": Workload("A2C, CartPole", A2C, {"jaxrl": 2400, SB3: 600}, [], 3, 5),
+        "a2c": Workload("A2C, CartPole", A2C, {"jaxrl": 1200, SB3: 500}, [], 3, 5),
         "a2c-gymnax": Workload(
-            "A2C, CartPole, ours on gymnax", A2C | GYMNAX, {"jaxrl": 20_000, SB3: 600}, [], 3, 5
+            "A2C, CartPole, ours on gymnax",
+            A2C | GYMNAX,
+            {"jaxrl": 20_000, SB3: 500},
+            [],
+            3,
+            5,
+            (SB3,),
         ),
         "trpo": Workload("TRPO, CartPole", TRPO, {"jaxrl": 40, CONTRIB: 10}, [], 3, 5),
-        "dqn": Workload("DQN, CartPole", DQN, {"jaxrl": 1000, SB3: 150}, [], 3, 5),
-        "sac": Workload("SAC, HalfCheetah", SAC, {"jaxrl": 24, SBX: 24}, [], 1, 1.5),
+        "trpo-gymnax": Workload(
+            "TRPO, CartPole, ours on gymnax",
+            TRPO | GYMNAX,
+            {"jaxrl": 150, CONTRIB: 10},
+            [],
+            3,
+            5,
+            (CONTRIB,),
+        ),
+        "dqn": Workload("DQN, CartPole", DQN, {"jaxrl": 700, SB3: 150}, [], 3, 5),
+        "sac": Workload("SAC, HalfCheetah", SAC, {"jaxrl": 32, SBX: 32}, [], 1, 1.5),
     }
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
-from jaxrl import keys
+from jaxrl import keys, xla
 from jaxrl.collect.tape import TAPE_SPECS, Recorder, Rows
 from jaxrl.layout import BY_ENV, BY_MEMBER, BY_ROW, SHARED, Layout, shapes
 from jaxrl.preprocessing import MASK
@@ -84,6 +84,7 @@ class HostCollector:
         by_group = own_envs.reshape(len(own_envs), env.groups, -1).swapaxes(0, 1)
         self._own_envs = by_group.reshape(env.groups, -1)
         self._tape: PyTree = None
+        self._on_cpu = xla.platform() == "cpu"
         self._sendable = jax.jit(self._recorder.sendable)
 
     def lower(self, params: PyTree, roots: Any) -> tuple[list[Lowered], Rollout]:
@@ -141,7 +142,7 @@ class HostCollector:
         """One rollout. The next one is written over it."""
         groups, length = range(self._env.groups), self._recorder.length
         tape, self._tape = self._tape or self._blank(roots)[0], None
-        number = self._layout.put(np.array(iteration, np.int32), SHARED)
+        number = self._layout.hand_over(np.array(iteration, np.int32), SHARED)
         tape, calls = self._begin(tape, playing.carry, roots, number)
         self._clock = time.perf_counter()
         for t in range(length):
@@ -183,7 +184,10 @@ class HostCollector:
         self._tape = None
 
     def _end_rollout(self, playing: Playing, last: list[Rows], iteration: int) -> None:
-        playing.waiting = self._layout.put_local(last)
+        # Two calls read these rows. Only on a CPU do two transfers cost less than one of its own.
+        playing.waiting = (self._layout.hand_over if self._on_cpu else self._layout.put_local)(
+            last, BY_ENV
+        )
         if not playing.trail:
             return
         # A sum does not depend on how the envs are dealt to groups and processes.

@@ -174,7 +174,7 @@ class HostLoop:
             rollout = self._collector.collect(batch.playing, state.params, roots, iteration)
             state = state._replace(collector=batch.playing.carry)
             began = time.perf_counter()
-            number = self._layout.put(np.array(iteration, np.int32), SHARED)
+            number = self._layout.hand_over(np.array(iteration, np.int32), SHARED)
             (batch.state,) = self._learn(*batch.fixed, state, rollout, number)
             jax.block_until_ready(batch.state)  # the next action would wait for it anyway
             self._learning += time.perf_counter() - began

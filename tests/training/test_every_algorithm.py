@@ -133,9 +133,17 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
 @pytest.mark.parametrize(
     ("algo", "given", "message"),
     [
-        ("dqn", {"clip": 0.1}, "clip would have no effect: it is a setting of ppo, and not of dqn"),
+        (
+            "dqn",
+            {"clip": 0.1},
+            "clip would have no effect: it is a setting of ppo, gail, and not of dqn",
+        ),
         ("dqn", {"core": "gru"}, "replays single transitions.*ppo, a2c, trpo, acer"),
-        ("dqn", {"critic_hidden": 4}, "critic_hidden would have no effect.*dueling"),
+        (
+            "dqn",
+            {"critic_hidden": 4, "dueling": False},
+            "critic_hidden would have no effect.*dueling",
+        ),
         ("dqn", {"priority_alpha": 1}, "would have no effect: it needs prioritized"),
         ("dqn", {"buffer_size": 32}, "must be above one rollout"),
         ("dqn", {"hindsight": "final"}, "needs observations that are a Dict with an achieved_goal"),
