@@ -101,7 +101,8 @@ class DQN:
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer)
         weights = self.behavior.network.trained(params.weights)
-        learner = Learner(weights, self.optimizer.init(weights), jnp.zeros((), jnp.int32))
+        optimizer = self.optimizer.init(weights, small_batches=True)
+        learner = Learner(weights, optimizer, jnp.zeros((), jnp.int32))
         return self.replay.init(self.job, params, learner)
 
     def acting(self, state: State) -> Params:
@@ -129,7 +130,9 @@ class DQN:
 
         weights = self.behavior.network.trained(params.weights)
         (value_loss, q), grads = jax.value_and_grad(loss, has_aux=True)(weights)
-        weights, optimizer = self.optimizer.step(weights, learner.optimizer, grads)
+        weights, optimizer = self.optimizer.step(
+            weights, learner.optimizer, grads, small_batches=True
+        )
 
         clock = learner.clock + self.replay.train_freq
         period = self.target_period * self.replay.gradient_steps

@@ -15,6 +15,7 @@ from jaxrl.settings import Needs, pytree, setting
 from jaxrl.types import PyTree
 
 _ADAPTIVE = Needs("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive")
+_MANY_WEIGHTS = 100_000
 _ADAMW = Needs("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw")
 
 
@@ -58,16 +59,19 @@ class Optimizer:
                 "constant, linear or cosine."
             )
 
-    def init(self, params: PyTree) -> OptimizerState:
-        return OptimizerState(self._direction().init(params), jnp.ones((), jnp.float32))
+    def init(self, params: PyTree, small_batches: bool = False) -> OptimizerState:
+        """`small_batches` says that a step's own cost counts. `step` must be told the same."""
+        moments = self._direction(params, small_batches).init(params)
+        return OptimizerState(moments, jnp.ones((), jnp.float32))
 
     def rate(self, state: OptimizerState) -> Array:
         return self.lr * state.lr_scale
 
     def step(
-        self, params: PyTree, state: OptimizerState, grads: PyTree
+        self, params: PyTree, state: OptimizerState, grads: PyTree, small_batches: bool = False
     ) -> tuple[PyTree, OptimizerState]:
-        direction, moments = self._direction().update(grads, state.moments, params)
+        rule = self._direction(params, small_batches)
+        direction, moments = rule.update(grads, state.moments, params)
         rate = self.rate(state)
         params = jax.tree.map(lambda p, d: p - rate * d, params, direction)
         return params, state._replace(moments=moments)
@@ -79,7 +83,7 @@ class Optimizer:
         adapted = schedules.adapt_to_kl(state.lr_scale, kl, self.adaptive_kl)
         return state._replace(lr_scale=jnp.where(measured, adapted, state.lr_scale))
 
-    def _direction(self) -> optax.GradientTransformation:
+    def _direction(self, params: PyTree, small_batches: bool) -> optax.GradientTransformation:
         clip = decay = optax.identity()
         if self.max_grad_norm is not None:
             clip = optax.clip_by_global_norm(self.max_grad_norm)
@@ -89,5 +93,7 @@ class Optimizer:
             rule = optax.scale_by_adam(eps=self.optimizer_eps)
         if self.optimizer == "adamw":
             decay = optax.add_decayed_weights(self.weight_decay)
-        # One long vector takes a few kernels; a tree takes a few for each leaf.
-        return optax.flatten(optax.chain(clip, rule, decay))
+        # One long vector takes a few kernels, and a tree a few for each leaf. But the vector takes
+        # two more passes over the weights.
+        chain, size = optax.chain(clip, rule, decay), sum(x.size for x in jax.tree.leaves(params))
+        return chain if small_batches and size > _MANY_WEIGHTS else optax.flatten(chain)

@@ -75,7 +75,8 @@ class SAC:
         params = self.behavior.init(key, self.normalizer)
         log_temperature = jnp.log(jnp.float32(self.temperature))
         learnt = self.behavior.network.trained(params.weights), log_temperature
-        learner = Learner(self._of_critics(params), log_temperature, self.optimizer.init(learnt))
+        optimizer = self.optimizer.init(learnt, small_batches=True)
+        learner = Learner(self._of_critics(params), log_temperature, optimizer)
         return self.replay.init(self.job, params, learner)
 
     def acting(self, state: State) -> Params:
@@ -122,7 +123,9 @@ class SAC:
 
         learnt = network.trained(params.weights), learner.log_temperature
         grads, (errors, metrics) = jax.grad(loss, has_aux=True)(learnt)
-        learnt, optimizer = self.optimizer.step(learnt, learner.optimizer, grads)
+        learnt, optimizer = self.optimizer.step(
+            learnt, learner.optimizer, grads, small_batches=True
+        )
         params = params.with_weights(learnt[0])
         moved = optax.incremental_update(self._of_critics(params), learner.target, self.tau)
         return params, Learner(moved, learnt[1], optimizer), errors, metrics

@@ -103,6 +103,16 @@ def test_optimisers_match_optax_halfway_through_a_linear_schedule(name, referenc
     chex.assert_trees_all_close(params, expected, atol=1e-6)
 
 
+def test_a_step_is_the_same_on_many_weights_that_are_not_joined_into_one_vector():
+    params = {"a": jnp.linspace(-1, 1, 100_000), "b": jnp.ones((2, 2))}
+    optimizer, grads = Optimizer(lr=0.1), jax.tree.map(jnp.sin, params)
+    joined, apart = (
+        optimizer.step(params, optimizer.init(params, x), grads, x) for x in (False, True)
+    )
+    chex.assert_trees_all_close(joined[0], apart[0], atol=1e-6)
+    assert len(jax.tree.leaves(apart[1])) > len(jax.tree.leaves(joined[1]))
+
+
 def test_an_impossible_batch_offers_the_nearest_that_fit():
     with pytest.raises(UsageError, match=r"64 \* 100 = 6400 .* 7 minibatches.* 5 or 8\."):
         Minibatches(minibatches=7).count(64, 100)
