@@ -65,7 +65,7 @@ class Plan:
     @functools.cached_property
     def description(self) -> str:
         """What a saved policy says of itself. Numbers that a caller traces are left out."""
-        of_run = settings.declared(RunSettings)
+        of_run = settings.declared(RunSettings, Expert)
         values = {
             name: value
             for name, value in self.config.settings.items()

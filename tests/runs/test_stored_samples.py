@@ -93,3 +93,13 @@ def test_a_run_with_nested_spaces_and_a_memory_opens_whole():
     assert recorded.observations["camera"].shape == (3, 2, 4, 6)
     assert recorded.episode_lengths.tolist() == [2]
     assert jaxrl.resume("run", env=toys.Camera, steps=192, quiet=True).summary["steps"] == 192
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["a2c", "trpo", "acer", "dqn", "sac", "bc", "gail"])
+def test_each_other_algorithms_run_acts_as_it_did_and_resumes(algo):
+    shutil.unpack_archive(SAMPLES / "algorithms.zip", ".")
+    stored = json.loads(Path("answers.json").read_text())[algo]
+    actual = jaxrl.load(algo).log_prob(stored["obs"], stored["action"])
+    np.testing.assert_allclose(actual, stored["log_prob"], rtol=1e-4)
+    assert jaxrl.resume(algo, steps=64, quiet=True).summary["steps"] == 64
