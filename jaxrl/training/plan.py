@@ -1,6 +1,5 @@
 """From what a user gave to a checked agent and env, before anything runs or is written."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -120,24 +119,7 @@ class Planner:
         chosen = override(known, stored, given)
         env_id = self._find(implied_backend(chosen))
         inherited = warm_start.inherited(self._start, known) if self._start else {}
-
-        def laid(pixels: bool) -> tuple[Values, Values]:
-            """The values that are usual for the env, and this run's."""
-            wrapped = settings.chosen_options(agent_class(self._algo), chosen)
-            tuned: Values = {}
-            for algo in (*wrapped, self._algo):
-                own = parse(known, preset(algo, env_id.family, env_id.id, pixels))
-                tuned = override(known, tuned, own)
-            declared = known | settings.declared(*wrapped.values())
-            usual = {name: s.default for name, s in declared.items()}
-            endless = chosen.get("steps") == math.inf
-            # One that moves by default, as exploration does, is of no use as a constant.
-            spare = [name for name in budget.followers(tuned) if known[name].default == "constant"]
-            fixed: Values = dict.fromkeys(spare if endless else (), "constant")
-            if chosen.get("freeze_encoder") and isinstance(chosen.get("encoder"), Code):
-                fixed["normalize_obs"] = False  # it was trained on other inputs
-            own = override(known, tuned | fixed | inherited, chosen)
-            return usual | tuned, usual | own | {"backend": env_id.backend}
+        laid = functools.partial(self._laid, env_id, inherited, chosen)
 
         # What a preset says of the envs does not depend on their images.
         env_settings = settings.build(EnvSettings, laid(pixels=False)[1])
@@ -151,13 +133,7 @@ class Planner:
         iterations = _INT32_MAX if endless else -(-values["steps"] // batch)
         _check_size(values, iterations)
         horizon = math.inf if endless else float(iterations)
-        of_rows = values["frame_stack"] or 1, env.goal_reward, values["clip_rewards"]
-        job = Job(
-            env.spec, xla.platform(), values["num_envs"], horizon, *of_rows, self.fleet.members
-        )
-        if "expert" in known:
-            with mistakes.noted():
-                job = dataclasses.replace(job, expert=self._expert(values, env.spec))
+        job = self._job(env, values, horizon, mistakes)
         if values["exact_resume"] and "save_replay" in known:
             values["save_replay"] = _saved_for_exact_resume(values["save_replay"], mistakes)
         agent: Agent = settings.build(agent_class(self._algo), values, job=job)
@@ -208,12 +184,49 @@ class Planner:
         of_env = self._env, env_id, env, eval_env
         return Plan(config, run, *of_env, agent, iterations, idle, mistakes.lines)
 
-    def _expert(self, values: Values, spec: EnvSpec) -> Demonstrations:
-        """Also fills in its checksum, and says what it holds."""
-        loaded = self._load(settings.build(Expert, values), spec)
-        values["expert_sha256"] = loaded.sha256
-        self.fleet.remarks.append(loaded.remark)
-        return loaded.rows
+    def _laid(
+        self, env_id: EnvId, inherited: Values, chosen: Values, pixels: bool
+    ) -> tuple[Values, Values]:
+        """The values that are usual for the env, and this run's.
+
+        A wrapped algorithm brings its own defaults, and its preset lies beneath the wrapper's.
+        """
+        known, wrapped = self.known, settings.chosen_options(agent_class(self._algo), chosen)
+        tuned: Values = {}
+        for algo in (*wrapped, self._algo):
+            own = parse(known, preset(algo, env_id.family, env_id.id, pixels))
+            tuned = override(known, tuned, own)
+        declared = known | settings.declared(*wrapped.values())
+        usual = {name: s.default for name, s in declared.items()}
+        # One that moves by default, as exploration does, is of no use as a constant.
+        spare = [name for name in budget.followers(tuned) if known[name].default == "constant"]
+        fixed: Values = dict.fromkeys(spare if chosen.get("steps") == math.inf else (), "constant")
+        if chosen.get("freeze_encoder") and isinstance(chosen.get("encoder"), Code):
+            fixed["normalize_obs"] = False  # it was trained on other inputs
+        own = override(known, tuned | fixed | inherited, chosen)
+        return usual | tuned, usual | own | {"backend": env_id.backend}
+
+    def _job(
+        self, env: DeviceEnv | HostEnv, values: Values, iterations: float, mistakes: Mistakes
+    ) -> Job:
+        """Of an expert, it also fills in the checksum, and says what was loaded."""
+        expert = Demonstrations()
+        if "expert" in self.known:
+            with mistakes.noted():
+                loaded = self._load(settings.build(Expert, values), env.spec)
+                expert, values["expert_sha256"] = loaded.rows, loaded.sha256
+                self.fleet.remarks.append(loaded.remark)
+        return Job(
+            env.spec,
+            xla.platform(),
+            values["num_envs"],
+            iterations,
+            frames=values["frame_stack"] or 1,
+            goal_reward=env.goal_reward,
+            clip_rewards=values["clip_rewards"],
+            members=self.fleet.members,
+            expert=expert,
+        )
 
     def _eval_env(
         self, env_id: EnvId, of_training: EnvSettings, trained_on: Any, values: Values

@@ -18,7 +18,7 @@ import jaxrl
 from jaxrl.training import hosts
 from jaxrl.training.console import Console
 from jaxrl.training.settings import LaunchSettings
-from tests.support import NORMALIZE_ALL, SMALL, assert_same_policy, flags, rows, train
+from tests.support import NORMALIZE_ALL, SMALL, assert_same_policy, flags, rows, small, train
 
 BASE = {**SMALL, **NORMALIZE_ALL, "num_envs": 8, "steps": 128, "lr_schedule": "constant"}
 BASE |= {"clip_schedule": "constant"}  # so that the budget is no part of the result
@@ -83,6 +83,14 @@ def wait_for_training(children):
 
 def games(file):
     return sorted((row["r"], row["l"]) for row in rows(file))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "more"), [("trpo", {"cg_iters": 2}), ("dqn", {})])
+def test_other_algorithms_span_processes_too(algo, more):
+    values = small(algo) | more | {"backend": "envpool", "steps": 64}
+    finish("train", algo, *TRAIN[2:], *flags(values))
+    assert_same_policy(jaxrl.load("host0/run"), train(algo=algo, **values).policy)
 
 
 @pytest.mark.slow
