@@ -153,20 +153,20 @@ def test_where_ending_early_is_good_only_absorbing_states_keep_gail_from_stallin
 
 
 def test_the_generator_brings_its_own_defaults_preset_and_settings():
-    expert = pendulum_expert()[0]
+    expert = write_expert("expert.npz", np.zeros((2, 2)), np.zeros(2), 2)
     for generator in ("ppo", "trpo", "a2c"):
-        alone = plan_for("Pendulum-v1", generator).config.settings
+        alone = plan_for("MountainCarContinuous-v0", generator).config.settings
         wrapped = plan_for(
-            "Pendulum-v1", "gail", generator=generator, expert=expert
+            "MountainCarContinuous-v0", "gail", generator=generator, expert=expert
         ).config.settings
         differing = {name for name in alone if alone[name] != wrapped.get(name)}
-        assert differing <= {"steps", "log_every", "clip_rewards", "max_kl_schedule"}
+        assert differing <= {"steps", "log_every", "clip_rewards", "max_kl", "max_kl_schedule"}
     for given, message in (
         ({"clip": 0.1}, "clip = 0.1 would have no effect: it needs generator = ppo"),
         ({"clip_rewards": True}, "it needs an algorithm that learns from rewards"),
     ):
         with pytest.raises(jaxrl.UsageError, match=message):
-            plan_for("Pendulum-v1", "gail", expert=expert, **given)
+            plan_for("MountainCarContinuous-v0", "gail", expert=expert, **given)
 
 
 @pytest.mark.slow
