@@ -18,7 +18,7 @@ import report
 from jaxrl.training.driver import CHECKPOINT_SECONDS
 
 _MEMBERS = 1024
-_ATARI_SECONDS = 120
+_ATARI_SECONDS = 90
 _WATCHED: list[list[float]] = []
 
 
@@ -50,8 +50,8 @@ def memory() -> list[list[str]]:
 
 
 def atari() -> list[list[str]]:
-    """Two minutes of each algorithm's experiment, with a buffer that wraps within them."""
-    replay = ["--learning-starts=500", "--buffer-size=2000"]
+    """90 seconds of each algorithm's experiment, with a buffer that wraps within them."""
+    replay = ["--learning-starts=300", "--buffer-size=1000"]
     lines = []
     for algo, flags in (("a2c", []), ("acer", replay), ("dqn", replay)):
         with tempfile.TemporaryDirectory() as out:

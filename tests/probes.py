@@ -40,7 +40,9 @@ def _observe(xp, time, params):
 
 
 def _reward(xp, time, action, params):
-    wrong = xp.square(action[..., 0] - 0.5) if params.continuous else action != 0
+    wrong = 0
+    if params.cost:  # other tests give the probe actions of other spaces
+        wrong = xp.square(action[..., 0] - 0.5) if params.continuous else action != 0
     return xp.where(time == params.bad_reward_at, xp.nan, params.reward - params.cost * wrong)
 
 
