@@ -23,6 +23,7 @@ def column(run, name):
 
 def test_a_resume_without_the_buffer_says_so_and_refills_before_it_learns(capsys):
     values = {"steps": 512, "learning_starts": 96, "checkpoint_every": 256, "log_every": 64}
+    values |= {"train_freq": 4}
     run = train(algo="dqn", save_replay=False, epsilon_schedule="linear:0.5", **values)
     assert column(run, "gradient_steps") == [0, 8, *[16] * 6]
     assert column(run, "value_loss")[0] == ""
