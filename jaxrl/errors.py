@@ -23,6 +23,10 @@ class EnvError(RuntimeError):
     """An env has failed for good. The message holds its own traceback, if it left one."""
 
 
+class MismatchError(Exception):
+    """An env returned what its spaces rule out. A new one would do so again."""
+
+
 class DiskFullError(OSError):
     """There was no room for what a run had to write."""
 

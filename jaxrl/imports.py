@@ -56,8 +56,19 @@ class Code:
         return self.value is None and self.name.startswith(NOT_STORED)
 
     @property
+    def parts(self) -> tuple[str, str]:
+        """Its file or module, and the name in that."""
+        place, _, name = self.name.rpartition(":")
+        return place, name
+
+    @property
     def short_name(self) -> str:
-        return self.name.rpartition(":")[2].strip()
+        place, name = self.parts
+        if (
+            not self.name.startswith(NOT_STORED) and place and name == "parallel_env"
+        ):  # what PettingZoo calls every factory
+            return Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
+        return name.strip()
 
     def stands_for(self, other: "Code") -> bool:
         """Whether it is `other`, or code that the user gives again in its place."""
@@ -65,7 +76,7 @@ class Code:
 
     def anchored(self, folder: Path) -> "Code":
         """With its file, if it has one, as `located` finds it."""
-        place, _, name = self.name.rpartition(":")
+        place, name = self.parts
         if not self.is_code or not place.endswith(".py"):
             return self
         return Code(f"{located(place, folder)}:{name}")
@@ -83,7 +94,7 @@ class Code:
 
 
 def is_reference(text: str) -> bool:
-    place, _, name = text.rpartition(":")
+    place, name = Code(text).parts
     return _is_dotted(name) and (place.endswith(".py") or _is_dotted(place))
 
 
@@ -95,7 +106,7 @@ def located(path: str, folder: Path) -> str:
 
 def load(reference: str) -> Any:
     """What a reference names. The caller must know that the user trusts it."""
-    place, _, name = reference.rpartition(":")
+    place, name = Code(reference).parts
     found = module(place)
     try:
         return functools.reduce(getattr, name.split("."), found)

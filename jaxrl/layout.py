@@ -4,6 +4,7 @@ Code above this module is written for one member on one device. `Layout.lower` m
 members and spreads it over the grid, so agents hold no collectives.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -117,6 +118,13 @@ class Layout:
 def shapes(tree: Any, *lead: int) -> Any:
     """The shapes and dtypes of a pytree, behind further leading axes."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), tree)
+
+
+def size_in_bytes(tree: Any, on_one_device: bool = False) -> int:
+    def size(x: Any) -> int:
+        return math.prod(x.sharding.shard_shape(x.shape) if on_one_device else x.shape)
+
+    return sum(size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _over_members(

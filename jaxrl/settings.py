@@ -56,6 +56,7 @@ class Setting:
     parser: Callable[[Any], Any] | None = None  # in place of the one for `kind`
     metavar: str | None = None
     shapes_policy: bool = False  # whether a run that starts from a policy must share it
+    borrows: str | None = None  # it names a policy, whose tensors with this prefix a run takes
     caveat: Callable[[Mapping[str, Any]], str | None] | None = None  # from the settings in use
 
     @property

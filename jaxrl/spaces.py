@@ -145,6 +145,19 @@ class Dict:
 
 
 @dataclass(frozen=True)
+class Command(Dict):
+    """An action that is a choice of `function`, and arguments of which each function uses some."""
+
+    uses: tuple[tuple[str, ...], ...]  # by function
+    points: tuple[tuple[str, str], ...]  # the arguments that are a row and a column, and of what
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        """That in which its parts are drawn."""
+        return (FUNCTION, *dict.fromkeys(name for own in self.uses for name in own))
+
+
+@dataclass(frozen=True)
 class Tuple:
     parts: tuple["Space", ...]
 
@@ -153,6 +166,7 @@ Choice = Discrete | MultiDiscrete | MultiBinary
 Leaf = Choice | Box
 Space = Leaf | Dict | Tuple
 LAYOUTS = ("HW", "CHW", "HWC", "SCHW", "SHWC")  # S counts stacked frames
+FUNCTION = "function"
 _LEAVES = {kind.__name__: kind for kind in (Discrete, MultiDiscrete, MultiBinary, Box)}
 
 
@@ -205,7 +219,9 @@ def changed(function: Callable[[str, Leaf], Space], space: Space, path: str = ""
     if isinstance(space, Leaf):
         return function(path, space)
     made = {key: changed(function, x, joined(path, key)) for key, x in children(space).items()}
-    return Dict.of(made) if isinstance(space, Dict) else Tuple(tuple(made.values()))
+    if isinstance(space, Dict):
+        return dataclasses.replace(space, items=tuple(made.items()))
+    return Tuple(tuple(made.values()))
 
 
 def to_env(space: Space, action: Any) -> Any:
@@ -240,7 +256,9 @@ def images(space: Space) -> list[Box]:
 
 
 def choices(space: Space) -> int:
-    """The size of an action mask: an entry for each value of each discrete part."""
+    """The size of an action mask: an entry for each value of each discrete part, or function."""
+    if isinstance(space, Command):
+        return len(space.uses)
     return sum(sum(leaf.counts) for leaf in leaves(space).values() if isinstance(leaf, Choice))
 
 
@@ -249,7 +267,9 @@ def size_in_bytes(space: Space) -> int:
 
 
 def to_json(space: Space) -> dict[str, Any]:
-    kind = {"kind": type(space).__name__}
+    kind: dict[str, Any] = {"kind": type(space).__name__}
+    if isinstance(space, Command):
+        kind |= {"uses": space.uses, "points": space.points}
     if isinstance(space, Dict):
         return kind | {"items": {key: to_json(part) for key, part in space.items}}
     if isinstance(space, Tuple):
@@ -258,6 +278,9 @@ def to_json(space: Space) -> dict[str, Any]:
 
 
 def from_json(stored: Mapping[str, Any]) -> Space:
+    if stored["kind"] == "Command":
+        uses, points = (tuple(map(tuple, stored[name])) for name in ("uses", "points"))
+        return Command(Dict.of(children(from_json({**stored, "kind": "Dict"}))).items, uses, points)
     if stored["kind"] == "Dict":
         return Dict.of({key: from_json(part) for key, part in stored["items"].items()})
     if stored["kind"] == "Tuple":

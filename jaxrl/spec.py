@@ -1,13 +1,14 @@
 """All that an agent knows about an env."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxrl import spaces
+from jaxrl.errors import UsageError
 from jaxrl.preprocessing import MASK, Preprocessing
-from jaxrl.spaces import Dict, Space
+from jaxrl.spaces import Box, Dict, Space
 
 _BESIDE_THE_MASK = "observation"
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -18,6 +19,7 @@ class EnvSpec:
     """With a `mask`, observations are a dict that holds it under `action_mask`.
 
     The mask is "inside" the env's own observations, or comes "beside" them and is joined to them.
+    With `players`, the spaces are one player's, and their values have a player axis.
     """
 
     observation: Space
@@ -25,6 +27,12 @@ class EnvSpec:
     critic_keys: tuple[str, ...] = ()  # paths of what only the critic may see
     mask: str | None = None
     preprocessing: Preprocessing | None = None  # how `observation` was made, unless it is raw
+    players: tuple[str, ...] = ()  # their names
+
+    @property
+    def team(self) -> tuple[int, ...]:
+        """The shape of the player axis, which is () without one."""
+        return team_shape(self.players)
 
     @property
     def steps(self) -> Preprocessing:
@@ -37,6 +45,17 @@ class EnvSpec:
         return _BESIDE_THE_MASK if moved else ""
 
     @property
+    def images(self) -> dict[str, Box]:
+        """Those that the actor sees, by their paths in the env's own observation."""
+        leaves = spaces.leaves(self.observation).items()
+        seen = {path: x for path, x in leaves if self.seen_by(path) == "both"}
+        return {self.inner(path): x for path, x in seen.items() if isinstance(x, Box) and x.layout}
+
+    def inner(self, path: str) -> str:
+        """A path of `observation`, as one of the env's own observation."""
+        return path.removeprefix(self.own_path).removeprefix(".") if self.own_path else path
+
+    @property
     def has_goals(self) -> bool:
         """Whether an achieved goal can stand in for the desired one."""
         parts = spaces.children(self.observation)
@@ -47,11 +66,11 @@ class EnvSpec:
         if self.mask and under(path, MASK):
             alone = all(under(other, MASK) for other in spaces.leaves(self.observation))
             return "both" if alone else None
-        path = path.removeprefix(f"{self.own_path}.") if self.own_path else path
-        return "critic" if any(under(path, key) for key in self.critic_keys) else "both"
+        return "critic" if any(under(self.inner(path), key) for key in self.critic_keys) else "both"
 
     def __str__(self) -> str:
         details = {"critic_keys": self.critic_keys, "mask": self.mask, "raw": self.preprocessing}
+        details["players"] = self.players
         more = "".join(f", {name} {x}" for name, x in details.items() if x)
         return f"observations {self.observation} and actions {self.action}{more}"
 
@@ -62,6 +81,8 @@ class EnvSpec:
             "critic_keys": self.critic_keys,
             "mask": self.mask,
         }
+        if self.players:
+            stored["players"] = self.players
         if steps := self.preprocessing:
             fields = {field.name: getattr(steps, field.name) for field in dataclasses.fields(steps)}
             stored["preprocessing"] = fields | {"raw": spaces.to_json(steps.raw)}
@@ -78,7 +99,24 @@ class EnvSpec:
             tuple(stored.get("critic_keys", ())),
             stored.get("mask"),
             steps,
+            tuple(stored.get("players", ())),
         )
+
+
+def team_shape(players: Sequence[str]) -> tuple[int, ...]:
+    return (len(players),) if players else ()
+
+
+def player_names(possible_agents: Iterable[Any]) -> tuple[str, ...]:
+    names = tuple(map(str, possible_agents))
+    if not names or len(set(names)) < len(names):
+        raise UsageError(f"possible_agents = {names!r:.200}: it must name each player once.")
+    return names
+
+
+def is_over(acted: Any, out: Any, episode_end: str) -> Any:
+    """Whether a step ends the episode, from which players took it and which are out after it."""
+    return out.all(-1) | ((out & acted).any(-1) & (episode_end == "any"))
 
 
 def under(path: str, key: str) -> bool:

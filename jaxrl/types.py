@@ -24,12 +24,28 @@ class Mean(NamedTuple):
     values: Array
 
 
+class Players(NamedTuple):
+    """Each player's own part of a row, `[P]`.
+
+    A player who is out of the game is `terminated` on every row, so those are fillers for it.
+    """
+
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+    @property
+    def last(self) -> Any:
+        return self.terminated | self.truncated
+
+
 class TimeStep(NamedTuple):
     """One row of an env's stream, in NumPy or JAX arrays.
 
     An episode's last row holds its final observation. The action taken on that row is
     discarded, and the row after it is the `first` of the next episode. A game is one or more
-    episodes: they differ only where a lost life ends an episode.
+    episodes: they differ only where a lost life ends an episode. With several `players`, `obs` has
+    their axis, and the other fields are the team's.
     """
 
     obs: Any
@@ -41,7 +57,18 @@ class TimeStep(NamedTuple):
     game_last: Any
     score: Any  # the game's raw return so far
     length: Any  # the game's transitions so far
-    info: Any = None  # a float for each of the env's `info_keys`, if it has any
+    info: Any = None  # a float for each of the env's `info_keys`, and then each player's score
+    players: Players | None = None
+
+    @property
+    def own(self) -> "TimeStep | Players":
+        """The rewards and endings of whoever acts."""
+        return self.players or self
+
+    @property
+    def present(self) -> Any:
+        """Which players are in the game, if there are several."""
+        return ~self.players.terminated if self.players else None
 
     @property
     def last(self) -> Any:
@@ -85,6 +112,7 @@ class Job:
     goal_reward: GoalReward | None = None
     clip_rewards: bool = False
     members: int = 1  # of the whole run
+    side: Any = None  # from a `Blueprint` to a module that a wrapping agent joins to the network
     expert: Demonstrations = field(default_factory=Demonstrations)
 
 
@@ -167,6 +195,7 @@ class DeviceEnv(Protocol):
     spec: EnvSpec
     info_keys: tuple[str, ...]
     goal_reward: GoalReward | None
+    size: None  # it runs any number of times
 
     def draw(self, obs: Any) -> Any:
         """An RGB picture of one observation, in NumPy."""
@@ -205,6 +234,10 @@ class HostEnv(Protocol):
     def info_keys(self) -> tuple[str, ...]: ...
 
     @property
+    def size(self) -> int | None:
+        """How many envs it is, if that is not for jaxrl to choose."""
+
+    @property
     def goal_reward(self) -> GoalReward | None: ...
 
     def filmed(self, camera: Callable[[Any], None]) -> "HostEnv":
@@ -212,3 +245,8 @@ class HostEnv(Protocol):
 
     def start(self, keys: Any) -> RunningEnvs:
         """Builds and resets an env for each key. `keys` is key data, `[groups, envs, 2]`."""
+
+
+def info_columns(env: DeviceEnv | HostEnv, prefix: str = "info_") -> list[str]:
+    """What the logs call the entries of its rows' `info`."""
+    return [prefix + key for key in env.info_keys] + [f"return_{x}" for x in env.spec.players]

@@ -8,6 +8,7 @@ from jaxrl.agents.acer import ACER
 from jaxrl.agents.bc import BC
 from jaxrl.agents.dqn import DQN
 from jaxrl.agents.gail import GAIL
+from jaxrl.agents.i2a import I2A
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.sac import SAC
 from jaxrl.agents.trpo import TRPO
@@ -23,6 +24,7 @@ AGENTS: dict[str, Any] = {
     "sac": SAC,
     "bc": BC,
     "gail": GAIL,
+    "i2a": I2A,
 }
 _SAME_NETWORK = ("ppo", "a2c", "trpo", "bc", "gail")
 
@@ -42,6 +44,11 @@ def can_train(name: str) -> list[str]:
 def check_spaces(name: str, spec: EnvSpec) -> None:
     """Refuses an env that the algorithm cannot take, and names the algorithms that can."""
     able = [other for other, cls in AGENTS.items() if cls.takes.test(spec.action)]
+    able = [other for other in able if AGENTS[other].takes.teams or not spec.players]
+    if name not in able and spec.players:
+        raise UsageError(
+            f"{name} trains one player, and this env is a team's. Use one of: {', '.join(able)}."
+        )
     if name not in able:
         raise UsageError(
             f"{name} needs {AGENTS[name].takes.description}, and this env's actions are "
@@ -50,5 +57,7 @@ def check_spaces(name: str, spec: EnvSpec) -> None:
 
 
 def _named(space: spaces.Space) -> str:
+    if isinstance(space, spaces.Command):
+        return "functions with arguments"
     endless = not all(box.is_bounded for box in spaces.boxes(space))
     return f"a {type(space).__name__}" + " without bounds" * endless

@@ -9,7 +9,7 @@ from jax import Array
 from jaxrl.agents import declarations
 from jaxrl.agents.behavior import NetworkBehavior
 from jaxrl.agents.normalizer import Normalizer
-from jaxrl.agents.on_policy import Advantages, Samples, State
+from jaxrl.agents.on_policy import Advantages, Samples, State, total_loss
 from jaxrl.agents.optimizer import Optimizer
 from jaxrl.agents.params import Params
 from jaxrl.networks.settings import NetworkSettings
@@ -24,7 +24,7 @@ class A2C:
     """One policy-gradient step on each short rollout."""
 
     title = "A2C"
-    takes = declarations.ANY_ACTIONS
+    takes = declarations.ANYTHING
     job: Job
     network: NetworkSettings
     optimizer: Optimizer
@@ -51,7 +51,7 @@ class A2C:
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer, self.advantages.normalize_value)
         optimizer = self.optimizer.init(self.behavior.network.trained(params.weights))
-        return State(params, optimizer, jnp.zeros(self.job.num_envs, "float32"))
+        return State.first(self.job, params, optimizer)
 
     def acting(self, state: State) -> Params:
         return state.params
@@ -71,11 +71,6 @@ class A2C:
         return estimate.state(state.params.with_weights(weights), optimizer), metrics
 
     def _loss(self, params: Params, carry: PyTree, batch: Samples) -> tuple[Array, Metrics]:
-        policy, value, _ = batch.outputs(self.behavior.network.for_loss(), params, carry)
-        policy_loss = -policy.log_prob(batch.action) * batch.advantage
-        value_loss, entropy = jnp.square(value - batch.target), policy.entropy()
-        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
-        }
+        outputs = batch.outputs(self.behavior.network.for_loss(), params, carry)
+        policy_loss = -outputs.policy.log_prob(batch.action) * batch.advantage
+        return total_loss(self, outputs, policy_loss, jnp.square(outputs.value - batch.target))

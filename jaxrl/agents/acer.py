@@ -20,7 +20,7 @@ from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
 from jaxrl.agents.repeats import repeat, settle
 from jaxrl.networks import cores
-from jaxrl.networks.actor_critic import Kind
+from jaxrl.networks.blueprint import Kind
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import losses, minibatches, returns, schedules, trust_regions
 from jaxrl.replay.ring import Places, Stored

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl import needs
 from jaxrl.errors import UsageError
 from jaxrl.ops import minibatches
 from jaxrl.settings import Needs, setting
 from jaxrl.types import Metrics, PyTree
 
 # From weights, the carries at which B sequences start and their samples, to the loss and metrics
-# of each of their B * L rows. Without a memory, L is 1.
+# of each of their B * L rows, or B * L * P. Without a memory, L is 1.
 Loss = Callable[[PyTree, PyTree, Any], tuple[Array, Metrics]]
 
 
@@ -41,7 +42,7 @@ class Minibatches:
         "steps through which a memory's gradient flows. Default: as many as divide both "
         "rollout_length and a minibatch",
         least=1,
-        needs=Needs("a network with a memory", lambda s: s["remembers"]),
+        needs=needs.MEMORY,
     )
 
     def count(self, num_envs: int, rollout_length: int) -> int:
@@ -81,15 +82,15 @@ class Rows(NamedTuple):
 
     carries: PyTree  # [T, N]: those that acting had before each row
     samples: PyTree  # [T or more, N]
-    valid: Array  # [T, N]
+    valid: Array  # [T, N]; this and `samples` may have a player axis too
     span: int  # the rows of a sequence
     limit: int | None  # the most rows to work on at once
 
     def blocks(self, count: int) -> tuple[int, int]:
         """The blocks of envs for `count` minibatches, and the sequences in each block."""
-        length, num_envs = self.valid.shape
+        length, num_envs = self.valid.shape[:2]
         blocks = minibatches.count_blocks(length // self.span, num_envs, count, self._most)
-        return blocks, self.valid.size // self.span // blocks
+        return blocks, length * num_envs // self.span // blocks
 
     def valid_among(self, chosen: Array) -> Array:
         return self._take(self.valid, chosen).sum(dtype=jnp.float32)
@@ -124,7 +125,8 @@ class Rows(NamedTuple):
     def _share_of_mean(
         self, loss: Loss, total: Array, weights: PyTree, piece: Array
     ) -> tuple[Array, Metrics]:
-        batch, counts = self._take((self.samples, self.valid), piece)
+        taken = self._take((self.samples, self.valid), piece)
+        batch, counts = minibatches.players_as_rows(taken, self.valid.ndim - 2)
         share = counts.astype(jnp.float32) / jnp.maximum(total, 1)
         starts = jax.tree.map(lambda x: x[:: self.span], self.carries)
         per_row = loss(weights, minibatches.take(starts, piece), batch)

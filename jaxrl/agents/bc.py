@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import spaces
+from jaxrl import needs, spaces
 from jaxrl.agents import declarations
 from jaxrl.agents.behavior import NetworkBehavior
 from jaxrl.agents.imitation import Expert, draw
@@ -20,12 +20,11 @@ from jaxrl.errors import UsageError
 from jaxrl.networks.network import Network
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import minibatches, schedules
-from jaxrl.settings import Needs, pytree, setting
+from jaxrl.settings import pytree, setting
 from jaxrl.types import Job, Mean, Metrics, PyTree, Rollout
 
 _VALIDATED_ROWS = 4096
 _MARGIN = 1e-2  # an expert's action at a bound would be infinitely far out before tanh
-_REMEMBERS = Needs("a network with a memory", lambda s: s["remembers"])
 
 
 class State(NamedTuple):
@@ -40,7 +39,7 @@ class BC:
     """Gradient steps on the expert's rows. The rollouts between them only score the policy."""
 
     title = "Behaviour cloning"
-    takes = declarations.ANY_ACTIONS
+    takes = declarations.PLAIN_ACTIONS
     has_critic = False
     job: Job
     network: NetworkSettings
@@ -53,7 +52,7 @@ class BC:
     gradient_steps: int = setting(100, "gradient steps per iteration", least=1, most=2**16)
     batch_size: int = setting(256, "the expert's steps per gradient step", least=1, most=2**20)
     sequence_length: int = setting(
-        32, "steps through which a memory's gradient flows", least=1, needs=_REMEMBERS
+        32, "steps through which a memory's gradient flows", least=1, needs=needs.MEMORY
     )
     validation_share: float = setting(
         0.1,
@@ -65,7 +64,7 @@ class BC:
         0.1,
         "the floor of the deviation of continuous actions, so that the policy can still explore",
         above=0,
-        needs=Needs("continuous actions", lambda s: bool(spaces.boxes(s["spec"].action))),
+        needs=needs.CONTINUOUS,
     )
 
     @property

@@ -10,10 +10,13 @@ from jax import Array
 from jaxrl.agents.normalizer import Normalizer
 from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
-from jaxrl.networks.actor_critic import Features, Kind, Outputs
+from jaxrl.networks.actor_critic import Outputs
+from jaxrl.networks.blueprint import Kind
+from jaxrl.networks.features import Features
 from jaxrl.networks.network import Network
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.minibatches import players_as_rows
 from jaxrl.types import Job, PyTree, Rollout, TimeStep
 
 
@@ -22,7 +25,7 @@ class Extras(NamedTuple):
     value: Array | None  # in scaled rewards; None where `learn` works it out
     carry: PyTree  # after the action
     features: Features | None  # those of a frozen encoder
-    logits: Array | None  # of all actions, beside a critic that values them all
+    logits: Array | None  # of all actions, for a critic that values them all, or to be distilled
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class NetworkBehavior:
     def of(
         cls, settings: NetworkSettings, job: Job, kind: Kind = Kind.STATE_VALUE
     ) -> "NetworkBehavior":
-        return cls(Network(settings, job.spec, job.platform, kind))
+        return cls(Network(settings, job.spec, job.platform, kind, side=job.side))
 
     def init(self, key: Array, normalizer: Normalizer, normalize_value: bool = False) -> Params:
         statistics = normalizer.init(self.network.spec, self.network.takes_raw, normalize_value)
@@ -51,30 +54,36 @@ class NetworkBehavior:
         self, params: Params, key: Array, carry: PyTree, step: TimeStep, *, greedy: bool = False
     ) -> tuple[PyTree, PyTree, Extras]:
         network = self.network
-        carry, features, (policy, value, _) = self._one(params, carry, step)
+        carry, features, (policy, value, *_) = self._one(params, carry, step)
         action = policy.mode() if greedy else policy.sample(key)
         extras = Extras(
             policy.log_prob(action),
             None if network.values_later else params.statistics.from_output(value),
-            carry,
+            None,
             features if network.frozen and network.kind is Kind.STATE_VALUE else None,
-            policy.logits if network.kind is Kind.ACTION_VALUES else None,
+            policy.logits if network.kind is Kind.ACTION_VALUES or network.side else None,
         )
-        action, extras = jax.tree.map(lambda x: x[0], (action, extras))
-        return action, extras.carry, extras
+        action, extras = self._of_one((action, extras))
+        carry = jax.tree.map(lambda x: x[0], carry)
+        return action, carry, extras._replace(carry=carry)
 
     def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
-        output = self._one(params, carry, step)[2].value[0]
+        output = self._of_one(self._one(params, carry, step)[2].value)
         return params.statistics.from_output(output) * params.statistics.reward_scale()
 
     def distribution(self, params: Params, carry: PyTree, step: TimeStep) -> Distribution:
         return self._one(params, carry, step)[2].policy
 
     def step(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
-        """The network on one row of each of a batch of envs."""
-        features = params.encode(self.network, step.obs)
-        carry, outputs = self.network.apply(params.variables, carry, features, step.first[:, None])
+        """The network on one row of each of a batch of envs. Its outputs are by env and player."""
+        network = self.network
+        obs, present = players_as_rows((step.obs, step.present), len(network.spec.team))
+        features, first = params.encode(network, obs), step.first[:, None]
+        carry, outputs = network.apply(params.variables, carry, features, first, present=present)
         return carry, features, outputs
+
+    def _of_one(self, rows: PyTree) -> PyTree:
+        return rows if self.network.spec.players else jax.tree.map(lambda x: x[0], rows)
 
     def _one(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
         return self.step(params, *jax.tree.map(lambda x: jnp.asarray(x)[None], (carry, step)))

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 from jaxrl import spaces
 from jaxrl.settings import setting
-from jaxrl.spaces import Box, Discrete, Space
+from jaxrl.spaces import Box, Command, Discrete, Space
 
 
 class Takes(NamedTuple):
     description: str
     test: Callable[[Space], bool]
+    teams: bool = False
 
 
-ANY_ACTIONS = Takes("any actions", lambda _: True)
+ANYTHING = Takes("any actions", lambda _: True, teams=True)
+PLAIN_ACTIONS = Takes("actions without arguments", lambda space: not isinstance(space, Command))
 ONE_CHOICE = Takes("one Discrete action", lambda space: isinstance(space, Discrete))
 BOUNDED = Takes(
     "continuous actions with finite bounds",

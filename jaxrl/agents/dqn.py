@@ -20,7 +20,7 @@ from jaxrl.agents.off_policy import Replay, State, outputs
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
-from jaxrl.networks.actor_critic import Kind
+from jaxrl.networks.blueprint import Kind
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import losses, schedules
 from jaxrl.replay.buffer import Batch

@@ -56,7 +56,7 @@ class Epochs:
         key: Array,
     ) -> tuple[Descent, Metrics]:
         """Lowers the mean loss of the valid rows. To follow a KL, `loss` must give "approx_kl"."""
-        length, num_envs = rows.valid.shape
+        length, num_envs = rows.valid.shape[:2]
         count = self.sizes.count(num_envs, length)
         rows = rows._replace(span=self.sizes.sequence_length or 1)
 

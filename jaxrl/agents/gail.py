@@ -22,7 +22,8 @@ from jaxrl.agents.params import Params
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.repeats import repeat, settle
 from jaxrl.agents.trpo import TRPO
-from jaxrl.networks.discriminator import Discriminator, Pairs, action_features
+from jaxrl.networks.discriminator import Discriminator, Pairs
+from jaxrl.networks.inputs import action_features
 from jaxrl.ops import minibatches, moments, returns, schedules
 from jaxrl.settings import one_of, pytree, setting
 from jaxrl.types import Job, Metrics, PyTree, Rollout
@@ -49,7 +50,7 @@ class GAIL:
     """An on-policy agent, rewarded for steps that a discriminator takes for the expert's."""
 
     title = "GAIL, which also takes the settings of its generator"
-    takes = declarations.ANY_ACTIONS
+    takes = declarations.PLAIN_ACTIONS
     job: Job
     expert: Expert
     inner: PPO | TRPO | A2C = one_of("generator", {"ppo": PPO, "trpo": TRPO, "a2c": A2C})

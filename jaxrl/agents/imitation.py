@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import spaces
+from jaxrl import needs
 from jaxrl.settings import Needs, setting
 
 
@@ -39,7 +39,7 @@ class Expert:
     clip_expert: bool = setting(
         False,
         "clip its actions to the env's bounds, in place of refusing them",
-        needs=Needs("continuous actions", lambda s: bool(spaces.boxes(s["spec"].action))),
+        needs=needs.CONTINUOUS,
     )
     expert_sha256: str | None = setting(
         None,

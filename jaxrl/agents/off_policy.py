@@ -13,7 +13,8 @@ from jaxrl.agents.normalizer import Normalizer, Statistics
 from jaxrl.agents.params import Params
 from jaxrl.agents.repeats import repeat, settle
 from jaxrl.errors import UsageError
-from jaxrl.networks.actor_critic import Features, Outputs
+from jaxrl.networks.actor_critic import Outputs
+from jaxrl.networks.features import Features
 from jaxrl.networks.network import Network
 from jaxrl.ops import returns
 from jaxrl.replay.buffer import Batch, Buffer

@@ -1,7 +1,8 @@
 """What PPO, A2C and TRPO share: from a rollout to advantages and the critic's targets."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxrl.networks.actor_critic import Outputs
 from jaxrl.networks.network import Network
 from jaxrl.ops import losses, moments, returns, schedules
 from jaxrl.settings import pytree, setting
-from jaxrl.types import PyTree, Rollout, Scalar, TimeStep
+from jaxrl.types import Job, Metrics, PyTree, Rollout, Scalar, TimeStep
 
 _LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
 
@@ -24,12 +25,17 @@ _LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
 class State(NamedTuple):
     params: Params
     optimizer: OptimizerState
-    running_return: Array  # [N], for the reward normaliser
+    running_return: Array  # [N] or [N, P], for the reward normaliser
+
+    @classmethod
+    def first(cls, job: Job, params: Params, optimizer: OptimizerState) -> "State":
+        return cls(params, optimizer, jnp.zeros((job.num_envs, *job.spec.team), "float32"))
 
 
 class Samples(NamedTuple):
     seen: PyTree  # observations, or a frozen encoder's features
     first: Array
+    present: Array | None  # which players are in the game
     action: PyTree
     log_prob: Array
     value: Array  # this and `target` are in the units of the critic's output
@@ -39,9 +45,9 @@ class Samples(NamedTuple):
     def outputs(self, network: Network, params: Params, carry: PyTree) -> Outputs:
         """Those of sequences that start at `carry`."""
         features = self.seen if network.frozen else params.encode(network, self.seen)
-        sequences = len(next(iter(jax.tree.leaves(carry)), self.first))
-        first = self.first.reshape(sequences, -1)
-        return network.apply(params.variables, carry, features, first)[1]
+        first = self.first[:: math.prod(network.spec.team)]
+        first = first.reshape(len(next(iter(jax.tree.leaves(carry)), first)), -1)
+        return network.apply(params.variables, carry, features, first, self.action, self.present)[1]
 
     def log_ratio(self, outputs: Outputs) -> Array:
         """Of each action's chance now to its chance when it was taken."""
@@ -80,8 +86,10 @@ class Advantages:
         self, behavior: NetworkBehavior, state: State, rollout: Rollout, gamma: Scalar
     ) -> Estimate:
         network, steps, old = behavior.network, rollout.steps, state.params.statistics
-        moves = returns.transitions(steps, gamma)
-        statistics, running = old.see_rewards(moves, state.running_return, steps.first[0])
+        moves, first = returns.transitions(steps.own, gamma), steps.first
+        if steps.players:
+            first = jnp.broadcast_to(first[..., None], steps.players.reward.shape)
+        statistics, running = old.see_rewards(moves, state.running_return, first[0])
         moves = moves._replace(reward=moves.reward / statistics.reward_scale())
 
         values, valid = _values(behavior, state.params, rollout), moves.valid
@@ -95,7 +103,8 @@ class Advantages:
         taken = rollout.action, rollout.extras.log_prob
         judged = old.to_output(values[:-1]), statistics.to_output(target), advantage
         seen = rollout.extras.features or steps.obs
-        samples = Samples(seen, steps.first, *returns.blank_fillers((*taken, *judged), valid))
+        blanked = returns.blank_fillers((*taken, *judged), valid)
+        samples = Samples(seen, first, steps.present, *blanked)
         span = len(valid) if network.remembers else 1
         return Estimate(
             Rows(carries_before(rollout), samples, valid, span, network.batch_limit),
@@ -105,11 +114,28 @@ class Advantages:
         )
 
 
+def total_loss(
+    agent: Any, outputs: Outputs, policy_loss: Array, value_loss: Array
+) -> tuple[Array, Metrics]:
+    """Those two with the entropy bonus and the loss of any messages, and each of them by name."""
+    terms = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": outputs.policy.entropy(),
+    }
+    loss = policy_loss + agent.value_coef * value_loss - agent.entropy_coef * terms["entropy"]
+    if outputs.reconstruction is None:
+        return loss, terms
+    loss += agent.network.team.reconstruction_coef * outputs.reconstruction
+    return loss, terms | {"reconstruction_loss": outputs.reconstruction}
+
+
 def _values(behavior: NetworkBehavior, params: Params, rollout: Rollout) -> Array:
     """Those of all T + 1 rows, in scaled rewards."""
 
     def of(carry: PyTree, step: TimeStep) -> Array:
-        return params.statistics.from_output(behavior.step(params, carry, step)[2].value)
+        output = behavior.step(params, carry, step)[2].value
+        return params.statistics.from_output(output).reshape(step.own.reward.shape)
 
     if rollout.extras.value is None:
         return jax.vmap(of)((), rollout.steps)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxrl.agents.normalizer import Statistics
-from jaxrl.networks.actor_critic import Features
+from jaxrl.networks.features import Features
 from jaxrl.networks.network import Network, Variables
 from jaxrl.types import PyTree
 

@@ -10,7 +10,7 @@ from jaxrl.agents import declarations
 from jaxrl.agents.behavior import NetworkBehavior
 from jaxrl.agents.epochs import SEVERAL_STEPS, Epochs
 from jaxrl.agents.normalizer import Normalizer
-from jaxrl.agents.on_policy import Advantages, Samples, State
+from jaxrl.agents.on_policy import Advantages, Samples, State, total_loss
 from jaxrl.agents.optimizer import Optimizer
 from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
@@ -26,7 +26,7 @@ class PPO:
     """Several epochs of clipped policy steps on each rollout."""
 
     title = "PPO"
-    takes = declarations.ANY_ACTIONS
+    takes = declarations.ANYTHING
     job: Job
     network: NetworkSettings
     optimizer: Optimizer
@@ -69,7 +69,7 @@ class PPO:
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer, self.advantages.normalize_value)
         optimizer = self.optimizer.init(self.behavior.network.trained(params.weights))
-        return State(params, optimizer, jnp.zeros(self.job.num_envs, "float32"))
+        return State.first(self.job, params, optimizer)
 
     def acting(self, state: State) -> Params:
         return state.params
@@ -96,11 +96,8 @@ class PPO:
         log_ratio = batch.log_ratio(outputs)
         policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, self.clip)
         value_loss = losses.value_loss(outputs.value, batch.value, batch.target, self.value_clip)
-        entropy = outputs.policy.entropy()
-        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
+        loss, terms = total_loss(self, outputs, policy_loss, value_loss)
+        return loss, terms | {
             "approx_kl": losses.approximate_kl(log_ratio),
             "clip_fraction": (jnp.abs(jnp.expm1(log_ratio)) > self.clip).astype(jnp.float32),
         }

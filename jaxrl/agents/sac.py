@@ -19,7 +19,8 @@ from jaxrl.agents.off_policy import Replay, State, outputs
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
-from jaxrl.networks.actor_critic import Features, Kind
+from jaxrl.networks.blueprint import Kind
+from jaxrl.networks.features import Features
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import schedules
 from jaxrl.replay.buffer import Batch

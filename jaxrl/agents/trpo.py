@@ -30,7 +30,7 @@ class TRPO:
     """A natural-gradient step of a set KL divergence on each rollout, and then the critic's fit."""
 
     title = "TRPO"
-    takes = declarations.ANY_ACTIONS
+    takes = declarations.PLAIN_ACTIONS
     job: Job
     network: NetworkSettings
     normalizer: Normalizer
@@ -65,7 +65,7 @@ class TRPO:
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer, self.advantages.normalize_value)
         optimizer = self._optimizer.init(self.behavior.network.by_owner(params.weights)[1])
-        return State(params, optimizer, jnp.zeros(self.job.num_envs, "float32"))
+        return State.first(self.job, params, optimizer)
 
     def acting(self, state: State) -> Params:
         return state.params

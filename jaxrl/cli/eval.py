@@ -25,5 +25,5 @@ def run(words: Sequence[str]) -> None:
         f"return {result.mean:.5g} ± {result.std:.3g} over {len(result.returns)} episodes "
         f"(from {min(result.returns):.5g} to {max(result.returns):.5g})"
     )
-    for key, values in result.info.items():
+    for key, values in (*result.info.items(), *result.player_returns.items()):
         print(f"{key} {statistics.fmean(values):.5g}")

@@ -21,7 +21,7 @@ from jaxrl import keys, xla
 from jaxrl.collect.tape import TAPE_SPECS, Recorder, Rows
 from jaxrl.layout import BY_ENV, BY_MEMBER, BY_ROW, SHARED, Layout, shapes
 from jaxrl.preprocessing import MASK
-from jaxrl.types import Act, HostEnv, PyTree, Rollout, RunningEnvs, TimeStep
+from jaxrl.types import Act, HostEnv, PyTree, Rollout, RunningEnvs, TimeStep, info_columns
 
 ROLLOUT_SPECS = Rollout(BY_ROW, BY_ROW, BY_ROW, BY_ENV)  # type: ignore[arg-type]
 
@@ -78,7 +78,7 @@ class HostCollector:
         self.seconds: Counter[str] = Counter()
         self._env, self._layout, self._members = env, layout, members
         self._recorder = Recorder(
-            env.spec, act, initial_carry, num_envs, env.groups, length, len(env.info_keys)
+            env.spec, act, initial_carry, num_envs, env.groups, length, len(info_columns(env))
         )
         self._own_members, own_envs = layout.local(members, num_envs)
         by_group = own_envs.reshape(len(own_envs), env.groups, -1).swapaxes(0, 1)
@@ -193,7 +193,7 @@ class HostCollector:
         # A sum does not depend on how the envs are dealt to groups and processes.
         for rows, envs in zip(last, self._own_envs, strict=True):
             if self._env.spec.mask == "beside":  # stored digests leave final rows' masks out
-                mask = rows.obs[MASK] | rows.unpack().last[..., None]
+                mask = rows.obs[MASK] | rows.unpack().own.last[..., None]
                 rows = rows._replace(obs=rows.obs | {MASK: mask})
             for m, n in np.ndindex(rows.signals.shape[:2]):
                 seen = (x[m, n] for x in jax.tree.leaves(rows))

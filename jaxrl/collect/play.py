@@ -14,7 +14,7 @@ from jaxrl.collect.device import DeviceCollector
 from jaxrl.collect.host import HostCollector
 from jaxrl.keys import Purpose, derive
 from jaxrl.layout import BY_MEMBER, SHARED, Layout, shapes
-from jaxrl.types import Act, DeviceEnv, HostEnv, PyTree, Rollout
+from jaxrl.types import Act, DeviceEnv, HostEnv, PyTree, Rollout, info_columns
 
 
 class Player:
@@ -116,7 +116,7 @@ def play(
     members, num_envs = player.members, player.num_envs
     shares = np.array([len(range(i, games, num_envs)) for i in range(num_envs)])
     firsts, done = shares.cumsum() - shares, np.zeros((members, num_envs), int)
-    table = np.zeros((members, games, 2 + len(player.env.info_keys)))
+    table = np.zeros((members, games, 2 + len(info_columns(player.env))))
     cut, faults, attempts = np.zeros(members, int), {}, itertools.count()
     while (playing := done < shares).any():
         with contextlib.closing(player.rollouts(params, roots, next(attempts))) as stream:

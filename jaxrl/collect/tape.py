@@ -13,9 +13,9 @@ from jaxrl import keys, spaces
 from jaxrl.keys import Purpose
 from jaxrl.layout import BY_ENV, BY_ROW, shapes
 from jaxrl.spec import EnvSpec
-from jaxrl.types import Act, PyTree, TimeStep
+from jaxrl.types import Act, Players, PyTree, TimeStep
 
-_SIGNAL_DTYPES = TimeStep(None, "float32", bool, bool, bool, bool, bool, "float32", "int32")[1:-1]
+_SIGNAL_DTYPES = ("float32", bool, bool, bool, bool, bool, "float32", "int32")  # `TimeStep`'s
 
 
 class Rows(NamedTuple):
@@ -23,16 +23,22 @@ class Rows(NamedTuple):
 
     obs: Any
     signals: Any  # [..., 8 or more]: the other fields and then the info, as float32
+    players: Any = None  # [..., P, 3]: the same for `Players`
 
     @classmethod
     def pack(cls, step: TimeStep) -> "Rows":
         info = () if step.info is None else step.info.T
-        return cls(step.obs, np.stack([*step[1:-1], *info], axis=-1, dtype=np.float32))
+        signals = *step[1 : 1 + len(_SIGNAL_DTYPES)], *info
+        arrays = (x and np.stack(x, axis=-1, dtype=np.float32) for x in (signals, step.players))
+        return cls(step.obs, *arrays)
 
     def unpack(self) -> TimeStep:
         fields = (self.signals[..., i].astype(dtype) for i, dtype in enumerate(_SIGNAL_DTYPES))
         info = self.signals[..., len(_SIGNAL_DTYPES) :]
-        return TimeStep(self.obs, *fields)._replace(info=info if info.size else None)
+        step = TimeStep(self.obs, *fields)._replace(info=info if info.size else None)
+        if (own := self.players) is None:
+            return step
+        return step._replace(players=Players(own[..., 0], own[..., 1] != 0, own[..., 2] != 0))
 
 
 class Tape(NamedTuple):
@@ -126,4 +132,6 @@ class Recorder:
 
     def _row(self) -> Rows:
         signals = jax.ShapeDtypeStruct((len(_SIGNAL_DTYPES) + self.info_size,), "float32")
-        return Rows(shapes(spaces.zeros(self.spec.observation, np)), signals)
+        team = self.spec.team
+        players = jax.ShapeDtypeStruct((*team, len(Players._fields)), "float32") if team else None
+        return Rows(shapes(spaces.zeros(self.spec.observation, np, *team)), signals, players)

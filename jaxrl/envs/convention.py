@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.types import TimeStep
+from jaxrl.spec import is_over
+from jaxrl.types import Players, TimeStep
 
 
-def first_row(obs: Any, zero: Any, info_size: int = 0) -> TimeStep:
-    """The row that a reset gives. `zero` has the shape and dtype of a reward."""
-    no, yes = zero != 0, zero == 0
+def first_row(obs: Any, zero: Any, info_size: int = 0, absent: Any = None) -> TimeStep:
+    """The row that a reset gives. `zero` has the shape and dtype of a score.
+
+    With several players, `absent` says which are not in the game yet.
+    """
+    no, yes, players = zero != 0, zero == 0, None
+    if absent is not None:
+        players = Players(zero[..., None].repeat(absent.shape[-1], -1), absent, absent & False)
+        info_size += absent.shape[-1]
     info = zero[..., None].repeat(info_size, -1) if info_size else None
-    return TimeStep(obs, zero, no, no, yes, yes, no, zero, zero.astype("int32"), info)
+    return TimeStep(obs, zero, no, no, yes, yes, no, zero, zero.astype("int32"), info, players)
 
 
 def next_row(
@@ -23,15 +30,26 @@ def next_row(
     game_over: Any,
     clip_rewards: bool,
     info: Sequence[Any] = (),
+    episode_end: str = "all",
 ) -> TimeStep:
-    """The row after `previous`. If that ended an episode, only `obs` counts."""
+    """The row after `previous`. If that ended an episode, only `obs` counts.
+
+    With several players, the reward and the flags are each one's, and on any row a flag says that
+    its player is out of the game.
+    """
     xp = reward.__array_namespace__()
-    first, game_first = previous.last, previous.game_last
+    first, game_first, players = previous.last, previous.game_last, None
     played = ~first
-    reward = xp.where(first, 0, reward)
+    reward = xp.where(previous.own.last, 0, reward)
+    seen = xp.clip(reward, -1, 1) if clip_rewards else reward
+    if previous.players:
+        own, (terminated, truncated) = _ends(previous.players, terminated, truncated, episode_end)
+        scores = xp.where(game_first[..., None], 0, previous.info[..., len(info) :]) + reward
+        players, info = Players(seen, *own), [*info, *xp.moveaxis(scores, -1, 0)]
+        reward, seen = reward.sum(-1), seen.sum(-1)
     return TimeStep(
         obs=obs,
-        reward=xp.clip(reward, -1, 1) if clip_rewards else reward,
+        reward=seen,
         terminated=terminated & played,
         truncated=truncated & played,
         first=first,
@@ -40,4 +58,18 @@ def next_row(
         score=xp.where(game_first, 0, previous.score) + reward,
         length=xp.where(game_first, 0, previous.length) + played.astype("int32"),
         info=xp.stack([x.astype(reward.dtype) for x in info], axis=-1) if info else None,
+        players=players,
     )
+
+
+def _ends(
+    previous: Players, terminated: Any, truncated: Any, episode_end: str
+) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    """The two flags of each player, and of the team. Survivors share the end of the episode."""
+    acted, out = ~previous.last, terminated | truncated
+    died, cut = terminated & acted, truncated & acted & ~terminated
+    over = is_over(acted, out, episode_end)
+    for_good = (died.any(-1) & (episode_end == "any")) | ~cut.any(-1)
+    ended, stopped = over & for_good, over & ~for_good
+    own = (out & ~cut) | (~out & ended[..., None]), cut | (~out & stopped[..., None])
+    return own, (ended, stopped)

@@ -100,6 +100,9 @@ def _grid(cells: np.ndarray) -> np.ndarray:
     colours = [colorsys.hsv_to_rgb(c / channels, 0.7 * (channels > 1), 1) for c in range(channels)]
     if channels == 3:
         colours = [(1, 0, 0), (0, 1, 0), (0, 0, 1)]
-    pixels = (255 * (np.abs(cells) @ np.array(colours)).clip(0, 1)).astype(np.uint8)
-    zoom = max(1, _SIDE // max(cells.shape[:2]))
+    return enlarged((255 * (np.abs(cells) @ np.array(colours)).clip(0, 1)).astype(np.uint8))
+
+
+def enlarged(pixels: np.ndarray) -> np.ndarray:
+    zoom = max(1, _SIDE // max(pixels.shape[:2]))
     return pixels.repeat(zoom, 0).repeat(zoom, 1)

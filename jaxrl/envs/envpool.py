@@ -14,16 +14,17 @@ from envpool.registration import registry
 from jaxrl import foreign, spaces, xla
 from jaxrl.envs import envpool_options, goals
 from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.envpool_teams import TeamPool
 from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
 from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError
 from jaxrl.keys import integer_seeds
+from jaxrl.preprocessing import MASK
 from jaxrl.spaces import Box, Dict, Leaf
-from jaxrl.spec import EnvSpec
+from jaxrl.spec import EnvSpec, with_mask
 from jaxrl.types import GoalReward, PyTree, TimeStep
 
 _RENAMED = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
-_SEVERAL_PLAYERS = "it has several players, and jaxrl trains one"
 # Gym's and Gymnasium's Atari ids, and the chance of a sticky action that each stands for.
 _OLD_IDS = (
     (re.compile(r"ALE/(\w+)-v5"), 0.25),
@@ -69,13 +70,14 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
             view.image_layout or ("chw" if env.family in STACKS_ITSELF else None),
         )
         action = foreign.actions(described.gymnasium_action_space)
-    if described.config.max_num_players > 1:
-        raise UsageError(f"{env.id} cannot be trained: {_SEVERAL_PLAYERS}.")
+    takes_turns, seats = env.family == "pgx", described.config.max_num_players
+    several = seats > 1 or env.family in ("pgx", "marlgrid")  # whose rows have a player axis
+    players = tuple(f"player_{n}" for n in range(seats)) if several else ()
     if env.family == "minigrid":  # its mission is text
         raw = Dict.of({key: x for key, x in spaces.children(raw).items() if key != "mission"})
     if env.family in STACKS_ITSELF:
         view = dataclasses.replace(view, frame_stack=1)
-    spec = make_spec(raw, action, view)
+    spec = make_spec(raw, action, view, takes_turns or None, players)
     states = described.state_array_spec
     numbers = [name for name, x in states.items() if "." not in name and x.shape in ([], [-1])]
     check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
@@ -85,14 +87,16 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
         spare = xla.cores() // 8 if groups > 1 else 0
         threads = min(settings.env_threads or xla.cores() - spare, len(seeds))
         with _quietly():
-            return envpool.make_gymnasium(
+            made = envpool.make_gymnasium(
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
             )
+        return TeamPool(made, len(seeds), seats, settings.episode_end) if players else made
 
     config, judge = described.config, None
     if env.id.startswith("Fetch"):
         judge = goals.Fetch(config.reward_type != "sparse", config.distance_threshold)
-    return PoolEnv(pool, spec, groups, settings.clip_rewards, settings.log_info, judge)
+    rules = settings.clip_rewards, settings.log_info, judge, settings.episode_end
+    return PoolEnv(pool, spec, groups, *rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +109,9 @@ class PoolEnv:
     clip_rewards: bool
     info_keys: tuple[str, ...] = ()
     goal_reward: GoalReward | None = None
+    episode_end: str = "all"
     camera: Callable[[np.ndarray], None] | None = None
+    size = None
 
     def filmed(self, camera: Callable[[np.ndarray], None]) -> "PoolEnv":
         return dataclasses.replace(self, camera=camera)
@@ -121,10 +127,12 @@ class Pools:
     def __init__(self, pools: list[Any], env: PoolEnv) -> None:
         self._pools, self.spec, self._env = pools, env.spec, env
         self._stepping: set[int] = set()
+        self._stacks: list[PyTree] = [None] * len(pools)
         with _quietly():
-            first = [self._obs(pool.reset()[0]) for pool in pools]
+            first = [self._obs(group, *pool.reset(), True) for group, pool in enumerate(pools)]
         self._size = len(next(spaces.values(env.spec.observation, first[0])))
-        self.first = [first_row(obs, np.zeros(self._size), len(env.info_keys)) for obs in first]
+        absent = np.zeros((self._size, *env.spec.team), bool) if env.spec.players else None
+        self.first = [first_row(x, np.zeros(self._size), len(env.info_keys), absent) for x in first]
         self._rows = list(self.first)
         self._film(0)
 
@@ -138,13 +146,14 @@ class Pools:
         self._stepping.discard(group)
         self._rows[group] = next_row(
             self._rows[group],
-            self._obs(obs, self._rows[group]),
+            self._obs(group, obs, info, self._rows[group].last),
             reward.astype(np.float64),
             terminated,
             truncated,
             game_over=info["terminated"] != 0 if "lives" in info and "terminated" in info else True,
             clip_rewards=self._env.clip_rewards,
             info=[info[name] for name in self._env.info_keys],
+            episode_end=self._env.episode_end,
         )
         self._film(group)
         return self._rows[group]
@@ -166,17 +175,18 @@ class Pools:
                 ) from None
             self._env.camera(picture)
 
-    def _obs(self, obs: PyTree, previous: TimeStep | None = None) -> PyTree:
+    def _obs(self, group: int, obs: PyTree, info: dict[str, Any], first: Any) -> PyTree:
         steps = self.spec.steps
         obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), steps.raw, obs)
         if not self.spec.preprocessing:
             return obs
-        return steps.stacked(steps.frame(obs), *(previous.obs, previous.last) if previous else ())
+        obs = self._stacks[group] = steps.stacked(steps.frame(obs), self._stacks[group], first)
+        return with_mask(obs, info[MASK]) if self.spec.mask == "beside" else obs
 
     def _check(self, space: Leaf, action: np.ndarray) -> None:
         """envpool crashes on some bad actions, and plays others in silence."""
-        if action.shape != (self._size, *space.shape):
-            raise ValueError(f"actions have shape {action.shape}, not {(self._size, *space.shape)}")
+        if action.shape != (shape := (self._size, *self.spec.team, *space.shape)):
+            raise ValueError(f"actions have shape {action.shape}, not {shape}")
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise ValueError("actions must be finite")
         if not isinstance(space, Box):
@@ -186,9 +196,6 @@ class Pools:
 
 
 def _refusal(name: str) -> str | None:
-    module, _, options = registry.specs[name]
-    if module == "envpool.pgx" or options.get("max_num_players", 1) > 1:
-        return _SEVERAL_PLAYERS
     if "AutoReset" in name:
         return f"it drops each episode's final observation. Use {name.replace('-AutoReset', '')}"
     return None

@@ -33,6 +33,7 @@ _AT_LEAST_ONE = [
     "max_episode_steps",
     "frame_skip",
     "frame_stack",
+    "n_agents",
     "noop_max",
     "img_height",
     "img_width",
@@ -41,9 +42,10 @@ _TRIAL_SECONDS = 120
 _TRIAL = """
 import json, sys, envpool, numpy
 pool = envpool.make_gymnasium(sys.argv[1], num_envs=1, **json.loads(sys.argv[2]))
-pool.reset()
+info = pool.reset()[1]
+rows = 1 if "current_player" in info else len(info["players"]["env_id"])
 for _ in range(8):
-    pool.step(numpy.zeros((1, *pool.action_space.shape), pool.action_space.dtype))
+    pool.step(numpy.zeros((rows, *pool.action_space.shape), pool.action_space.dtype))
 """
 
 
@@ -70,6 +72,8 @@ def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict
                 f"It has: {', '.join(sorted(offered))}."
             )
         options[name] = _value(name, value, offered[name])
+    if "n_agents" in options:
+        options["max_num_players"] = options["n_agents"]
     if settings.env_kwargs.keys() - {"max_episode_steps", "repeat_action_probability"}:
         _try_in_a_child(env, options, settings.env_kwargs)
     return options

@@ -1,4 +1,4 @@
-"""Envs that are written in Python, for Gymnasium or the old gym."""
+"""Envs that are written in Python, for Gymnasium, the old gym or PettingZoo."""
 
 import contextlib
 import dataclasses
@@ -68,7 +68,7 @@ def find_code(env: Code, backend: str | None) -> EnvId | None:
     if backend == "gymnax":
         return None
     if env.is_code and not backend:
-        place, _, name = env.name.rpartition(":")
+        place, name = env.parts
         imports.module(place)
         if not recipe.registered(name) and name in recipe.ids_of_gymnax():
             return None
@@ -123,7 +123,7 @@ class GymEnv:
                 f"the observation's {', '.join(facts.left_out)} is text or empty, and left out"
             )
         self.spec = spec = make_spec(
-            facts.observation, facts.action, settings.view, facts.has_masks
+            facts.observation, facts.action, settings.view, facts.has_masks, facts.players
         )
         if facts.is_vector and (settings.time_limit or settings.view.action_repeat > 1):
             raise UsageError("time_limit and action_repeat apply to single envs, not vector envs.")
@@ -135,8 +135,10 @@ class GymEnv:
             raise UsageError(
                 "action_repeat would repeat an action that a mask has since ruled out."
             )
-        beside = spec.mask == "beside"
-        self.wiring = Wiring(spec.steps, spec.action, beside, self.info_keys, settings.time_limit)
+        if spec.players and spec.steps.action_repeat > 1:
+            raise UsageError("action_repeat applies to envs with one player. Use a wrapper.")
+        rest = self.info_keys, settings.time_limit, spec.team, settings.episode_end
+        self.wiring = Wiring(spec.steps, spec.action, spec.mask == "beside", *rest)
 
     def filmed(self, camera: Callable[[np.ndarray], None]) -> "GymEnv":
         self.camera = camera
@@ -174,7 +176,8 @@ class Crews:
         self.first = []
         for group, crew in enumerate(crews):
             obs, zero = self._observe(group, True, []), np.zeros(crew.size)
-            self.first.append(first_row(obs, zero, len(env.info_keys)))
+            absent = np.array(crew.table["terminated"]) if env.spec.players else None
+            self.first.append(first_row(obs, zero, len(env.info_keys), absent))
             crew.check()
             self._film(group)
         self._rows = list(self.first)
@@ -193,6 +196,7 @@ class Crews:
         for rows in lost:
             table["reward"][rows], table["terminated"][rows] = 0, False
             table["truncated"][rows], table["info"][rows] = True, 0
+        info = table["info"].mean(1) if self._env.spec.players else table["info"]
         row = next_row(
             previous,
             self._observe(group, previous.last, lost),
@@ -201,7 +205,8 @@ class Crews:
             table["truncated"],
             game_over=True,
             clip_rewards=self._env.settings.clip_rewards,
-            info=list(table["info"].T),
+            info=list(info.T),
+            episode_end=self._env.settings.episode_end,
         )
         for rows in lost:
             # Even where it was to be an episode's first, the next row is.

@@ -1,6 +1,7 @@
 """gymnax's envs, which run on the device."""
 
 import dataclasses
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
@@ -12,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import foreign, imports, spaces
+from jaxrl import commands, foreign, imports, spaces
 from jaxrl.envs import goals, gymnax_styles
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.deferred import deferring
 from jaxrl.envs.settings import EnvId, EnvSettings, check_info
+from jaxrl.envs.tasks import TASKS
 from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
 from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple
+from jaxrl.spec import player_names
 from jaxrl.types import GoalReward, PyTree, TimeStep
 
 # These two take nine tenths of the time of gymnax's import.
@@ -34,7 +37,8 @@ def catalogue() -> list[EnvId]:
             return "classic"
         return name.rpartition("-")[2].lower()
 
-    return [EnvId("gymnax", name, family(name)) for name in gymnax.registered_envs]
+    ours = [EnvId("gymnax", n, family(n), source=Code(n, env)) for n, env in TASKS.items()]
+    return [EnvId("gymnax", name, family(name)) for name in gymnax.registered_envs] + ours
 
 
 def find(name: str) -> EnvId | None:
@@ -44,7 +48,7 @@ def find(name: str) -> EnvId | None:
 def find_code(env: Code) -> EnvId:
     """After a module, an id is looked up where the module registered it."""
     if env.is_code:
-        place, _, name = env.name.rpartition(":")
+        place, name = env.parts
         if not hasattr(imports.module(place), name) and (registered := find(name)):
             return registered
     return EnvId("gymnax", env.short_name, "custom", source=env.loaded())
@@ -53,7 +57,7 @@ def find_code(env: Code) -> EnvId:
 def make(env: EnvId, settings: EnvSettings) -> "GymnaxEnv":
     """Gives each of `env_kwargs` to the env's parameters if they have it, else to its class."""
     try:
-        return GymnaxEnv(*_construct(env, settings.env_kwargs), settings, by_id=not env.source)
+        return GymnaxEnv(*_construct(env, settings.env_kwargs), settings, env.family != "custom")
     except UsageError:
         raise
     except Exception as error:
@@ -103,17 +107,24 @@ def _is_required(argument: inspect.Parameter | None) -> bool:
 class GymnaxEnv:
     """Resets on the step after an episode's end, where gymnax's own `step` resets at once."""
 
+    size = None
+
     def __init__(self, env: Any, params: Any, settings: EnvSettings, by_id: bool) -> None:
         self._env, self._params = env, params
         self._clip_rewards, self.info_keys = settings.clip_rewards, settings.log_info
+        self._episode_end = settings.episode_end
         self.goal_reward: GoalReward | None = None
         if hasattr(env, "compute_reward"):
             self.goal_reward = goals.OnDevice(env)
         # Several envs declare a shape or dtype that they do not return.
         obs = jax.eval_shape(lambda: gymnax_styles.reset(env, jax.random.key(0), params)[0])
+        players = player_names(env.possible_agents) if hasattr(env, "possible_agents") else ()
+        obs = jax.tree.map(functools.partial(_of_one, len(players)), obs) if players else obs
         layout = settings.view.image_layout
 
-        def box(space: Any, x: Any, path: str) -> Box:
+        def box(space: Any, x: Any, path: str) -> Space:
+            if players and foreign.kind(space) == "MultiDiscrete":
+                return foreign.observations(space, path=path)
             if by_id and not layout:  # the images of gymnax's own envs are all HWC
                 dtype = "uint8" if x.dtype == jnp.uint8 else "float32"
                 return Box(x.shape, dtype, layout="HWC" if x.ndim == 3 else None)
@@ -122,14 +133,17 @@ class GymnaxEnv:
             return foreign.numbers_or_image(actual, layout, path)
 
         raw = _observations(_space(env.observation_space, params), obs, box)
-        self.spec = make_spec(raw, foreign.actions(_space(env.action_space, params)), settings.view)
+        action = foreign.actions(_space(env.action_space, params))
+        action = commands.declared(action, lambda name: getattr(env, name, None))
+        self.spec = make_spec(raw, action, settings.view, players=players)
         jax.eval_shape(self._try_a_step)
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
         key, reset_key = jax.random.split(key)
         obs, state = self._reset(reset_key)
         obs = self.spec.steps.stacked(self.spec.steps.frame(obs))
-        row = first_row(obs, jnp.zeros((), jnp.float32), len(self.info_keys))
+        absent = jnp.zeros(self.spec.team, bool) if self.spec.players else None
+        row = first_row(obs, jnp.zeros((), jnp.float32), len(self.info_keys), absent)
         return (jax.random.key_data(key), state), row
 
     def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
@@ -149,29 +163,45 @@ class GymnaxEnv:
         steps = self.spec.steps
         obs = spaces.assemble(steps.raw, spaces.values(steps.raw, obs))
         obs, moved = jax.tree.map(choose, self._reset(env_key), (obs, moved))
+        reward, terminated, truncated = (
+            self._of_each(x, dtype)
+            for x, dtype in ((reward, "float32"), (terminated, "bool"), (truncated, "bool"))
+        )
+        if previous.players:  # a reset brings all of them in
+            terminated, truncated = terminated & ~previous.last, truncated & ~previous.last
         row = next_row(
             previous,
             steps.stacked(steps.frame(obs), previous.obs, previous.last),
-            _like(reward, "float32"),
-            _like(terminated, bool),
-            _like(truncated, bool),
+            reward,
+            terminated,
+            truncated,
             game_over=True,
             clip_rewards=self._clip_rewards,
             info=[_like(info[name], "float32") for name in self.info_keys],
+            episode_end=self._episode_end,
         )
         return (jax.random.key_data(key), moved), row
 
     def draw(self, obs: PyTree) -> np.ndarray:
-        """Of several parts, it draws the first image or else the first part."""
+        """Unless the env draws its own, this is the first player's first image or first part."""
         from jaxrl.envs import drawing  # Pillow is slow to import
 
-        steps = self.spec.steps
-        parts = zip(
-            spaces.leaves(steps.frame_space).values(), spaces.values(steps.space, obs), strict=True
+        space, axes = self.spec.steps.frame_space, len(self.spec.team)
+        frame = spaces.apply(
+            lambda leaf, x: x.take(-1, axes) if x.ndim > axes + len(leaf.shape) else x, space, obs
         )
+        if hasattr(self._env, "draw_observation"):
+            return drawing.enlarged(np.asarray(self._env.draw_observation(frame), np.uint8))
+        parts = zip(spaces.leaves(space).values(), spaces.values(space, frame), strict=True)
         leaf, x = max(parts, key=lambda part: bool(spaces.images(part[0])))
-        x = x[-1] if np.ndim(x) > len(leaf.shape) else x
-        return drawing.picture(type(self._env).__name__, leaf, x)
+        return drawing.picture(type(self._env).__name__, leaf, x[0] if axes else x)
+
+    def _of_each(self, x: Any, dtype: str) -> Array:
+        """Several players may share one number."""
+        team = self.spec.team
+        if jnp.size(x) == 1 or not team:
+            return jnp.broadcast_to(_like(x, dtype), team)
+        return _like(x, dtype, team)
 
     def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
         obs, state = gymnax_styles.reset(self._env, key, self._params)
@@ -181,7 +211,17 @@ class GymnaxEnv:
         ), state
 
     def _try_a_step(self) -> tuple[PyTree, TimeStep]:
-        return self.step(*self.reset(jax.random.key(0)), spaces.zeros(self.spec.action, jnp))
+        action = spaces.zeros(self.spec.action, jnp, *self.spec.team)
+        return self.step(*self.reset(jax.random.key(0)), action)
+
+
+def _of_one(players: int, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    if x.shape[:1] != (players,):
+        raise UsageError(
+            f"possible_agents names {players} players, so each part of an observation needs a "
+            f"first axis of {players}, and one has shape {x.shape}."
+        )
+    return jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
 
 
 def _like(x: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Array:
@@ -193,7 +233,7 @@ def _space(method: Callable[..., Any], params: Any) -> Any:
 
 
 def _observations(
-    space: Any, obs: Any, box: Callable[[Any, Any, str], Box], path: str = ""
+    space: Any, obs: Any, box: Callable[[Any, Any, str], Space], path: str = ""
 ) -> Space:
     """By what the env returns. Its `space` only says what is discrete, and gives bounds."""
     parts = getattr(space, "spaces", None)

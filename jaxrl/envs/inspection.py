@@ -28,13 +28,14 @@ class Inspector:
             if limits and not (inside := (x >= limits[0]) & (x <= limits[1])).all():
                 self._report(index, x, inside, crew)
         if not (finite := np.isfinite(crew.table["reward"])).all():
-            self._not_finite(f"{crew.where(int(finite.argmin()))}: the reward is NaN or infinite")
+            env = int(np.argwhere(~finite)[0, 0])
+            self._not_finite(f"{crew.where(env)}: the reward is NaN or infinite")
 
     def _report(self, index: int, x: np.ndarray, inside: np.ndarray, crew: Crew) -> None:
         path, leaf = self._leaves[index]
         finite = np.isfinite(x)
         place = tuple(np.argwhere(~inside if finite.all() else ~finite)[0].tolist())
-        entry = f" at index {list(place[1:])}" if leaf.shape else ""
+        entry = f" at index {list(place[1:])}" if x.ndim > 1 else ""
         text = (
             f"{crew.where(place[0])}: {foreign.where('observation', path)} holds {x[place]}{entry}"
         )

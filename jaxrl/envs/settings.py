@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from jaxrl import spaces
+from jaxrl import needs, spaces
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
 from jaxrl.settings import Needs, merged, setting, sizes
@@ -93,7 +93,7 @@ class ViewSettings:
     action_bound: Literal["clip", "tanh"] = setting(
         "clip",
         "what keeps continuous actions inside their bounds",
-        needs=Needs("continuous actions", lambda s: bool(spaces.boxes(s["spec"].action))),
+        needs=needs.CONTINUOUS,
         shapes_policy=True,
     )
     action_repeat: int = setting(
@@ -172,6 +172,9 @@ class EnvSettings:
         False,
         "a lost life ends the learner's episode; scores stay whole games",
         needs=Needs("an Atari game", lambda s: s["family"] == "atari"),
+    )
+    episode_end: Literal["all", "any"] = setting(
+        "all", "an episode ends when all players are done, or any one", needs=needs.TEAM
     )
     log_info: tuple[str, ...] = setting(
         (),

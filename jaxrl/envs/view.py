@@ -3,16 +3,20 @@
 import dataclasses
 import math
 
-from jaxrl import foreign, spaces
+from jaxrl import commands, foreign, spaces
 from jaxrl.envs.settings import ViewSettings
 from jaxrl.errors import UsageError, suggest
 from jaxrl.preprocessing import MASK, Preprocessing
-from jaxrl.spaces import Box, Leaf, Space
+from jaxrl.spaces import Box, Command, Leaf, Space
 from jaxrl.spec import EnvSpec, space_with_mask, under
 
 
 def make_spec(
-    raw: Space, action: Space, view: ViewSettings, masks_beside: bool | None = None
+    raw: Space,
+    action: Space,
+    view: ViewSettings,
+    masks_beside: bool | None = None,
+    players: tuple[str, ...] = (),
 ) -> EnvSpec:
     """`masks_beside` is whether the env has `action_masks()`, or None if it cannot have any."""
     if view.action_bound == "tanh":
@@ -28,8 +32,9 @@ def make_spec(
     mask = _mask(raw, action, view.action_mask, masks_beside)
     observation = space_with_mask(steps.space, action) if mask == "beside" else steps.space
     changed = mask == "beside" or steps != Preprocessing(raw)
-    spec = EnvSpec(observation, action, view.critic_keys, mask, steps if changed else None)
+    spec = EnvSpec(observation, action, view.critic_keys, mask, steps if changed else None, players)
     _check_critic_keys(spec, raw)
+    commands.check_points(action, spec.images)
     return spec
 
 
@@ -49,10 +54,10 @@ def _mask(raw: Space, action: Space, asked: bool | None, beside: bool | None) ->
         return None
     if inside := [leaf for path, leaf in spaces.leaves(raw).items() if under(path, MASK)]:
         if (found := sum(math.prod(leaf.shape) for leaf in inside)) != size:
+            each = "function" if isinstance(action, Command) else "value of each discrete part"
             raise UsageError(
                 f"the observation's {MASK} has {found} entries, and the actions need {size}: one "
-                "for each value of each discrete part. With action_mask = false, it is an input "
-                "like any other."
+                f"for each {each}. With action_mask = false, it is an input like any other."
             )
         return "inside"
     if asked and beside is None:

@@ -1,10 +1,9 @@
-"""The policy and value network, in two halves so that the first can be frozen.
+"""The second half of a network: from features to a policy and values.
 
 The module names here are the tensor names of saved policies.
 """
 
-import enum
-from dataclasses import dataclass
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,142 +13,61 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.imports import Code
-from jaxrl.networks import action_values, cores, custom, encoders, inputs, resnet
+from jaxrl.networks import action_values, cores, custom, encoders, inputs, teams
+from jaxrl.networks.blueprint import Blueprint, Kind
+from jaxrl.networks.commands import CommandHead
 from jaxrl.networks.dense import Dense
+from jaxrl.networks.features import Features, batch_size
 from jaxrl.networks.heads import PolicyHead, output_sizes
-from jaxrl.networks.inputs import Inputs
-from jaxrl.networks.settings import NetworkSettings
+from jaxrl.networks.inputs import flattened
 from jaxrl.ops.distributions import EpsilonGreedy
-from jaxrl.spaces import Box, Leaf
-from jaxrl.spec import EnvSpec
+from jaxrl.spaces import Command
 from jaxrl.types import PyTree
-
-ENCODER = "_encoder"  # in the name of each
-_RGB = 3
-
-
-class Kind(enum.Enum):
-    """What a network estimates."""
-
-    STATE_VALUE = enum.auto()  # a policy, and the value of the state
-    ACTION_VALUES = enum.auto()  # a policy, and the value of each discrete action
-    GREEDY = enum.auto()  # only those values, on which its policy is ε-greedy
-    DUELING = enum.auto()  # the same, as a state's value and each action's advantage
-    SOFT = enum.auto()  # a policy of continuous actions, and two critics that are given one
-
-
-class Features(NamedTuple):
-    """What the encoders make of a batch."""
-
-    actor: PyTree  # also the critic's, with a shared trunk
-    critic: Array | None  # with a shared trunk, only those of `critic_keys`
-    mask: Array | None
 
 
 class Outputs(NamedTuple):
     policy: Any  # a `Distribution`
     value: Array
     q: Any = None  # [B, actions], or of twin critics [2, B] for one action
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    settings: NetworkSettings
-    spec: EnvSpec
-    platform: str
-    kind: Kind = Kind.STATE_VALUE
-    in_loss: bool = False  # whether the gradient is about to be taken
-
-    @property
-    def cpu_gradient(self) -> bool:
-        return self.in_loss and self.platform == "cpu"
-
-    @property
-    def activation(self) -> encoders.Activation:
-        return getattr(nn, self.settings.activation)
-
-    def own(self, code: Code) -> Any:
-        return custom.instance(code, sum(output_sizes(self.spec.action)))
-
-
-class Encoders(nn.Module):
-    """Joins the features of an observation's parts."""
-
-    plan: Blueprint
-
-    @nn.compact
-    def __call__(self, x: Inputs) -> Features:
-        settings, spec = self.plan.settings, self.plan.spec
-        common = {path: y for path, y in x.parts.items() if spec.seen_by(path) == "both"}
-        private = {path: y for path, y in x.parts.items() if path not in common}
-        if settings.network:
-            return Features(custom.observation(spec, common), None, x.mask)
-        actor = self._common(common, "shared" if settings.shared_trunk else "actor")
-        critic = [] if settings.shared_trunk else self._common(common, "critic")
-        critic += self._built_in(private, "critic")
-        return Features(_joined(actor), _joined(critic) if critic else None, x.mask)
-
-    def _common(self, parts: dict[str, Array], owner: str) -> list[Array]:
-        if not isinstance(code := self.plan.settings.encoder, Code):
-            return self._built_in(parts, owner)
-        obs, batch = custom.observation(self.plan.spec, parts), _batch(parts)
-        with custom.fast_gradients(self.plan.cpu_gradient):
-            y = self.plan.own(code).copy(name=owner + ENCODER)(obs)
-        fits = isinstance(y, Array) and y.ndim > 1 and len(y) == batch
-        custom.check_output(code, "features", y, fits, "one array, [batch, features]")
-        return [y.reshape(batch, -1).astype(jnp.float32)]
-
-    def _built_in(self, parts: dict[str, Array], owner: str) -> list[Array]:
-        space = self.plan.spec.observation
-        return [
-            self._part(leaf, parts[path], f"{owner}{ENCODER}{index if path else ''}")
-            for index, (path, leaf) in enumerate(spaces.leaves(space).items())
-            if path in parts
-        ]
-
-    def _part(self, leaf: Leaf, x: Array, name: str) -> Array:
-        plan, settings = self.plan, self.plan.settings
-        precision = settings.precision or "float32"
-        if not isinstance(leaf, Box) or not leaf.layout:
-            return x.reshape(len(x), -1)
-        if not settings.convolves(leaf):
-            strides = [1, *(settings.pixel_stride if axis in "HW" else 1 for axis in leaf.layout)]
-            return jax.lax.slice(x, [0] * x.ndim, x.shape, strides).reshape(len(x), -1)
-        if blocks := resnet.BLOCKS.get(str(settings.encoder)):
-            module = resnet.ResNet(blocks, precision, plan.cpu_gradient, name=name)
-            return module(_as_rgb(leaf, x)).reshape(len(x), -1)
-        kind: Any = encoders.Impala if settings.encoder == "impala" else encoders.CNN
-        module = kind(
-            settings.layers or settings.channels, plan.activation, plan.platform, name=name
-        )
-        return module(inputs.channels_last(leaf, x.astype(precision))).astype(jnp.float32)
+    reconstruction: Array | None = None  # the error of each message
 
 
 class Body(nn.Module):
     """Takes B carries, and sequences of L rows as a batch of B * L. `first` is `[B, L]`.
 
-    Twin critics value `action`, or else the policy's most likely one.
+    With several players the batch is B * L * P, and `present` says which are in the game. Twin
+    critics value `action`, and structured actions have their entropy along it. By default it is
+    the policy's most likely one.
     """
 
     plan: Blueprint
 
     @nn.compact
     def __call__(
-        self, carry: PyTree, x: Features, first: Array, action: PyTree = None
+        self,
+        carry: PyTree,
+        x: Features,
+        first: Array,
+        action: PyTree = None,
+        present: Array | None = None,
     ) -> tuple[PyTree, Outputs]:
         plan, settings = self.plan, self.plan.settings
         if plan.kind is Kind.SOFT:
             return carry, self._soft(x, action)
+        sent = None
         if settings.network:
-            carry, (actor, value) = self._own(settings.network, carry, x.actor, first)
+            own = functools.partial(self._own, settings.network)
+            carry, (actor, value) = teams.each_player(
+                own, len(plan.spec.players), carry, x.actor, first
+            )
         else:
-            carry, actor, critic = self._trunks(carry, x, first)
+            carry, actor, critic, sent = self._trunks(carry, x, first, present)
             actor = self._layers(actor, settings.actor_hidden, "actor_hidden")
             critic = self._layers(critic, settings.critic_hidden, "critic_hidden")
             value = None if plan.kind is Kind.GREEDY else self._values(critic)
-        policy = self._policy(actor, x.mask)
+        policy = self._policy(actor, x, action)
         if plan.kind is Kind.STATE_VALUE:
-            return carry, Outputs(policy, value)
+            return carry, Outputs(policy, value, reconstruction=self._reconstruction(sent, x))
         if plan.kind is Kind.ACTION_VALUES:
             return carry, Outputs(policy, (nn.softmax(policy.logits) * value).sum(-1), value)
         q = policy.logits
@@ -163,10 +81,13 @@ class Body(nn.Module):
             return Dense(size, self.plan.cpu_gradient, 1.0, name="value")(x)
         return Dense(1, self.plan.cpu_gradient, 1.0, name="value")(x)[:, 0]
 
-    def _policy(self, x: Array, mask: Array | None) -> Any:
+    def _policy(self, y: Array, x: Features, taken: PyTree = None) -> Any:
         plan, settings = self.plan, self.plan.settings
+        if isinstance(space := plan.spec.action, Command):
+            rules = settings.autoregressive, settings.log_std_init, plan.cpu_gradient
+            return CommandHead(space, *rules, name="policy")(y, x.maps or {}, x.mask, taken)
         shape = plan.spec.action, settings.log_std_init, plan.cpu_gradient, not settings.network
-        return PolicyHead(*shape, plan.kind is Kind.SOFT, name="policy")(x, mask)
+        return PolicyHead(*shape, plan.kind is Kind.SOFT, name="policy")(y, x.mask)
 
     def _soft(self, x: Features, action: PyTree) -> Outputs:
         """Only the critics train an encoder that is shared (Yarats et al. 2019)."""
@@ -176,27 +97,71 @@ class Body(nn.Module):
             settings.hidden + settings.actor_hidden,
             "actor_trunk",
         )
-        policy = self._policy(actor, None)
+        policy = self._policy(actor, x)
         seen = [x.actor] * bool(settings.shared_trunk) + ([] if x.critic is None else [x.critic])
         shape = settings.hidden + settings.critic_hidden, plan.activation, plan.cpu_gradient
         critics = action_values.TwinCritics(*shape, name="critics")
-        q = critics(_joined(seen), policy.mode() if action is None else action)
+        q = critics(flattened(seen), policy.mode() if action is None else action)
         return Outputs(policy, q.min(0), q)
 
-    def _trunks(self, carry: PyTree, x: Features, first: Array) -> tuple[PyTree, Array, Array]:
-        settings = self.plan.settings
+    def _trunks(
+        self, carry: PyTree, x: Features, first: Array, present: Array | None
+    ) -> tuple[PyTree, Array, Array, Array | None]:
+        """The next carry, the features of actor and critic, and the actor's messages."""
+        plan, settings, players = self.plan, self.plan.settings, len(self.plan.spec.players)
         given = {"actor": x.actor, "critic": x.critic}
         given = {"shared": x.actor} if settings.shared_trunk else given
-        made, after = [], {}
+        side = plan.side and plan.side(plan, name="side")(x.inputs)
+        made, sent, after = [], [], {}
         for owner, y in given.items():
+            if players and settings.team.player_id:
+                y = flattened([y, jnp.tile(jnp.eye(players), (len(y) // players, 1))])
             y = self._layers(y, settings.hidden, f"{owner}_trunk")
+            y = y if side is None else flattened([y, side])
+            if players:
+                maps, y, message = self._together(owner, carry, y, x, first, present)
+                sent, after = [*sent, message], after | maps
             if settings.core:
-                shape = settings.core, settings.core_size, self.plan.in_loss, self.plan.cpu_gradient
-                after[owner], y = cores.Core(*shape, name=f"{owner}_core")(carry[owner], y, first)
+                shape = settings.core, settings.core_size, plan.in_loss, plan.cpu_gradient
+                core = cores.Core(*shape, name=f"{owner}_core")
+                after[owner], y = teams.each_player(core, players, carry[owner], y, first)
             made.append(y)
         if settings.shared_trunk and x.critic is not None:
-            made.append(_joined([*made, self._layers(x.critic, settings.hidden, "critic_trunk")]))
-        return after or carry, made[0], made[-1]
+            made.append(flattened([*made, self._layers(x.critic, settings.hidden, "critic_trunk")]))
+        return after or carry, made[0], made[-1], next(iter(sent), None)
+
+    def _together(
+        self, owner: str, carry: PyTree, y: Array, x: Features, first: Array, present: Array | None
+    ) -> tuple[dict[str, Array], Array, Array | None]:
+        """Any map's next carry, each player's features after it has listened, and its message."""
+        plan, team, name = self.plan, self.plan.settings.team, f"{owner}_team"
+
+        def by_player(z: Array) -> Array:
+            return z.reshape(-1, *plan.spec.team, *z.shape[1:])
+
+        here = by_player(jnp.ones(len(y), bool) if present is None else present)
+        y, maps, sent = jnp.where(here[..., None], by_player(y), 0.0), {}, None
+        width = (plan.settings.hidden or (team.message_size,))[-1]
+        shape = team.message_size, width, plan.activation, plan.cpu_gradient
+        if owner == "critic" and team.central_critic:
+            y = teams.Central(*shape, name=name)(y, here)
+        elif team.communication == "commnet":
+            y, sent = teams.CommNet(*shape, team.message_rounds, name=name)(y, here)
+        elif team.communication == "map":
+            assert x.inputs
+            cell = by_player(team.cell(plan.spec, x.inputs.plain))
+            maps[name], y, sent = teams.NeuralMap(*shape, name=name)(
+                carry[name], y, cell, here, first
+            )
+        return maps, *jax.tree.map(lambda z: jax.lax.collapse(z, 0, 2), (y, sent))
+
+    def _reconstruction(self, sent: Array | None, x: Features) -> Array | None:
+        if sent is None or self.plan.settings.team.reconstruction_coef is None:
+            return None
+        assert x.inputs
+        target = flattened(inputs.for_actor(self.plan.spec, x.inputs.parts).values())
+        guess = Dense(target.shape[1], self.plan.cpu_gradient, 1.0, name="reconstruction")(sent)
+        return jnp.square(guess - target).mean(1)
 
     def _layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
         return encoders.MLP(widths, self.plan.activation, self.plan.cpu_gradient, name=name)(x)
@@ -208,11 +173,11 @@ class Body(nn.Module):
                 y = module(obs)
             else:
                 # A first call has one step, so the module's variables are not made inside a scan.
-                step = module if first.shape[1] == 1 else _as_function(module)
+                step = module if first.shape[1] == 1 else custom.as_function(module)
                 rows = cores.by_time(obs, first)
-                carry, y = cores.over_time(step, initial_carry(self.plan), carry, rows, first.T)
+                carry, y = cores.over_time(step, _own_carry(self.plan, code), carry, rows, first.T)
                 y = cores.by_sequence(y)
-        batch, size = _batch(obs), sum(output_sizes(self.plan.spec.action))
+        batch, size = batch_size(obs), sum(output_sizes(self.plan.spec.action))
         shapes = [getattr(x, "shape", None) for x in y] if isinstance(y, tuple) else []
         fits = shapes in ([(batch, size), (batch,)], [(batch, size), (batch, 1)])
         wanted = f"logits or means, [batch, {size}], and values, [batch]"
@@ -221,32 +186,23 @@ class Body(nn.Module):
 
 
 def initial_carry(plan: Blueprint) -> PyTree:
-    settings = plan.settings
+    """One env's: each player's own memory, and any maps that they share."""
+    settings, team = plan.settings, plan.settings.team
+
+    def for_each(start: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, plan.spec.team + x.shape), start)
+
     if settings.network:
-        start: PyTree = getattr(plan.own(settings.network), "initial_carry", tuple)()
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)
-    if not settings.core:
-        return ()
-    owners = ("shared",) if settings.shared_trunk else ("actor", "critic")
-    return dict.fromkeys(owners, cores.initial_carry(settings.core, settings.core_size))
+        return for_each(_own_carry(plan, settings.network))
+    made: dict[str, PyTree] = {}
+    for owner in ("shared",) if settings.shared_trunk else ("actor", "critic"):
+        if settings.core:
+            made[owner] = for_each(cores.initial_carry(settings.core, settings.core_size))
+        if team.communication == "map" and not (owner == "critic" and team.central_critic):
+            made[f"{owner}_team"] = team.empty_map(plan.spec)
+    return made or ()
 
 
-def _as_function(module: nn.Module) -> Any:
-    unbound, variables = module.unbind()
-    return lambda *arguments: unbound.apply(variables, *arguments)
-
-
-def _as_rgb(image: Box, x: Array) -> Array:
-    """`[B * frames, H, W, 3]`. Unless there are three channels, each is a grey frame."""
-    x = inputs.as_frames(image, x)
-    if x.shape[-1] != _RGB:
-        x = x.reshape(*x.shape[:3], -1, 1).repeat(_RGB, -1)
-    return x.transpose(0, 3, 1, 2, 4).reshape(-1, *x.shape[1:3], _RGB)
-
-
-def _joined(features: list[Array]) -> Array:
-    return jnp.concatenate(features, 1)
-
-
-def _batch(tree: PyTree) -> int:
-    return len(jax.tree.leaves(tree)[0])
+def _own_carry(plan: Blueprint, code: Code) -> PyTree:
+    start = getattr(plan.own(code), "initial_carry", tuple)()
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)

@@ -32,7 +32,7 @@ def _ln_lstm(weights: PyTree, carry: Carry, given: Array, recalled: Array) -> Ca
     return shown * jnp.tanh(_standard(cell) * weights["cell"][None]), cell
 
 
-def _gru(_: PyTree, carry: Carry, given: Array, recalled: Array) -> Carry:
+def gru(_: PyTree, carry: Carry, given: Array, recalled: Array) -> Carry:
     """Cho et al. 2014, with the reset gate after the product."""
     x, h = jnp.split(given, 3, -1), jnp.split(recalled, 3, -1)
     keep = nn.sigmoid(x[0] + h[0] + 1)  # it starts by remembering
@@ -53,7 +53,7 @@ def _standard(x: Array) -> Array:
 _CELLS: dict[str, tuple[Cell, int, int]] = {
     "lstm": (_lstm, 4, 2),
     "ln-lstm": (_ln_lstm, 4, 2),
-    "gru": (_gru, 3, 1),
+    "gru": (gru, 3, 1),
 }
 
 

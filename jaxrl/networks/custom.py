@@ -32,6 +32,12 @@ def instance(code: Code, action_size: int) -> Any:
     return made
 
 
+def as_function(module: nn.Module) -> Any:
+    """A bound module with its variables, as a function that can be called anywhere."""
+    unbound, variables = module.unbind()
+    return lambda *arguments: unbound.apply(variables, *arguments)
+
+
 def observation(spec: EnvSpec, parts: dict[str, Array]) -> PyTree:
     """`parts` in the structure of the env's observations, with images as `[B, H, W, C]`."""
     return _shaped(spec.steps.space, parts, spec.own_path)

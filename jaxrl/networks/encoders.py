@@ -13,6 +13,7 @@ Layer = tuple[int, int, int]  # channels, size, stride
 
 NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
 LIGHT = ((16, 8, 4), (32, 4, 2))  # Mnih et al. 2013
+FULLYCONV = ((16, 5, 1), (32, 3, 1))  # Vinyals et al. 2017
 IMPALA_CHANNELS = (16, 32, 32)
 
 
@@ -39,16 +40,18 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """Convolutions without padding, each with an activation."""
+    """Convolutions, each with an activation. If `padded`, a stride of 1 keeps the image's size."""
 
     layers: tuple[Layer, ...]
     activation: Activation
     platform: str
+    padded: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, layer in enumerate(self.layers):
-            x = self.activation(Conv(*layer, self.platform, name=f"conv{index}")(x))
+            padding = layer[1] // 2 * self.padded
+            x = self.activation(Conv(*layer, self.platform, padding, name=f"conv{index}")(x))
         return x.reshape(len(x), -1)
 
 

@@ -12,7 +12,7 @@ from jaxrl.networks.dense import Dense
 from jaxrl.ops.distributions import RULED_OUT, Categorical, Distribution, Gaussian, Joint, Squashed
 from jaxrl.spaces import Box, Choice, Discrete, Leaf, Space
 
-_GAIN = 0.01  # the first policy hardly depends on the observation
+GAIN = 0.01  # the first policy hardly depends on the observation
 
 
 def output_sizes(space: Space) -> list[int]:
@@ -42,7 +42,7 @@ class PolicyHead(nn.Module):
             number = "" if lone else index
             if self.projects:
                 name = f"{'mean' if isinstance(leaf, Box) else 'logits'}{number}"
-                y = Dense(size, self.cpu_gradient, _GAIN, name=name)(x)
+                y = Dense(size, self.cpu_gradient, GAIN, name=name)(x)
             else:
                 y, offset = x[:, offset : offset + size], offset + size
             if isinstance(leaf, Box):
@@ -50,7 +50,7 @@ class PolicyHead(nn.Module):
                 log_std = self.param(f"log_std{number}", start, leaf.shape, "float32")
                 mean = y.reshape(len(y), *leaf.shape)
                 if self.varies:
-                    change = Dense(size, self.cpu_gradient, _GAIN, name=f"spread{number}")(x)
+                    change = Dense(size, self.cpu_gradient, GAIN, name=f"spread{number}")(x)
                     log_std = log_std[None] + change.reshape(mean.shape)
                 made.append(_continuous(leaf, mean, log_std))
             else:

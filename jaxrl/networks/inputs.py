@@ -1,6 +1,7 @@
 """From raw observations to the floats that a network takes."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.preprocessing import MASK
-from jaxrl.spaces import Box, Discrete, Leaf, MultiDiscrete
+from jaxrl.spaces import Box, Discrete, Leaf, MultiDiscrete, Space
 from jaxrl.spec import EnvSpec, under
 from jaxrl.types import PyTree
 
@@ -20,6 +21,7 @@ class Inputs(NamedTuple):
 
     parts: dict[str, Array]  # by the paths of the leaves
     mask: Array | None  # [B, choices]: which are allowed
+    plain: dict[str, Array]  # `parts` before any normalisation
 
 
 def as_inputs(spec: EnvSpec, obs: PyTree) -> Inputs:
@@ -30,12 +32,12 @@ def as_inputs(spec: EnvSpec, obs: PyTree) -> Inputs:
             parts[path] = as_floats(leaf, x)
         if spec.mask and under(path, MASK):
             masks.append(x.reshape(len(x), -1) != 0)
-    return Inputs(parts, jnp.concatenate(masks, 1) if masks else None)
+    return Inputs(parts, jnp.concatenate(masks, 1) if masks else None, dict(parts))
 
 
 def blank(spec: EnvSpec) -> Inputs:
-    """A batch of one, for its shapes."""
-    return as_inputs(spec, spaces.zeros(spec.observation, jnp, 1))
+    """A batch of one row, or of each player's, for its shapes."""
+    return as_inputs(spec, spaces.zeros(spec.observation, jnp, math.prod(spec.team)))
 
 
 def as_floats(space: Leaf, obs: Array) -> Array:
@@ -52,6 +54,22 @@ def as_floats(space: Leaf, obs: Array) -> Array:
     if isinstance(space, Box) and space.layout:
         white = 255 if space.dtype == "uint8" else space.white
     return obs.astype(jnp.float32) * (1 / white) if white != 1 else obs.astype(jnp.float32)
+
+
+def action_features(space: Space, action: PyTree) -> Array:
+    """Of actions as the env takes them: one-hot, or scaled to their bounds."""
+    parts = zip(spaces.leaves(space).values(), spaces.values(space, action), strict=True)
+    floats = (leaf.as_unit(x) if isinstance(leaf, Box) else as_floats(leaf, x) for leaf, x in parts)
+    return flattened(floats)
+
+
+def flattened(parts: Iterable[Array]) -> Array:
+    """Batches of any shapes, side by side as one of vectors."""
+    return jnp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
+
+
+def for_actor(spec: EnvSpec, parts: dict[str, Array]) -> dict[str, Array]:
+    return {path: x for path, x in parts.items() if spec.seen_by(path) == "both"}
 
 
 def float_shape(space: Leaf) -> tuple[int, ...]:

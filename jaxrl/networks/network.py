@@ -1,6 +1,7 @@
 """What an agent uses of its network."""
 
 import dataclasses
+import math
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ from jaxrl import spaces
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
 from jaxrl.networks import actor_critic, inputs, pretrained
-from jaxrl.networks.actor_critic import ENCODER, Blueprint, Body, Encoders, Features, Kind, Outputs
+from jaxrl.networks.actor_critic import Body, Outputs
+from jaxrl.networks.blueprint import Blueprint, Kind
+from jaxrl.networks.features import ENCODER, Encoders, Features
 from jaxrl.networks.inputs import Inputs
 from jaxrl.types import PyTree
 
@@ -41,9 +44,15 @@ class Network(Blueprint):
         return Encoders(self).apply(variables, x)  # type: ignore[return-value]
 
     def apply(
-        self, variables: Variables, carry: PyTree, x: Features, first: Array, action: PyTree = None
+        self,
+        variables: Variables,
+        carry: PyTree,
+        x: Features,
+        first: Array,
+        action: PyTree = None,
+        present: Array | None = None,
     ) -> tuple[PyTree, Outputs]:
-        return Body(self).apply(variables, carry, x, first, action)  # type: ignore[return-value]
+        return Body(self).apply(variables, carry, x, first, action, present)  # type: ignore[return-value]
 
     def for_loss(self) -> "Network":
         return dataclasses.replace(self, in_loss=True)
@@ -83,7 +92,7 @@ class Network(Blueprint):
         """Whether it is cheaper to run the critic on a whole rollout than at each step."""
         settings, leaves = self.settings, spaces.leaves(self.spec.observation).values()
         as_floats_is_larger = any(leaf.dtype == "uint8" for leaf in leaves)
-        tied = settings.shared_trunk or settings.core or settings.network
+        tied = settings.shared_trunk or self.remembers or settings.network or self.side
         apart = settings.encoder == "mlp" and not tied and not as_floats_is_larger
         return apart or self.kind is not Kind.STATE_VALUE  # whose learners need none of acting's
 
@@ -93,8 +102,9 @@ class Network(Blueprint):
         learns_to_see = self.settings.network or (
             self.settings.encoder != "mlp" and not self.frozen
         )
-        heavy = learns_to_see and spaces.images(self.spec.observation)
-        return _CPU_IMAGE_BATCH if self.platform == "cpu" and heavy else None
+        heavy = (learns_to_see or self.side) and spaces.images(self.spec.observation)
+        rows = max(1, _CPU_IMAGE_BATCH // math.prod(self.spec.team))
+        return rows if self.platform == "cpu" and heavy else None
 
     def check(self) -> None:
         """Traces a user's module, so that its faults are reported before anything starts."""

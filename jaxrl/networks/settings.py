@@ -5,17 +5,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from jaxrl import imports, spaces
+from jaxrl import imports, needs, spaces
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
 from jaxrl.networks import encoders, pretrained, resnet
 from jaxrl.networks.encoders import Layer
+from jaxrl.networks.teams import TeamSettings
 from jaxrl.ops.distributions import LOG_STD_RANGE
 from jaxrl.settings import Needs, pytree, setting
-from jaxrl.spaces import Box, Leaf, Space
+from jaxrl.spaces import Box, Command, Leaf, Space
+from jaxrl.spec import EnvSpec
 from jaxrl.types import Job
 
-_CNNS = ("nature", "light", "impala", "cnn")
+_CNNS = ("nature", "light", "impala", "cnn", "fullyconv")
 _ENCODERS = ("mlp", *_CNNS, *resnet.BLOCKS)
 _MODULE = "a Flax module, written as file.py:Name or package.module:Name"
 _LAYERS = ("hidden", "actor_hidden", "critic_hidden")
@@ -49,8 +51,11 @@ def _built_in(description: str, test: Callable[[Mapping[str, Any]], Any]) -> Nee
     return Needs(f"{description}, and no network", lambda s: not s["network"] and bool(test(s)))
 
 
+def _with(*names: str) -> Needs:
+    return _built_in(f"encoder = {' or '.join(map(repr, names))}", lambda s: s["encoder"] in names)
+
+
 _NO_NETWORK = Needs("no network", lambda s: not s["network"])
-_CNN = _built_in("encoder = 'cnn'", lambda s: s["encoder"] == "cnn")
 _ENCODER = _built_in("an encoder other than mlp", lambda s: s["encoder"] != "mlp")
 
 
@@ -60,10 +65,12 @@ class NetworkSettings:
     """Encoder, hidden layers, core, and then the actor's and the critic's own layers."""
 
     title = "Network"
+    team: TeamSettings = dataclasses.field(default_factory=TeamSettings)
     encoder: str | Code | None = setting(
         None,
-        "mlp flattens the observation. nature, light, impala and cnn convolve its images, and "
-        "FILE.py:NAME is your own Flax module. Default: nature for images of 36x36 or more",
+        "mlp flattens the observation. nature, light, impala, cnn and fullyconv convolve its "
+        "images, and FILE.py:NAME is your own Flax module. Default: fullyconv for actions with "
+        "points, else nature for images of 36x36 or more",
         parser=_encoder,
         metavar="NAME",
         shapes_policy=True,
@@ -71,21 +78,23 @@ class NetworkSettings:
     )
     channels: tuple[int, ...] | None = setting(
         None,
-        "of each convolution, or of each of impala's stages. Default: 32,64,64 or 16,32,32",
+        "of each convolution, or of each of impala's stages. Default: 32,64,64, for impala "
+        "16,32,32, and for fullyconv 16,32",
         shapes_policy=True,
-        needs=_built_in("encoder = 'cnn' or 'impala'", lambda s: s["encoder"] in ("cnn", "impala")),
+        needs=_with("cnn", "impala", "fullyconv"),
     )
     kernels: tuple[int, ...] | None = setting(
         None,
-        "the side of each convolution. Default: 8,4,3,3... or for small images 3",
+        "the side of each convolution. Default: 8,4,3,3..., for small images 3, and for fullyconv "
+        "5,3,3...",
         shapes_policy=True,
-        needs=_CNN,
+        needs=_with("cnn", "fullyconv"),
     )
     strides: tuple[int, ...] | None = setting(
         None,
         "the stride of each convolution. Default: 4,2,1,1... or for small images 1",
         shapes_policy=True,
-        needs=_CNN,
+        needs=_with("cnn"),
     )
     pretrained: str | None = setting(
         None,
@@ -132,7 +141,8 @@ class NetworkSettings:
     shared_trunk: bool | None = setting(
         None,
         "actor and critic share the encoder, hidden layers and core. Default: on, but for mlp and "
-        "with critic_keys; in DQN on, and in TRPO off. In SAC they share only the encoder",
+        "with critic_keys or central_critic; in DQN on, and in TRPO off. In SAC they share only "
+        "the encoder",
         shapes_policy=True,
         needs=_built_in(
             "a CNN, a core or hidden layers",
@@ -160,6 +170,12 @@ class NetworkSettings:
         metavar="FILE.py:NAME",
         shapes_policy=True,
     )
+    autoregressive: bool = setting(
+        True,
+        "an action's arguments depend on its function and on those before them",
+        shapes_policy=True,
+        needs=Needs("structured actions", lambda s: isinstance(s["spec"].action, Command)),
+    )
     log_std_init: float = setting(
         0.0,
         "log of the first deviation of continuous actions",
@@ -167,7 +183,7 @@ class NetworkSettings:
         most=LOG_STD_RANGE[1],
         needs=Needs(
             "continuous actions and no init_from",
-            lambda s: bool(spaces.boxes(s["spec"].action)) and not s["init_from"],
+            lambda s: needs.CONTINUOUS.test(s) and not s["init_from"],
         ),
     )
     precision: Literal["float32", "bfloat16"] | None = setting(
@@ -181,45 +197,66 @@ class NetworkSettings:
 
         `shared` is an algorithm's own default for `shared_trunk`.
         """
-        encoder = self._chosen_encoder(job.spec.observation)
-        shared = (encoder != "mlp" and not job.spec.critic_keys) if shared is None else shared
+        encoder, team = (
+            self._chosen_encoder(job.spec),
+            self.team.checked(job.spec, not self.network),
+        )
+        if shared is None:
+            shared = encoder != "mlp" and not job.spec.critic_keys and not team.central_critic
         made = dataclasses.replace(
             self,
+            team=team,
             encoder=encoder,
             network=self.network and self.network.loaded(),
             shared_trunk=shared if self.shared_trunk is None else self.shared_trunk,
             precision=self.precision or ("float32" if job.platform == "cpu" else "bfloat16"),
         )._with_layers(_longest_side(job.spec.observation))
-        if self.network and job.spec.critic_keys:
-            raise UsageError(
-                "critic_keys cannot be kept from the actor of your own network. Leave it out, or "
-                "give your module as encoder."
-            )
-        leaves = spaces.leaves(job.spec.observation).values()
-        if encoder in _ENCODERS[1:] and not self.network and not any(map(made.convolves, leaves)):
-            side = encoders.smallest_side(made.layers)
-            shapes = " and ".join(str(leaf.shape) for leaf in leaves)
-            raise UsageError(
-                f"encoder = {encoder!r} needs images of {side}x{side} or more, but observations "
-                f"have shape {shapes}. Use encoder = 'mlp', or 'cnn' with smaller kernels."
-            )
+        made._refuse_misfits(job.spec)
         return made
 
     @property
     def layers(self) -> tuple[Layer, ...]:
         """Those of an encoder that is a plain stack of convolutions."""
-        if self.encoder == "cnn":
-            parts = self.channels or (), self.kernels or (), self.strides or ()
-            return tuple(zip(*parts, strict=True))
+        if self.encoder in ("cnn", "fullyconv"):
+            channels = self.channels or ()
+            strides = self.strides if self.encoder == "cnn" else (1,) * len(channels)
+            return tuple(zip(channels, self.kernels or (), strides or (), strict=True))
         return {"nature": encoders.NATURE, "light": encoders.LIGHT}.get(str(self.encoder), ())
 
     def convolves(self, leaf: Leaf) -> bool:
         """Whether a built-in CNN takes this part of the observation. Others are flattened."""
         if self.encoder not in _ENCODERS[1:] or not isinstance(leaf, Box) or not leaf.layout:
             return False
-        return min(map(leaf.side, "HW")) >= encoders.smallest_side(self.layers)
+        return min(map(leaf.side, "HW")) >= self._smallest_side
 
-    def _chosen_encoder(self, space: Space) -> str | Code:
+    @property
+    def _smallest_side(self) -> int:
+        return 1 if self.encoder == "fullyconv" else encoders.smallest_side(self.layers)
+
+    def _refuse_misfits(self, spec: EnvSpec) -> None:
+        if self.network and spec.critic_keys:
+            raise UsageError(
+                "critic_keys cannot be kept from the actor of your own network. Leave it out, or "
+                "give your module as encoder."
+            )
+        if self.network and isinstance(spec.action, Command):
+            raise UsageError(
+                "network cannot give the arguments of structured actions, which depend on their "
+                "function. Give your module as encoder."
+            )
+        if self.team.central_critic and self.shared_trunk:
+            raise UsageError("central_critic has a trunk of its own. Turn shared_trunk off.")
+        leaves, side = spaces.leaves(spec.observation).values(), self._smallest_side
+        convolves = self.encoder in _ENCODERS[1:] and not self.network
+        if convolves and not any(map(self.convolves, leaves)):
+            shapes = " and ".join(str(leaf.shape) for leaf in leaves)
+            raise UsageError(
+                f"encoder = {self.encoder!r} needs images of {side}x{side} or more, but "
+                f"observations have shape {shapes}. Use encoder = 'mlp', or 'cnn' with smaller "
+                "kernels."
+            )
+
+    def _chosen_encoder(self, spec: EnvSpec) -> str | Code:
         if self.network:
             return self.encoder or "mlp"
         if isinstance(self.encoder, Code):
@@ -232,22 +269,29 @@ class NetworkSettings:
             )
         if self.pretrained:
             return self.encoder or pretrained.architecture(self.pretrained)
-        return self.encoder or ("nature" if has_large_images(space) else "mlp")
+        if isinstance(spec.action, Command) and spec.action.points:
+            return self.encoder or "fullyconv"
+        return self.encoder or ("nature" if has_large_images(spec.observation) else "mlp")
 
     def _with_layers(self, side: int) -> "NetworkSettings":
-        if self.encoder not in ("impala", "cnn"):
+        if self.encoder not in ("impala", "cnn", "fullyconv"):
             return self
         if () in (self.channels, self.kernels, self.strides):
             raise UsageError("channels, kernels and strides need at least one number.")
         if self.encoder == "impala":
             return dataclasses.replace(self, channels=self.channels or encoders.IMPALA_CHANNELS)
-        channels = self.channels or tuple(layer[0] for layer in encoders.NATURE)
+        keeps_size = self.encoder == "fullyconv"
+        known = encoders.FULLYCONV if keeps_size else encoders.NATURE
+        channels = self.channels or tuple(layer[0] for layer in known)
         small = [(0, *_SMALL)] * len(channels)
-        usual = [*encoders.NATURE, *small][: len(channels)]
-        large = side >= max(map(encoders.smallest_side, (usual, encoders.NATURE)))
-        usual = usual if large else small
-        _, kernels, strides = zip(*usual, strict=True)
+        usual = [*known, *small][: len(channels)]
+        fits = keeps_size or side >= max(map(encoders.smallest_side, (usual, known)))
+        _, kernels, strides = zip(*usual if fits else small, strict=True)
         kernels, strides = self.kernels or kernels, self.strides or strides
+        if keeps_size and not all(size % 2 for size in kernels):
+            raise UsageError(
+                f"kernels = {kernels}: fullyconv needs odd ones, to keep an image's size."
+            )
         if not len(channels) == len(kernels) == len(strides):
             raise UsageError(
                 f"channels = {channels}, kernels = {kernels} and strides = {strides} must have "

@@ -1,6 +1,7 @@
 """Distributions over actions. Leading axes are batch axes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -74,6 +75,22 @@ class EpsilonGreedy(Categorical):
 
     def mode(self) -> Array:
         return self.best
+
+
+@dataclass(frozen=True)
+class Point(Categorical):
+    """A row and a column of an image, whose cells have the `logits`, row after row."""
+
+    width: int = field(kw_only=True)
+
+    def sample(self, key: Array) -> Array:
+        return jnp.stack(jnp.divmod(super().sample(key), self.width), -1)
+
+    def mode(self) -> Array:
+        return jnp.stack(jnp.divmod(super().mode(), self.width), -1)
+
+    def log_prob(self, action: Array) -> Array:
+        return super().log_prob(action[..., 0] * self.width + action[..., 1])
 
 
 @dataclass(frozen=True)
@@ -159,6 +176,56 @@ class Joint:
 
     def kl(self, other: "Joint") -> Array:
         return _added(jax.tree.map(lambda ours, its: ours.kl(its), self.parts, other.parts))
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A function, and then those of the arguments that it uses. The others are 0.
+
+    `part` gives each one's distribution, from its name and the parts before it. The entropy is
+    that of the parts of the action `taken`, each given those before it. Over this distribution's
+    own actions, its mean is the entropy of the whole, which is too long a sum to work out.
+    """
+
+    order: tuple[str, ...]  # the function comes first
+    uses: np.ndarray  # [functions, parts]
+    part: Callable[[str, dict[str, Array]], Distribution]
+    taken: dict[str, Array] | None = None  # by default, the mode
+
+    def sample(self, key: Array) -> dict[str, Array]:
+        keys = dict(zip(self.order, jax.random.split(key, len(self.order)), strict=True))
+        return self._walk(lambda name, part: part.sample(keys[name]))[0]
+
+    def mode(self) -> dict[str, Array]:
+        """The likeliest value of each part in turn."""
+        return self._walk(lambda _, part: part.mode())[0]
+
+    def log_prob(self, action: dict[str, Array]) -> Array:
+        return self._along(action, lambda part, x: part.log_prob(x))
+
+    def entropy(self) -> Array:
+        return self._along(self.taken or self.mode(), lambda part, _: part.entropy())
+
+    def _along(
+        self, action: dict[str, Array], term: Callable[[Distribution, Array], Array]
+    ) -> Array:
+        chosen, links = self._walk(lambda name, _: action[name])
+        return _added(
+            [jnp.where(used, term(part, chosen[name]), 0.0) for name, part, used in links]
+        )
+
+    def _walk(
+        self, choose: Callable[[str, Distribution], Array]
+    ) -> tuple[dict[str, Array], list[tuple[str, Distribution, Array]]]:
+        chosen: dict[str, Array] = {}
+        links = []
+        for name, users in zip(self.order, self.uses.T, strict=True):
+            part = self.part(name, dict(chosen))
+            x = choose(name, part)
+            used = jnp.asarray(users)[chosen.get(self.order[0], x)]
+            chosen[name] = jnp.where(jnp.expand_dims(used, range(used.ndim, x.ndim)), x, 0)
+            links.append((name, part, used))
+        return chosen, links
 
 
 def _total(x: Array, axes: int) -> Array:

@@ -21,7 +21,12 @@ _MIX = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, with evenly spread b
 def count_blocks(length: int, num_envs: int, minibatches: int, most: int | None) -> int:
     """As many blocks as divide into the minibatches, but no more than `most`."""
     blocks = num_envs * math.gcd(minibatches, length) // minibatches
-    return next(n for n in range(min(blocks, most or blocks), 0, -1) if blocks % n == 0)
+    return divisor(blocks, most or blocks)
+
+
+def divisor(number: int, most: int) -> int:
+    """The largest that is no more than `most`, or else 1."""
+    return next(n for n in range(max(1, min(number, most)), 0, -1) if number % n == 0)
 
 
 def shuffle(key: Array, epochs: int, blocks: int, rows: int) -> Array:
@@ -70,6 +75,11 @@ def take(tree: PyTree, rows: Array) -> PyTree:
         return jax.vmap(from_block, (1, 0))(blocked, rows).reshape(rows.size, *x.shape[2:])
 
     return jax.tree.map(pick, tree)
+
+
+def players_as_rows(tree: PyTree, axes: int) -> PyTree:
+    """`[B, P, ...] -> [B * P, ...]`, if there are such `axes`."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 1 + axes), tree) if axes else tree
 
 
 def sum_in_pieces(function: Callable[[Array], PyTree], rows: Array, most: int | None) -> PyTree:

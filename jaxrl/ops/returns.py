@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.types import PyTree, Scalar, TimeStep
+from jaxrl.types import Players, PyTree, Scalar, TimeStep
 
 
 class Transitions(NamedTuple):
@@ -19,7 +19,7 @@ class Transitions(NamedTuple):
     continues: Array  # whether the next action belongs to the same episode
 
 
-def transitions(steps: TimeStep, gamma: Scalar) -> Transitions:
+def transitions(steps: TimeStep | Players, gamma: Scalar) -> Transitions:
     """Reads T transitions off T + 1 rows."""
     valid = ~steps.last[:-1]
     return Transitions(

@@ -1,7 +1,6 @@
 """How the driver knows a replay buffer in an agent's state, to size it and to leave it unsaved."""
 
 import dataclasses
-import math
 from dataclasses import dataclass, field
 
 import jax
@@ -34,10 +33,6 @@ def lasting(state: PyTree) -> PyTree:
 def completed(state: PyTree, fresh: PyTree) -> PyTree:
     """A `lasting` state, with what it lacks from a `fresh` one."""
     return jax.tree.map(lambda x, new: new if _is_unsaved(x) else x, state, fresh, is_leaf=_is_one)
-
-
-def size_in_bytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _is_one(x: PyTree) -> bool:

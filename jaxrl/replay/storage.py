@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.errors import UsageError
-from jaxrl.replay import experience
+from jaxrl.layout import size_in_bytes
 from jaxrl.replay.experience import Experience
 from jaxrl.replay.ring import Ring, Stored
 from jaxrl.settings import Needs, setting
@@ -71,7 +71,7 @@ class Storage:
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
                 f"rollout_length = {job.num_envs} * {rollout_length}. Raise it."
             )
-        size = experience.size_in_bytes(jax.eval_shape(ring.init, extras)) * job.members
+        size = size_in_bytes(jax.eval_shape(ring.init, extras)) * job.members
         saved = size <= _SAVED_BYTES if self.save_replay is None else self.save_replay
         return dataclasses.replace(self, save_replay=saved)
 

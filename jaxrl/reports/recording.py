@@ -53,6 +53,8 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
     with files.watching_room(targets[0]), contextlib.ExitStack() as stack:
         fleet = stack.enter_context(playing(asked.play, console.warn, drawn=bool(asked.video)))
         match = Match(source, env, given, 1, fleet, console.say)
+        if asked.dataset and match.env.spec.players:
+            raise UsageError("dataset holds the games of one player, and this env has several.")
         for path in targets:
             path.parent.mkdir(parents=True, exist_ok=True)
         if asked.video:

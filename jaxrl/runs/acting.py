@@ -18,6 +18,7 @@ class Seen(NamedTuple):
     obs: PyTree
     mask: Array | None  # if it comes beside the observation
     first: Any
+    alive: Array | None  # which of several players are in the game
 
 
 class Carry(NamedTuple):
@@ -59,21 +60,28 @@ class Actor:
         """Of an action as the env takes it."""
         space, (memory, _, row) = self.agent.job.spec.action, self._row(seen, carry)
         distribution = self.agent.behavior.distribution(self.params, memory, row)
-        drawn = jax.tree.map(lambda x: x[None], spaces.from_env(space, action))
-        exists = jnp.stack(jax.tree.leaves(spaces.apply(_exists, space, action))).all()
-        return jnp.where(exists, distribution.log_prob(drawn)[0], -jnp.inf)
+        rows = spaces.apply(lambda leaf, x: x.reshape(-1, *leaf.shape), space, action)
+        exists = jax.vmap(lambda x: jax.tree.leaves(spaces.apply(_exists, space, x)))(rows)
+        log_prob = distribution.log_prob(spaces.from_env(space, rows))
+        return jnp.where(jnp.stack(exists).all(0), log_prob, -jnp.inf).reshape(
+            self.agent.job.spec.team
+        )
 
     def probabilities(self, seen: Seen, carry: Any) -> Array:
         space = self.agent.job.spec.action
         assert isinstance(space, spaces.Discrete)
-        of_each = jax.vmap(self.log_prob, (None, None, 0))
-        return jnp.exp(of_each(seen, carry, space.to_env(jnp.arange(space.n))))
+        actions = jnp.broadcast_to(
+            space.to_env(jnp.arange(space.n)), (*self.agent.job.spec.team, space.n)
+        )
+        return jnp.exp(jax.vmap(self.log_prob, (None, None, -1), -1)(seen, carry, actions))
 
     def _row(self, seen: Seen, carry: Any) -> tuple[PyTree, PyTree, TimeStep]:
         steps, first = self.agent.job.spec.steps, seen.first | (not carry)
         frames = steps.stacked(steps.frame(seen.obs), carry.frames if carry else None, first)
         obs = frames if seen.mask is None else with_mask(frames, seen.mask)
-        row = first_row(obs, jnp.zeros((), jnp.float32))._replace(first=first, game_first=first)
+        absent = None if seen.alive is None else ~seen.alive
+        row = first_row(obs, jnp.zeros((), jnp.float32), absent=absent)
+        row = row._replace(first=first, game_first=first)
         return carry.memory if carry else self.agent.behavior.initial_carry(), frames, row
 
 

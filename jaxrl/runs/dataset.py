@@ -15,7 +15,7 @@ from jaxrl.runs import files
 from jaxrl.spaces import Space
 from jaxrl.types import PyTree
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TREES = {"observations": "observation", "actions": "action"}  # and their spaces in the spec
 
 

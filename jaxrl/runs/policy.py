@@ -10,20 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import foreign, settings, spaces, xla
+from jaxrl import settings, spaces, xla
 from jaxrl.agents import agent_class
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
-from jaxrl.preprocessing import MASK
-from jaxrl.runs import config
+from jaxrl.runs import arguments, config
 from jaxrl.runs.acting import Actor, Seen
 from jaxrl.runs.trust import Trusted
 from jaxrl.settings import Values
-from jaxrl.spaces import Discrete, Leaf, Space
+from jaxrl.spaces import Discrete
 from jaxrl.spec import EnvSpec
 from jaxrl.types import Agent, Job, PyTree, acting_shapes
 
@@ -42,15 +40,20 @@ class Policy:
 
     `carry` is what `step` last returned, and `mask` says which actions are allowed, for a policy
     whose env gave that beside the observation.
+
+    A team's policy takes a dict of the players in the game, and answers with one. Or it takes
+    arrays whose last batch axis is the players, of whom `alive` says which are in the game.
     """
 
     params: PyTree
     _description: str = field(metadata={"static": True})
     _trusted: Trusted = field(default=Trusted(), metadata={"static": True})
 
-    def act(self, obs: Any, key: Array | None = None, *, mask: Any = None) -> Any:
+    def act(
+        self, obs: Any, key: Array | None = None, *, mask: Any = None, alive: Any = None
+    ) -> Any:
         """The most likely action, or one sampled with `key`, as the env takes it."""
-        action, carry = self.step(obs, None, key, mask=mask)
+        action, carry = self.step(obs, None, key, mask=mask, alive=alive)
         if carry:
             warnings.warn(
                 "this policy remembers earlier steps, and act() takes each as an episode's "
@@ -67,40 +70,42 @@ class Policy:
         *,
         mask: Any = None,
         first: Any = False,
+        alive: Any = None,
     ) -> tuple[Any, PyTree]:
         """The action and the next carry. `carry=None` starts an episode.
 
         In a batch, `first` says for each env whether it starts one.
         """
-        return _step(self, self._seen(obs, mask, first), carry, key)
+        action, carry = _step(self, arguments.seen(self._spec, obs, mask, alive, first), carry, key)
+        return arguments.by_player(self._spec, obs, action), carry
 
-    def value(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
+    def value(self, obs: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None) -> Any:
         """The expected discounted return, in the env's reward units (clipped, if rewards were).
 
         Without a `mask`, DQN and ACER allow every action. GAIL's value is in its own rewards.
         """
         if not getattr(agent_of(self), "has_critic", True):
             raise UsageError("this policy was cloned, and has learnt no values.")
-        return _mapped(self, "value", self._seen(obs, mask, for_critic=True), carry)
+        seen = arguments.seen(self._spec, obs, mask, alive, for_critic=True)
+        return arguments.by_player(self._spec, obs, _mapped(self, "value", seen, carry))
 
-    def probabilities(self, obs: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
+    def probabilities(
+        self, obs: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None
+    ) -> Any:
         """The chance of each discrete action, along a last axis, from the lowest action up."""
-        if not isinstance(space := agent_of(self).job.spec.action, Discrete):
+        if not isinstance(space := self._spec.action, Discrete):
             kind = "continuous" if spaces.boxes(space) else "in several parts"
             raise UsageError(f"the actions are {kind}. log_prob(obs, action) gives a density.")
-        return _mapped(self, "probabilities", self._seen(obs, mask), carry)
+        seen = arguments.seen(self._spec, obs, mask, alive)
+        return arguments.by_player(self._spec, obs, _mapped(self, "probabilities", seen, carry))
 
-    def log_prob(self, obs: Any, action: Any, carry: PyTree = None, *, mask: Any = None) -> Array:
+    def log_prob(
+        self, obs: Any, action: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None
+    ) -> Any:
         """The log of an action's chance, or for a continuous one of its density before clipping."""
-        seen, space = self._seen(obs, mask), agent_of(self).job.spec.action
-        parts = _parts(space, action, "action")
-        for (path, leaf), x in zip(spaces.leaves(space).items(), parts, strict=True):
-            if x.shape != (needed := seen.first.shape + leaf.shape):
-                raise UsageError(
-                    f"{foreign.where('action', path)} has shape {x.shape}, but observations of "
-                    f"shape {jax.tree.leaves(seen.obs)[0].shape} need {needed}."
-                )
-        return _mapped(self, "log_prob", seen, carry, spaces.assemble(space, parts))
+        seen = arguments.seen(self._spec, obs, mask, alive)
+        result = _mapped(self, "log_prob", seen, carry, arguments.action(self._spec, action, seen))
+        return arguments.by_player(self._spec, obs, result)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.safetensors` file for `jaxrl.load`."""
@@ -118,25 +123,9 @@ class Policy:
         described = description_of(self)
         return f"Policy({described['algo']} on {described['env']})"
 
-    def _seen(self, obs: Any, mask: Any, first: Any = False, for_critic: bool = False) -> Seen:
-        """Checks the arguments. The actor does without what only the critic sees."""
-        spec = agent_of(self).job.spec
-        raw = spec.steps.raw
-        leaves = spaces.leaves(raw)
-        spared = [] if for_critic else [path for path in leaves if spec.seen_by(path) == "critic"]
-        parts = dict(zip(leaves, _parts(raw, obs, "observation", spared), strict=True))
-        batches = {_batch(leaves[path], x, path) for path, x in parts.items() if x is not None}
-        if len(batches) > 1:
-            raise UsageError(f"the observation's parts are batches of several shapes: {batches}.")
-        (batch,) = batches
-        filled = (
-            jnp.zeros(batch + leaf.shape, leaf.dtype) if x is None else x
-            for leaf, x in zip(leaves.values(), parts.values(), strict=True)
-        )
-        if np.shape(first) not in ((), batch):
-            raise UsageError(f"first has shape {np.shape(first)}, but the batch has {batch}.")
-        starts = np.full(batch, first) if isinstance(first, bool) else jnp.full(batch, first, bool)
-        return Seen(spaces.assemble(raw, filled), _mask(spec, mask, batch, for_critic), starts)
+    @property
+    def _spec(self) -> EnvSpec:
+        return agent_of(self).job.spec
 
 
 def description_of(policy: Policy) -> dict[str, Any]:
@@ -160,58 +149,6 @@ def _agent(description: str, modules: tuple[Code, ...]) -> Agent:
     values |= {name: loaded[x.name] for name, x in values.items() if isinstance(x, Code)}
     job = Job(EnvSpec.from_json(described["spec"]), xla.platform())
     return settings.build(agent_class(described["algo"]), values, job=job)
-
-
-def _parts(space: Space, value: Any, what: str, spared: Any = (), path: str = "") -> list[Any]:
-    """In the order of the leaves, with None for those that are `spared`."""
-    paths = spaces.leaves(space, path)
-    if all(own in spared for own in paths):
-        return [None] * len(paths)
-    if isinstance(space, Leaf):
-        try:
-            return [jnp.asarray(value)]
-        except (TypeError, ValueError):
-            where = foreign.where(what, path)
-            raise UsageError(f"{where} is {value!r:.200}, and not an array of numbers.") from None
-    found = []
-    for key, part in spaces.children(space).items():
-        has = key in value if isinstance(value, Mapping) else False
-        has |= isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
-        below = spaces.joined(path, key)
-        if not has and not all(own in spared for own in spaces.leaves(part, below)):
-            raise UsageError(f"the {what} lacks {below!r}. It needs: {', '.join(paths)}.")
-        found += _parts(part, value[key] if has else None, what, spared, below)
-    return found
-
-
-def _batch(leaf: Leaf, x: Array, path: str) -> tuple[int, ...]:
-    axes, what = x.ndim - len(leaf.shape), foreign.where("observation", path)
-    if axes < 0 or x.shape[axes:] != leaf.shape:
-        raise UsageError(
-            f"{what} has shape {x.shape}, but this policy takes {leaf.shape} or a batch of that."
-        )
-    if leaf.dtype == "uint8" and x.dtype.kind not in "iu":
-        raise UsageError(
-            f"{what} is {x.dtype}, but this policy takes raw uint8 pixels and scales them itself."
-        )
-    return x.shape[:axes]
-
-
-def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], spared: bool) -> Array | None:
-    if spec.mask != "beside":
-        if mask is not None:
-            why = f"reads the observation's {MASK}" if spec.mask else "was trained without masks"
-            raise UsageError(f"mask would have no effect: this policy {why}.")
-        return None
-    shape = (*batch, spaces.choices(spec.action))
-    if spared and mask is None:
-        return jnp.ones(shape, bool)
-    if mask is None or np.shape(mask) not in (shape, shape[-1:]):
-        raise UsageError(
-            f"this policy was trained with action masks, so it needs a mask of shape {shape}, such "
-            "as mask=env.action_masks()."
-        )
-    return jnp.broadcast_to(jnp.asarray(mask) != 0, shape)
 
 
 def _over_batch(policy: Policy, function: Any, seen: Seen, *others: PyTree) -> Any:

@@ -22,7 +22,7 @@ from jaxrl.runs.trust import Trusted
 from jaxrl.settings import Values
 from jaxrl.types import PyTree, acting_shapes
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "policy.safetensors"
 BEST = "best.safetensors"
 
@@ -93,19 +93,19 @@ class Stored:
             raise UsageError(f"member = {member!r}, but {self.file} holds {held}.")
         if member in self.absent:
             raise UsageError(f"member {member} has no best policy: no evaluation has scored it.")
-        stack, row, described = self.places[member]
+        described = self.places[member][-1]
         description = json.dumps(self.descriptions[described], sort_keys=True)
         stored = agent_settings(self.descriptions[described])
         modules = trusting.modules(str(self.file), stored, given or {}, trust, known)
         trusted = Trusted(modules, known.env)
         like = acting_shapes(agent_of(Policy(None, description, trusted)))
-        own = {
-            name.removeprefix(_prefix(stack)): x[row]
-            for name, x in self.tensors.items()
-            if _stack_of(name) == stack
-        }
-        params = jax.device_put(files.from_named(own, like, self.file), may_alias=False)
-        return Policy(params, description, trusted)
+        params = files.from_named(self.arrays(member), like, self.file)
+        return Policy(jax.device_put(params, may_alias=False), description, trusted)
+
+    def arrays(self, member: int) -> dict[str, np.ndarray]:
+        stack, row, _ = self.places[member]
+        own = {name: x for name, x in self.tensors.items() if _stack_of(name) == stack}
+        return {name.removeprefix(_prefix(stack)): x[row] for name, x in own.items()}
 
 
 def load(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl import keys, xla
 from jaxrl.collect.host import Game, Trail
-from jaxrl.layout import BY_MEMBER, SHARED
+from jaxrl.layout import BY_MEMBER, SHARED, size_in_bytes
 from jaxrl.replay import experience
 from jaxrl.runs.folder import import_writers
 from jaxrl.training import warm_start
@@ -37,7 +37,7 @@ class Cohort:
         agents = (with_expert(member.plan.agent, Demonstrations()) for member in members)
         self._agents = jax.tree.map(lambda *x: np.array(x, np.float32), *agents)
 
-        expert = experience.size_in_bytes(self.plan.agent.job.expert)
+        expert = size_in_bytes(self.plan.agent.job.expert)
         site.require(expert, "the expert's data", "Set max_trajectories.")
         each = layout.share(len(members))
         width, tried = site.first_width(layout, self.plan, len(members)), 0
@@ -46,7 +46,7 @@ class Cohort:
             fixed = self._part(self._agents), self._part(self.roots), self.plan.agent.job.expert
             self.loop = make_loop(self.plan.env, layout, fixed)
             like = self.loop.lowered[0].out_info[0]
-            replay = experience.size_in_bytes(experience.within(like)) // self.size
+            replay = size_in_bytes(experience.within(like)) // self.size
             site.require(replay, "the replay buffer", "Lower buffer_size.")
             window = (like.report.window, BY_MEMBER)
             clear = layout.lower(_cleared, window, out=(BY_MEMBER,))
@@ -106,9 +106,7 @@ class Cohort:
 
     def resting_bytes(self, pick: Callable[[Training], PyTree] = lambda state: state) -> int:
         """What a part of the states of all batches takes of a device's memory."""
-        leaves = jax.tree.leaves(pick(self._init.out_info[0]))
-        one = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-        return one * self.turns
+        return size_in_bytes(pick(self._init.out_info[0]), on_one_device=True) * self.turns
 
     def due(self, every: int | None) -> float:
         """The next multiple of `every` steps."""
@@ -134,6 +132,9 @@ class Cohort:
         self.iteration, self._parks, reports = iteration, parks, []
         exact = self.plan.run.exact_resume
         expert = self.layout.put(self.plan.agent.job.expert, SHARED)
+        changes = (
+            [] if saved else warm_start.changes(self.plan.agent, self.plan.config.settings, params)
+        )
         for index in range(self.turns):
             agents, roots = self._part((self._agents, self.roots), index)
             playing = self.loop.start_envs(roots, 0 if exact else iteration)
@@ -142,7 +143,7 @@ class Cohort:
             agents, roots = self.layout.put((agents, roots), BY_MEMBER)
             if saved is None:
                 (state,) = self._init(agents, roots, expert)
-                state = self._begun(state, params)
+                state = self._begun(state, changes) if changes else state
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
                 if self.forgets:
@@ -220,14 +221,10 @@ class Cohort:
             if batch.playing:
                 batch.playing.envs.close()
 
-    def _begun(self, state: Training, params: PyTree) -> Training:
-        """A first state with a saved policy's `params`, or with pretrained weights."""
-        if params is not None:
-            own = warm_start.laid_over(self.layout.get(state.params), params)
-        elif self.plan.config.settings.get("pretrained"):
-            own = self.plan.agent.behavior.pretrained(self.layout.get(state.params))
-        else:
-            return state
+    def _begun(self, state: Training, changes: Sequence[Callable[[PyTree], PyTree]]) -> Training:
+        own = self.layout.get(state.params)
+        for change in changes:
+            own = change(own)
         new = jax.tree.map(np.array, self.layout.get(experience.lasting(state)))
         new = new._replace(agent=self.plan.agent.adopt(new.agent, own), params=own)
         return experience.completed(self.layout.put(new, STATE_SPECS), state)

@@ -31,7 +31,7 @@ from jaxrl.training.iteration import describe_fault
 from jaxrl.training.monitor import Monitor
 from jaxrl.training.placement import Site
 from jaxrl.training.population import Population, label
-from jaxrl.types import DeviceEnv
+from jaxrl.types import DeviceEnv, info_columns
 from jaxrl.workers.fleet import Fleet
 
 _CHUNK_SECONDS = 0.5
@@ -243,7 +243,7 @@ class Driver:
         if not chosen.any():
             return
         times = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._totals.rate}
-        columns = results.window_means(cohort.report.window, cohort.plan.env.info_keys)
+        columns = results.window_means(cohort.report.window, info_columns(cohort.plan.env))
         others = {name for own in self._cohorts for name in own.report.window.metrics}
         times |= dict.fromkeys(sorted(others - columns.keys()), math.nan)  # all share one header
         columns |= {name: np.full(len(chosen), x, float) for name, x in times.items()}
@@ -336,7 +336,7 @@ class Driver:
         logs, plan = Logs(self._path, labels, self._totals.log_sizes, steps), self._cohorts[0].plan
         if self._on_host:
             started = time.time() - self._totals.seconds
-            logs.start_monitors(plan.config.env, started, plan.env.info_keys)
+            logs.start_monitors(plan.config.env, started, info_columns(plan.env, prefix=""))
         if self._monitors:
             logs.start_table(EVALUATIONS)
         if self._keeper.actions:

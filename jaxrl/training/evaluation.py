@@ -86,13 +86,17 @@ class EvaluationSettings:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Raw, whole-game returns. `info` has each game's last value of the keys in `log_info`."""
+    """Raw, whole-game returns. `info` has each game's last value of the keys in `log_info`.
+
+    A team's return is the sum of the `player_returns`.
+    """
 
     mean: float
     std: float
     returns: list[float]
     lengths: list[int]
     info: dict[str, list[float]] = field(default_factory=dict)
+    player_returns: dict[str, list[float]] = field(default_factory=dict)
 
 
 def evaluate(policy: Source, env: Any = None, **options: Any) -> Evaluation:
@@ -126,8 +130,12 @@ def score(
     if scores.cut[0]:
         warn(describe_cut(int(scores.cut[0]), cap))
     returns, lengths = scores.returns[0].tolist(), scores.lengths[0].tolist()
-    info = dict(zip(match.env.info_keys, scores.info[0].T.tolist(), strict=True))
-    return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns, lengths, info)
+    told = iter(scores.info[0].T.tolist())
+    info, players = (
+        {x: next(told) for x in own} for own in (match.env.info_keys, match.env.spec.players)
+    )
+    mean, std = statistics.fmean(returns), statistics.pstdev(returns)
+    return Evaluation(mean, std, returns, lengths, info, players)
 
 
 @contextlib.contextmanager
@@ -174,10 +182,7 @@ class Match:
         self.roots = keys.derived(keys.roots([self._asked.seed]), Purpose.EVALUATE)
 
     def player(self, env: DeviceEnv | HostEnv) -> Player:
-        agent, num_envs = (
-            agent_of(self.policy),
-            getattr(env, "size", None) or self.env_settings.num_envs,
-        )
+        agent, num_envs = agent_of(self.policy), env.size or self.env_settings.num_envs
         act = functools.partial(agent.behavior.act, greedy=not self._asked.stochastic)
         return Player(
             env, act, agent.behavior.initial_carry(), self.policy.params, num_envs=num_envs

@@ -99,7 +99,7 @@ def _name(index: int) -> str:
 def _shape(cohort: Cohort) -> tuple[int, ...]:
     """That of one rollout's actions."""
     agent = cohort.plan.agent
-    return len(cohort.numbers), agent.rollout_length, agent.job.num_envs
+    return len(cohort.numbers), agent.rollout_length, agent.job.num_envs, *agent.job.spec.team
 
 
 def _stored_dtype(cohort: Cohort) -> np.dtype[Any]:

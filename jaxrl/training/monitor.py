@@ -17,7 +17,7 @@ from jaxrl.runs.policy_file import Stack
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.hosts import Hosts
-from jaxrl.types import PyTree, acting_shapes
+from jaxrl.types import PyTree, acting_shapes, info_columns
 
 
 class Standing(NamedTuple):
@@ -70,7 +70,7 @@ class Monitor:
         If `give_up` says so in any process, all return None and nothing has changed.
         """
         cohort, width, hosts = self.cohort, self._player.members, self._hosts
-        size, info_keys = len(cohort.numbers), self._player.env.info_keys
+        size, names = len(cohort.numbers), ["mean", "std", *info_columns(self._player.env)]
         batches = [
             np.arange(first, first + width).clip(max=size - 1) for first in range(0, size, width)
         ]
@@ -84,7 +84,7 @@ class Monitor:
             own = None
         if None in (parts := hosts.exchange(own)):
             return None
-        table = np.full((size, 2 + len(info_keys)), np.nan)
+        table = np.full((size, len(names)), np.nan)
         for rows, scores, warnings in (x for part in parts for x in part):
             table[rows] = scores
             for kind in warnings.keys() - self._warned:
@@ -97,7 +97,6 @@ class Monitor:
         now.best[better], now.iteration[better] = means[better], cohort.iteration
         for kept, new in zip(jax.tree.leaves(now.params), jax.tree.leaves(params), strict=True):
             kept[better] = new[better]
-        names = ["mean", "std", *(f"info_{key}" for key in info_keys)]
         return dict(zip(names, table.T, strict=True)), bool(better.any())
 
     def _roots(self) -> np.ndarray:

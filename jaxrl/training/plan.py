@@ -32,7 +32,7 @@ _EVAL_GAMES = 10
 _STORED_ONLY_IF_SET = (
     *("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info"),
     *("max_trajectories", "expert_time_limit"),
-    *("frame_stack", "critic_keys", "action_mask", "pretrained", "network"),
+    *("frame_stack", "critic_keys", "action_mask", "pretrained", "network", "model_from"),
 )
 
 
@@ -241,7 +241,7 @@ class Planner:
             )
         games = values["eval_episodes"] or max(_EVAL_GAMES, values["eval_envs"] or 0)
         num_envs = values["eval_envs"] or min(games, MOST_EVAL_ENVS)
-        if num_envs > games and not getattr(trained_on, "size", None):
+        if num_envs > games and not trained_on.size:
             raise UsageError(
                 f"eval_envs = {num_envs} is more than eval_episodes = {games}, so some would have "
                 "nothing to play. Lower the first, or raise the second."
@@ -283,12 +283,12 @@ def make_plan(algo: str, env: Any, given: Values, fleet: Fleet | None = None) ->
 def rollout_bytes(spec: EnvSpec, num_envs: int, length: int) -> int:
     """The least that one member's rollout takes."""
     row = spaces.size_in_bytes(spec.observation)
-    return num_envs * (length + 1) * (row + _BYTES_BESIDE_OBS)
+    return num_envs * (length + 1) * math.prod(spec.team) * (row + _BYTES_BESIDE_OBS)
 
 
-def _size(env: Any, name: str, usual: int, chosen: Values) -> int:
+def _size(env: DeviceEnv | HostEnv, name: str, usual: int, chosen: Values) -> int:
     """A vector env, or one that is built already, has a size of its own."""
-    size = getattr(env, "size", None) or usual
+    size = env.size or usual
     if chosen.get(name) and size != usual:
         raise UsageError(f"{name} = {usual}, but this env is a fixed set of {size}. Leave it out.")
     return size

@@ -13,7 +13,7 @@ from jaxrl.collect import scores
 from jaxrl.errors import UsageError
 from jaxrl.runs.policy import Policy
 from jaxrl.settings import declared, parse
-from jaxrl.training import hardware
+from jaxrl.training import hardware, warm_start
 from jaxrl.training.iteration import Training
 from jaxrl.training.loops import DeviceProgram
 from jaxrl.training.plan import known_settings, make_plan
@@ -57,7 +57,7 @@ def make_train(
         raise UsageError(
             f"{plan.env_id} steps on the host, so it needs jaxrl.train, not make_train."
         )
-    program = DeviceProgram(plan.env)
+    program, changes = DeviceProgram(plan.env), warm_start.changes(plan.agent, plan.config.settings)
     points = min(_POINTS, plan.iterations)
     edges = np.array([plan.iterations * i // points for i in range(points + 1)], np.int32)
 
@@ -71,8 +71,8 @@ def make_train(
 
         bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
         state = program.init(agent, key)
-        if given.get("pretrained"):
-            params = plan.agent.behavior.pretrained(state.params)
+        for change in changes:
+            params = change(state.params)
             state = state._replace(agent=plan.agent.adopt(state.agent, params), params=params)
         state, curve = jax.lax.scan(chunk, state, bounds)
         policy = plan.policy(state.params)

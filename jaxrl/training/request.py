@@ -157,7 +157,7 @@ def _anchored(values: Values, folder: Path) -> Values:
         found = text and isinstance(text, str | os.PathLike) and imports.located(str(text), folder)
         return found if found and os.path.exists(found) else text
 
-    for name in ("pretrained", "expert"):  # which may be ids
+    for name in ("pretrained", "expert", "model_from"):  # the first two may be ids
         if name in values:
             values[name] = if_there(values[name])
         if name in values.get("sweep", {}):

@@ -19,8 +19,11 @@ from jaxrl.training.population import Population
 from jaxrl.types import Mean, PyTree
 
 
-def window_means(window: Window, info_keys: Sequence[str]) -> dict[str, np.ndarray]:
-    """The columns of `metrics.csv` for members along the leading axis. NaN is an empty cell."""
+def window_means(window: Window, told: Sequence[str]) -> dict[str, np.ndarray]:
+    """The columns of `metrics.csv` for members along the leading axis. NaN is an empty cell.
+
+    `told` names the entries of the games' info.
+    """
     iterations, (games, score, length, info), metrics = jax.tree.map(np.float32, window)
     means = {name: x if isinstance(x, Mean) else Mean(x, iterations) for name, x in metrics.items()}
     with np.errstate(invalid="ignore"):
@@ -29,7 +32,7 @@ def window_means(window: Window, info_keys: Sequence[str]) -> dict[str, np.ndarr
             "episode_length": length / games,
             "episodes": games,
             **{name: np.divide(*mean) for name, mean in means.items()},
-            **{f"info_{key}": info[:, i] / games for i, key in enumerate(info_keys)},
+            **{name: info[:, i] / games for i, name in enumerate(told)},
         }
 
 

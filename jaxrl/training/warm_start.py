@@ -1,16 +1,19 @@
-"""`init_from`: what a run takes over from a saved policy, and what it must share with it."""
+"""What a run takes over from saved policies and weights, and what it must share with them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.agents import can_train
-from jaxrl.errors import UsageError
+from jaxrl.errors import Mistakes, UsageError
 from jaxrl.imports import Code
 from jaxrl.runs import files, policy_file, trust
 from jaxrl.runs.policy import Policy, agent_of, description_of
-from jaxrl.settings import Setting, Values, parse
+from jaxrl.settings import Setting, Values, declared, flatten, parse
+from jaxrl.spec import EnvSpec
 from jaxrl.types import Agent, PyTree, acting_shapes
 
 _OF_REWARDS = ("statistics/returns/", "statistics/value/")  # which a cloned policy has never seen
@@ -63,10 +66,53 @@ def misfits(start: Policy, shape: Values, values: Values, agent: Agent | None) -
     return ["init_from: the policy's network has other weights than this one."]
 
 
-def laid_over(fresh: PyTree, saved: PyTree) -> PyTree:
-    """The `fresh` parameters of several members, with all that one `saved` policy has of them."""
-    its = files.named(saved)
+def changes(agent: Agent, used: Values, start: PyTree = None) -> list[Callable[[PyTree], PyTree]]:
+    """What turns fresh parameters, of one member or several, into the run's first ones.
+
+    `start` is those of `init_from`.
+    """
+    found: list[Callable[[PyTree], PyTree]] = []
+    if start is not None:
+        found.append(functools.partial(_laid_over, files.named(start)))
+    elif used.get("pretrained"):
+        found.append(agent.behavior.pretrained)
+    for name, own in declared(type(agent)).items():
+        if own.borrows and used.get(name):
+            mistakes = Mistakes()
+            with mistakes.noted(f"{name}: "):
+                found.append(
+                    functools.partial(_laid_over, _borrowed(agent, used[name], own.borrows))
+                )
+            mistakes.report()
+    return found
+
+
+def _borrowed(agent: Agent, path: str, prefix: str) -> dict[str, np.ndarray]:
+    """The tensors of a run's best member that start with `prefix`."""
+    stored = policy_file.read(path)
+    described = stored.descriptions[stored.places[stored.default][-1]]
+    ours, its = (
+        {name: x for name, x in arrays.items() if name.startswith(prefix)}
+        for arrays in (files.named(acting_shapes(agent)), stored.arrays(stored.default))
+    )
+    if not its:
+        raise UsageError(
+            f"{stored.file} is a policy of {described['algo']}, which has none to give."
+        )
+    if (made_for := EnvSpec.from_json(described["spec"])) != agent.job.spec:
+        raise UsageError(f"the env has {agent.job.spec}, but the policy was made for {made_for}.")
+    if jax.tree.map(np.shape, ours) != jax.tree.map(np.shape, its):
+        used = flatten(agent)
+        shaping = (name for name, own in declared(type(agent)).items() if own.shapes_policy)
+        sizes = {name: described["settings"].get(name) for name in shaping}
+        other = [f"{n} = {x}" for n, x in sizes.items() if type(x) is int and x != used.get(n)]
+        raise UsageError(f"its weights have other shapes. It was made with {', '.join(other)}.")
+    return its
+
+
+def _laid_over(saved: Mapping[str, Any], fresh: PyTree) -> PyTree:
     parts = [
-        np.broadcast_to(its.get(name, x), x.shape).copy() for name, x in files.named(fresh).items()
+        np.broadcast_to(saved[name], x.shape).copy() if name in saved else x
+        for name, x in files.named(fresh).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(fresh), parts)

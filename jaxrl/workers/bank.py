@@ -1,6 +1,7 @@
 """Envs that one process steps in turn, reading actions from a table and writing results to it."""
 
 import contextlib
+import functools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,17 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from jaxrl import foreign, spaces
-from jaxrl.errors import UsageError
+from jaxrl import commands, foreign, spaces
+from jaxrl.errors import MismatchError, UsageError
 from jaxrl.preprocessing import MASK, Preprocessing
 from jaxrl.spaces import Box, Discrete, Leaf, Space
-from jaxrl.spec import ACHIEVED
+from jaxrl.spec import ACHIEVED, is_over
 from jaxrl.workers import goals
+from jaxrl.workers.parallel import Team
 from jaxrl.workers.recipe import Recipe, find, is_ready
 
-
-class MismatchError(Exception):
-    """An env returned what its spaces rule out. A new one would do so again."""
+Seat = int | tuple[int, int]  # an env, or an env and a player
 
 
 class Facts(NamedTuple):
@@ -27,6 +27,7 @@ class Facts(NamedTuple):
 
     observation: Space
     action: Space
+    players: tuple[str, ...]
     bounds: list[tuple[Any, Any] | None]  # those of each Box of the observation
     left_out: list[str]
     has_masks: bool  # whether it has the method `action_masks`
@@ -45,6 +46,8 @@ class Wiring:
     masks: bool  # whether a mask comes beside the observation
     info_keys: tuple[str, ...]
     time_limit: int | None
+    team: tuple[int, ...]  # the shape of the player axis
+    episode_end: str
 
     @property
     def row(self) -> np.dtype[Any]:
@@ -54,8 +57,9 @@ class Wiring:
         fields: list[Any] = [(f"obs{i}", leaf.dtype, leaf.shape) for i, leaf in seen]
         fields += [(f"action{i}", leaf.dtype, leaf.shape) for i, leaf in done]
         fields += [("mask", "int8", (self.masks * spaces.choices(self.action),))]
-        fields += [("info", float, (len(self.info_keys),)), ("reward", float)]
-        return np.dtype([*fields, ("terminated", bool), ("truncated", bool)], align=True)
+        fields += [("info", float, (len(self.info_keys),)), ("reward", float, ())]
+        fields += [("terminated", bool, ()), ("truncated", bool, ())]
+        return np.dtype([(*field, self.team + shape) for *field, shape in fields], align=True)
 
     def columns(self, table: np.ndarray, prefix: str) -> list[np.ndarray]:
         return [table[name] for name in table.dtype.names or () if name.startswith(prefix)]
@@ -80,6 +84,7 @@ class Bank:
         seen = env.single_observation_space if vector else env.observation_space
         done = env.single_action_space if vector else env.action_space
         observation, action = foreign.observations(seen, self._layout), foreign.actions(done)
+        action = commands.declared(action, functools.partial(_attribute, env))
         self._dtypes = [np.dtype(part.dtype) for part in spaces.values(action, done)]
         parts = zip(
             spaces.leaves(observation).values(), spaces.values(observation, seen), strict=True
@@ -87,6 +92,7 @@ class Bank:
         return Facts(
             observation,
             foreign.inside_float32(action),
+            env.players if isinstance(env, Team) else (),
             [
                 (x.low, x.high) if isinstance(own, Box) and not own.layout else None
                 for own, x in parts
@@ -124,8 +130,9 @@ class Bank:
         if self._vector:
             self._step_vector(self._envs[0])
         else:
+            step = self._step_team if self._wiring.team else self._step_one
             for self.at, env in enumerate(self._envs):  # noqa: B020
-                self._step_one(self.at, env)
+                step(self.at, env)
         notes, self._notes = self._notes, []
         return notes
 
@@ -174,7 +181,23 @@ class Bank:
                     break
             self._lengths[i] += 1
             truncated = truncated or self._lengths[i] == wiring.time_limit
-        self._write(i, obs, reward, bool(terminated), bool(truncated), info)
+        self._ended[i] = bool(terminated or truncated)
+        self._write(i, obs, reward, bool(terminated), bool(truncated), info, self._ended[i])
+
+    def _step_team(self, i: int, env: Team) -> None:
+        acted = ~(self._terminated[i] | self._truncated[i] | self._ended[i])
+        if self._ended[i]:
+            turns = env.begin(self._seeds[i])
+            self._seeds[i], self._lengths[i], self._table["info"][i] = None, 0, 0
+        else:
+            turns = env.play({p: self._action((i, p)) for p in np.flatnonzero(acted).tolist()})
+            self._lengths[i] += 1
+        cut = self._lengths[i] == self._wiring.time_limit
+        out = np.array([turn.terminated or turn.truncated or cut for turn in turns])
+        self._ended[i] = over = bool(is_over(acted, out, self._wiring.episode_end))
+        for p, (obs, reward, terminated, truncated, info) in enumerate(turns):
+            ended = bool(acted[p] and (over or out[p]))
+            self._write((i, p), obs, _number(reward), terminated, truncated or cut, info, ended)
 
     def _step_vector(self, env: Any) -> None:
         rows, raw = range(len(self._table)), self._wiring.steps.raw
@@ -190,9 +213,10 @@ class Bank:
             i = self.at
             own = spaces.assemble(raw, (x[i] for x in spaces.values(raw, obs)))
             told = {k: info[k][i] for k in wanted if f"_{k}" not in info or info[f"_{k}"][i]}
-            self._write(i, own, results[0][i], bool(results[1][i]), bool(results[2][i]), told)
+            ends = bool(results[1][i]), bool(results[2][i])
+            self._write(i, own, results[0][i], *ends, told, any(ends))
 
-    def _action(self, i: int) -> Any:
+    def _action(self, i: Seat) -> Any:
         if isinstance(self._wiring.action, Discrete):
             return self._dtypes[0].type(self._actions[0][i])
         leaves = spaces.leaves(self._wiring.action).values()
@@ -203,9 +227,17 @@ class Bank:
         return spaces.assemble(self._wiring.action, parts)
 
     def _write(
-        self, i: int, obs: Any, reward: float, terminated: bool, truncated: bool, info: Any
+        self,
+        i: Seat,
+        obs: Any,
+        reward: float,
+        terminated: bool,
+        truncated: bool,
+        info: Any,
+        ended: bool,
     ) -> None:
-        wiring, ended = self._wiring, terminated or truncated
+        """`ended` says that this is the last step of an episode, or of a player in it."""
+        wiring = self._wiring
         try:
             parts = list(spaces.values(wiring.steps.raw, obs))
         except (KeyError, IndexError, TypeError):
@@ -216,18 +248,17 @@ class Bank:
         for (path, leaf), part, column in zip(self._seen, parts, self._obs, strict=True):
             column[i] = wiring.steps.frame_part(leaf, _fitted(part, leaf, path))
         self._reward[i], self._terminated[i], self._truncated[i] = reward, terminated, truncated
-        self._ended[i] = ended
         if wiring.masks:
             self._table["mask"][i] = 1
             # At a time limit, a mask says which actions' values count, if the env still has one.
-            with contextlib.suppress(*[Exception] * ended):
+            with contextlib.suppress(*[Exception] * (ended or truncated)):
                 if not terminated:
-                    self._table["mask"][i] = self._mask(i, info)
+                    self._table["mask"][i] = self._mask(info)
         if ended and wiring.info_keys:
             self._table["info"][i] = [self._told(info, key) for key in wiring.info_keys]
 
-    def _mask(self, i: int, info: Any) -> np.ndarray:
-        method = None if self._vector else self._masks[i]
+    def _mask(self, info: Any) -> np.ndarray:
+        method = None if self._vector else self._masks[self.at]
         if not method and MASK not in info:
             raise MismatchError(
                 f"action_mask is on, but the env has no method action_masks(), and neither its "
@@ -249,6 +280,13 @@ class Bank:
                 "counts as 0."
             )
         return 0.0
+
+
+def _attribute(env: Any, name: str) -> Any:
+    if isinstance(env, VectorEnv):
+        each = isinstance(env.unwrapped, SyncVectorEnv)
+        return _attribute(env.unwrapped.envs[0], name) if each else getattr(env, name, None)  # type: ignore[attr-defined]
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
 def _values(result: Any, count: int, method: str) -> Any:

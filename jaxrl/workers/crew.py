@@ -158,8 +158,8 @@ class Crew:
     def _hear_of_building(self, post: _Post) -> None:
         while post.built < len(self.ranks[post.rows]):
             facts = post.bank.answer(self._time_to_build)
-            if facts[:2] != self.facts[:2]:
-                text = f"its spaces, {facts[:2]}, differ from the first env's, {self.facts[:2]}"
+            if facts[:3] != self.facts[:3]:
+                text = f"its spaces, {facts[:3]}, differ from the first env's, {self.facts[:3]}"
                 raise Failure("mismatch", text, at=post.built)
             post.built += 1
             self._ask_to_build(post)

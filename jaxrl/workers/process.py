@@ -26,8 +26,8 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
-from jaxrl.errors import UsageError
-from jaxrl.workers.bank import Bank, Facts, MismatchError, Wiring
+from jaxrl.errors import MismatchError, UsageError
+from jaxrl.workers.bank import Bank, Facts, Wiring
 from jaxrl.workers.recipe import Recipe
 
 _POLL_SECONDS = 0.2

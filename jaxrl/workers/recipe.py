@@ -17,6 +17,7 @@ from jaxrl import imports
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
 from jaxrl.workers import old_gym
+from jaxrl.workers.parallel import Team, is_pettingzoo
 from jaxrl.workers.wrappers import Wrapper
 
 
@@ -39,7 +40,7 @@ class Recipe:
         try:
             for wrapper in self.wrappers:
                 wrap = _wrapper(wrapper.code)
-                if not _is_old(wrap):
+                if not _is_old(wrap) and not is_pettingzoo(env):
                     env, limit = _modern(env, limit), None
                 env = wrap(env, **_arguments(wrap, wrapper.options, f"wrapper {wrapper.code}"))
             return _modern(env, limit)
@@ -80,7 +81,10 @@ class Recipe:
         offered = {n: x for n, x in offered.items() if n not in getattr(inspected, "keywords", ())}
         metadata = getattr(inspected, "metadata", None)  # a wrapper's is a property
         modes = metadata.get("render_modes", ()) if isinstance(metadata, Mapping) else ()
-        if self.drawn and ("render_mode" in named or ("rgb_array" in modes and _is_open(named))):
+        draws = "rgb_array" in modes or str(getattr(make, "__module__", "")).startswith(
+            "pettingzoo."
+        )
+        if self.drawn and ("render_mode" in named or (draws and _is_open(named))):
             options["render_mode"] = "rgb_array"
         return make(**_arguments(inspected, offered | options, "env_kwargs")), limit
 
@@ -101,7 +105,7 @@ def find(source: Code) -> Any:
     """What `source` names. After a module, an id is looked up where the module registered it."""
     if not source.is_code:
         return source.load()
-    place, _, name = source.name.rpartition(":")
+    place, name = source.parts
     module = imports.module(place)
     spec = registered(name, old_first=place.partition(".")[0] == "gym")
     if spec and not hasattr(module, name):
@@ -124,10 +128,10 @@ def is_ready(source: Any) -> bool:
 
 
 def is_for_gymnax(source: Any) -> bool:
-    """Its spaces are methods. Of a factory, there is no telling."""
+    """Its spaces are methods, as PettingZoo's are too. Of a factory, there is no telling."""
     first = source[0] if isinstance(source, tuple) and source else source
     space = getattr(first, "action_space", None)
-    return inspect.isfunction(space) or inspect.ismethod(space)
+    return (inspect.isfunction(space) or inspect.ismethod(space)) and not is_pettingzoo(first)
 
 
 def ids_of_gymnax() -> list[str]:
@@ -146,6 +150,8 @@ def _check(env: Any, source: Code) -> None:
 
 
 def _modern(env: Any, limit: int | None) -> Any:
+    if is_pettingzoo(env):
+        return Team(env)
     env = env if isinstance(env, gymnasium.Env) else old_gym.OldEnv(env)
     return TimeLimit(env, limit) if limit else env
 

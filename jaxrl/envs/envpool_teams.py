@@ -1,0 +1,66 @@
+"""envpool's envs with several players, as pools whose rows are in order and have a player axis."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrl.preprocessing import MASK
+from jaxrl.spec import is_over
+
+Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+_LEGAL = "legal_action_mask"
+
+
+class TeamPool:
+    """In a board game all players act at each step, and those who wait have one action to take."""
+
+    def __init__(self, pool: Any, size: int, players: int, episode_end: str) -> None:
+        self._pool, self._players, self._episode_end = pool, players, episode_end
+        self._envs = np.arange(size, dtype=np.int32)
+        self._out = np.zeros((size, players), bool)
+        self._over = self._left_running = np.zeros(size, bool)
+        self.render, self.close = pool.render, pool.close
+
+    def reset(self) -> tuple[Any, dict[str, Any]]:
+        obs, self._info = self._sorted(*self._pool.reset())
+        return obs, self._info
+
+    def send(self, action: np.ndarray) -> None:
+        if _LEGAL in self._info:
+            self._pool.send(action[self._envs, self._info["current_player"]])
+            return
+        # The pool reads these arrays while it steps, and makes no copy of them.
+        each = {"env_id": self._envs.repeat(self._players), "action": action.astype("i4").ravel()}
+        self._sent = {"env_id": self._envs, "players": each}
+        self._pool.send(self._sent)
+
+    def recv(self) -> Result:
+        obs, reward, terminated, truncated, info = self._pool.recv()
+        ends = {"terminated": terminated, "truncated": truncated}
+        obs, info = self._sorted(
+            obs, info | ends | {"players": info["players"] | {"reward": reward}}
+        )
+        if (anew := self._left_running).any():  # their episodes have ended for jaxrl alone
+            first, told = self._sorted(*self._pool.reset(self._envs[anew]))
+            obs[anew], info["terminated"][anew], info["truncated"][anew] = first, False, False
+            for name, x in told.items():
+                info[name][anew] = x
+        terminated = info.get("players.done", self._out & False) | info["terminated"][:, None]
+        truncated = info["truncated"][:, None] & ~terminated
+        acted, self._out = ~self._out & ~self._over[:, None], terminated | truncated
+        self._over, self._info = is_over(acted, self._out, self._episode_end), info
+        self._left_running = self._over & ~(info["terminated"] | info["truncated"])
+        return obs, info["players.reward"], terminated, truncated, info
+
+    def _sorted(self, obs: np.ndarray, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+        """Envs arrive in the order in which they finished, even from a synchronous pool."""
+        envs, rows = (np.argsort(x["env_id"], kind="stable") for x in (info, info["players"]))
+        rows = rows.reshape(len(envs), self._players)
+        made = {name: x[envs] for name, x in info.items() if name != "players"}
+        made |= {f"players.{name}": x[rows] for name, x in info["players"].items()}
+        if _LEGAL in made:
+            turn = made.setdefault("current_player", np.zeros(len(envs), int))
+            waits = np.arange(self._players) != turn[:, None]
+            one = np.arange(made[_LEGAL].shape[-1]) == 0
+            made[MASK] = np.where(waits[..., None], one, made[_LEGAL][:, None]).astype("int8")
+        return obs[rows], made

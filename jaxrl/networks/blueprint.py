@@ -1,0 +1,44 @@
+"""All that decides the shape of a network."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+
+from jaxrl.imports import Code
+from jaxrl.networks import custom, encoders
+from jaxrl.networks.heads import output_sizes
+from jaxrl.networks.settings import NetworkSettings
+from jaxrl.spec import EnvSpec
+
+
+class Kind(enum.Enum):
+    """What a network estimates."""
+
+    STATE_VALUE = enum.auto()  # a policy, and the value of the state
+    ACTION_VALUES = enum.auto()  # a policy, and the value of each discrete action
+    GREEDY = enum.auto()  # only those values, on which its policy is ε-greedy
+    DUELING = enum.auto()  # the same, as a state's value and each action's advantage
+    SOFT = enum.auto()  # a policy of continuous actions, and two critics that are given one
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: NetworkSettings
+    spec: EnvSpec
+    platform: str
+    kind: Kind = Kind.STATE_VALUE
+    in_loss: bool = False  # whether the gradient is about to be taken
+    side: Any = None  # `Job.side`
+
+    @property
+    def cpu_gradient(self) -> bool:
+        return self.in_loss and self.platform == "cpu"
+
+    @property
+    def activation(self) -> encoders.Activation:
+        return getattr(nn, self.settings.activation)
+
+    def own(self, code: Code) -> Any:
+        return custom.instance(code, sum(output_sizes(self.spec.action)))

@@ -1,0 +1,169 @@
+"""Checks what a user gives to a saved policy, and puts it in the form of `Seen`."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl import foreign, spaces
+from jaxrl.errors import UsageError
+from jaxrl.preprocessing import MASK
+from jaxrl.runs.acting import Seen
+from jaxrl.spaces import Leaf, Space
+from jaxrl.spec import EnvSpec
+from jaxrl.types import PyTree
+
+
+def seen(
+    spec: EnvSpec, obs: Any, mask: Any, alive: Any, first: Any = False, for_critic: bool = False
+) -> Seen:
+    """The actor does without what only the critic sees."""
+    raw, names = spec.steps.raw, players_in(spec, obs)
+    leaves = spaces.leaves(raw)
+    spared = [] if for_critic else [path for path in leaves if spec.seen_by(path) == "critic"]
+    if names and alive is not None:
+        raise UsageError(
+            "alive would have no effect: the observations name the players in the game."
+        )
+    if names:
+        alive = np.array([name in names for name in spec.players])
+        mask = (
+            _stacked(spec, mask, "mask", lambda x: [jnp.asarray(x)])[0]
+            if isinstance(mask, Mapping)
+            else mask
+        )
+        found = _stacked(spec, obs, "observation", lambda x: _parts(raw, x, "observation", spared))
+    else:
+        found = _parts(raw, obs, "observation", spared)
+    parts = dict(zip(leaves, found, strict=True))
+    batches = {_batch(leaves[path], x, path) for path, x in parts.items() if x is not None}
+    if len(batches) > 1:
+        raise UsageError(f"the observation's parts are batches of several shapes: {batches}.")
+    (rows,) = batches
+    filled = (
+        jnp.zeros(rows + leaf.shape, leaf.dtype) if x is None else x
+        for leaf, x in zip(leaves.values(), parts.values(), strict=True)
+    )
+    alive, batch = _alive(spec, alive, rows), rows[: len(rows) - len(spec.team)]
+    if np.shape(first) not in ((), batch):
+        raise UsageError(f"first has shape {np.shape(first)}, but the batch has {batch}.")
+    starts = np.full(batch, first) if isinstance(first, bool) else jnp.full(batch, first, bool)
+    return Seen(spaces.assemble(raw, filled), _mask(spec, mask, rows, for_critic), starts, alive)
+
+
+def action(spec: EnvSpec, given: Any, observed: Seen) -> PyTree:
+    space = spec.action
+    if players_in(spec, given, space):
+        parts = _stacked(spec, given, "action", lambda x: _parts(space, x, "action"))
+    else:
+        parts = _parts(space, given, "action")
+    for (path, leaf), x in zip(spaces.leaves(space).items(), parts, strict=True):
+        if x.shape != (needed := observed.first.shape + spec.team + leaf.shape):
+            raise UsageError(
+                f"{foreign.where('action', path)} has shape {x.shape}, but observations of "
+                f"shape {jax.tree.leaves(observed.obs)[0].shape} need {needed}."
+            )
+    return spaces.assemble(space, parts)
+
+
+def players_in(spec: EnvSpec, given: Any, space: Space | None = None) -> dict[str, Any]:
+    """The keys of a dict that holds players' own values, as PettingZoo's do, by their names."""
+    own = spaces.children(space or spec.steps.raw)
+    if not spec.players or not isinstance(given, Mapping) or (own and own.keys() & given.keys()):
+        return {}
+    names = {str(key): key for key in given}
+    if not names or names.keys() - set(spec.players):
+        raise UsageError(
+            f"the dict has the keys {list(names)}, and the players are {list(spec.players)}."
+        )
+    return names
+
+
+def by_player(spec: EnvSpec, obs: Any, result: PyTree) -> PyTree:
+    """A dict of each player's part of `result`, if `obs` was one."""
+    places = {key: spec.players.index(name) for name, key in players_in(spec, obs).items()}
+    each = {key: jax.tree.map(operator.itemgetter(n), result) for key, n in places.items()}
+    return each or result
+
+
+def _stacked(
+    spec: EnvSpec, given: Mapping[Any, Any], what: str, read: Callable[[Any], list[Any]]
+) -> list[Any]:
+    """Each part, with a player axis. A player who is left out has another's, which is ignored."""
+    own = {str(key): read(x) for key, x in given.items()}
+    rows = [own.get(name, next(iter(own.values()))) for name in spec.players]
+    try:
+        return jax.tree.map(lambda *x: jnp.stack(x), *rows)
+    except ValueError:
+        raise UsageError(f"the players' {what}s have several shapes.") from None
+
+
+def _alive(spec: EnvSpec, alive: Any, rows: tuple[int, ...]) -> Array | None:
+    if not spec.players:
+        if alive is not None:
+            raise UsageError("alive would have no effect: this policy has one player.")
+        return None
+    if rows[-1:] != spec.team:
+        raise UsageError(
+            f"this policy acts for {len(spec.players)} players at once, but the observations are a "
+            f"batch of shape {rows}. Give a dict by player, or make the players its last axis."
+        )
+    if np.shape(alive) not in ((), spec.team, rows):
+        raise UsageError(f"alive has shape {np.shape(alive)}, but the players have {rows}.")
+    return jnp.broadcast_to(jnp.asarray(True if alive is None else alive, bool), rows)
+
+
+def _parts(space: Space, value: Any, what: str, spared: Any = (), path: str = "") -> list[Any]:
+    """In the order of the leaves, with None for those that are `spared`."""
+    paths = spaces.leaves(space, path)
+    if all(own in spared for own in paths):
+        return [None] * len(paths)
+    if isinstance(space, Leaf):
+        try:
+            return [jnp.asarray(value)]
+        except (TypeError, ValueError):
+            where = foreign.where(what, path)
+            raise UsageError(f"{where} is {value!r:.200}, and not an array of numbers.") from None
+    found = []
+    for key, part in spaces.children(space).items():
+        has = key in value if isinstance(value, Mapping) else False
+        has |= isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
+        below = spaces.joined(path, key)
+        if not has and not all(own in spared for own in spaces.leaves(part, below)):
+            raise UsageError(f"the {what} lacks {below!r}. It needs: {', '.join(paths)}.")
+        found += _parts(part, value[key] if has else None, what, spared, below)
+    return found
+
+
+def _batch(leaf: Leaf, x: Array, path: str) -> tuple[int, ...]:
+    axes, what = x.ndim - len(leaf.shape), foreign.where("observation", path)
+    if axes < 0 or x.shape[axes:] != leaf.shape:
+        raise UsageError(
+            f"{what} has shape {x.shape}, but this policy takes {leaf.shape} or a batch of that."
+        )
+    if leaf.dtype == "uint8" and x.dtype.kind not in "iu":
+        raise UsageError(
+            f"{what} is {x.dtype}, but this policy takes raw uint8 pixels and scales them itself."
+        )
+    return x.shape[:axes]
+
+
+def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], spared: bool) -> Array | None:
+    if spec.mask != "beside":
+        if mask is not None:
+            why = f"reads the observation's {MASK}" if spec.mask else "was trained without masks"
+            raise UsageError(f"mask would have no effect: this policy {why}.")
+        return None
+    shape = (*batch, spaces.choices(spec.action))
+    if spared and mask is None:
+        return jnp.ones(shape, bool)
+    if mask is None or np.shape(mask) not in (shape, shape[-1:]):
+        raise UsageError(
+            f"this policy was trained with action masks, so it needs a mask of shape {shape}, such "
+            "as mask=env.action_masks()."
+        )
+    return jnp.broadcast_to(jnp.asarray(mask) != 0, shape)
