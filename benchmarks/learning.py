@@ -5,19 +5,23 @@ python benchmarks/learning.py hopper pong --seeds 0
 """
 
 import argparse
+import csv
 import json
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium
+import baselines
 
 import jaxrl
 from jaxrl import cli
+from jaxrl.imports import Code
 
 EPISODES = 100
 TASKS = Path(__file__).with_name("tasks.py")
+DEVICE_TASKS = TASKS.with_name("device_tasks.py")
 
 
 class Row(NamedTuple):
@@ -29,6 +33,9 @@ class Row(NamedTuple):
     settings: tuple[tuple[str, Any], ...] = ()  # beside the preset
     algo: str = "ppo"
     seeds: tuple[int, ...] = (0, 1, 2)
+    label: str = ""  # by default the first of the settings
+    baseline: Callable[[], float] | None = None  # the target is then a multiple of its score
+    stochastic: bool = False
 
 
 def _recall(core: str) -> Row:
@@ -50,6 +57,37 @@ def _goals(algo: str, env: str, backend: str, steps: int, hindsight: str, **more
     return Row(env, backend, steps, None if hindsight == "none" else 0.9, 200, settings, algo, (0,))
 
 
+def _teams(name: str, row: Row) -> dict[str, Row]:
+    talks = {"communication": "commnet"}
+    networks: dict[str, dict[str, Any]] = {
+        "independent": {},
+        "commnet": talks,
+        "central": talks | {"central_critic": True},
+        "reconstruction": talks | {"reconstruction": True},
+        "map": {"communication": "map", "message_size": 8, "shared_trunk": True},
+    }
+    return {
+        f"{name}-{label}": row._replace(
+            settings=tuple(own.items()),
+            label=label,
+            target=row.target if own or row.baseline else None,
+        )
+        for label, own in networks.items()
+    }
+
+
+def _pairs(autoregressive: bool) -> Row:
+    settings = (("autoregressive", autoregressive),)
+    return Row(f"{DEVICE_TASKS}:Pairs", "gymnax", 60_000, None, 1000, settings, stochastic=True)
+
+
+def _imagining(given: str) -> Row:
+    return Row(
+        "Breakout-MinAtar", "gymnax", 300_000, None, 100, (("imagination_input", given),), "i2a"
+    )
+
+
+_FRAME_ERRORS = ("model_frame_error", "copy_frame_error")
 _SUCCESS = ("log_info", "is_success")  # such a row's score is the share of successes
 _IMITATED = (
     ("CartPole-v1", "gymnax", 300_000, EPISODES),
@@ -88,6 +126,24 @@ ROWS = {
     "dqn-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "none", **_BITS),
     "her-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "future", **_BITS),
     "her-fetch": _goals("sac", "FetchReach-v4", "envpool", 20_000, "future"),
+    **_teams("whisper", Row(f"{DEVICE_TASKS}:Whisper", "gymnax", 40_000, 0.9, 400)),
+    **_teams(
+        "predators",
+        Row("PredatorPrey-jaxrl", "gymnax", 400_000, 2, 400, baseline=baselines.random_predators),
+    ),
+    "spread": Row(
+        "mpe2.simple_spread_v4:parallel_env",
+        "gymnasium",
+        100_000,
+        0.75,
+        baseline=baselines.random_spread,
+    ),
+    "beacon": Row("Beacon-jaxrl", "gymnax", 50_000, 0.9, baseline=baselines.scripted_beacon),
+    "pairs-autoregressive": _pairs(True),
+    "pairs-independent": _pairs(False),
+    "i2a-codes": _imagining("codes"),
+    "i2a-frames": _imagining("frames"),
+    "i2a-model-free": Row("Breakout-MinAtar", "gymnax", 300_000, None, algo="a2c"),
 }
 
 
@@ -100,22 +156,21 @@ def teach(row: Row, out: Path) -> tuple[Path, float, float]:
     if not data.exists():
         jaxrl.train("ppo", row.env, backend=row.backend, out=folder)
         cli.main(["record", str(folder), "--episodes=4", "--seed=100", f"--dataset={data}"])
-    score, floor = jaxrl.evaluate(folder, episodes=row.episodes).mean, 0.0
-    if score < 0:
-        env = gymnasium.make(row.env)
-        env.action_space.seed(0)
-        for seed in range(EPISODES):
-            env.reset(seed=seed)
-            done = False
-            while not done:
-                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-                floor, done = floor + float(reward) / EPISODES, terminated or truncated
+    score = jaxrl.evaluate(folder, episodes=row.episodes).mean
+    floor = baselines.at_random(row.env) if score < 0 else 0.0
     return data, score, round(floor + 0.9 * (score - floor))
 
 
 def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
     row, training, evaluation = ROWS[name], [], []
-    taught, note = {}, "".join(f", {n} {x}" for n, x in row.settings[:1])
+    taught, errors = {}, []
+    note = f", {row.label}" if row.label else "".join(f", {n} {x}" for n, x in row.settings[:1])
+    if row.baseline and row.target:
+        score = row.baseline()
+        row, note = (
+            row._replace(target=round(row.target * score, 2)),
+            f"{note}, baseline {score:.2f}",
+        )
     if row.algo in ("bc", "gail"):
         taught["expert"], score, target = teach(row, out)
         row, note = (
@@ -127,11 +182,14 @@ def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
         settings = {"backend": row.backend, "steps": row.steps, **dict(row.settings)}
         run = jaxrl.train(row.algo, row.env, seed=seed, out=folder, **settings, **taught)
         training.append(run.summary["members"][0]["mean_return"])
-        scores = jaxrl.evaluate(run, episodes=row.episodes, seed=seed)
+        scores = jaxrl.evaluate(run, episodes=row.episodes, seed=seed, stochastic=row.stochastic)
+        *_, last = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+        errors.append([float(last[name]) for name in _FRAME_ERRORS if name in last])
         evaluation.append(statistics.fmean(scores.info.get(_SUCCESS[1], scores.returns)))
     return {
-        **row._asdict(),
-        "env": row.env.rpartition(":")[2] + note,
+        **row._replace(baseline=None)._asdict(),
+        "env": Code(row.env).short_name + note,
+        "frame_errors": errors,
         "steps_taken": run.summary["steps"],
         "versions": run.summary["versions"],
         "devices": run.summary["devices"],
@@ -143,7 +201,7 @@ def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
 
 def table(results: list[dict[str, Any]]) -> str:
     def cell(scores: list[float]) -> str:
-        form = ".2f" if max(map(abs, scores)) <= 1 else ".1f"
+        form = ".2f" if max(map(abs, scores)) < 10 else ".1f"
         each = f" ({', '.join(f'{x:{form}}' for x in scores)})" if len(scores) > 1 else ""
         return f"**{statistics.fmean(scores):{form}}**{each}"
 
@@ -156,6 +214,9 @@ def table(results: list[dict[str, Any]]) -> str:
             f"| {r['algo'].upper()} | {r['env']} | {r['backend']} | {r['steps_taken']:,} "
             f"| {target} | {cell(r['evaluation'])} | {cell(r['training'])} |"
         )
+    for r in (r for r in results if any(r["frame_errors"])):
+        errors = "; ".join(f"{model:.2g} against {copy:.2g}" for model, copy in r["frame_errors"])
+        lines += ["", f"{r['env']}: errors of the model and of copying the last frame: {errors}"]
     return "\n".join(lines)
 
 

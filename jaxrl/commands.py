@@ -12,9 +12,17 @@ FUNCTIONS, POINTS = "action_functions", "action_points"
 
 def declared(action: Space, attribute: Callable[[str], Any]) -> Space:
     """`action`, as a `Command` if the env says so. `attribute` gives the env's, or None."""
-    if not isinstance(action, Dict) or not isinstance(functions := attribute(FUNCTIONS), Mapping):
+    if not isinstance(action, Dict):
         return action
-    arguments = spaces.children(action)
+    functions, points = attribute(FUNCTIONS), attribute(POINTS)
+    arguments, is_table = spaces.children(action), isinstance(functions, Mapping)
+    if not is_table and FUNCTION in arguments and (functions is not None or points is not None):
+        raise UsageError(
+            f"{FUNCTIONS} = {functions!r:.200}: it must be a dict from each function's name to a "
+            "list of its arguments."
+        )
+    if not is_table or any(map(callable, functions.values())):  # the env's own business
+        return action
     if arguments.pop(FUNCTION, None) != Discrete(len(functions)):
         raise UsageError(
             f"{FUNCTIONS} names {len(functions)} functions, so the action space needs a "
@@ -26,7 +34,7 @@ def declared(action: Space, attribute: Callable[[str], Any]) -> Space:
             raise UsageError(f"{FUNCTIONS}: no function uses {name!r}. Take it out of the space.")
         if not isinstance(space, Leaf):
             raise UsageError(f"the argument {name!r} has parts. Give each a key of its own.")
-    points = attribute(POINTS) or {}
+    points = {} if points is None else points
     if not isinstance(points, Mapping) or not all(isinstance(x, str) for x in points.values()):
         raise UsageError(
             f"{POINTS} = {points!r:.200}: it must map arguments to their images' keys."
@@ -39,13 +47,21 @@ def declared(action: Space, attribute: Callable[[str], Any]) -> Space:
     return Command(action.items, uses, tuple(sorted(points.items())))
 
 
+def pass_on(env: Any, adapter: Any) -> None:
+    """Gives an adapter the declarations of the env in it."""
+    inner = getattr(env, "unwrapped", env)
+    for name in (FUNCTIONS, POINTS):
+        setattr(adapter, name, getattr(env, name, getattr(inner, name, None)))
+
+
 def check_points(action: Space, images: Mapping[str, Box]) -> None:
     """`images` are those that the actor sees, by their paths."""
     for name, path in action.points if isinstance(action, Command) else ():
         if path not in images:
             raise UsageError(
                 f"{POINTS}: {name!r} points at {path!r}, and the actor sees no such image. "
-                f"It sees: {', '.join(map(repr, images)) or 'none'}."
+                f"It sees: {', '.join(map(repr, images)) or 'none'}. Numbers that are no pixels "
+                "count as an image with image_layout."
             )
         sides = [images[path].side(axis) for axis in "HW"]
         if spaces.children(action)[name] != MultiDiscrete.of(sides):

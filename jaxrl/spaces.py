@@ -156,6 +156,11 @@ class Command(Dict):
         """That in which its parts are drawn."""
         return (FUNCTION, *dict.fromkeys(name for own in self.uses for name in own))
 
+    @property
+    def table(self) -> np.ndarray:
+        """Whether each function uses each of the parts, in their `order`."""
+        return np.array([[name in (FUNCTION, *own) for name in self.order] for own in self.uses])
+
 
 @dataclass(frozen=True)
 class Tuple:

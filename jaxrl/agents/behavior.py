@@ -60,7 +60,7 @@ class NetworkBehavior:
             policy.log_prob(action),
             None if network.values_later else params.statistics.from_output(value),
             None,
-            features if network.frozen and network.kind is Kind.STATE_VALUE else None,
+            features if network.stores_features else None,
             policy.logits if network.kind is Kind.ACTION_VALUES or network.side else None,
         )
         action, extras = self._of_one((action, extras))

@@ -72,6 +72,7 @@ class I2A:
 
     def checked(self) -> "I2A":
         refuse_whole_network(self.inner.network, "i2a joins its imagination to the hidden layers")
+        self.imagination.check(self.job.spec)
         return dataclasses.replace(self, inner=self._inner.checked())
 
     def init(self, key: Array) -> State:

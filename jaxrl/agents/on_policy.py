@@ -44,7 +44,7 @@ class Samples(NamedTuple):
 
     def outputs(self, network: Network, params: Params, carry: PyTree) -> Outputs:
         """Those of sequences that start at `carry`."""
-        features = self.seen if network.frozen else params.encode(network, self.seen)
+        features = self.seen if network.stores_features else params.encode(network, self.seen)
         first = self.first[:: math.prod(network.spec.team)]
         first = first.reshape(len(next(iter(jax.tree.leaves(carry)), first)), -1)
         return network.apply(params.variables, carry, features, first, self.action, self.present)[1]

@@ -71,5 +71,6 @@ def _ends(
     over = is_over(acted, out, episode_end)
     for_good = (died.any(-1) & (episode_end == "any")) | ~cut.any(-1)
     ended, stopped = over & for_good, over & ~for_good
+    cut &= ~ended[..., None]
     own = (out & ~cut) | (~out & ended[..., None]), cut | (~out & stopped[..., None])
     return own, (ended, stopped)

@@ -14,12 +14,11 @@ from envpool.registration import registry
 from jaxrl import foreign, spaces, xla
 from jaxrl.envs import envpool_options, goals
 from jaxrl.envs.convention import first_row, next_row
-from jaxrl.envs.envpool_teams import TeamPool
+from jaxrl.envs.envpool_teams import LEGAL, TeamPool
 from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
 from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError
 from jaxrl.keys import integer_seeds
-from jaxrl.preprocessing import MASK
 from jaxrl.spaces import Box, Dict, Leaf
 from jaxrl.spec import EnvSpec, with_mask
 from jaxrl.types import GoalReward, PyTree, TimeStep
@@ -70,14 +69,13 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
             view.image_layout or ("chw" if env.family in STACKS_ITSELF else None),
         )
         action = foreign.actions(described.gymnasium_action_space)
-    takes_turns, seats = env.family == "pgx", described.config.max_num_players
-    several = seats > 1 or env.family in ("pgx", "marlgrid")  # whose rows have a player axis
-    players = tuple(f"player_{n}" for n in range(seats)) if several else ()
+    has_masks, seats = env.family == "pgx", described.config.max_num_players
+    players = tuple(f"player_{n}" for n in range(seats)) if seats > 1 else ()
     if env.family == "minigrid":  # its mission is text
         raw = Dict.of({key: x for key, x in spaces.children(raw).items() if key != "mission"})
     if env.family in STACKS_ITSELF:
         view = dataclasses.replace(view, frame_stack=1)
-    spec = make_spec(raw, action, view, takes_turns or None, players)
+    spec = make_spec(raw, action, view, has_masks or None, players)
     states = described.state_array_spec
     numbers = [name for name, x in states.items() if "." not in name and x.shape in ([], [-1])]
     check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
@@ -146,7 +144,7 @@ class Pools:
         self._stepping.discard(group)
         self._rows[group] = next_row(
             self._rows[group],
-            self._obs(group, obs, info, self._rows[group].last),
+            self._obs(group, obs, info, self._rows[group].own.last),
             reward.astype(np.float64),
             terminated,
             truncated,
@@ -181,7 +179,7 @@ class Pools:
         if not self.spec.preprocessing:
             return obs
         obs = self._stacks[group] = steps.stacked(steps.frame(obs), self._stacks[group], first)
-        return with_mask(obs, info[MASK]) if self.spec.mask == "beside" else obs
+        return with_mask(obs, info[LEGAL].astype("int8")) if self.spec.mask == "beside" else obs
 
     def _check(self, space: Leaf, action: np.ndarray) -> None:
         """envpool crashes on some bad actions, and plays others in silence."""

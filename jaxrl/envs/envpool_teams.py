@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.preprocessing import MASK
 from jaxrl.spec import is_over
 
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-_LEGAL = "legal_action_mask"
+LEGAL = "legal_action_mask"
 
 
 class TeamPool:
@@ -26,7 +25,7 @@ class TeamPool:
         return obs, self._info
 
     def send(self, action: np.ndarray) -> None:
-        if _LEGAL in self._info:
+        if LEGAL in self._info:
             self._pool.send(action[self._envs, self._info["current_player"]])
             return
         # The pool reads these arrays while it steps, and makes no copy of them.
@@ -58,9 +57,8 @@ class TeamPool:
         rows = rows.reshape(len(envs), self._players)
         made = {name: x[envs] for name, x in info.items() if name != "players"}
         made |= {f"players.{name}": x[rows] for name, x in info["players"].items()}
-        if _LEGAL in made:
-            turn = made.setdefault("current_player", np.zeros(len(envs), int))
-            waits = np.arange(self._players) != turn[:, None]
-            one = np.arange(made[_LEGAL].shape[-1]) == 0
-            made[MASK] = np.where(waits[..., None], one, made[_LEGAL][:, None]).astype("int8")
+        if LEGAL in made:
+            waits = np.arange(self._players) != made["current_player"][:, None]
+            one = np.arange(made[LEGAL].shape[-1]) == 0
+            made[LEGAL] = np.where(waits[..., None], one, made[LEGAL][:, None])
         return obs[rows], made

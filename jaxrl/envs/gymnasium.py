@@ -196,10 +196,12 @@ class Crews:
         for rows in lost:
             table["reward"][rows], table["terminated"][rows] = 0, False
             table["truncated"][rows], table["info"][rows] = True, 0
-        info = table["info"].mean(1) if self._env.spec.players else table["info"]
+        info = table["info"]
+        if previous.players:  # those who have not played have none
+            info = np.nansum(info, 1) / np.isfinite(info).sum(1).clip(min=1)
         row = next_row(
             previous,
-            self._observe(group, previous.last, lost),
+            self._observe(group, previous.own.last, lost),
             table["reward"],
             table["terminated"],
             table["truncated"],

@@ -171,7 +171,7 @@ class GymnaxEnv:
             terminated, truncated = terminated & ~previous.last, truncated & ~previous.last
         row = next_row(
             previous,
-            steps.stacked(steps.frame(obs), previous.obs, previous.last),
+            steps.stacked(steps.frame(obs), previous.obs, previous.own.last),
             reward,
             terminated,
             truncated,

@@ -21,6 +21,7 @@ from jaxrl.networks.features import Features, batch_size
 from jaxrl.networks.heads import PolicyHead, output_sizes
 from jaxrl.networks.inputs import flattened
 from jaxrl.ops.distributions import EpsilonGreedy
+from jaxrl.ops.returns import blank_fillers
 from jaxrl.spaces import Command
 from jaxrl.types import PyTree
 
@@ -57,8 +58,9 @@ class Body(nn.Module):
         sent = None
         if settings.network:
             own = functools.partial(self._own, settings.network)
+            obs = x.actor if present is None else blank_fillers(x.actor, present)
             carry, (actor, value) = teams.each_player(
-                own, len(plan.spec.players), carry, x.actor, first
+                own, len(plan.spec.players), carry, obs, first
             )
         else:
             carry, actor, critic, sent = self._trunks(carry, x, first, present)
@@ -141,7 +143,7 @@ class Body(nn.Module):
 
         here = by_player(jnp.ones(len(y), bool) if present is None else present)
         y, maps, sent = jnp.where(here[..., None], by_player(y), 0.0), {}, None
-        width = (plan.settings.hidden or (team.message_size,))[-1]
+        width = (plan.settings.hidden or (teams.WIDTH,))[-1]
         shape = team.message_size, width, plan.activation, plan.cpu_gradient
         if owner == "critic" and team.central_critic:
             y = teams.Central(*shape, name=name)(y, here)
@@ -156,7 +158,7 @@ class Body(nn.Module):
         return maps, *jax.tree.map(lambda z: jax.lax.collapse(z, 0, 2), (y, sent))
 
     def _reconstruction(self, sent: Array | None, x: Features) -> Array | None:
-        if sent is None or self.plan.settings.team.reconstruction_coef is None:
+        if sent is None or not self.plan.settings.team.reconstruction:
             return None
         assert x.inputs
         target = flattened(inputs.for_actor(self.plan.spec, x.inputs.parts).values())

@@ -40,5 +40,13 @@ class Blueprint:
     def activation(self) -> encoders.Activation:
         return getattr(nn, self.settings.activation)
 
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether more than the encoders looks at the observation."""
+        team = self.settings.team
+        return bool(
+            self.side or team.communication == "map" or (team.communication and team.reconstruction)
+        )
+
     def own(self, code: Code) -> Any:
         return custom.instance(code, sum(output_sizes(self.spec.action)))

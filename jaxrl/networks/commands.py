@@ -2,7 +2,6 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxrl import spaces
@@ -44,8 +43,7 @@ class CommandHead(nn.Module):
             allowed = mask if name == FUNCTION else None
             return heads[name](x, told if self.autoregressive else [], cells, allowed)
 
-        uses = np.array([[name in (FUNCTION, *own) for name in space.order] for own in space.uses])
-        chain = Chain(space.order, uses, part, taken)
+        chain = Chain(space.order, space.table, part, taken)
         if self.is_initializing():
             chain.mode()
         return chain

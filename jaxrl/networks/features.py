@@ -54,12 +54,8 @@ class Encoders(nn.Module):
             maps = {
                 path: flat[path].reshape(len(actor[0]), *own, -1) for path, own in sides.items()
             }
-        team = settings.team
-        reads = (
-            self.plan.side or team.communication == "map" or team.reconstruction_coef is not None
-        )
         joined = flattened(actor), flattened(critic) if critic else None
-        return Features(*joined, x.mask, maps, x if reads else None)
+        return Features(*joined, x.mask, maps, x if self.plan.reads_inputs else None)
 
     def _common(self, parts: dict[str, Array], owner: str) -> list[Array]:
         if not isinstance(code := self.plan.settings.encoder, Code):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.errors import UsageError
 from jaxrl.networks import cores, inputs
 from jaxrl.networks.blueprint import Blueprint
 from jaxrl.networks.convolution import Conv
@@ -25,6 +26,7 @@ from jaxrl.types import PyTree
 
 COLLECTION = "imagination"  # of the weights that the policy's gradient does not reach
 MODEL = f"constants/{COLLECTION}/side/weights/model/"  # what a saved policy calls the model's
+_MOST_CHANNELS = 2048  # the model has their square in weights
 _MOST_CELLS = 12  # along a side; a larger image is worked on in square patches
 
 
@@ -48,6 +50,14 @@ class Imagination:
 
     def __call__(self, plan: Blueprint, name: str) -> "Rollouts":
         return Rollouts(self, plan, name=name)
+
+    def check(self, spec: EnvSpec) -> None:
+        size = jax.eval_shape(lambda: as_frame(spec, inputs.blank(spec))).shape[-1]
+        if size > _MOST_CHANNELS:
+            raise UsageError(
+                f"i2a's model takes one image, or else up to {_MOST_CHANNELS:,} numbers, and this "
+                f"observation has {size:,}. Leave one image with a wrapper or critic_keys, or resize it."
+            )
 
     def model(self, plan: Blueprint) -> "Model":
         return Model(plan, self.model_channels, parent=None)
@@ -163,10 +173,12 @@ class Rollouts(nn.Module):
 
         weights = self.variable(COLLECTION, "weights", first_weights).value
         predict = functools.partial(model.apply, {"params": weights["model"]})
-        steps = []
+        steps, sides = [], (1, 2, 3)
+        darkest = frame.min(sides, keepdims=True).clip(max=0)
+        brightest = frame.max(sides, keepdims=True).clip(min=1)
         for _ in range(settings.imagination_depth):
             code, frame, reward = predict(frame, action)
-            frame = frame.clip(0, 1) if _lone_image(plan.spec) else frame
+            frame = frame.clip(darkest, brightest) if _lone_image(plan.spec) else frame
             steps.append((code if settings.imagination_input == "codes" else frame, reward))
             action = jnp.argmax(policy.apply({"params": weights["policy"]}, frame), -1)  # type: ignore[arg-type]
 

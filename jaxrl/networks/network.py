@@ -69,6 +69,12 @@ class Network(Blueprint):
     def frozen(self) -> bool:
         return self.settings.freeze_encoder and not self.settings.network
 
+    @property
+    def stores_features(self) -> bool:
+        """Whether a rollout keeps them for learning. It does not where they are large."""
+        is_large = self.reads_inputs or self.settings.encoder == "fullyconv"
+        return self.frozen and self.kind is Kind.STATE_VALUE and not is_large
+
     def trained(self, weights: PyTree) -> PyTree:
         """The weights that are not frozen."""
         return {name: x for name, x in weights.items() if not (self.frozen and ENCODER in name)}

@@ -20,7 +20,7 @@ from jaxrl.types import Job
 _CNNS = ("nature", "light", "impala", "cnn", "fullyconv")
 _ENCODERS = ("mlp", *_CNNS, *resnet.BLOCKS)
 _MODULE = "a Flax module, written as file.py:Name or package.module:Name"
-_LAYERS = ("hidden", "actor_hidden", "critic_hidden")
+_LAYERS = ("hidden", "actor_hidden", "critic_hidden", "communication", "central_critic")
 _SMALL = (3, 1)  # the size and stride of layers after Nature's, and of all for small images
 
 
@@ -145,8 +145,8 @@ class NetworkSettings:
         "the encoder",
         shapes_policy=True,
         needs=_built_in(
-            "a CNN, a core or hidden layers",
-            lambda s: s["encoder"] != "mlp" or s["hidden"] or s["core"],
+            "a CNN, a core, communication or hidden layers",
+            lambda s: s["encoder"] != "mlp" or s["hidden"] or s["core"] or s["communication"],
         ),
     )
     actor_hidden: tuple[int, ...] = setting(
@@ -157,7 +157,7 @@ class NetworkSettings:
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
         "tanh",
-        "the nonlinearity of every layer",
+        "the nonlinearity of the encoder and the dense layers",
         shapes_policy=True,
         needs=_built_in(
             "a CNN or a hidden layer", lambda s: s["encoder"] in _CNNS or any(map(s.get, _LAYERS))
@@ -287,14 +287,19 @@ class NetworkSettings:
         usual = [*known, *small][: len(channels)]
         fits = keeps_size or side >= max(map(encoders.smallest_side, (usual, known)))
         _, kernels, strides = zip(*usual if fits else small, strict=True)
-        kernels, strides = self.kernels or kernels, self.strides or strides
+        kernels = self.kernels or kernels
+        strides = strides if keeps_size else self.strides or strides
         if keeps_size and not all(size % 2 for size in kernels):
             raise UsageError(
                 f"kernels = {kernels}: fullyconv needs odd ones, to keep an image's size."
             )
         if not len(channels) == len(kernels) == len(strides):
+            rest = (
+                f" and kernels = {kernels}"
+                if keeps_size
+                else f", kernels = {kernels} and strides = {strides}"
+            )
             raise UsageError(
-                f"channels = {channels}, kernels = {kernels} and strides = {strides} must have "
-                "one number for each convolution."
+                f"channels = {channels}{rest} must have one number for each convolution."
             )
         return dataclasses.replace(self, channels=channels, kernels=kernels, strides=strides)

@@ -17,12 +17,14 @@ from jaxrl.networks import cores
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.encoders import Activation
 from jaxrl.networks.initializers import orthogonal
+from jaxrl.ops import schedules
 from jaxrl.ops.distributions import RULED_OUT
 from jaxrl.settings import Needs, pytree, setting
 from jaxrl.spaces import Discrete, MultiDiscrete
 from jaxrl.spec import EnvSpec
 from jaxrl.types import PyTree
 
+WIDTH = 64  # of the layer that joins what a player hears, if there is no hidden layer to follow
 _MOST_CELLS = 2**14
 
 
@@ -35,6 +37,9 @@ def _team(description: str = "", test: Callable[[Any], Any] = bool) -> dict[str,
 
 
 _TALKS = _team("communication", lambda s: s["communication"])
+_RECONSTRUCTS = _team("reconstruction", lambda s: s["communication"] and s["reconstruction"])[
+    "needs"
+]
 
 
 @pytree
@@ -63,13 +68,13 @@ class TeamSettings:
         metavar="KEY",
         **_team("communication = 'map'", lambda s: s["communication"] == "map"),
     )
-    reconstruction_coef: float | None = setting(
-        None,
-        "weight of the mean squared error with which a message gives back its sender's "
-        "observation. Default: none",
-        above=0,
-        **_TALKS,
+    reconstruction: bool = setting(
+        False, "also train each message to give back its sender's observation", **_TALKS
     )
+    reconstruction_coef: float = setting(
+        1.0, "weight of that mean squared error", least=0, needs=_RECONSTRUCTS
+    )
+    reconstruction_coef_schedule: str = schedules.of("reconstruction_coef", _RECONSTRUCTS)
     central_critic: bool = setting(
         False, "the critic has its own trunk, and sees all players' features", **_team()
     )

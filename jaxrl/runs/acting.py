@@ -1,5 +1,6 @@
 """What a saved policy does with one raw observation, as pure functions."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.envs.convention import first_row
-from jaxrl.spaces import Box, Leaf
+from jaxrl.spaces import FUNCTION, Box, Command, Leaf, Space
 from jaxrl.spec import with_mask
 from jaxrl.types import Agent, PyTree, TimeStep
 
@@ -28,6 +29,7 @@ class Carry(NamedTuple):
     frames: PyTree
     action: PyTree  # the one that it is repeating
     repeats: Array | None  # how many more times
+    alive: Array | None = None  # which players have given the latest of the `frames`
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Actor:
         action, memory, _ = self.agent.behavior.act(self.params, key, memory, row, greedy=greedy)
         action = spaces.to_env(spec.action, action)
         after = Carry(memory, frames if spec.steps.frame_stack > 1 else None, None, None)
+        if spec.steps.frame_stack > 1:
+            after = after._replace(alive=seen.alive)
         if spec.steps.action_repeat > 1:
             after = after._replace(action=action, repeats=jnp.int32(spec.steps.action_repeat - 1))
             if carry:
@@ -61,11 +65,9 @@ class Actor:
         space, (memory, _, row) = self.agent.job.spec.action, self._row(seen, carry)
         distribution = self.agent.behavior.distribution(self.params, memory, row)
         rows = spaces.apply(lambda leaf, x: x.reshape(-1, *leaf.shape), space, action)
-        exists = jax.vmap(lambda x: jax.tree.leaves(spaces.apply(_exists, space, x)))(rows)
+        exists = jax.vmap(functools.partial(_is_action, space))(rows)
         log_prob = distribution.log_prob(spaces.from_env(space, rows))
-        return jnp.where(jnp.stack(exists).all(0), log_prob, -jnp.inf).reshape(
-            self.agent.job.spec.team
-        )
+        return jnp.where(exists, log_prob, -jnp.inf).reshape(self.agent.job.spec.team)
 
     def probabilities(self, seen: Seen, carry: Any) -> Array:
         space = self.agent.job.spec.action
@@ -77,12 +79,22 @@ class Actor:
 
     def _row(self, seen: Seen, carry: Any) -> tuple[PyTree, PyTree, TimeStep]:
         steps, first = self.agent.job.spec.steps, seen.first | (not carry)
-        frames = steps.stacked(steps.frame(seen.obs), carry.frames if carry else None, first)
+        enters = first if not carry or carry.alive is None else first | ~carry.alive
+        frames = steps.stacked(steps.frame(seen.obs), carry.frames if carry else None, enters)
         obs = frames if seen.mask is None else with_mask(frames, seen.mask)
         absent = None if seen.alive is None else ~seen.alive
         row = first_row(obs, jnp.zeros((), jnp.float32), absent=absent)
         row = row._replace(first=first, game_first=first)
         return carry.memory if carry else self.agent.behavior.initial_carry(), frames, row
+
+
+def _is_action(space: Space, action: PyTree) -> Array:
+    """Arguments that its function does not use may hold anything."""
+    exists = spaces.apply(_exists, space, action)
+    if isinstance(space, Command):
+        used = jnp.asarray(space.table)[action[FUNCTION].astype(int)]
+        exists = [exists[name] | ~used[number] for number, name in enumerate(space.order)]
+    return jnp.stack(jax.tree.leaves(exists)).all()
 
 
 def _exists(leaf: Leaf, action: Array) -> Array:

@@ -1,7 +1,7 @@
 """Checks what a user gives to a saved policy, and puts it in the form of `Seen`."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -31,12 +31,11 @@ def seen(
         )
     if names:
         alive = np.array([name in names for name in spec.players])
-        mask = (
-            _stacked(spec, mask, "mask", lambda x: [jnp.asarray(x)])[0]
-            if isinstance(mask, Mapping)
-            else mask
+        if isinstance(mask, Mapping):
+            (mask,) = _stacked(spec, names, mask, "mask", lambda x: [jnp.asarray(x)])
+        found = _stacked(
+            spec, names, obs, "observation", lambda x: _parts(raw, x, "observation", spared)
         )
-        found = _stacked(spec, obs, "observation", lambda x: _parts(raw, x, "observation", spared))
     else:
         found = _parts(raw, obs, "observation", spared)
     parts = dict(zip(leaves, found, strict=True))
@@ -44,6 +43,11 @@ def seen(
     if len(batches) > 1:
         raise UsageError(f"the observation's parts are batches of several shapes: {batches}.")
     (rows,) = batches
+    if names and rows != spec.team:
+        raise UsageError(
+            "a dict by player holds one env's observations. For a batch of envs, give arrays whose "
+            "last batch axis is the players."
+        )
     filled = (
         jnp.zeros(rows + leaf.shape, leaf.dtype) if x is None else x
         for leaf, x in zip(leaves.values(), parts.values(), strict=True)
@@ -55,10 +59,11 @@ def seen(
     return Seen(spaces.assemble(raw, filled), _mask(spec, mask, rows, for_critic), starts, alive)
 
 
-def action(spec: EnvSpec, given: Any, observed: Seen) -> PyTree:
+def action(spec: EnvSpec, given: Any, obs: Any, observed: Seen) -> PyTree:
     space = spec.action
     if players_in(spec, given, space):
-        parts = _stacked(spec, given, "action", lambda x: _parts(space, x, "action"))
+        names = players_in(spec, obs) or spec.players
+        parts = _stacked(spec, names, given, "action", lambda x: _parts(space, x, "action"))
     else:
         parts = _parts(space, given, "action")
     for (path, leaf), x in zip(spaces.leaves(space).items(), parts, strict=True):
@@ -91,10 +96,16 @@ def by_player(spec: EnvSpec, obs: Any, result: PyTree) -> PyTree:
 
 
 def _stacked(
-    spec: EnvSpec, given: Mapping[Any, Any], what: str, read: Callable[[Any], list[Any]]
+    spec: EnvSpec,
+    playing: Iterable[str],
+    given: Mapping[Any, Any],
+    what: str,
+    read: Callable[[Any], list[Any]],
 ) -> list[Any]:
     """Each part, with a player axis. A player who is left out has another's, which is ignored."""
     own = {str(key): read(x) for key, x in given.items()}
+    if lacking := [name for name in playing if name not in own]:
+        raise UsageError(f"there is no {what} for the player {lacking[0]!r}.")
     rows = [own.get(name, next(iter(own.values()))) for name in spec.players]
     try:
         return jax.tree.map(lambda *x: jnp.stack(x), *rows)

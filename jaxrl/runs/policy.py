@@ -104,7 +104,9 @@ class Policy:
     ) -> Any:
         """The log of an action's chance, or for a continuous one of its density before clipping."""
         seen = arguments.seen(self._spec, obs, mask, alive)
-        result = _mapped(self, "log_prob", seen, carry, arguments.action(self._spec, action, seen))
+        result = _mapped(
+            self, "log_prob", seen, carry, arguments.action(self._spec, action, obs, seen)
+        )
         return arguments.by_player(self._spec, obs, result)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -199,6 +199,8 @@ def _prepare(
             with mistakes.noted():
                 planner = Planner(asked.algo, asked.env, asked.same_env, start, fleet)
                 population = make_population(planner, asked.stored, asked.given)
+                for member in population.members[:: len(population.seeds)] * from_the_start:
+                    warm_start.changes(member.plan.agent, member.plan.config.settings)
         mistakes.report()
     plans = (member.plan for member in population.members[:: len(population.seeds)])
     experts = team.exchange([plan.config.settings.get("expert_sha256") for plan in plans])

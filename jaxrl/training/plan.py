@@ -159,7 +159,7 @@ class Planner:
         facts: Values = {"family": env_id.family, "spec": env.spec, "remembers": remembers}
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
-        facts["remembers"] |= bool(stored.get("core") or stored.get("network"))
+        facts["remembers"] |= any(map(stored.get, ("core", "network", "communication")))
         idle_in_file = (
             _unused(known, values | stored, **facts).keys() & stored.keys() & chosen.keys()
         )

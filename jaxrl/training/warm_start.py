@@ -55,8 +55,8 @@ def misfits(start: Policy, shape: Values, values: Values, agent: Agent | None) -
     ]
     if lines or not agent:
         return lines
-    if (made_for := agent_of(start).job.spec) != agent.job.spec:
-        return [f"init_from: the env has {agent.job.spec}, but the policy was made for {made_for}."]
+    if other := _other_env(agent, agent_of(start).job.spec):
+        return [f"init_from: {other}"]
     ours, its = (
         {name: x.shape for name, x in files.named(p).items() if not name.startswith(_OF_REWARDS)}
         for p in (acting_shapes(agent), start.params)
@@ -69,7 +69,7 @@ def misfits(start: Policy, shape: Values, values: Values, agent: Agent | None) -
 def changes(agent: Agent, used: Values, start: PyTree = None) -> list[Callable[[PyTree], PyTree]]:
     """What turns fresh parameters, of one member or several, into the run's first ones.
 
-    `start` is those of `init_from`.
+    `start` is those of `init_from`. It reads and checks any policy that the run borrows from.
     """
     found: list[Callable[[PyTree], PyTree]] = []
     if start is not None:
@@ -99,8 +99,8 @@ def _borrowed(agent: Agent, path: str, prefix: str) -> dict[str, np.ndarray]:
         raise UsageError(
             f"{stored.file} is a policy of {described['algo']}, which has none to give."
         )
-    if (made_for := EnvSpec.from_json(described["spec"])) != agent.job.spec:
-        raise UsageError(f"the env has {agent.job.spec}, but the policy was made for {made_for}.")
+    if other_env := _other_env(agent, EnvSpec.from_json(described["spec"])):
+        raise UsageError(other_env)
     if jax.tree.map(np.shape, ours) != jax.tree.map(np.shape, its):
         used = flatten(agent)
         shaping = (name for name, own in declared(type(agent)).items() if own.shapes_policy)
@@ -108,6 +108,13 @@ def _borrowed(agent: Agent, path: str, prefix: str) -> dict[str, np.ndarray]:
         other = [f"{n} = {x}" for n, x in sizes.items() if type(x) is int and x != used.get(n)]
         raise UsageError(f"its weights have other shapes. It was made with {', '.join(other)}.")
     return its
+
+
+def _other_env(agent: Agent, made_for: EnvSpec) -> str | None:
+    spec = agent.job.spec
+    return (
+        None if made_for == spec else f"the env has {spec}, but the policy was made for {made_for}."
+    )
 
 
 def _laid_over(saved: Mapping[str, Any], fresh: PyTree) -> PyTree:

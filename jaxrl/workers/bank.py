@@ -188,7 +188,7 @@ class Bank:
         acted = ~(self._terminated[i] | self._truncated[i] | self._ended[i])
         if self._ended[i]:
             turns = env.begin(self._seeds[i])
-            self._seeds[i], self._lengths[i], self._table["info"][i] = None, 0, 0
+            self._seeds[i], self._lengths[i], self._table["info"][i] = None, 0, np.nan
         else:
             turns = env.play({p: self._action((i, p)) for p in np.flatnonzero(acted).tolist()})
             self._lengths[i] += 1
@@ -283,10 +283,12 @@ class Bank:
 
 
 def _attribute(env: Any, name: str) -> Any:
-    if isinstance(env, VectorEnv):
-        each = isinstance(env.unwrapped, SyncVectorEnv)
-        return _attribute(env.unwrapped.envs[0], name) if each else getattr(env, name, None)  # type: ignore[attr-defined]
-    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    if not isinstance(env, VectorEnv):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    if isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        has = inner.call("has_wrapper_attr", name)[0]
+        return inner.get_attr(name)[0] if has else None
+    return getattr(env, name, getattr(inner, name, None))
 
 
 def _values(result: Any, count: int, method: str) -> Any:

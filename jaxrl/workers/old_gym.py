@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
-from jaxrl import foreign
+from jaxrl import commands, foreign
 
 
 def constructor(spec: Any) -> Callable[..., Any]:
@@ -31,6 +31,7 @@ class OldEnv(gymnasium.Env[Any, Any]):
         self.action_space = _converted(env.action_space)
         self.render_mode = getattr(env, "render_mode", None)
         self._inner = getattr(env, "unwrapped", env)
+        commands.pass_on(env, self)
         if hasattr(env, "action_masks"):
             self.action_masks = env.action_masks
 

@@ -39,8 +39,7 @@ class Team(gymnasium.Env[Any, Any]):
         self.players = player_names(self._agents)
         self.observation_space = self._shared("observation", foreign.observations, "flat")
         self.action_space = self._shared("action", foreign.actions)
-        for name in (commands.FUNCTIONS, commands.POINTS):
-            setattr(self, name, getattr(env, name, getattr(env.unwrapped, name, None)))
+        commands.pass_on(env, self)
 
     def begin(self, seed: int | None) -> list[Turn]:
         obs, info = _tables(self._env.reset(seed=seed), "reset", "observations, infos")

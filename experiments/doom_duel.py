@@ -1,0 +1,97 @@
+"""Two players duel in Doom, with one shared network. It needs `pip install vizdoom pettingzoo`.
+
+Each env is two game processes, which meet on a port of their own at 127.0.0.1.
+"""
+
+import socket
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import vizdoom
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from jaxrl.cli import experiment
+
+Table = dict[str, Any]
+_TICS = 4  # of the game, for each action
+_FRAGS = vizdoom.GameVariable.FRAGCOUNT
+_SECOND = 35  # tics
+
+
+class Duel(ParallelEnv):
+    """Each player moves left, moves right or shoots. A frag pays 1, and the dead come back."""
+
+    metadata = {"name": "doom_duel", "render_modes": ["rgb_array"]}  # noqa: RUF012
+    possible_agents = ["host", "guest"]  # noqa: RUF012
+
+    def __init__(self, seconds: int = 20, render_mode: str | None = None) -> None:
+        self._length, self._games = seconds * _SECOND // _TICS, {}
+        self._folder = tempfile.TemporaryDirectory()
+
+    def observation_space(self, agent: str) -> spaces.Box:
+        return spaces.Box(0, 255, (120, 160, 3), np.uint8)
+
+    def action_space(self, agent: str) -> spaces.Discrete:
+        return spaces.Discrete(3)
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Table, Table]:
+        """The games start once, and an episode is the next stretch of their match."""
+        if not self._games:
+            port = _free_port()
+            self._games = {name: self._game(name, port, seed or 0) for name in self.possible_agents}
+            with ThreadPoolExecutor(2) as threads:  # each waits for the other to join
+                list(threads.map(vizdoom.DoomGame.init, self._games.values()))
+            self._frags = dict.fromkeys(self._games, 0.0)
+        self.agents, self._time = list(self.possible_agents), 0
+        return self._observe(), {name: {} for name in self.agents}
+
+    def step(self, actions: Table) -> tuple[Table, Table, Table, Table, Table]:
+        for tic in range(1, _TICS + 1):  # they deadlock if one gets several tics ahead
+            for name, game in self._games.items():
+                game.set_action([button == actions[name] for button in range(3)])
+                game.advance_action(1, tic == _TICS)
+        before = self._frags
+        self._frags = {name: x.get_game_variable(_FRAGS) for name, x in self._games.items()}
+        self._time += 1
+        cut = dict.fromkeys(self.agents, self._time == self._length)
+        self.agents = [name for name in self.agents if not cut[name]]
+        rewards = {name: self._frags[name] - before[name] for name in cut}
+        return self._observe(), rewards, dict.fromkeys(cut, False), cut, {name: {} for name in cut}
+
+    def render(self) -> np.ndarray:
+        return np.hstack(list(self._observe().values()))
+
+    def close(self) -> None:
+        for game in self._games.values():
+            game.close()
+        self._folder.cleanup()
+
+    def _game(self, name: str, port: int, seed: int) -> Any:
+        game = vizdoom.DoomGame()
+        game.load_config(str(Path(vizdoom.scenarios_path, "multi_duel.cfg")))
+        game.set_doom_config_path(str(Path(self._folder.name, f"{name}.ini")))
+        game.set_window_visible(False)
+        game.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
+        game.set_screen_format(vizdoom.ScreenFormat.RGB24)
+        game.set_seed(seed)
+        rules = "-deathmatch +sv_forcerespawn 1 +sv_spawnfarthest 1 +viz_respawn_delay 0"
+        hosts = f"-host 2 -port {port} {rules}"
+        game.add_game_args(hosts if name == "host" else f"-join 127.0.0.1:{port}")
+        return game
+
+    def _observe(self) -> Table:
+        return {name: game.get_state().screen_buffer for name, game in self._games.items()}
+
+
+def _free_port() -> int:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+if __name__ == "__main__":
+    experiment("ppo", f"{__file__}:Duel", num_envs=4, workers=4, resize="60x80", encoder="light")
