@@ -3,10 +3,12 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests import xla_flags
+
 # Before JAX starts. Tolerances are the CPU's, and JAX_PLATFORMS=cuda asks for a GPU all the same.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+os.environ.setdefault("XLA_FLAGS", xla_flags.QUICK)
 
 from tests import probes
 

@@ -66,18 +66,20 @@ def plan_for(env, algo="ppo", **given):
 
 def small(algo, generator=None):
     """Sizes for a short run."""
-    return known_to(generator or "trpo" if algo == "gail" else algo, SMALL | REPLAYING)
+    inner = {"gail": generator or "trpo", "i2a": "a2c"}.get(algo, algo)
+    return known_to(inner, SMALL | REPLAYING)
 
 
 def known_to(algo, values):
     return {name: x for name, x in values.items() if name in known_settings(algo)}
 
 
-def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
+def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2, team=()):
     """`length + 1` rows that follow the episode convention, in NumPy."""
+    lead = (num_envs, *team)
 
     def part(leaf):
-        shape = (num_envs, *leaf.shape)
+        shape = (*lead, *leaf.shape)
         if not isinstance(leaf, Box):
             counts = np.reshape(leaf.counts, leaf.shape)
             return (leaf.lowest + rng.integers(0, counts, shape)).astype(leaf.dtype)
@@ -88,10 +90,16 @@ def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
     def obs():
         return spaces.apply(part, space)
 
-    rows = [first_row(obs(), np.zeros(num_envs, np.float32))]
+    rows = [
+        first_row(
+            obs(), np.zeros(num_envs, np.float32), absent=np.zeros(lead, bool) if team else None
+        )
+    ]
     for _ in range(length):
-        reward = rng.normal(size=num_envs).astype(np.float32)
-        flags = rng.random((2, num_envs)) < ends / 2
+        reward = rng.normal(size=lead).astype(np.float32)
+        flags = rng.random((2, *lead)) < ends / 2
+        if team:  # the dead stay dead until a reset
+            flags = (flags | rows[-1].players.last) & ~rows[-1].last[:, None]
         rows.append(next_row(rows[-1], obs(), reward, *flags, game_over=True, clip_rewards=False))
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 
@@ -99,7 +107,8 @@ def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2):
 def rollout_of(agent, state, seed=0, ends=0.2):
     """What the agent does on random rows."""
     shape = (agent.rollout_length, agent.job.num_envs)
-    steps = random_steps(np.random.default_rng(seed), *shape, agent.job.spec.observation, ends)
+    spec = agent.job.spec
+    steps = random_steps(np.random.default_rng(seed), *shape, spec.observation, ends, spec.team)
     carry = jax.vmap(agent.behavior.initial_carry, axis_size=shape[1])()
     params = agent.acting(state)
 

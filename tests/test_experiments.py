@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import chex
 import numpy as np
 import pytest
 
@@ -49,6 +50,24 @@ def test_an_experiment_trains_evaluates_and_reloads_its_best_policy(name, batch,
 def test_each_algorithms_experiment_learns_with_finite_losses(name, more):
     python(FOLDER / f"{name}.py", *flags({"steps": 64, "num_envs": 2, "out": "run", **more}))
     assert 0 < float(rows("run/metrics.csv")[-1]["value_loss"]) < np.inf
+
+
+def test_i2a_runs_three_iterations_on_ms_pacman():
+    python(FOLDER / "i2a_atari.py", "--steps=240", "--out=run")
+    logged = rows("run/metrics.csv")
+    assert [row["step"] for row in logged] == ["80", "160", "240"]
+    assert all(0 < float(row["model_frame_error"]) < 1 for row in logged)
+
+
+def test_doom_duels_repeat_and_log_both_players():
+    words = flags({"steps": 64, "num_envs": 2, "workers": 2, "rollout_length": 16})
+    for name in "ab":
+        python(
+            FOLDER / "doom_duel.py", *words, "--env-kwargs=seconds=1", f"--out={name}", timeout=300
+        )
+    games = rows("a/monitor.csv")
+    assert (list(games[0])[3:], games[0]["l"]) == (["return_host", "return_guest"], "8")
+    chex.assert_trees_all_equal(jaxrl.load("a").params, jaxrl.load("b").params)
 
 
 def test_the_imitation_experiment_runs_its_whole_chain():

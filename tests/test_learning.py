@@ -7,17 +7,37 @@ import pytest
 
 import jaxrl
 from tests.support import ROOT, python
+from tests.xla_flags import as_for_users
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_row_of_the_learning_table_reaches_its_target():
-    printed = python(ROOT / "benchmarks/learning.py", "pendulum", "--seeds", "1", "--out", "table")
+    printed = python(
+        ROOT / "benchmarks/learning.py",
+        "pendulum",
+        "--seeds",
+        "1",
+        "--out",
+        "table",
+        env=as_for_users(),
+    )
     (result,) = json.loads(Path("table/learning.json").read_text())
     assert result["evaluation"][0] >= -200
     assert "| Pendulum-v1 | gymnax | 200,704 | -200 |" in printed
 
 
 def test_minatar_is_learnt_from_its_grid():
-    run = jaxrl.train("ppo", "Breakout-MinAtar", steps=1_000_000, seed=1, quiet=True)
-    assert jaxrl.evaluate(run).mean >= 10  # random play scores under 1
+    words = ["ppo", "Breakout-MinAtar", "--steps=1M", "--seed=1", "--out=run"]
+    python("-m", "jaxrl", "train", *words, env=as_for_users())
+    assert jaxrl.evaluate("run").mean >= 10  # random play scores under 1
+
+
+def test_players_that_talk_learn_what_only_the_other_sees_and_a_beacon_is_reached():
+    names = ["whisper-independent", "whisper-commnet", "beacon"]
+    words = [*names, "--seeds=5", "--out=table"]
+    python(ROOT / "benchmarks/learning.py", *words, env=as_for_users())
+    alone, talking, beacon = json.loads(Path("table/learning.json").read_text())
+    assert alone["evaluation"][0] == pytest.approx(0.25, abs=0.06)
+    assert talking["evaluation"][0] >= 0.9
+    assert beacon["evaluation"][0] >= beacon["target"] > 10

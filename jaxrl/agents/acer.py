@@ -185,7 +185,7 @@ class ACER:
         """The log of each action's chance, and its value: both `[T + 1, B, actions]`."""
         network, first = self.behavior.network.for_loss(), steps.first.T
         features = params.encode(network, cores.by_sequence(steps.obs))
-        policy, _, q = network.apply(params.variables, carry, features, first)[1]
+        policy, _, q, *_ = network.apply(params.variables, carry, features, first)[1]
         return cores.by_time((jax.nn.log_softmax(policy.logits), q), first)
 
     def _of_policy(self, params: Params) -> PyTree:

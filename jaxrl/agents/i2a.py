@@ -17,7 +17,7 @@ from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
 from jaxrl.agents.ppo import PPO
 from jaxrl.networks import imagination, inputs
-from jaxrl.networks.imagination import COLLECTION, Imagination, Prediction
+from jaxrl.networks.imagination import COLLECTION, MODEL, Imagination, Prediction
 from jaxrl.ops import minibatches, returns, schedules
 from jaxrl.ops.distributions import Categorical
 from jaxrl.settings import one_of, pytree, setting
@@ -52,7 +52,7 @@ class I2A:
         None,
         "take the model of this I2A run or policy file, and keep it frozen",
         metavar="PATH",
-        borrows=imagination.MODEL,
+        borrows=MODEL,
     )
     model_lr: float = setting(
         1e-3, "the learning rate of the model and the rollout policy, with Adam", above=0

@@ -28,7 +28,7 @@ class Rows(NamedTuple):
     @classmethod
     def pack(cls, step: TimeStep) -> "Rows":
         info = () if step.info is None else step.info.T
-        signals = *step[1 : 1 + len(_SIGNAL_DTYPES)], *info
+        signals: Any = *step[1 : 1 + len(_SIGNAL_DTYPES)], *info
         arrays = (x and np.stack(x, axis=-1, dtype=np.float32) for x in (signals, step.players))
         return cls(step.obs, *arrays)
 

@@ -127,7 +127,7 @@ class Pools:
         self._stepping: set[int] = set()
         self._stacks: list[PyTree] = [None] * len(pools)
         with _quietly():
-            first = [self._obs(group, *pool.reset(), True) for group, pool in enumerate(pools)]
+            first = [self._obs(group, *pool.reset()) for group, pool in enumerate(pools)]
         self._size = len(next(spaces.values(env.spec.observation, first[0])))
         absent = np.zeros((self._size, *env.spec.team), bool) if env.spec.players else None
         self.first = [first_row(x, np.zeros(self._size), len(env.info_keys), absent) for x in first]
@@ -173,7 +173,7 @@ class Pools:
                 ) from None
             self._env.camera(picture)
 
-    def _obs(self, group: int, obs: PyTree, info: dict[str, Any], first: Any) -> PyTree:
+    def _obs(self, group: int, obs: PyTree, info: dict[str, Any], first: Any = True) -> PyTree:
         steps = self.spec.steps
         obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), steps.raw, obs)
         if not self.spec.preprocessing:

@@ -21,6 +21,7 @@ from jaxrl.networks.features import Features, batch_size
 from jaxrl.networks.heads import PolicyHead, output_sizes
 from jaxrl.networks.inputs import flattened
 from jaxrl.ops.distributions import EpsilonGreedy
+from jaxrl.ops.minibatches import players_as_rows
 from jaxrl.ops.returns import blank_fillers
 from jaxrl.spaces import Command
 from jaxrl.types import PyTree
@@ -114,7 +115,8 @@ class Body(nn.Module):
         given = {"actor": x.actor, "critic": x.critic}
         given = {"shared": x.actor} if settings.shared_trunk else given
         side = plan.side and plan.side(plan, name="side")(x.inputs)
-        made, sent, after = [], [], {}
+        made, sent = [], []
+        after: dict[str, PyTree] = {}
         for owner, y in given.items():
             if players and settings.team.player_id:
                 y = flattened([y, jnp.tile(jnp.eye(players), (len(y) // players, 1))])
@@ -122,7 +124,8 @@ class Body(nn.Module):
             y = y if side is None else flattened([y, side])
             if players:
                 maps, y, message = self._together(owner, carry, y, x, first, present)
-                sent, after = [*sent, message], after | maps
+                sent.append(message)
+                after |= maps
             if settings.core:
                 shape = settings.core, settings.core_size, plan.in_loss, plan.cpu_gradient
                 core = cores.Core(*shape, name=f"{owner}_core")
@@ -155,7 +158,7 @@ class Body(nn.Module):
             maps[name], y, sent = teams.NeuralMap(*shape, name=name)(
                 carry[name], y, cell, here, first
             )
-        return maps, *jax.tree.map(lambda z: jax.lax.collapse(z, 0, 2), (y, sent))
+        return maps, players_as_rows(y, 1), players_as_rows(sent, 1)
 
     def _reconstruction(self, sent: Array | None, x: Features) -> Array | None:
         if sent is None or not self.plan.settings.team.reconstruction:
@@ -206,5 +209,5 @@ def initial_carry(plan: Blueprint) -> PyTree:
 
 
 def _own_carry(plan: Blueprint, code: Code) -> PyTree:
-    start = getattr(plan.own(code), "initial_carry", tuple)()
+    start: PyTree = getattr(plan.own(code), "initial_carry", tuple)()
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), start)

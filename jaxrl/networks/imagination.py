@@ -5,7 +5,7 @@ They work on frames, `[B, H, W, C]`. An observation that is not one image is a f
 
 import functools
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -56,7 +56,8 @@ class Imagination:
         if size > _MOST_CHANNELS:
             raise UsageError(
                 f"i2a's model takes one image, or else up to {_MOST_CHANNELS:,} numbers, and this "
-                f"observation has {size:,}. Leave one image with a wrapper or critic_keys, or resize it."
+                f"observation has {size:,}. Leave one image with a wrapper or critic_keys, "
+                "or resize it."
             )
 
     def model(self, plan: Blueprint) -> "Model":
@@ -172,7 +173,7 @@ class Rollouts(nn.Module):
             return {name: own["params"] for name, own in made.items()}
 
         weights = self.variable(COLLECTION, "weights", first_weights).value
-        predict = functools.partial(model.apply, {"params": weights["model"]})
+        predict: Any = functools.partial(model.apply, {"params": weights["model"]})
         steps, sides = [], (1, 2, 3)
         darkest = frame.min(sides, keepdims=True).clip(max=0)
         brightest = frame.max(sides, keepdims=True).clip(min=1)

@@ -19,6 +19,7 @@ from jaxrl.networks.encoders import Activation
 from jaxrl.networks.initializers import orthogonal
 from jaxrl.ops import schedules
 from jaxrl.ops.distributions import RULED_OUT
+from jaxrl.ops.minibatches import players_as_rows
 from jaxrl.settings import Needs, pytree, setting
 from jaxrl.spaces import Discrete, MultiDiscrete
 from jaxrl.spec import EnvSpec
@@ -217,6 +218,6 @@ def each_player(
             lambda y: y.reshape(sequences, *sizes, -1).swapaxes(1, 2).reshape(y.shape), tree
         )
 
-    flat = jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2), carry)
+    flat = players_as_rows(carry, 1)
     after, y = function(flat, swapped(x, length, players), first.repeat(players, 0))
     return jax.tree.map(lambda a, b: a.reshape(b.shape), after, carry), swapped(y, players, length)

@@ -12,7 +12,7 @@ import pytest
 from jaxrl import settings
 from jaxrl.agents import AGENTS
 from jaxrl.ops import schedules
-from jaxrl.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from jaxrl.spaces import Box, Command, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from jaxrl.spec import EnvSpec
 from jaxrl.training.plan import known_settings
 from tests.support import (
@@ -32,14 +32,35 @@ BOX = Box((1,), low=(0.0,), high=(4.0,), squashed=True)
 PARTS = EnvSpec(MASKED, Tuple((MultiDiscrete.of([2, 3]), BOX)), critic_keys=("b",), mask="inside")
 CHOICE = EnvSpec(MASKED, Discrete(5), critic_keys=("b",), mask="inside")
 MEMORY = {"core": "ln-lstm", "core_size": 4}
+PLACED = Dict.of({"position": MultiDiscrete.of([2, 3]), "b": Box((2,))})
+TEAM = EnvSpec(PLACED, CONTINUOUS.action, players=("a", "b", "c"))
+TALKING = {"communication": "commnet", "message_size": 4, "message_rounds": 2, "player_id": True}
+MAPPING = {"communication": "map", "message_size": 4, "reconstruction": True, **MEMORY}
+ARGUMENTS = {"function": Discrete(3), "at": MultiDiscrete.of([4, 5]), "force": BOX}
+COMMANDS = EnvSpec(
+    Dict.of({"screen": Box((4, 5, 2), layout="HWC"), "action_mask": MultiBinary((3,))}),
+    Command(Dict.of(ARGUMENTS).items, ((), ("at",), ("at", "force")), (("at", "screen"),)),
+    mask="inside",
+)
+IMAGINING = {"imagination_size": 4, "model_channels": 4, "imagination_depth": 2}
 ON_POLICY = {
     "vectors": (CONTINUOUS, {}),
     "images": (IMAGES, {}),
     "parts": (PARTS, MEMORY),
 }
 CASES = {
-    "ppo": ON_POLICY | {"discrete": (DISCRETE, {})},
-    "a2c": ON_POLICY,
+    "ppo": {
+        **ON_POLICY,
+        "discrete": (DISCRETE, {}),
+        "map": (TEAM, MAPPING),
+        "commands": (COMMANDS, {"channels": (2,)}),
+    },
+    "a2c": ON_POLICY | {"commnet": (TEAM, TALKING | {"central_critic": True})},
+    "i2a": {
+        "vectors": (DISCRETE, IMAGINING),
+        "images": (IMAGES, IMAGINING | {"imagination_input": "frames"}),
+        "parts": (CHOICE, IMAGINING | MEMORY | {"learner": "ppo"}),
+    },
     "trpo": ON_POLICY,
     "bc": {
         **ON_POLICY,
@@ -64,9 +85,10 @@ CASES = {
     },
 }
 # Floats and switches that the first case of an algorithm does not use, or that only shape a policy.
-IDLE = {"adaptive_kl", "weight_decay", "hindsight_share"}
+IDLE = {"adaptive_kl", "weight_decay", "hindsight_share", "reconstruction_coef"}
 IDLE_IN = {
     "acer": {"log_std_init"},
+    "i2a": {"log_std_init"},
     "dqn": {"log_std_init"},
     "sac": {"priority_alpha", "priority_beta"},
 }
@@ -87,6 +109,14 @@ SIZES = {
     },
     "sac": {"n_step": 2, "prioritized": True, "critic_hidden": (4,), "actor_hidden": (4,)},
     "bc": {"gradient_steps": 1, "batch_size": 8, "normalize_obs": False},
+    "i2a": {
+        "learner": "ppo",
+        "imagination_depth": 1,
+        "imagination_input": "frames",
+        "imagination_size": 3,
+        "model_channels": 3,
+        "model_batch_size": 8,
+    },
     "gail": {
         "generator": "ppo",
         "generator_steps": 2,
@@ -126,6 +156,12 @@ def case(request):
     return prepared(*request.param)
 
 
+def changed(steps, **fields):
+    """With these fields of whoever acts."""
+    own = steps.own._replace(**fields)
+    return steps._replace(players=own) if steps.players else own
+
+
 def test_learning_keeps_shapes_and_dtypes_without_implicit_broadcasting(case):
     agent, state, rollout = case
     with jax.numpy_rank_promotion("raise"):
@@ -137,16 +173,16 @@ def test_learning_keeps_shapes_and_dtypes_without_implicit_broadcasting(case):
 
 def test_garbage_in_filler_rows_changes_nothing(case):
     agent, state, rollout = case
-    filler = rollout.steps.last[:-1]
+    filler = rollout.steps.own.last[:-1]
     assert filler.any()
 
     def spoil(x):
         return x.at[filler].set(jnp.nan if x.dtype.kind == "f" else 99)
 
-    reward, extras = rollout.steps.reward, rollout.extras
+    reward, extras = rollout.steps.own.reward, rollout.extras
     log_prob, logits = jax.tree.map(spoil, (extras.log_prob, extras.logits))
     spoilt = rollout._replace(
-        steps=rollout.steps._replace(reward=jnp.concatenate([reward[:1], spoil(reward[1:])])),
+        steps=changed(rollout.steps, reward=jnp.concatenate([reward[:1], spoil(reward[1:])])),
         action=jax.tree.map(spoil, rollout.action),
         extras=extras._replace(log_prob=log_prob, logits=logits),
     )
@@ -162,8 +198,8 @@ def test_garbage_in_filler_rows_changes_nothing(case):
 @pytest.mark.parametrize("valid_rows", [0, 1])
 def test_a_rollout_with_hardly_a_valid_row_leaves_everything_finite(case, valid_rows):
     agent, state, rollout = case
-    truncated = jnp.ones_like(rollout.steps.truncated).at[0, :valid_rows].set(False)
-    rollout = rollout._replace(steps=rollout.steps._replace(truncated=truncated))
+    truncated = jnp.ones_like(rollout.steps.own.truncated).at[0, :valid_rows].set(False)
+    rollout = rollout._replace(steps=changed(rollout.steps, truncated=truncated))
     chex.assert_tree_all_finite(learn(agent, state, rollout))
 
 
@@ -244,5 +280,5 @@ def test_no_size_or_switch_is_left_out():
     tested = {name for changes in SIZES.values() for name in changes}
     assert own - tested - known_settings("ppo").keys() == {
         *("hindsight", "save_replay", "expert", "expert_sha256", "expert_time_limit"),
-        *("max_trajectories", "clip_expert"),
+        *("max_trajectories", "clip_expert", "model_from"),
     }

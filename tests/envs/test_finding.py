@@ -41,7 +41,6 @@ def test_old_atari_ids_keep_their_sticky_actions(name, game, sticky):
         ("CartPol-v1", "Did you mean CartPole-v1"),
         ("pong", "Pong-v5"),
         ("ALE/Hopper-v5", "unknown env 'ALE/Hopper-v5'"),
-        ("Chess-v1", "envpool.pgx cannot be trained: it has several players"),
         (3, "must be an id"),
     ],
 )

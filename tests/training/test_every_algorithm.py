@@ -37,6 +37,7 @@ LEARNING |= {"lr": 0.01, "lr_schedule": "linear", "vf_lr": 0.02, "vf_lr_schedule
 LEARNING |= {"learning_starts": 0, "batch_size": 64, "target_period": 200, "normalize_value": False}
 OWN = {
     "a2c": {"lr": 0.03, "steps": 48_000},
+    "i2a": {"lr": 0.03, "steps": 48_000, "imagination_depth": 1, "imagination_size": 2},
     "sac": {"tau": 0.1, "train_freq": 4, "temperature": 0.01, "target_entropy": -3},
 }
 
@@ -60,7 +61,9 @@ def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
     """The first run's rewards go on past a time limit, and the second's end at step 5."""
     probes.install(monkeypatch)
     options = {"cost": 1.0, "continuous": algo == "sac", "max_steps_in_episode": 7}
-    values = known_to(algo, LEARNING) | OWN.get(algo, {}) | {"backend": backend}
+    values = (
+        known_to(algo.replace("i2a", "a2c"), LEARNING) | OWN.get(algo, {}) | {"backend": backend}
+    )
     endless = train(probes.ID, algo, env_kwargs=options, **values).policy
     assert endless.value([1, 0]) == pytest.approx(10, rel=0.05)
     assert np.squeeze(endless.act([1, 0])) == pytest.approx(0.5 * (algo == "sac"), abs=0.1)
@@ -121,7 +124,7 @@ def test_make_train_maps_an_agent_with_a_buffer_over_keys():
     [
         ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, bc, gail"),
         ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, bc, gail"),
-        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, bc, gail"),
+        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, bc, gail, i2a"),
     ],
 )
 def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, env, able):
@@ -136,7 +139,7 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
         (
             "dqn",
             {"clip": 0.1},
-            "clip would have no effect: it is a setting of ppo, gail, and not of dqn",
+            "clip would have no effect: it is a setting of ppo, gail, i2a, and not of dqn",
         ),
         ("dqn", {"core": "gru"}, "replays single transitions.*ppo, a2c, trpo, acer"),
         (
@@ -159,6 +162,11 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
         ),
         ("acer", {"replay_ratio": 0, "buffer_size": 999}, "buffer_size = 999 would have no effect"),
         ("acer", {"init_from": ROOT / "tests/runs/samples/v1"}, "one of ppo.*: ppo, a2c, trpo"),
+        ("i2a", {"network": "tests.networks.modules:Whole"}, "joins its imagination"),
+        ("i2a", {"epochs": 2}, "epochs = 2 would have no effect: it needs learner = ppo"),
+        ("ppo", {"communication": "commnet"}, "no effect: it needs several players"),
+        ("ppo", {"episode_end": "any"}, "no effect: it needs several players"),
+        ("ppo", {"autoregressive": False}, "no effect: it needs structured actions"),
         ("a2c", {"lr_schedule": "adaptive"}, "between PPO's epochs"),
         ("trpo", {"network": "tests.networks.modules:Whole"}, "trains the two apart"),
         ("sac", {"action_bound": "clip"}, "action_bound = 'tanh'"),
@@ -173,7 +181,7 @@ def test_what_an_algorithm_cannot_use_is_refused(algo, given, message):
 def test_every_preset_suits_its_envs(algo):
     discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
-    for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer")):
+    for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer", "i2a")):
         assert plan_for(env, algo).config.algo == algo
 
 

@@ -20,6 +20,14 @@ BASES = {
     "pixels": {"env": "Breakout-MinAtar"},
     "cnn": {"env": "Breakout-MinAtar", "encoder": "cnn", "channels": 2, "steps": 128},
     "memory": {"core": "gru", "core_size": 4, "steps": 128},
+    "team": {
+        "env": "PredatorPrey-jaxrl",
+        "env_kwargs": {"size": 3, "danger": 0.5, "catchers": 3},
+        "steps": 128,
+        "communication": "commnet",
+        "reconstruction": True,
+    },
+    "commands": {"env": "Beacon-jaxrl", "env_kwargs": {"size": 8}, "steps": 64},
 }
 CHANGES = {
     "vector": {
@@ -82,6 +90,18 @@ CHANGES = {
         "image_layout": "chw",
     },
     "memory": {"core": "lstm", "core_size": 5, "sequence_length": 2},
+    "team": {
+        "episode_end": "any",
+        "communication": "map",
+        "message_size": 3,
+        "message_rounds": 2,
+        "reconstruction": False,
+        "reconstruction_coef": 5,
+        "reconstruction_coef_schedule": "linear",
+        "central_critic": True,
+        "player_id": True,
+    },
+    "commands": {"autoregressive": False},
 }
 CHANGE_NO_RESULT = {
     "log_every",
@@ -101,7 +121,7 @@ SHOW_ELSEWHERE = {
     ),
     *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
     *("wrapper", "time_limit", "action_repeat", "greyscale", "action_mask", "critic_keys"),
-    *("worker_restarts", "step_timeout", "pretrained", "network"),
+    *("worker_restarts", "step_timeout", "pretrained", "network", "map_key"),
 }
 
 

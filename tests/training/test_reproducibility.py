@@ -1,5 +1,4 @@
 import json
-import os
 import random
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from jaxrl import envs, keys
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.keys import Purpose
 from tests.support import ROOT, SMALL, flags, python, sha, train
+from tests.xla_flags import as_for_users
 
 
 @pytest.mark.slow
@@ -22,7 +22,7 @@ def test_two_processes_with_one_seed_give_the_same_bits(env):
         words = flags({**SMALL, **host, "steps": 192, "seed": seed, "out": name})
         # Each compiles for itself, and hashes strings in its own way.
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONHASHSEED": str(threads)}
-        python("-m", "jaxrl", "train", "ppo", env, *words, env=os.environ | variables)
+        python("-m", "jaxrl", "train", "ppo", env, *words, env=as_for_users(**variables))
         return json.loads(Path(name, "summary.json").read_text())["members"][0]["params_sha256"]
 
     assert in_a_process("a", 7, 1) == in_a_process("b", 7, 2) != in_a_process("c", 8, 2)
@@ -35,7 +35,7 @@ def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_memory():
         words = flags({**SMALL, **network, "steps": 192, "workers": workers, "out": name})
         variables = {"JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONHASHSEED": str(workers)}
         env = f"{ROOT / 'tests/toys.py'}:Camera"
-        python("-m", "jaxrl", "train", "ppo", env, *words, env=os.environ | variables)
+        python("-m", "jaxrl", "train", "ppo", env, *words, env=as_for_users(**variables))
         return json.loads(Path(name, "summary.json").read_text())["members"][0]["params_sha256"]
 
     assert in_a_process("a", 0) == in_a_process("b", 2)

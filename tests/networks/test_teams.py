@@ -1,0 +1,87 @@
+"""Who hears whom."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from jaxrl.envs.convention import first_row
+from jaxrl.imports import Code
+from jaxrl.ops import returns
+from jaxrl.spaces import Box, Dict, Discrete, MultiDiscrete
+from jaxrl.spec import EnvSpec
+from tests.networks import modules
+from tests.support import learn, make_agent, rollout_of, start
+
+PLACED = Dict.of({"position": MultiDiscrete.of([2, 3]), "x": Box((2,))})
+SPEC = EnvSpec(PLACED, Discrete(3), players=("a", "b", "c"))
+NETWORKS = {
+    "independent": {},
+    "commnet": {"communication": "commnet"},
+    "central": {"central_critic": True},
+    "map": {"communication": "map"},
+}
+
+
+def responder(agent):
+    params = start(agent).params
+
+    @jax.jit
+    def respond(x, absent=(False,) * 3, carry=None, first=True):
+        obs = {"position": np.array([(0, 0), (0, 1), (1, 2)]), "x": x}
+        row = first_row(obs, np.float32(0), absent=jax.numpy.array(absent))._replace(first=first)
+        carry = carry or agent.behavior.initial_carry()
+        logits = agent.behavior.distribution(params, carry, row).logits
+        after = agent.behavior.act(params, jax.random.key(0), carry, row)[1]
+        return logits, agent.behavior.value(params, carry, row), after
+
+    return respond
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_only_messages_reach_other_actors_and_the_dead_send_none(name):
+    respond = responder(make_agent(SPEC, **NETWORKS[name]))
+    x, other = np.ones((3, 2)), np.array([[1.0, 1], [1, 1], [5, -5]])
+    heard = [
+        not np.array_equal(a[0], b[0])
+        for a, b in zip(respond(x)[:2], respond(other)[:2], strict=True)
+    ]
+    assert heard == [name in ("commnet", "map"), name != "independent"]
+    gone = (False, False, True)
+    chex.assert_trees_all_equal(respond(x, gone), respond(other, gone))
+
+
+def test_a_map_is_written_at_positions_and_keeps_that_until_the_episode_ends():
+    respond = responder(make_agent(SPEC, communication="map", shared_trunk=True))
+    x, gone = np.ones((3, 2)), (False, False, True)
+    carry = respond(x)[2]
+    assert carry["shared_team"][:, -1].tolist() == [1, 1, 0, 0, 0, 1]
+    later = respond(x, gone, carry, first=False)[2]["shared_team"]
+    np.testing.assert_array_equal(later[5], carry["shared_team"][5])
+    np.testing.assert_allclose(respond(x, gone, carry)[0], respond(x, gone)[0], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"communication": "map", "core": "gru", "core_size": 4, "sequence_length": 4},
+        pytest.param({"communication": "commnet", "central_critic": True}, marks=pytest.mark.slow),
+        pytest.param({"network": Code.of(modules.Remembering)}, marks=pytest.mark.slow),
+    ],
+)
+def test_learning_replays_what_acting_saw_and_ignores_what_the_dead_see(values):
+    spec = (
+        SPEC if "network" not in values else EnvSpec(Box((2,)), Discrete(3), players=SPEC.players)
+    )
+    agent = make_agent(spec, epochs=1, minibatches=1, normalize_obs=True, **values)
+    state = start(agent)
+    state = state._replace(
+        params=state.params.with_weights(jax.tree.map(lambda x: 3 * x, state.params.weights))
+    )
+    rollout = rollout_of(agent, state, ends=0.3)
+    learnt = learn(agent, state, rollout)
+    assert learnt[1]["approx_kl"] < 1e-9
+    steps = rollout.steps
+    assert not steps.present[~steps.last].all()
+    blank = steps._replace(obs=returns.blank_fillers(steps.obs, steps.present))
+    chex.assert_trees_all_equal(learn(agent, state, rollout._replace(steps=blank)), learnt)
