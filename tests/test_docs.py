@@ -96,6 +96,8 @@ def converts(convert):
         ("networks", "runs/own/summary.json", lambda names: names["action"].shape == (8,)),
         ("algorithms", "runs/acrobot/summary.json", None),
         ("imitation", "runs/gail/summary.json", lambda names: converts(names["convert"])),
+        ("teams", "hunt.gif", lambda names: list(names["actions"]) == ["predator_0", "predator_2"]),
+        ("structured-actions", "runs/paint/summary.json", None),
         ("results", "expert.npz", lambda names: names["action"] in (0, 1)),
     ],
 )

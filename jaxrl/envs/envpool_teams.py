@@ -28,10 +28,15 @@ class TeamPool:
         if LEGAL in self._info:
             self._pool.send(action[self._envs, self._info["current_player"]])
             return
-        # The pool reads these arrays while it steps, and makes no copy of them.
-        each = {"env_id": self._envs.repeat(self._players), "action": action.astype("i4").ravel()}
-        self._sent = {"env_id": self._envs, "players": each}
-        self._pool.send(self._sent)
+        # Such a pool answers only for all its envs at once, so its `reset` of a few would hang.
+        anew, envs = self._envs[self._left_running], self._envs[~self._left_running]
+        if anew.size:
+            self._pool._reset(anew)
+        if envs.size:  # the pool reads these arrays while it steps, and makes no copy of them
+            chosen = action[envs].astype(np.int32).ravel()
+            each = {"env_id": envs.repeat(self._players), "action": chosen}
+            self._sent = {"env_id": envs, "players": each}
+            self._pool.send(self._sent)
 
     def recv(self) -> Result:
         obs, reward, terminated, truncated, info = self._pool.recv()
@@ -39,15 +44,11 @@ class TeamPool:
         obs, info = self._sorted(
             obs, info | ends | {"players": info["players"] | {"reward": reward}}
         )
-        if (anew := self._left_running).any():  # their episodes have ended for jaxrl alone
-            first, told = self._sorted(*self._pool.reset(self._envs[anew]))
-            obs[anew], info["terminated"][anew], info["truncated"][anew] = first, False, False
-            for name, x in told.items():
-                info[name][anew] = x
         terminated = info.get("players.done", self._out & False) | info["terminated"][:, None]
         truncated = info["truncated"][:, None] & ~terminated
         acted, self._out = ~self._out & ~self._over[:, None], terminated | truncated
         self._over, self._info = is_over(acted, self._out, self._episode_end), info
+        # Episodes that have ended for jaxrl alone.
         self._left_running = self._over & ~(info["terminated"] | info["truncated"])
         return obs, info["players.reward"], terminated, truncated, info
 
