@@ -103,3 +103,27 @@ def test_each_other_algorithms_run_acts_as_it_did_and_resumes(algo):
     actual = jaxrl.load(algo).log_prob(stored["obs"], stored["action"])
     np.testing.assert_allclose(actual, stored["log_prob"], rtol=1e-4)
     assert jaxrl.resume(algo, steps=64, quiet=True).summary["steps"] == 64
+
+
+@pytest.mark.parametrize("name", ["team", "structured", "i2a"])
+def test_a_version_4_policy_acts_as_it_did(name):
+    shutil.unpack_archive(SAMPLES / "v5.zip", ".")
+    stored, policy = json.loads(Path("answers.json").read_text())[name], jaxrl.load(name)
+    actual = policy.log_prob(stored["obs"], stored["action"])
+    np.testing.assert_allclose(actual, stored["log_prob"], rtol=1e-4)
+    np.testing.assert_allclose(policy.value(stored["obs"]), stored["value"], rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["team", "structured", "i2a"])
+def test_the_runs_of_those_policies_resume(name):
+    shutil.unpack_archive(SAMPLES / "v5.zip", ".")
+    assert jaxrl.resume(name, steps=64, quiet=True).summary["steps"] == 64
+
+
+def test_a_version_3_dataset_has_structured_actions():
+    shutil.unpack_archive(SAMPLES / "v5.zip", ".")
+    stored = dataset.read(Path("games.npz"))
+    assert stored.episode_lengths.tolist() == [3, 3]
+    shapes = {name: part.shape for name, part in stored.actions.items()}
+    assert shapes == {"function": (6,), "minimap": (6, 2), "screen": (6, 2)}
