@@ -76,6 +76,20 @@ def test_pooling_and_a_memory_lower(backend, platform):
     assert convolution_dtypes(lowered(platform, plan)["chunk"]) == {"bf16"}
 
 
+@pytest.mark.slow
+@PLATFORMS
+@pytest.mark.parametrize(
+    ("env", "values"),
+    [
+        ("PredatorPrey-jaxrl", {"communication": "map", "reconstruction": True}),
+        ("Beacon-jaxrl", {}),
+        ("Breakout-MinAtar", {"algo": "i2a"}),
+    ],
+)
+def test_teams_structured_actions_and_imagination_lower(backend, platform, env, values):
+    assert "callback" not in lowered(platform, plan_on(backend, env, **values))["chunk"]
+
+
 def test_a_budget_a_hundred_times_larger_runs_the_same_program():
     def program(steps):
         return lowered("cpu", plan_for("CartPole-v1", steps=steps))
