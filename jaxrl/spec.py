@@ -68,6 +68,15 @@ class EnvSpec:
             return "both" if alone else None
         return "critic" if any(under(self.inner(path), key) for key in self.critic_keys) else "both"
 
+    def misfit(self, made_for: "EnvSpec", name: str = "the env") -> str | None:
+        """Why a policy that was `made_for` an env does not fit this one, if it does not."""
+        if self == made_for:
+            return None
+        ours, its = str(self), str(made_for)
+        if self.players and made_for.players and self.players != made_for.players:
+            ours, its = (f"the players {', '.join(x.players)}" for x in (self, made_for))
+        return f"{name} has {ours}, but the policy was made for {its}."
+
     def __str__(self) -> str:
         details = {"critic_keys": self.critic_keys, "mask": self.mask, "raw": self.preprocessing}
         details["players"] = self.players

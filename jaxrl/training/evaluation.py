@@ -173,11 +173,8 @@ class Match:
         self.policy = self._choose(source, given, say)
         self.env_id, self.env_settings = self._find(env, given, num_envs)
         self.env = envs.make(self.env_id, self.env_settings, fleet)
-        spec = agent_of(self.policy).job.spec
-        if self.env.spec != spec:
-            raise UsageError(
-                f"{self.env_id} has {self.env.spec}, but the policy was made for {spec}."
-            )
+        if misfit := self.env.spec.misfit(agent_of(self.policy).job.spec, str(self.env_id)):
+            raise UsageError(misfit)
         self.params: PyTree = jax.tree.map(lambda x: np.asarray(x)[None], self.policy.params)
         self.roots = keys.derived(keys.roots([self._asked.seed]), Purpose.EVALUATE)
 

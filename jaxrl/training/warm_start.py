@@ -55,7 +55,7 @@ def misfits(start: Policy, shape: Values, values: Values, agent: Agent | None) -
     ]
     if lines or not agent:
         return lines
-    if other := _other_env(agent, agent_of(start).job.spec):
+    if other := agent.job.spec.misfit(agent_of(start).job.spec):
         return [f"init_from: {other}"]
     ours, its = (
         {name: x.shape for name, x in files.named(p).items() if not name.startswith(_OF_REWARDS)}
@@ -99,7 +99,7 @@ def _borrowed(agent: Agent, path: str, prefix: str) -> dict[str, np.ndarray]:
         raise UsageError(
             f"{stored.file} is a policy of {described['algo']}, which has none to give."
         )
-    if other_env := _other_env(agent, EnvSpec.from_json(described["spec"])):
+    if other_env := agent.job.spec.misfit(EnvSpec.from_json(described["spec"])):
         raise UsageError(other_env)
     if jax.tree.map(np.shape, ours) != jax.tree.map(np.shape, its):
         used = flatten(agent)
@@ -108,13 +108,6 @@ def _borrowed(agent: Agent, path: str, prefix: str) -> dict[str, np.ndarray]:
         other = [f"{n} = {x}" for n, x in sizes.items() if type(x) is int and x != used.get(n)]
         raise UsageError(f"its weights have other shapes. It was made with {', '.join(other)}.")
     return its
-
-
-def _other_env(agent: Agent, made_for: EnvSpec) -> str | None:
-    spec = agent.job.spec
-    return (
-        None if made_for == spec else f"the env has {spec}, but the policy was made for {made_for}."
-    )
 
 
 def _laid_over(saved: Mapping[str, Any], fresh: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """Whole runs of teams."""
 
+import shutil
 from pathlib import Path
 
 import chex
@@ -10,7 +11,17 @@ import pytest
 import jaxrl
 from jaxrl.cli import main
 from tests import teams
-from tests.support import SMALL, assert_same_policy, flags, lose_the_end, python, rows, sha, train
+from tests.support import (
+    ROOT,
+    SMALL,
+    assert_same_policy,
+    flags,
+    lose_the_end,
+    python,
+    rows,
+    sha,
+    train,
+)
 
 OWN = {"return_ann": "2", "return_bo": "8", "return_cy": "18"}
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
@@ -68,6 +79,14 @@ def test_a_policy_plays_pettingzoos_loop_and_dicts_equal_arrays(policy):
 def test_a_policy_names_what_is_wrong_with_its_arguments(policy, obs, more, message):
     with pytest.raises(jaxrl.UsageError, match=message):
         policy.act(obs, **{"mask": [1, 1]} | more)
+
+
+def test_a_policy_refuses_another_team():
+    shutil.unpack_archive(ROOT / "tests/runs/samples/v5.zip", ".")
+    with pytest.raises(
+        jaxrl.UsageError, match=r"players .*_2, but .* players predator_0, predator_1\.$"
+    ):
+        jaxrl.evaluate("team", env_kwargs={"predators": 3})
 
 
 @pytest.mark.slow
