@@ -5,6 +5,7 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import envpool
@@ -84,6 +85,8 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
         # Acting runs beside the other groups' envs, and is slower if it must wait for a core.
         spare = xla.cores() // 8 if groups > 1 else 0
         threads = min(settings.env_threads or xla.cores() - spare, len(seeds))
+        if env.family == "vizdoom":
+            _make_dooms_folder()
         with _quietly():
             made = envpool.make_gymnasium(
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
@@ -95,6 +98,15 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
         judge = goals.Fetch(config.reward_type != "sparse", config.distance_threshold)
     rules = settings.clip_rewards, settings.log_info, judge, settings.episode_end
     return PoolEnv(pool, spec, groups, *rules)
+
+
+def _make_dooms_folder() -> None:
+    """Games that start together race to make it. The loser exits, and envpool waits for ever."""
+    folder = Path("_vizdoom").absolute()
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"ViZDoom needs the folder {folder}: {error.strerror}.") from error
 
 
 @dataclasses.dataclass(frozen=True)

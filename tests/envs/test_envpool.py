@@ -1,4 +1,5 @@
 import contextlib
+from pathlib import Path
 
 import envpool
 import jax
@@ -162,3 +163,21 @@ def test_images_are_greyed_resized_and_stacked():
     assert (first.obs.shape, first.obs.dtype) == ((1, 2, 40, 48), np.uint8)
     np.testing.assert_array_equal(second.obs[0, 0], first.obs[0, 1])
     assert (second.obs[0, 1] != first.obs[0, 1]).any()
+
+
+def test_dooms_folder_is_there_before_its_games_can_race_to_make_it(monkeypatch):
+    make, found = envpool.make_gymnasium, []
+
+    def watched(*arguments, **options):
+        found.append(Path("_vizdoom").is_dir())
+        return make(*arguments, **options)
+
+    monkeypatch.setattr(envpool, "make_gymnasium", watched)
+    with started("D1Basic-v1", num_envs=2):
+        assert found == [True]
+
+
+def test_doom_is_refused_where_its_folder_cannot_be():
+    Path("_vizdoom").touch()
+    with pytest.raises(UsageError, match="_vizdoom: File exists"), started("D1Basic-v1"):
+        pass
