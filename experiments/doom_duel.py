@@ -15,6 +15,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from jaxrl.cli import experiment
+from jaxrl.envs import doom
 
 Table = dict[str, Any]
 _TICS = 4  # of the game, for each action
@@ -41,7 +42,7 @@ class Duel(ParallelEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Table, Table]:
         """The games start once, and an episode is the next stretch of their match."""
         if not self._games:
-            Path("_vizdoom").mkdir(exist_ok=True)  # or the games race to make it, and one exits
+            doom.prepare()
             port = _free_port()
             self._games = {name: self._game(name, port, seed or 0) for name in self.possible_agents}
             with ThreadPoolExecutor(2) as threads:  # each waits for the other to join

@@ -5,7 +5,6 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import envpool
@@ -13,7 +12,7 @@ import numpy as np
 from envpool.registration import registry
 
 from jaxrl import foreign, spaces, xla
-from jaxrl.envs import envpool_options, goals
+from jaxrl.envs import doom, envpool_options, goals
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.envpool_teams import LEGAL, TeamPool
 from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
@@ -86,7 +85,7 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
         spare = xla.cores() // 8 if groups > 1 else 0
         threads = min(settings.env_threads or xla.cores() - spare, len(seeds))
         if env.family == "vizdoom":
-            _make_dooms_folder()
+            doom.prepare()
         with _quietly():
             made = envpool.make_gymnasium(
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
@@ -98,15 +97,6 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
         judge = goals.Fetch(config.reward_type != "sparse", config.distance_threshold)
     rules = settings.clip_rewards, settings.log_info, judge, settings.episode_end
     return PoolEnv(pool, spec, groups, *rules)
-
-
-def _make_dooms_folder() -> None:
-    """Games that start together race to make it. The loser exits, and envpool waits for ever."""
-    folder = Path("_vizdoom").absolute()
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"ViZDoom needs the folder {folder}: {error.strerror}.") from error
 
 
 @dataclasses.dataclass(frozen=True)

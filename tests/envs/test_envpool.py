@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import envpool
@@ -10,7 +11,7 @@ from jaxrl import UsageError, envs, keys
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.settings import build
 from tests import probes
-from tests.support import train
+from tests.support import ROOT, python, train
 
 
 def env_keys(num_envs):
@@ -181,3 +182,17 @@ def test_doom_is_refused_where_its_folder_cannot_be():
     Path("_vizdoom").touch()
     with pytest.raises(UsageError, match="_vizdoom: File exists"), started("D1Basic-v1"):
         pass
+
+
+@pytest.mark.slow
+def test_doom_starts_while_openblas_has_threads():
+    code = """
+import numpy as np, scipy.linalg
+from tests.envs.test_envpool import started
+for _ in range(8):
+    scipy.linalg.blas.dgemm(1, square := np.ones((400, 400)), square @ square)
+    with started("D1Basic-v1", num_envs=2) as (_, first):
+        print(len(first.reward))
+"""
+    printed = python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120)
+    assert printed.split() == ["2"] * 8
