@@ -96,7 +96,8 @@ def test_python_envs_resume_exactly_and_a_policy_starts_another_run(algo):
     run = train(env_for(algo), algo, **values)
     lose_the_end(run)
     assert sha(jaxrl.resume(run, quiet=True)) == sha(run)
-    still = known_to(algo.replace("gail", "trpo"), {"lr": 1e-12, "vf_lr": 1e-12, "max_kl": 1e-20})
+    tiny = {"lr": 1e-12, "vf_lr": 1e-12, "max_kl": 1e-20, "max_kl_schedule": "constant"}
+    still = known_to(algo.replace("gail", "trpo"), tiny)
     child = train(env_for(algo), algo, init_from=run.path, seed=1, **values, **still)
     chex.assert_trees_all_close(child.policy.params.weights, run.policy.params.weights, atol=1e-6)
 
