@@ -6,7 +6,7 @@ Each env is two game processes, which meet on a port of their own at 127.0.0.1.
 import socket
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Duel(ParallelEnv):
 
     def __init__(self, seconds: int = 20, render_mode: str | None = None) -> None:
         self._length, self._games = seconds * _SECOND // _TICS, {}
-        self._folder, self._threads = tempfile.TemporaryDirectory(), ThreadPoolExecutor(2)
+        self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
 
     def observation_space(self, agent: str) -> spaces.Box:
         return spaces.Box(0, 255, (120, 160, 3), np.uint8)
@@ -46,7 +46,7 @@ class Duel(ParallelEnv):
             doom.prepare()
             port = _free_port()
             self._games = {name: self._game(name, port, seed or 0) for name in self.possible_agents}
-            self._together(vizdoom.DoomGame.init)
+            self._in_turn(vizdoom.DoomGame.init, patience=0)
             self._frags = dict.fromkeys(self._games, 0.0)
         self.agents, self._time = list(self.possible_agents), 0
         return self._observe(), {name: {} for name in self.agents}
@@ -55,7 +55,7 @@ class Duel(ParallelEnv):
         for tic in range(1, _TICS + 1):  # they deadlock if one gets several tics ahead
             for name, game in self._games.items():
                 game.set_action([button == actions[name] for button in range(3)])
-            self._together(vizdoom.DoomGame.advance_action, 1, tic == _TICS)
+            self._in_turn(vizdoom.DoomGame.advance_action, 1, tic == _TICS, patience=2)
         before = self._frags
         self._frags = {name: x.get_game_variable(_FRAGS) for name, x in self._games.items()}
         self._time += 1
@@ -70,12 +70,18 @@ class Duel(ParallelEnv):
     def close(self) -> None:
         for game in self._games.values():
             game.close()
-        self._threads.shutdown()
+        self._thread.shutdown()
         self._folder.cleanup()
 
-    def _together(self, method: Callable[..., Any], *arguments: Any) -> None:
-        """Either game may wait for the other, to join or to send its move."""
-        list(self._threads.map(lambda game: method(game, *arguments), self._games.values()))
+    def _in_turn(self, method: Callable[..., Any], *arguments: Any, patience: float) -> None:
+        """The host goes first, since games that run at once do not always draw the same frames.
+
+        It may need the guest, to join or to send a move, so that starts after `patience` seconds.
+        """
+        host = self._thread.submit(method, self._games["host"], *arguments)
+        wait([host], patience)
+        method(self._games["guest"], *arguments)
+        host.result()
 
     def _game(self, name: str, port: int, seed: int) -> Any:
         game = vizdoom.DoomGame()
