@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,7 @@ os.environ.setdefault("XLA_FLAGS", xla_flags.QUICK)
 
 from tests import probes
 
+gc.set_threshold(100_000)  # tracing makes so many objects that the default costs 5% of the time
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
 
