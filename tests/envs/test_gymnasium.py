@@ -41,6 +41,7 @@ def lengths(run):
     return {int(row["l"]) for row in rows(Path(run, "monitor.csv"))}
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_and_groups_gives_the_same_bits():
     ways = [{"workers": 0}, {"workers": 1}, {"workers": 3}, {"workers": 2, "env_groups": 2}]
     runs = [train(toys.Camera, eval_every=128, eval_episodes=2, **way) for way in ways]

@@ -24,6 +24,7 @@ def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
     assert (abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
 
 
+@pytest.mark.slow
 def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_right():
     ring, priorities = Ring(DISCRETE, 1, 5000, 1), Priorities(True, 1.0, 1.0)
     steps = random_steps(np.random.default_rng(0), 4, 1, ends=0)

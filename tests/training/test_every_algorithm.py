@@ -73,6 +73,7 @@ def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
 
 
 @EACH
+@pytest.mark.slow
 def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo):
     values = known_to(algo, NORMALIZE_ALL) | {"prioritized": True} if algo == "dqn" else {}
     values |= {"seeds": "0:2", "steps": 512, "checkpoint_every": 256, "eval_every": 256}

@@ -24,6 +24,7 @@ def test_a_terminal_is_and_saved_values_are_in_the_envs_units(backend):
 
 
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
+@pytest.mark.slow
 def test_the_preset_solves_cartpole(backend):
     run = jaxrl.train("ppo", "CartPole-v1", backend=backend, quiet=True)
     assert run.summary["members"][0]["mean_return"] >= 475
