@@ -15,7 +15,8 @@ from jaxrl.networks import pretrained
 from jaxrl.runs.files import named
 from tests import toys
 from tests.networks import modules
-from tests.support import ROOT, sha, train
+from tests.support import ROOT, python, sha, train
+from tests.xla_flags import as_for_users
 
 FILE = modules.__file__
 CAMERA = {"camera": np.zeros((30, 44, 3), np.uint8), "place": np.ones(3)}
@@ -121,6 +122,15 @@ def features(policy, image):
 
 
 IMAGE = np.random.default_rng(1).integers(0, 256, (30, 44, 3), dtype=np.uint8)
+# For a child that compiles in full: without LLVM's optimisations a ResNet's updates take minutes.
+FINE_TUNE = """
+import os, sys, jaxrl
+from tests import support, toys
+frozen = sys.argv[1] == "True"
+support.train(toys.Camera, pretrained="model", freeze_encoder=frozen, steps=64, lr=1e-3, out="run")
+os.rename("model", "gone")
+assert jaxrl.resume("run", env=toys.Camera, steps=128, quiet=True).summary["steps"] == 128
+"""
 
 
 @pytest.mark.slow
@@ -128,13 +138,11 @@ IMAGE = np.random.default_rng(1).integers(0, 256, (30, 44, 3), dtype=np.uint8)
 def test_a_pretrained_resnet_has_timms_features_and_its_policy_needs_no_source(frozen, tmp_path):
     """The answers are those of timm's own resnet18 with these weights."""
     made_up_resnet(tmp_path / "model")
-    run = train(toys.Camera, pretrained="model", freeze_encoder=frozen, steps=64, lr=1e-3)
-    (tmp_path / "model").rename("gone")
+    python("-c", FINE_TUNE, frozen, cwd=tmp_path, env=as_for_users(PYTHONPATH=str(ROOT)))
+    policy = jaxrl.load(tmp_path / "run")
     expected = json.loads((ROOT / "tests/networks/resnet-answers.json").read_text())
-    found = features(jaxrl.load(run.path), IMAGE)[::8]
-    assert np.allclose(found, expected, atol=1e-3) == frozen
-    assert jaxrl.resume(run.path, env=toys.Camera, steps=128, quiet=True).summary["steps"] == 128
-    assert "constants/pixels/shared_encoder0/mean" in named(run.policy.params)
+    assert np.allclose(features(policy, IMAGE)[::8], expected, atol=1e-3) == frozen
+    assert "constants/pixels/shared_encoder0/mean" in named(policy.params)
 
 
 def test_a_hub_id_goes_to_the_hub_and_another_architecture_is_named(monkeypatch):
