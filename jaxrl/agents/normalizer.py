@@ -102,6 +102,11 @@ class Normalizer:
     normalize_reward: bool = setting(
         False, "divide rewards by the deviation of returns", shapes_policy=True
     )
+    center_rewards: bool = setting(
+        False,
+        "subtract an offset that would drown the differences between rewards",
+        shapes_policy=True,
+    )
 
     def init(self, spec: EnvSpec, stays_raw: Callable[[str], bool], values: bool) -> Statistics:
         """`stays_raw` takes the path of a part of the observation. `values` normalises those."""

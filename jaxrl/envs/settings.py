@@ -97,6 +97,11 @@ class ViewSettings:
         needs=needs.CONTINUOUS,
         shapes_policy=True,
     )
+    rescale: bool = setting(
+        False,
+        "scale continuous actions, wide integer Box actions and images by their declared bounds",
+        shapes_policy=True,
+    )
     action_repeat: int = setting(
         1,
         "env steps for each action, which count as one step",

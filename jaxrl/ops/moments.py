@@ -15,7 +15,7 @@ class Moments(NamedTuple):
 
     @property
     def std(self) -> Array:
-        return jnp.sqrt(self.var + 1e-8)
+        return jnp.sqrt(self.var + 1e-18)
 
     def standardize(self, x: Array) -> Array:
         mean, scale = (jnp.broadcast_to(y, x.shape) for y in (self.mean, 1 / self.std))

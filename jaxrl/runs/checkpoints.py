@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 from jaxrl.errors import UsageError
-from jaxrl.runs import files
+from jaxrl.runs import files, migrations
 from jaxrl.types import PyTree
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _RECORD = "record.json"
 _ESCAPES = (("%", "%25"), (".", "%2E"), ("/", "."))  # Orbax makes a folder of each name
 _NO_NEWS = r"Skipping merge of OCDBT|_SignalingThread\.run|never retrieved\n.*/orbax/"
@@ -90,6 +90,8 @@ def read(path: Path, like: PyTree) -> Checkpoint:
     if version == 1:  # one member, with no axis for it
         record["iterations"] = [record.pop("iteration")]
         arrays = {f"0/{name}": np.asarray(x)[None] for name, x in arrays.items()}
+    if version < 4:
+        arrays = migrations.variances(arrays)
     # Orbax refuses empty arrays, so they are not stored.
     empty = {name: np.zeros(x.shape) for name, x in files.named(like).items() if not x.size}
     return Checkpoint(record, files.from_named({**arrays, **empty}, like, path))

@@ -9,7 +9,7 @@ from jaxrl import objects
 from jaxrl.imports import Code
 from jaxrl.settings import Values
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

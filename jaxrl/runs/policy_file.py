@@ -15,14 +15,14 @@ import safetensors.numpy
 from jaxrl import settings
 from jaxrl.errors import UsageError
 from jaxrl.networks.settings import NetworkSettings
-from jaxrl.runs import files
+from jaxrl.runs import files, migrations
 from jaxrl.runs import trust as trusting
 from jaxrl.runs.policy import Policy, agent_of, agent_settings
 from jaxrl.runs.trust import Trusted
 from jaxrl.settings import Values
 from jaxrl.types import PyTree, acting_shapes
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 FILE_NAME = "policy.safetensors"
 BEST = "best.safetensors"
 
@@ -150,9 +150,14 @@ def read(path: str | os.PathLike[str], best: bool = False) -> Stored:
     if metadata.get("sha256") != files.sha256(tensors, text):
         raise UsageError(f"{file} is damaged: its contents do not match its checksum.")
     if "members" in metadata:
-        return Stored(file, tensors, **json.loads(metadata["members"]))
-    # Version 1 holds one member, and no index.
-    return Stored(file, tensors, 0, [[0, 0, 0]], [json.loads(metadata["description"])])
+        index = json.loads(metadata["members"])
+    else:  # version 1 holds one member
+        described = json.loads(metadata["description"])
+        index = {"default": 0, "places": [[0, 0, 0]], "descriptions": [described]}
+    if int(metadata["format_version"]) < 5:
+        tensors = migrations.variances(tensors)
+        index["descriptions"] = list(map(migrations.description, index["descriptions"]))
+    return Stored(file, tensors, **index)
 
 
 def _locate(path: Path, best: bool) -> Path:

@@ -193,8 +193,11 @@ class Planner:
         """
         known, wrapped = self.known, settings.chosen_options(agent_class(self._algo), chosen)
         tuned: Values = {}
+        # A wrapper may change the units of any env. Atari's protocol settles its own.
+        custom = env_id.family == "custom" or bool(chosen.get("wrapper"))
+        custom &= env_id.family != "atari"
         for algo in (*wrapped, self._algo):
-            own = parse(known, preset(algo, env_id.family, env_id.id, pixels))
+            own = parse(known, preset(algo, env_id.family, env_id.id, pixels, custom))
             tuned = override(known, tuned, own)
         declared = known | settings.declared(*wrapped.values())
         usual = {name: s.default for name, s in declared.items()}
@@ -203,6 +206,8 @@ class Planner:
         fixed: Values = dict.fromkeys(spare if chosen.get("steps") == math.inf else (), "constant")
         if chosen.get("freeze_encoder") and isinstance(chosen.get("encoder"), Code):
             fixed["normalize_obs"] = False  # it was trained on other inputs
+        if chosen.get("hindsight"):  # the rewards of real goals say little of the replayed ones
+            fixed |= {"normalize_reward": False, "center_rewards": False}
         own = override(known, tuned | fixed | inherited, chosen)
         return usual | tuned, usual | own | {"backend": env_id.backend}
 

@@ -11,7 +11,7 @@ from jaxrl import envs, imports, settings
 from jaxrl.agents import AGENTS, agent_class
 from jaxrl.errors import Mistakes, UsageError, suggest
 from jaxrl.imports import Code
-from jaxrl.runs import config, files, run_file, trust
+from jaxrl.runs import config, files, migrations, run_file, trust
 from jaxrl.settings import Setting, Values, override, parse_sound
 from jaxrl.training.plan import known_settings
 from jaxrl.training.settings import LaunchSettings, OutputSettings
@@ -55,7 +55,10 @@ def make(
     if file:
         content = run_file.parse(run_file.read_text(file) if text is None else text, file)
         top = _by_plain_names(content, mistakes, where)
-        files.check_version(file, top.pop("format_version", 1), config.FORMAT_VERSION)
+        version = top.pop("format_version", config.FORMAT_VERSION)
+        files.check_version(file, version, config.FORMAT_VERSION)
+        if version < 3:
+            top = migrations.settings(str(top.get("algo")), str(top.get("env")), top)
     sections = {name: top.pop(name) for name in AGENTS if name in top}
     algo = _algorithm(algo, top.pop("algo", None), list(sections), file)
 
