@@ -97,7 +97,7 @@ class Demonstrations:
     action: Any = leaf()  # as the env took it
     first: Any = leaf()
     last: Any = leaf()
-    terminated: Any = leaf()
+    terminated: Any = leaf()  # None if the steps are not divided into episodes
 
 
 @pytree

@@ -12,7 +12,7 @@ from jax import Array
 from jaxrl import needs, spaces
 from jaxrl.agents import declarations
 from jaxrl.agents.behavior import NetworkBehavior
-from jaxrl.agents.imitation import Expert, draw
+from jaxrl.agents.imitation import Expert, draw, require_episodes
 from jaxrl.agents.normalizer import Normalizer
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
@@ -75,6 +75,8 @@ class BC:
         self.optimizer.refuse_adaptive()
         agent = dataclasses.replace(self, network=self.network.checked(self.job))
         agent.behavior.network.check()
+        if agent.behavior.network.remembers:
+            require_episodes(self.job.expert, "a network with a memory")
         if self.batch_size % agent._span:
             raise UsageError(
                 f"batch_size = {self.batch_size} must be a multiple of sequence_length = "

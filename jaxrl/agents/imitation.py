@@ -7,7 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import needs
+from jaxrl.errors import UsageError
 from jaxrl.settings import Needs, setting
+from jaxrl.types import Demonstrations
+
+ADD_STARTS = "Add an array episode_starts, which is true on each episode's first step"
 
 
 def _checksum(given: object) -> str:
@@ -23,7 +27,7 @@ class Expert:
     title = "Demonstrations"
     expert: str | None = setting(
         None,
-        "an .npz file of jaxrl's, Stable-Baselines' or OpenAI Baselines'; or a local Minari "
+        "an .npz file of jaxrl's, of OpenAI Baselines', or with obs and actions; or a local Minari "
         "dataset, by its folder or id",
         metavar="PATH|ID",
         replaces="expert_sha256",
@@ -47,6 +51,12 @@ class Expert:
         parser=_checksum,
         metavar="HEX",
     )
+
+
+def require_episodes(expert: Demonstrations, what: str) -> None:
+    """Refuses demonstrations that do not say where their episodes end."""
+    if expert.obs is not None and expert.terminated is None:
+        raise UsageError(f"{what} needs to know where the expert's episodes start. {ADD_STARTS}.")
 
 
 def draw(key: Array, allowed: Array, shape: tuple[int, ...]) -> Array:

@@ -19,7 +19,10 @@ from jaxrl.types import PyTree
 
 _COPIES = 4  # as it is read, in episodes, as one stream, and on the device
 _UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
-_STABLE_BASELINES = ("obs", "actions", "rewards", "episode_starts")
+_OBSERVATIONS = ("obs", "observations", "states")
+_ACTIONS = ("actions", "acts")
+_TERMINATIONS = ("terminated", "terminations", "terminals")
+_OTHER_ENDS = ("dones", "truncated", "truncations", "timeouts")
 _BASELINES = ("obs", "acs")
 
 
@@ -36,14 +39,14 @@ class Source(NamedTuple):
     episodes: list[Episode]
     sha256: str  # of its files
     description: dict[str, Any] | None = None  # of a dataset of ours
+    is_divided: bool = True  # if not, it does not say where episodes end, and passes for one
 
 
 def read(source: str, most: int | None) -> Source:
     """At least the first `most` episodes, if it has so many. Errors do not name the source."""
     path = Path(source)
     if path.is_file():
-        episodes, description = _of_npz(path)
-        return Source(episodes, _sha256([path]), description)
+        return _of_npz(path)
     home = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets")
     for folder in (path, path / "data", home / source / "data"):
         if (folder / "metadata.json").is_file():
@@ -62,7 +65,7 @@ def _sha256(paths: list[Path]) -> str:
     return hashlib.sha256(digests).hexdigest()
 
 
-def _of_npz(path: Path) -> tuple[list[Episode], dict[str, Any] | None]:
+def _of_npz(path: Path) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
@@ -70,21 +73,21 @@ def _of_npz(path: Path) -> tuple[list[Episode], dict[str, Any] | None]:
         check_room(sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values()))
         if "format_version" in headers:
             ours = dataset.read(path)
-            return _of_ours(ours), ours.description
-        for needed, reader in (
-            (_STABLE_BASELINES, _of_stable_baselines),
-            (_BASELINES, _of_baselines),
-        ):
-            if headers.keys() >= set(needed):
-                with np.load(path, allow_pickle=False) as stored:
-                    return reader(_Arrays(stored, headers)), None
+            return Source(_of_ours(ours), _sha256([path]), ours.description)
+        with np.load(path, allow_pickle=False) as stored:
+            arrays = _Arrays(stored, headers)
+            if arrays.among(_OBSERVATIONS) and arrays.among(_ACTIONS):
+                is_divided = bool(arrays.among(("episode_starts", *_TERMINATIONS, *_OTHER_ENDS)))
+                return Source(_of_steps(arrays), _sha256([path]), is_divided=is_divided)
+            if headers.keys() >= set(_BASELINES):
+                return Source(_of_baselines(arrays), _sha256([path]))
     except UsageError:
         raise
     except _UNREADABLE as error:
         raise UsageError(f"it is damaged, or not an .npz file: {error}.") from None
     raise UsageError(
         f"it holds {', '.join(headers) or 'no arrays'}. It must be a dataset of `jaxrl record`, or "
-        f"hold {', '.join(_STABLE_BASELINES)}, or obs, acs, rews and ep_rets."
+        "hold obs and actions with a row for each step, or obs and acs with one for each episode."
     )
 
 
@@ -101,6 +104,10 @@ def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dt
 class _Arrays(NamedTuple):
     stored: Any
     headers: dict[str, Any]
+
+    def among(self, names: tuple[str, ...]) -> list[str]:
+        """Those that it has."""
+        return [name for name in names if name in self.headers]
 
     def numbers(self, name: str) -> np.ndarray:
         shape, dtype = self.headers[name]
@@ -141,22 +148,33 @@ def _of_ours(stored: dataset.Dataset) -> list[Episode]:
     return episodes
 
 
-def _of_stable_baselines(arrays: _Arrays) -> list[Episode]:
-    """Steps stand one after another. `episode_returns` only repeats the sums of the rewards."""
-    obs, action, reward, starts = arrays.of_one_length(*_STABLE_BASELINES)
-    edges = np.flatnonzero(starts.reshape(len(obs))[1:]) + 1
-    parts = zip(*(np.split(x, edges) for x in (obs, action, reward)), strict=True)
-    return [Episode(x, y, float(z.sum()), None) for x, y, z in parts if len(x)]
+def _of_steps(arrays: _Arrays) -> list[Episode]:
+    """Steps stand one after another, as in Stable-Baselines' files and in those saved by hand."""
+    names = arrays.among(_OBSERVATIONS)[0], arrays.among(_ACTIONS)[0]
+    others = arrays.among(("rewards", "episode_starts", *_TERMINATIONS, *_OTHER_ENDS))
+    obs, action, *rest = arrays.of_one_length(*names, *others)
+    columns = dict(zip(others, rest, strict=True))
+
+    def flags(names: tuple[str, ...]) -> np.ndarray:
+        found = [columns[name].reshape(len(obs)) != 0 for name in arrays.among(names)]
+        return np.any([np.zeros(len(obs), bool), *found], 0)
+
+    terminated, says_how = flags(_TERMINATIONS), bool(arrays.among(_TERMINATIONS))
+    starts = flags(("episode_starts",))[1:] | (terminated | flags(_OTHER_ENDS))[:-1]
+    steps = obs, action, columns.get("rewards", np.full(len(obs), math.nan)), terminated
+    parts = zip(*(np.split(x, np.flatnonzero(starts) + 1) for x in steps), strict=True)
+    return [
+        Episode(x, y, float(reward.sum()), bool(ended[-1]) if says_how else None)
+        for x, y, reward, ended in parts
+        if len(x)
+    ]
 
 
 def _of_baselines(arrays: _Arrays) -> list[Episode]:
     """Arrays are `[episodes, steps, ...]`. Its own recorder writes `rets` and `lens`."""
-    name = next((x for x in ("ep_rets", "rets", "rews") if x in arrays.headers), None)
-    if not name:
-        raise UsageError("it holds obs and acs, but neither ep_rets nor rews.")
-    obs, action, scores, *lengths = arrays.of_one_length(
-        *_BASELINES, name, *arrays.headers.keys() & {"lens"}
-    )
+    scored = arrays.among(("ep_rets", "rets", "rews"))[:1]
+    obs, action, *rest = arrays.of_one_length(*_BASELINES, *scored, *arrays.among(("lens",)))
+    scores, *lengths = rest if scored else (np.full(len(obs), math.nan), *rest)
     if min(obs.ndim, action.ndim) < 2 or obs.shape[1] != action.shape[1]:
         raise UsageError(
             f"its obs and acs have shapes {obs.shape} and {action.shape}, and must both start "

@@ -1,5 +1,6 @@
 """From an expert's episodes to rows that fit a run's env, or to the reason why they do not."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl import foreign, spaces
-from jaxrl.agents.imitation import Expert
+from jaxrl.agents.imitation import ADD_STARTS, Expert
 from jaxrl.errors import UsageError
 from jaxrl.preprocessing import MASK
 from jaxrl.runs import experts
@@ -50,9 +51,14 @@ def _load(asked: Expert, source: Source, spec: EnvSpec) -> Loaded:
         )
     if not any(_length(episode.action) for episode in source.episodes):
         raise UsageError("it holds no episodes.")
+    if not source.is_divided and (asked.max_trajectories or asked.expert_time_limit):
+        name = "max_trajectories" if asked.max_trajectories else "expert_time_limit"
+        raise UsageError(f"{name} needs to know where its episodes start. {ADD_STARTS}.")
     notes = _origin(source.description, spec)
     episodes = _with_endings(source.episodes, asked.expert_time_limit)[: asked.max_trajectories]
-    if source.episodes[0].terminated is None:
+    if not source.is_divided and spec.steps.frame_stack > 1 and not _are_stacks(episodes, spec):
+        raise UsageError(f"frame_stack needs to know where its episodes start. {ADD_STARTS}.")
+    if source.is_divided and source.episodes[0].terminated is None:
         ended = sum(bool(episode.terminated) for episode in episodes)
         notes.append(f"{ended:,} of them count as terminated (expert_time_limit decides)")
     steps, parts = sum(_length(episode.action) for episode in episodes), []
@@ -68,7 +74,18 @@ def _load(asked: Expert, source: Source, spec: EnvSpec) -> Loaded:
     score = f"{mean:.5g}" if math.isfinite(mean) else "unknown"
     held = f"expert: {len(episodes):,} episodes{fewer}, {steps:,} steps, mean return {score}"
     rows = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    if not source.is_divided:
+        held = f"expert: {steps:,} steps, not divided into episodes"
+        rows = dataclasses.replace(rows, terminated=None)
     return Loaded(rows, source.sha256, "; ".join([held, *notes]))
+
+
+def _are_stacks(episodes: list[Episode], spec: EnvSpec) -> bool:
+    try:
+        _fitted(spec.observation, episodes[0].obs, "observation", (_length(episodes[0].obs),))
+    except _ShapeError:
+        return False
+    return True
 
 
 def _origin(description: dict[str, Any] | None, spec: EnvSpec) -> list[str]:
@@ -194,7 +211,8 @@ def _fitted_array(
         refuse(x > leaf.white, f"but the env's pixels are floats up to {leaf.white:g}")
     elif leaf.low:
         inside = cast.clip(*leaf.bounds(x.shape))
-        outside = abs(cast - inside) > _ROUNDING * np.maximum(abs(inside), 1)
+        unit = np.subtract(leaf.high, leaf.low).clip(max=1).reshape(leaf.shape)
+        outside = abs(cast - inside) > _ROUNDING * np.maximum(abs(inside), unit)
         bounds = f"{min(leaf.low):g} to {max(leaf.high):g}"
         refuse(outside & (not clip), f"outside the env's bounds ({bounds}). clip_expert clips them")
         return inside

@@ -20,7 +20,7 @@ from jaxrl.runs import dataset
 from jaxrl.spaces import Box, Dict, Discrete, MultiBinary
 from jaxrl.spec import EnvSpec
 from jaxrl.training.demonstrations import load
-from tests.support import CONTINUOUS, DISCRETE, ROOT, plan_for
+from tests.support import CONTINUOUS, DISCRETE, ROOT, plan_for, train
 
 OBS = np.arange(15.0).reshape(5, 3)
 ACTIONS = np.linspace(-0.5, 0.5, 10).reshape(5, 2)
@@ -209,3 +209,41 @@ def test_an_action_that_its_mask_rules_out_is_refused():
     dataset.save(Path("a.npz"), dataclasses.replace(stored, actions=np.array([1, 1])))
     with pytest.raises(jaxrl.UsageError, match="action of step 1 is one that its mask rules out"):
         load(Expert("a.npz"), spec)
+
+
+def test_observations_and_actions_alone_are_enough_to_clone():
+    rows, _, remark = loaded(arrays={"observations": OBS, "acts": ACTIONS})
+    np.testing.assert_array_equal(rows.obs[~rows.last], OBS)
+    assert remark == "expert: 5 steps, not divided into episodes"
+    coins = np.arange(200) % 2
+    np.savez("mine.npz", obs=np.eye(4)[coins], actions=coins)
+    run = train(algo="bc", expert="mine.npz", steps=128)
+    assert run.policy.act(np.eye(4)[:2]).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("algo", "more", "needs"),
+    [
+        ("bc", {"core": "gru"}, "a network with a memory"),
+        ("bc", {"frame_stack": 2}, "frame_stack"),
+        ("bc", {"max_trajectories": 2}, "max_trajectories"),
+        ("gail", {}, "absorbing"),
+    ],
+)
+def test_what_needs_episodes_asks_for_their_starts(algo, more, needs):
+    np.savez("mine.npz", obs=np.zeros((9, 4)), actions=np.zeros(9))
+    with pytest.raises(jaxrl.UsageError, match=f"{needs}.* Add an array episode_starts"):
+        plan_for("CartPole-v1", algo, expert="mine.npz", **more)
+
+
+@pytest.mark.parametrize(
+    ("flags", "terminated"),
+    [
+        ({"dones": [0, 1, 0, 0, 1]}, [2]),
+        ({"terminals": [0, 0, 0, 0, 1], "timeouts": [0, 1, 0, 0, 0]}, [6]),
+    ],
+)
+def test_flags_on_the_last_steps_divide_episodes_too(flags, terminated):
+    rows = loaded(arrays={"obs": OBS, "actions": ACTIONS} | flags).rows
+    assert np.flatnonzero(rows.first).tolist() == [0, 3]
+    assert np.flatnonzero(rows.terminated).tolist() == terminated
