@@ -126,7 +126,7 @@ class DQN:
 
         def loss(weights: PyTree) -> tuple[Array, Array]:
             q = losses.chosen(self._q(params.with_weights(weights), batch.obs), batch.action)
-            return batch.weight @ optax.huber_loss(q, target), q
+            return (batch.weight * optax.huber_loss(q, target)).sum(), q
 
         weights = self.behavior.network.trained(params.weights)
         (value_loss, q), grads = jax.value_and_grad(loss, has_aux=True)(weights)

@@ -15,7 +15,7 @@ from jaxrl.agents import absorbing, declarations
 from jaxrl.agents.a2c import A2C
 from jaxrl.agents.absorbing import Endings
 from jaxrl.agents.behavior import NetworkBehavior
-from jaxrl.agents.imitation import Expert, draw
+from jaxrl.agents.imitation import Expert, draw, require_episodes
 from jaxrl.agents.normalizer import Normalizer, Statistics
 from jaxrl.agents.optimizer import Optimizer, OptimizerState
 from jaxrl.agents.params import Params
@@ -90,6 +90,8 @@ class GAIL:
         return self.inner.behavior
 
     def checked(self) -> "GAIL":
+        if self.absorbing:
+            require_episodes(self.job.expert, "absorbing, which is on by default,")
         return dataclasses.replace(self, inner=self.inner.checked())
 
     def init(self, key: Array) -> State:
@@ -118,7 +120,7 @@ class GAIL:
         state, judged = self._train_discriminator(state, own_key, (obs, action), valid)
 
         def judge(row: PyTree) -> PyTree:
-            return self._discriminator.apply(state.weights, self._pairs(state.statistics, *row))
+            return self._logits(state.weights, self._pairs(state.statistics, *row))
 
         heavy = spaces.images(self.job.spec.observation)  # a rollout of them is large in floats
         logits = jax.lax.map(judge, (obs, action)) if heavy else jax.vmap(judge)((obs, action))
@@ -166,9 +168,7 @@ class GAIL:
         return state._replace(weights=weights, optimizer=optimizer, owed=owed), metrics
 
     def _loss(self, weights: PyTree, real: Pairs, fake: Pairs, key: Array) -> tuple[Array, Metrics]:
-        def logits(pairs: Pairs) -> PyTree:
-            return self._discriminator.apply(weights, pairs)
-
+        logits = functools.partial(self._logits, weights)
         margins = jnp.concatenate([logits(real), -logits(fake)])
         error = jax.nn.softplus(-margins)
         entropy = error + margins * jax.nn.sigmoid(-margins)
@@ -184,6 +184,10 @@ class GAIL:
             )
         accuracy = (margins > 0).mean(dtype=jnp.float32)
         return loss, {"discriminator_loss": 2 * error.mean(), "discriminator_accuracy": accuracy}
+
+    def _logits(self, weights: PyTree, pairs: Pairs) -> PyTree:
+        with self.behavior.network.at_precision():
+            return self._discriminator.apply(weights, pairs)
 
     def _pairs(self, statistics: Statistics, obs: PyTree, action: PyTree) -> Pairs:
         spec = self.job.spec

@@ -114,8 +114,9 @@ class I2A:
         plan, spec = self.behavior.network.for_loss(), self.job.spec
         frame, after = (imagination.as_frame(spec, inputs.as_inputs(spec, x)) for x in batch[:2])
         model, policy = self.imagination.model(plan), self.imagination.rollout_policy(plan)
-        guess: Prediction = model.apply({"params": weights["model"]}, frame, batch.action)  # type: ignore[assignment]
-        logits: Array = policy.apply({"params": weights["policy"]}, frame)  # type: ignore[assignment]
+        with plan.at_precision():
+            guess: Prediction = model.apply({"params": weights["model"]}, frame, batch.action)  # type: ignore[assignment]
+            logits: Array = policy.apply({"params": weights["policy"]}, frame)  # type: ignore[assignment]
 
         frame_error, copy_error = (
             jnp.square(x - after).mean((1, 2, 3)) for x in (guess.frame, frame)

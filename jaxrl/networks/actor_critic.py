@@ -127,7 +127,7 @@ class Body(nn.Module):
                 sent.append(message)
                 after |= maps
             if settings.core:
-                shape = settings.core, settings.core_size, plan.in_loss, plan.cpu_gradient
+                shape = settings.core, settings.core_size, plan.core_gradient, plan.cpu_gradient
                 core = cores.Core(*shape, name=f"{owner}_core")
                 after[owner], y = teams.each_player(core, players, carry[owner], y, first)
             made.append(y)

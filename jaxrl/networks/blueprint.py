@@ -1,10 +1,12 @@
 """All that decides the shape of a network."""
 
+import contextlib
 import enum
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
+import jax
 
 from jaxrl.imports import Code
 from jaxrl.networks import custom, encoders
@@ -37,6 +39,11 @@ class Blueprint:
         return self.in_loss and self.platform == "cpu"
 
     @property
+    def core_gradient(self) -> bool:
+        """Whether a memory uses its own gradient, which JAX traces outside `at_precision`."""
+        return self.in_loss and not self._needs_full_precision
+
+    @property
     def activation(self) -> encoders.Activation:
         return getattr(nn, self.settings.activation)
 
@@ -48,5 +55,15 @@ class Blueprint:
             self.side or team.communication == "map" or (team.communication and team.reconstruction)
         )
 
+    def at_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Within it, products obey `precision`. By default a GPU uses TF32, and a TPU bfloat16."""
+        if self._needs_full_precision:
+            return jax.default_matmul_precision("highest")
+        return contextlib.nullcontext()
+
     def own(self, code: Code) -> Any:
         return custom.instance(code, sum(output_sizes(self.spec.action)))
+
+    @property
+    def _needs_full_precision(self) -> bool:
+        return self.settings.precision == "float32" and self.platform != "cpu"

@@ -189,7 +189,7 @@ class Rollouts(nn.Module):
         else:
             seen = Glance(plan, settings.model_channels, size, 2**0.5, name="frames")(seen)
         start = jax.vmap(lambda: cores.initial_carry("lstm", size), axis_size=len(frame))()
-        core = cores.Core("lstm", size, plan.in_loss, plan.cpu_gradient, name="core")
+        core = cores.Core("lstm", size, plan.core_gradient, plan.cpu_gradient, name="core")
         never = jnp.zeros((len(frame), len(steps)), bool)
         (encoded, _), _ = core(start, inputs.flattened([nn.relu(seen), rewards]), never)
         return encoded.reshape(-1, actions * size)

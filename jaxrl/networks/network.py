@@ -41,7 +41,8 @@ class Network(Blueprint):
         return actor_critic.initial_carry(self)
 
     def encode(self, variables: Variables, x: Inputs) -> Features:
-        return Encoders(self).apply(variables, x)  # type: ignore[return-value]
+        with self.at_precision():
+            return Encoders(self).apply(variables, x)  # type: ignore[return-value]
 
     def apply(
         self,
@@ -52,7 +53,8 @@ class Network(Blueprint):
         action: PyTree = None,
         present: Array | None = None,
     ) -> tuple[PyTree, Outputs]:
-        return Body(self).apply(variables, carry, x, first, action, present)  # type: ignore[return-value]
+        with self.at_precision():
+            return Body(self).apply(variables, carry, x, first, action, present)  # type: ignore[return-value]
 
     def for_loss(self) -> "Network":
         return dataclasses.replace(self, in_loss=True)

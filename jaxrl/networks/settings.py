@@ -188,8 +188,14 @@ class NetworkSettings:
     )
     precision: Literal["float32", "bfloat16"] | None = setting(
         None,
-        "the dtype of convolutions. Default: bfloat16 on accelerators, float32 on a CPU",
-        needs=_built_in("a built-in CNN", lambda s: s["encoder"] in _ENCODERS[1:]),
+        "bfloat16 for a CNN's convolutions, or full float32 in every product. Default: on a CPU "
+        "float32; on accelerators bfloat16, and the device's fast mode for other products",
+        needs=Needs(
+            "a built-in CNN",
+            lambda s: (
+                s["precision"] == "float32" or (s["encoder"] in _ENCODERS[1:] and not s["network"])
+            ),
+        ),
     )
 
     def checked(self, job: Job, shared: bool | None = None) -> "NetworkSettings":
@@ -203,13 +209,15 @@ class NetworkSettings:
         )
         if shared is None:
             shared = encoder != "mlp" and not job.spec.critic_keys and not team.central_critic
+        has_cnn = encoder in _ENCODERS[1:] and not self.network
+        usual: Any = "float32" if job.platform == "cpu" else "bfloat16"
         made = dataclasses.replace(
             self,
             team=team,
             encoder=encoder,
             network=self.network and self.network.loaded(),
             shared_trunk=shared if self.shared_trunk is None else self.shared_trunk,
-            precision=self.precision or ("float32" if job.platform == "cpu" else "bfloat16"),
+            precision=self.precision or (usual if has_cnn else None),
         )._with_layers(_longest_side(job.spec.observation))
         made._refuse_misfits(job.spec)
         return made

@@ -24,16 +24,16 @@ def conjugate_gradient(
 
     def improve(_: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, residual, direction = now
-        image, size = product(direction), residual @ residual
-        curvature = direction @ image
-        open_ = (size > _SOLVED * (b @ b)) & (curvature > 0)
+        image, size = product(direction), _dot(residual, residual)
+        curvature = _dot(direction, image)
+        open_ = (size > _SOLVED * _dot(b, b)) & (curvature > 0)
         step = jnp.where(open_, size / curvature, 0.0)
         residual -= step * image
-        turn = jnp.where(open_, residual @ residual / size, 0.0)
+        turn = jnp.where(open_, _dot(residual, residual) / size, 0.0)
         return x + step * direction, residual, residual + turn * direction
 
     x, residual, _ = jax.lax.fori_loop(0, iterations, improve, (jnp.zeros_like(b), b, b))
-    return x, x @ (b - residual)
+    return x, _dot(x, b - residual)
 
 
 def backtrack(
@@ -66,3 +66,8 @@ def held_near(gains: Array, chances: Array, average: Array, delta: Scalar) -> Ar
     g, k = gains / floored, -average / floored
     excess = ((k * g).sum(-1, keepdims=True) - delta) / jnp.square(k).sum(-1, keepdims=True)
     return gains - jnp.maximum(excess, 0) * k * floored
+
+
+def _dot(a: Array, b: Array) -> Array:
+    """In full float32 on any device."""
+    return jnp.dot(a, b, precision="highest")
