@@ -1,5 +1,6 @@
 """Reads the spaces of Gymnasium, gym and gymnax, which it tells apart by their classes' names."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ _KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
 _TEXT = ("Text", "MissionSpace")
 _USUAL_CHANNELS = 4  # at most
 _SMALLEST_SIDE = 16  # of a table of numbers that passes for a grey image
-_MOST_INTEGERS = 4096
+_LARGEST_INTEGER = 2**31 - 128  # the last float32 that is an int32
 
 
 def kind(space: Any) -> str:
@@ -49,17 +50,19 @@ def actions(space: Any, path: str = "") -> Space:
         return _dict({k: actions(x, spaces.joined(path, k)) for k, x in space.spaces.items()})
     if name == "Tuple" and len(space.spaces):
         return Tuple(tuple(actions(x, spaces.joined(path, i)) for i, x in enumerate(space.spaces)))
-    if name != "Box":
-        return _choice(space, where("action", path))
+    leaf = _box_of_actions(space) if name == "Box" else _choice(space, where("action", path))
+    dtype = np.dtype(getattr(space, "dtype", None) or leaf.dtype)
+    if isinstance(leaf, MultiBinary) or np.can_cast(leaf.dtype, dtype):
+        return leaf
+    return dataclasses.replace(leaf, env_dtype=dtype.name)
+
+
+def _box_of_actions(space: Any) -> Box | MultiDiscrete:
     low, high = (np.broadcast_to(b, space.shape).astype(float) for b in (space.low, space.high))
     if np.dtype(space.dtype).kind == "f":
         return Box.bounded(space.shape, low, high)
-    if (high - low).max() >= _MOST_INTEGERS:
-        raise UsageError(
-            f"{where('action', path)} is a Box of integers with over {_MOST_INTEGERS:,} values. "
-            "Declare it as a Box of floats, and round in the env."
-        )
-    return MultiDiscrete.of((high - low + 1).astype(int), low.astype(int))
+    low, high = (x.clip(-_LARGEST_INTEGER, _LARGEST_INTEGER).astype(int) for x in (low, high))
+    return dataclasses.replace(MultiDiscrete.of(high - low + 1, low), ordered=True)
 
 
 def inside_float32(space: Space) -> Space:
@@ -72,7 +75,7 @@ def inside_float32(space: Space) -> Space:
             low, high = np.array(leaf.low, np.float32), np.array(leaf.high, np.float32)
         low = np.where(low < np.array(leaf.low), np.nextafter(low, high), low)
         high = np.where(high > np.array(leaf.high), np.nextafter(high, low), high)
-        return Box(leaf.shape, low=tuple(low.tolist()), high=tuple(high.tolist()))
+        return dataclasses.replace(leaf, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
     return spaces.changed(one, space)
 
@@ -96,7 +99,7 @@ def _dict(parts: Mapping[Any, Space]) -> Dict:
     return made
 
 
-def _choice(space: Any, what: str) -> Space:
+def _choice(space: Any, what: str) -> spaces.Choice:
     name, start = kind(space), getattr(space, "start", 0)
     if name == "Discrete":
         return Discrete(int(space.n), int(start))
@@ -124,6 +127,8 @@ def numbers_or_image(space: Any, asked: str | None, path: str) -> Box:
         layout = _layout(shape, path)
     if not layout:
         return Box(shape, stored)
+    if dtype == np.uint8 and 0 < high < 255:
+        return Box(shape, "uint8", layout=layout, white=high, scaled=True)
     if dtype == np.uint8 or (bytes_ and dtype.kind != "f"):
         return Box(shape, "uint8", layout=layout)
     return Box(shape, layout=layout, white=255.0 if bytes_ else 1.0)

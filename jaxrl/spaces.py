@@ -7,10 +7,12 @@ workers import this module, so it must not import JAX.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from jaxrl.scaling import ENDLESS, STAND_IN, Scale
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Discrete:
 
     n: int
     start: int = 0
+    env_dtype: str | None = field(default=None, compare=False)  # see `Box`
     dtype = "int32"
 
     @property
@@ -50,6 +53,8 @@ class MultiDiscrete:
     shape: tuple[int, ...]
     counts: tuple[int, ...]
     starts: tuple[int, ...]
+    ordered: bool = field(default=False, compare=False)  # whether the env declares a Box
+    env_dtype: str | None = field(default=None, compare=False)  # see `Box`
     dtype = "int32"
 
     @classmethod
@@ -94,8 +99,12 @@ class Box:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     layout: str | None = None  # one of LAYOUTS
-    white: float = 1.0  # the brightest pixel of a float image
+    white: float = 1.0  # the brightest pixel of a float image, or of a uint8 one that is `scaled`
     squashed: bool = False  # whether tanh, and not a clip, keeps actions inside the bounds
+    scaled: bool = False  # whether the policy works in units that the bounds give
+    integer: bool = False  # whether scaled actions are rounded
+    # What the env's space takes as an action, if that is narrower than 32 bits.
+    env_dtype: str | None = field(default=None, compare=False)
 
     @classmethod
     def bounded(cls, shape: tuple[int, ...], low: Any, high: Any) -> "Box":
@@ -104,29 +113,35 @@ class Box:
 
     @property
     def is_bounded(self) -> bool:
-        return all(abs(bound) < 1e30 for bound in self.low + self.high)
+        return all(abs(bound) < ENDLESS for bound in self.low + self.high)
 
     def bounds(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Those of actions that are batched to `shape`."""
         low, high = (np.array(b, self.dtype).reshape(self.shape) for b in (self.low, self.high))
         return np.broadcast_to(low, shape), np.broadcast_to(high, shape)
 
+    @property
+    def scale(self) -> Scale | None:
+        """How a policy's actions become the env's, unless they are the same."""
+        if not self.scaled and not self.squashed:
+            return None
+        low, high = (np.reshape(bound, self.shape) for bound in (self.low, self.high))
+        return Scale(low, high, self.squashed, STAND_IN if self.scaled else ENDLESS)
+
     def to_env(self, action: Any) -> Any:
         """The env's action for a policy's, which is unbounded."""
-        low, high = self.bounds(action.shape)
-        if self.squashed:
-            tanh = action.__array_namespace__().tanh
-            action = (high / 2 + low / 2) + (high / 2 - low / 2) * tanh(action)
-        return action.clip(low, high)
+        if scale := self.scale:
+            action = scale.to_env(action)
+        action = action.clip(*self.bounds(action.shape))
+        return action.round().astype("int32") if self.integer else action
 
     def as_unit(self, action: Any) -> Any:
         """The env's action, with finite bounds scaled to -1 and 1."""
-        low, high = self.bounds(action.shape)
-        if not self.is_bounded:
+        if not self.scaled and not self.is_bounded:
             return action
-        return action.__array_namespace__().where(
-            high > low, (2 * action - low - high) / (high - low), 0
-        )
+        scale = dataclasses.replace(self, scaled=True, squashed=False).scale
+        assert scale
+        return scale.from_env(action.astype(self.dtype), margin=1e-3)
 
     def side(self, axis: str) -> int:
         """An image's size along one of S, C, H and W. It is 1 along an axis that it lacks."""
@@ -235,14 +250,12 @@ def to_env(space: Space, action: Any) -> Any:
 
 
 def from_env(space: Space, action: Any, margin: float = 2**-23) -> Any:
-    """The inverse of `to_env`. tanh is undone no nearer than `margin` to -1 and 1."""
+    """The inverse of `to_env`. It stays `margin` away from a bound that is never reached."""
 
     def one(leaf: Leaf, x: Any) -> Any:
         if not isinstance(leaf, Box):
             return (x - np.broadcast_to(leaf.lowest, x.shape)).astype("int32")
-        if not leaf.squashed:
-            return x
-        return x.__array_namespace__().arctanh(leaf.as_unit(x).clip(margin - 1, 1 - margin))
+        return scale.from_env(x.astype(leaf.dtype), margin) if (scale := leaf.scale) else x
 
     return apply(one, space, action)
 

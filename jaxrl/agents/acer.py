@@ -160,8 +160,7 @@ class ACER:
         old_chances = jax.nn.softmax(behaviour)
         ratio = losses.chosen(chances / jnp.maximum(old_chances, 1e-20), action)
 
-        moves = returns.transitions(steps, self.gamma)
-        moves = moves._replace(reward=moves.reward / params.statistics.reward_scale())
+        moves = params.statistics.scaled(returns.transitions(steps, self.gamma))
         target = returns.retrace(moves, losses.chosen(fixed_q, action), values, ratio)
         value_loss = jnp.square(losses.chosen(q, action) - target)
 

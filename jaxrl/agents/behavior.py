@@ -69,7 +69,7 @@ class NetworkBehavior:
 
     def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
         output = self._of_one(self._one(params, carry, step)[2].value)
-        return params.statistics.from_output(output) * params.statistics.reward_scale()
+        return params.statistics.unscaled(params.statistics.from_output(output))
 
     def distribution(self, params: Params, carry: PyTree, step: TimeStep) -> Distribution:
         return self._one(params, carry, step)[2].policy

@@ -19,7 +19,9 @@ PLAIN_ACTIONS = Takes("actions without arguments", lambda space: not isinstance(
 ONE_CHOICE = Takes("one Discrete action", lambda space: isinstance(space, Discrete))
 BOUNDED = Takes(
     "continuous actions with finite bounds",
-    lambda space: all(isinstance(x, Box) and x.is_bounded for x in spaces.leaves(space).values()),
+    lambda space: all(
+        isinstance(x, Box) and (x.is_bounded or x.scaled) for x in spaces.leaves(space).values()
+    ),
 )
 
 

@@ -11,14 +11,15 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.agents import declarations
+from jaxrl.agents.reward_offset import RewardOffset
 from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
 from jaxrl.ops import moments
 from jaxrl.ops.moments import Moments
-from jaxrl.ops.returns import Transitions, past_returns
+from jaxrl.ops.returns import Transitions, past_returns, transitions
 from jaxrl.settings import setting
 from jaxrl.spaces import Leaf, Space
 from jaxrl.spec import EnvSpec
-from jaxrl.types import PyTree
+from jaxrl.types import PyTree, Scalar, TimeStep
 
 OBS_LIMIT = 5.0  # in deviations
 
@@ -29,6 +30,7 @@ class Statistics(NamedTuple):
     obs: PyTree  # `Moments` of a lone array, or else a list with those or None for each part
     returns: Moments | None
     value: Moments | None
+    offset: RewardOffset | None = None
 
     def inputs(self, spec: EnvSpec, obs: PyTree) -> Inputs:
         """What the network sees of a batch of raw observations."""
@@ -38,8 +40,22 @@ class Statistics(NamedTuple):
                 x.parts[path] = jnp.clip(seen.standardize(x.parts[path]), -OBS_LIMIT, OBS_LIMIT)
         return x
 
-    def reward_scale(self) -> Array | float:
-        """What rewards are divided by."""
+    def scaled(self, moves: Transitions) -> Transitions:
+        """With the rewards that the critic learns from."""
+        moves = self._centered(moves)
+        return moves._replace(reward=moves.reward / self._reward_scale())
+
+    def unscaled(self, value: Array) -> Array:
+        """A value of such rewards, in the env's own."""
+        value = value * self._reward_scale()
+        return value + self.offset.per_value if self.offset else value
+
+    def _centered(self, moves: Transitions) -> Transitions:
+        if not self.offset:
+            return moves
+        return moves._replace(reward=moves.reward - moves.valid * self.offset.per_step)
+
+    def _reward_scale(self) -> Array | float:
         if self.returns is None:
             return 1.0
         # Returns that barely vary would otherwise be scaled up without limit.
@@ -61,17 +77,24 @@ class Statistics(NamedTuple):
         return self._replace(obs=seen[0] if isinstance(space, Leaf) else seen)
 
     def see_rewards(
-        self, moves: Transitions, running: Array, first: Array
+        self, steps: TimeStep, gamma: Scalar, running: Array
     ) -> tuple["Statistics", Array]:
-        """Counts the returns so far. `running`, `[N]`, carries them between rollouts.
-
-        `first` says which envs begin this rollout with a new episode.
-        """
+        """Counts a rollout's returns so far. `running`, `[N]`, carries them between rollouts."""
+        moves = transitions(steps.own, gamma)
+        new = self._replace(offset=self.offset and self.offset.seeing(steps, moves, gamma))
         if self.returns is None:
-            return self, running
-        running, returns = past_returns(moves, jnp.where(first, 0.0, running))
-        seen = moments.of(returns, moves.valid)
-        return self._replace(returns=moments.merge(self.returns, seen)), running
+            return new, running
+        so_far, restarts = (
+            self.returns,
+            steps.first[0, :, None] if steps.players else steps.first[0],
+        )
+        if self.offset and new.offset:  # returns under another offset no longer count
+            moved = new.offset.per_step != self.offset.per_step
+            so_far, restarts = so_far._replace(count=so_far.count * ~moved), restarts | moved
+        running, returns = past_returns(new._centered(moves), jnp.where(restarts, 0.0, running))
+        return new._replace(
+            returns=moments.merge(so_far, moments.of(returns, moves.valid))
+        ), running
 
     def see_targets(self, targets: Array, valid: Array) -> "Statistics":
         if self.value is None:
@@ -119,4 +142,5 @@ class Normalizer:
             obs=obs if self.normalize_obs else None,
             returns=moments.init() if self.normalize_reward else None,
             value=moments.init() if values else None,
+            offset=RewardOffset.none() if self.center_rewards else None,
         )

@@ -16,7 +16,6 @@ from jaxrl.errors import UsageError
 from jaxrl.networks.actor_critic import Outputs
 from jaxrl.networks.features import Features
 from jaxrl.networks.network import Network
-from jaxrl.ops import returns
 from jaxrl.replay.buffer import Batch, Buffer
 from jaxrl.replay.experience import Experience
 from jaxrl.settings import pytree, setting
@@ -37,9 +36,8 @@ class State(NamedTuple):
     def seeing(self, spec: EnvSpec, rollout: Rollout, gamma: Scalar) -> "State":
         """With statistics that count the rollout."""
         steps, old = rollout.steps, self.params.statistics
-        moves = returns.transitions(steps, gamma)
-        statistics, running = old.see_rewards(moves, self.running_return, steps.first[0])
-        statistics = statistics.see_observations(spec.observation, steps.obs, moves.valid)
+        statistics, running = old.see_rewards(steps, gamma, self.running_return)
+        statistics = statistics.see_observations(spec.observation, steps.obs, ~steps.last[:-1])
         params = self.params._replace(statistics=statistics)
         return self._replace(params=params, running_return=running)
 
@@ -67,10 +65,10 @@ class Replay:
             )
         if self.buffer.hindsight.hindsight:
             self.buffer.hindsight.check(job)
-            if normalizer.normalize_reward:
+            if normalizer.normalize_reward or normalizer.center_rewards:
                 raise UsageError(
-                    "normalize_reward knows only the rewards of real goals, which may never vary. "
-                    "With hindsight, leave it off."
+                    "normalize_reward and center_rewards know only the rewards of real goals, "
+                    "which may never vary. With hindsight, leave them off."
                 )
         checked = self.buffer.storage.checked(job, rollout_length)
         return dataclasses.replace(self, buffer=dataclasses.replace(self.buffer, storage=checked))
@@ -91,8 +89,8 @@ class Replay:
         def step(number: Array, now: PyTree) -> tuple[PyTree, Metrics]:
             params, learner, ranked = now
             draw_key, own_key = jax.random.split(jax.random.fold_in(key, number))
-            batch = buffer.sample(job, contents._replace(ranked=ranked), draw_key, gamma)
-            batch = batch._replace(reward=batch.reward / statistics.reward_scale())
+            ranking = contents._replace(ranked=ranked)
+            batch = buffer.sample(job, ranking, draw_key, gamma, statistics.scaled)
             params, learner, errors, metrics = update(params, learner, own_key, batch)
             return (params, learner, buffer.set_priorities(job, ranked, batch, errors)), metrics
 

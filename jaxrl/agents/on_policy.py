@@ -20,6 +20,7 @@ from jaxrl.settings import pytree, setting
 from jaxrl.types import Job, Metrics, PyTree, Rollout, Scalar, TimeStep
 
 _LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
+_LEAST_VARIANCE = 1e-8  # of advantages, so that those of a rollout without rewards stay small
 
 
 class State(NamedTuple):
@@ -89,8 +90,8 @@ class Advantages:
         moves, first = returns.transitions(steps.own, gamma), steps.first
         if steps.players:
             first = jnp.broadcast_to(first[..., None], steps.players.reward.shape)
-        statistics, running = old.see_rewards(moves, state.running_return, first[0])
-        moves = moves._replace(reward=moves.reward / statistics.reward_scale())
+        statistics, running = old.see_rewards(steps, gamma, state.running_return)
+        moves = statistics.scaled(moves)
 
         values, valid = _values(behavior, state.params, rollout), moves.valid
         advantage = returns.gae(moves, values, self.gae_lambda)
@@ -98,7 +99,8 @@ class Advantages:
         statistics = statistics.see_targets(target, valid)
         explained = losses.explained_variance(target, advantage, valid)
         if self.normalize_advantage:
-            advantage = moments.of(advantage, valid).standardize(advantage)
+            spread = moments.of(advantage, valid)
+            advantage = spread._replace(var=spread.var + _LEAST_VARIANCE).standardize(advantage)
 
         taken = rollout.action, rollout.extras.log_prob
         judged = old.to_output(values[:-1]), statistics.to_output(target), advantage

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.lax import stop_gradient
@@ -21,6 +20,7 @@ from jaxrl.agents.params import Params
 from jaxrl.errors import UsageError
 from jaxrl.networks.blueprint import Kind
 from jaxrl.networks.features import Features
+from jaxrl.networks.heads import output_sizes
 from jaxrl.networks.settings import NetworkSettings
 from jaxrl.ops import schedules
 from jaxrl.replay.buffer import Batch
@@ -114,11 +114,12 @@ class SAC:
                 "entropy": surprise,
                 "value": value,
             }
-            aim = -len(self._widths) if self.target_entropy is None else self.target_entropy
+            size = sum(output_sizes(self.job.spec.action))
+            aim = -size if self.target_entropy is None else self.target_entropy
             excess = stop_gradient(surprise) - aim
             # Importance weights correct the critics alone.
             metrics = {name: batch.mean(x) for name, x in per_row.items()}
-            metrics["value_loss"] = batch.weight @ per_row["value_loss"]
+            metrics["value_loss"] = (batch.weight * per_row["value_loss"]).sum()
             total = metrics["value_loss"] + metrics["policy_loss"] + learnt[1] * batch.mean(excess)
             return total, (jnp.abs(errors).mean(0), metrics)
 
@@ -134,15 +135,8 @@ class SAC:
     def _draw(self, params: Params, features: Features, key: Array) -> tuple[PyTree, Array]:
         """Actions, and minus their log-densities in [-1, 1], so that the env's units drop out."""
         policy = outputs(self.behavior.network.for_loss(), params, features).policy
-        scale = np.log(np.maximum(self._widths / 2, 1e-30)).sum()
         action = policy.sample(key)
-        return action, -policy.log_prob(action) - float(scale)
-
-    @property
-    def _widths(self) -> np.ndarray:
-        """Those of the range of each entry of an action."""
-        boxes = spaces.boxes(self.job.spec.action)
-        return np.concatenate([np.subtract(box.high, box.low) for box in boxes])
+        return action, -policy.log_prob(action)
 
     def _of_critics(self, params: Params) -> PyTree:
         weights = self.behavior.network.trained(params.weights)

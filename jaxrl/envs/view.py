@@ -7,8 +7,11 @@ from jaxrl import commands, foreign, spaces
 from jaxrl.envs.settings import ViewSettings
 from jaxrl.errors import UsageError, suggest
 from jaxrl.preprocessing import MASK, Preprocessing
-from jaxrl.spaces import Box, Command, Leaf, Space
+from jaxrl.spaces import Box, Command, Leaf, MultiDiscrete, Space
 from jaxrl.spec import EnvSpec, space_with_mask, under
+
+_MOST_UNORDERED = 32  # a Box of more integers than this is learnt as a range
+_MOST_CLASSES = 4096
 
 
 def make_spec(
@@ -19,8 +22,12 @@ def make_spec(
     players: tuple[str, ...] = (),
 ) -> EnvSpec:
     """`masks_beside` is whether the env has `action_masks()`, or None if it cannot have any."""
-    if view.action_bound == "tanh":
-        action = spaces.changed(_squashed, action)
+    if not view.rescale:
+        raw = spaces.changed(_unscaled, raw)
+    # A mask names each value of an action, and a point each cell of an image.
+    named = _has_mask(raw, view.action_mask, masks_beside) and not isinstance(action, Command)
+    points = dict(action.points) if isinstance(action, Command) else {}
+    action = spaces.changed(lambda path, x: _action(path, x, view, named or path in points), action)
     images, repeats = bool(spaces.images(raw)), masks_beside is not None
     steps = Preprocessing(
         raw,
@@ -38,15 +45,38 @@ def make_spec(
     return spec
 
 
-def _squashed(path: str, leaf: Leaf) -> Leaf:
+def _unscaled(path: str, leaf: Leaf) -> Leaf:
+    if isinstance(leaf, Box) and leaf.scaled:
+        return dataclasses.replace(leaf, white=1.0, scaled=False)
+    return leaf
+
+
+def _action(path: str, leaf: Leaf, view: ViewSettings, values_are_named: bool) -> Leaf:
+    """A part of the action as the policy treats it."""
+    squashed = view.action_bound == "tanh"
+    if isinstance(leaf, MultiDiscrete) and leaf.ordered:
+        count = max(leaf.counts)
+        if view.rescale and not values_are_named and (squashed or count > _MOST_UNORDERED):
+            bounds = Box.bounded(leaf.shape, leaf.lowest.astype(float), leaf.highest.astype(float))
+            leaf = dataclasses.replace(bounds, integer=True, env_dtype=leaf.env_dtype)
+        elif count > _MOST_CLASSES:
+            raise UsageError(
+                f"{foreign.where('action', path)} is a Box of integers with over "
+                f"{_MOST_CLASSES:,} values. That needs rescale, and no action mask."
+            )
     if not isinstance(leaf, Box):
         return leaf
-    if not leaf.is_bounded:
+    if squashed and not view.rescale and not leaf.is_bounded:
         raise UsageError(
             f"action_bound = 'tanh' needs finite bounds, and {foreign.where('action', path)} has "
-            "none. Declare them in the env, or use action_bound = 'clip' with ppo, a2c or trpo."
+            "none. Declare them in the env, or turn rescale on."
         )
-    return dataclasses.replace(leaf, squashed=True)
+    return dataclasses.replace(leaf, squashed=squashed, scaled=view.rescale)
+
+
+def _has_mask(raw: Space, asked: bool | None, beside: bool | None) -> bool:
+    inside = any(under(path, MASK) for path in spaces.leaves(raw))
+    return asked is not False and bool(asked or beside or inside)
 
 
 def _mask(raw: Space, action: Space, asked: bool | None, beside: bool | None) -> str | None:

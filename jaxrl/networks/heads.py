@@ -64,8 +64,7 @@ class PolicyHead(nn.Module):
 def _continuous(space: Box, mean: Array, log_std: Array) -> Distribution:
     if not space.squashed:
         return Gaussian(mean, log_std)
-    low, high = space.bounds(space.shape)
-    return Squashed(mean, log_std, high / 2 - low / 2)
+    return Squashed(mean, log_std, len(space.shape))
 
 
 def _discrete(space: Choice, logits: Array, mask: Array | None) -> Distribution:

@@ -52,7 +52,7 @@ def as_floats(space: Leaf, obs: Array) -> Array:
         return (spread == jnp.broadcast_to(values, spread.shape)).astype(jnp.float32)
     white = 1.0
     if isinstance(space, Box) and space.layout:
-        white = 255 if space.dtype == "uint8" else space.white
+        white = 255 if space.dtype == "uint8" and not space.scaled else space.white
     return obs.astype(jnp.float32) * (1 / white) if white != 1 else obs.astype(jnp.float32)
 
 

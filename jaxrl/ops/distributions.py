@@ -128,13 +128,13 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class Squashed(Gaussian):
-    """The distribution of `half_width * tanh(u)`, for a Gaussian u (Haarnoja et al. 2018, app. C).
+    """The distribution of tanh(u), for a Gaussian u (Haarnoja et al. 2018, app. C).
 
     Its actions are the u, since in float32 tanh cannot be undone near its bounds. Its `log_std`
-    may have batch axes.
+    may have batch axes, and an action has `rank` axes.
     """
 
-    half_width: np.ndarray
+    rank: int
 
     def log_prob(self, action: Array) -> Array:
         return super().log_prob(action) - self._total(self._log_slope(action))
@@ -147,11 +147,10 @@ class Squashed(Gaussian):
         return super().entropy() + self._total((slopes * weights).sum(0))
 
     def _total(self, x: Array) -> Array:
-        return _total(x, self.half_width.ndim)
+        return _total(x, self.rank)
 
     def _log_slope(self, u: Array) -> Array:
-        scale = jnp.broadcast_to(np.log(np.maximum(self.half_width, 1e-30)), u.shape)
-        return scale + 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+        return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+# Added to each variance. It is below that of any units in use, and above float64's rounding.
+_FLOOR = 1e-18
+
 
 class Moments(NamedTuple):
     """The mean and variance of `count` samples. A float counts past 2^31."""
@@ -15,7 +18,7 @@ class Moments(NamedTuple):
 
     @property
     def std(self) -> Array:
-        return jnp.sqrt(self.var + 1e-18)
+        return jnp.sqrt(self.var + _FLOOR)
 
     def standardize(self, x: Array) -> Array:
         mean, scale = (jnp.broadcast_to(y, x.shape) for y in (self.mean, 1 / self.std))
@@ -34,7 +37,8 @@ def init(shape: tuple[int, ...] = ()) -> Moments:
 def of(x: Array, valid: Array) -> Moments:
     """The moments of the valid samples. `valid` covers the leading axes of `x`.
 
-    Two passes: E[x²] - E[x]² cancels to nothing in float32 when the mean is large.
+    Two passes: E[x²] - E[x]² cancels to nothing in float32 when the mean is large. The second
+    also corrects the first's rounding, which would otherwise pass for the deviation of a constant.
     """
     axes = tuple(range(valid.ndim))
     count = valid.sum(dtype=jnp.float32)
@@ -43,8 +47,10 @@ def of(x: Array, valid: Array) -> Moments:
     def average(y: Array) -> Array:
         return jnp.where(mask, y, 0.0).sum(axes) / jnp.maximum(count, 1)
 
-    mean = average(x)
-    return Moments(count, mean, average(jnp.square(x - jnp.expand_dims(mean, axes))))
+    rough = average(x)
+    rest = x - jnp.expand_dims(rough, axes)
+    error = average(rest)
+    return Moments(count, rough + error, jnp.maximum(average(rest * rest) - error * error, 0))
 
 
 def merge(a: Moments, b: Moments) -> Moments:

@@ -1,5 +1,6 @@
 """A buffer of transitions: n-step, drawn uniformly or by priority, and with goals in hindsight."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.ops import moments, returns
+from jaxrl.ops import returns
+from jaxrl.ops.returns import Transitions
 from jaxrl.replay.experience import Experience
 from jaxrl.replay.hindsight import Hindsight
 from jaxrl.replay.priorities import Priorities
@@ -31,7 +33,8 @@ class Batch(NamedTuple):
 
     def mean(self, x: Array) -> Array:
         """Over the transitions that were found, without importance weights."""
-        return moments.of(x, self.weight > 0).mean
+        found = self.weight > 0
+        return jnp.where(found, x, 0.0).sum() / jnp.maximum(found.sum(dtype=jnp.float32), 1)
 
 
 @pytree
@@ -59,7 +62,15 @@ class Buffer:
             ranked = self.priorities.add(ring, stored, ranked, len(rollout.steps.reward) - 1)
         return contents._replace(stored=stored, ranked=ranked)
 
-    def sample(self, job: Job, contents: Contents, key: Array, gamma: Scalar) -> Batch:
+    def sample(
+        self,
+        job: Job,
+        contents: Contents,
+        key: Array,
+        gamma: Scalar,
+        scaled: Callable[[Transitions], Transitions] = lambda moves: moves,
+    ) -> Batch:
+        """`scaled` changes each step's reward, before those of n steps are added up."""
         ring, stored = self.storage.ring(job), contents.stored
         key, goal_key = jax.random.split(key)
         if contents.ranked:
@@ -69,7 +80,7 @@ class Buffer:
         steps, goals = ring.signals(stored, places.spans(jnp.arange(self.n_step + 1))), None
         if self.hindsight.hindsight:
             goals, steps = self.hindsight.relabel(job, ring, stored, places, steps, goal_key)
-        reward, discount, rows = returns.n_step(returns.transitions(steps, gamma))
+        reward, discount, rows = returns.n_step(scaled(returns.transitions(steps, gamma)))
         obs, later = (ring.observations(stored, at) for at in (places, places.later(rows)))
         if goals is not None:
             obs, later = obs | {DESIRED: goals}, later | {DESIRED: goals}

@@ -1,6 +1,7 @@
 """What a saved policy does with one raw observation, as pure functions."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,7 +67,10 @@ class Actor:
         distribution = self.agent.behavior.distribution(self.params, memory, row)
         rows = spaces.apply(lambda leaf, x: x.reshape(-1, *leaf.shape), space, action)
         exists = jax.vmap(functools.partial(_is_action, space))(rows)
-        log_prob = distribution.log_prob(spaces.from_env(space, rows))
+        drawn = spaces.from_env(space, rows)
+        log_prob = distribution.log_prob(drawn) - jax.vmap(functools.partial(_log_slope, space))(
+            drawn
+        )
         return jnp.where(exists, log_prob, -jnp.inf).reshape(self.agent.job.spec.team)
 
     def probabilities(self, seen: Seen, carry: Any) -> Array:
@@ -89,12 +93,28 @@ class Actor:
 
 
 def _is_action(space: Space, action: PyTree) -> Array:
-    """Arguments that its function does not use may hold anything."""
-    exists = spaces.apply(_exists, space, action)
-    if isinstance(space, Command):
-        used = jnp.asarray(space.table)[action[FUNCTION].astype(int)]
-        exists = [exists[name] | ~used[number] for number, name in enumerate(space.order)]
-    return jnp.stack(jax.tree.leaves(exists)).all()
+    return _of_used_parts(_exists, space, action, otherwise=True).all()
+
+
+def _log_slope(space: Space, drawn: PyTree) -> Array:
+    """What turns the density of the policy's action into that of the env's."""
+
+    def of_part(leaf: Leaf, x: Array) -> Array:
+        scale = leaf.scale if isinstance(leaf, Box) else None
+        return scale.log_slope(x).sum() if scale else jnp.float32(0)
+
+    return _of_used_parts(of_part, space, drawn, otherwise=0.0).sum()
+
+
+def _of_used_parts(
+    function: Callable[[Leaf, Array], Array], space: Space, action: PyTree, otherwise: Any
+) -> Array:
+    """A number for each part. Arguments that an action's function does not use hold anything."""
+    results = spaces.apply(function, space, action)
+    if not isinstance(space, Command):
+        return jnp.stack(jax.tree.leaves(results))
+    used = jnp.asarray(space.table)[action[FUNCTION].astype(int)]
+    return jnp.where(used, jnp.stack([results[name] for name in space.order]), otherwise)
 
 
 def _exists(leaf: Leaf, action: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxrl import foreign, spaces
 from jaxrl.errors import UsageError
 from jaxrl.preprocessing import MASK
 from jaxrl.runs.acting import Seen
-from jaxrl.spaces import Leaf, Space
+from jaxrl.spaces import Box, Discrete, Leaf, Space
 from jaxrl.spec import EnvSpec
 from jaxrl.types import PyTree
 
@@ -55,6 +55,8 @@ def seen(
     alive, batch = _alive(spec, alive, rows), rows[: len(rows) - len(spec.team)]
     if np.shape(first) not in ((), batch):
         raise UsageError(f"first has shape {np.shape(first)}, but the batch has {batch}.")
+    for path, x in parts.items():
+        _check_values(leaves[path], x, path, alive, is_on_host(obs))
     starts = np.full(batch, first) if isinstance(first, bool) else jnp.full(batch, first, bool)
     return Seen(spaces.assemble(raw, filled), _mask(spec, mask, rows, for_critic), starts, alive)
 
@@ -73,6 +75,22 @@ def action(spec: EnvSpec, given: Any, obs: Any, observed: Seen) -> PyTree:
                 f"shape {jax.tree.leaves(observed.obs)[0].shape} need {needed}."
             )
     return spaces.assemble(space, parts)
+
+
+def is_on_host(tree: PyTree) -> bool:
+    """Whether it holds only NumPy's and Python's values."""
+    return not any(isinstance(x, Array) for x in jax.tree.leaves(tree))
+
+
+def as_numpy(space: Space, action: PyTree) -> PyTree:
+    """An action that the env's own space contains. Under `jit` it stays as it is."""
+
+    def one(leaf: Leaf, x: Array) -> Any:
+        array = np.array(x, getattr(leaf, "env_dtype", None))
+        return array[()] if isinstance(leaf, Discrete) else array
+
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(action))
+    return action if is_traced else spaces.apply(one, space, action)
 
 
 def players_in(spec: EnvSpec, given: Any, space: Space | None = None) -> dict[str, Any]:
@@ -161,6 +179,25 @@ def _batch(leaf: Leaf, x: Array, path: str) -> tuple[int, ...]:
             f"{what} is {x.dtype}, but this policy takes raw uint8 pixels and scales them itself."
         )
     return x.shape[:axes]
+
+
+def _check_values(leaf: Leaf, x: Array | None, path: str, alive: Any, on_host: bool) -> None:
+    """A Box that is on the device is left unchecked, since that would mean waiting for a copy."""
+    is_traced = any(isinstance(y, jax.core.Tracer) for y in (x, alive))
+    if x is None or is_traced or (isinstance(leaf, Box) and not on_host):
+        return
+    values = np.asarray(x) if alive is None else np.asarray(x)[np.asarray(alive)]
+    if isinstance(leaf, Box) and leaf.dtype != "uint8":
+        wrong, rule = np.isnan(values), "numbers"
+    else:
+        low, high = (0, 255) if isinstance(leaf, Box) else (leaf.lowest, leaf.highest)
+        wrong = (values < low) | (values > high) | (values != values.round())
+        rule = f"integers from {low!s:.100} to {high!s:.100}"
+    if wrong.any():
+        raise UsageError(
+            f"{foreign.where('observation', path)} holds {values[wrong][0]}, but this policy takes "
+            f"{rule}."
+        )
 
 
 def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], spared: bool) -> Array | None:

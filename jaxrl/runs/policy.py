@@ -52,7 +52,10 @@ class Policy:
     def act(
         self, obs: Any, key: Array | None = None, *, mask: Any = None, alive: Any = None
     ) -> Any:
-        """The most likely action, or one sampled with `key`, as the env takes it."""
+        """The most likely action, or one sampled with `key`, as the env takes it.
+
+        It is in NumPy, unless `obs` is in JAX arrays.
+        """
         action, carry = self.step(obs, None, key, mask=mask, alive=alive)
         if carry:
             warnings.warn(
@@ -77,6 +80,8 @@ class Policy:
         In a batch, `first` says for each env whether it starts one.
         """
         action, carry = _step(self, arguments.seen(self._spec, obs, mask, alive, first), carry, key)
+        if arguments.is_on_host(obs):
+            action = arguments.as_numpy(self._spec.action, action)
         return arguments.by_player(self._spec, obs, action), carry
 
     def value(self, obs: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None) -> Any:

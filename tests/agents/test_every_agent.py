@@ -134,7 +134,8 @@ def built(algo, name="vectors", **changes):
     values = (
         values | {"discriminator_batch_size": 16} | {"gradient_steps": 3 if algo == "bc" else 1}
     )
-    return make_agent(spec, algo, **{"epochs": 2, "lr": 0.01, **NORMALIZE_ALL, **values, **changes})
+    values = {"epochs": 2, "lr": 0.01, **NORMALIZE_ALL, "center_rewards": True} | values
+    return make_agent(spec, algo, **values | changes)
 
 
 @functools.cache
@@ -231,6 +232,19 @@ def test_a_vmapped_sweep_equals_a_loop(algo):
     looped = stack([learn(*member) for member in members])
     atol = 1e-3 if algo == "trpo" else 1e-5  # conjugate gradient magnifies rounding
     chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=atol, rtol=1e-4)
+
+
+@pytest.mark.parametrize("algo", AGENTS)
+def test_float32_means_full_precision_in_every_product_on_an_accelerator(algo):
+    def products(precision):
+        agent = built(algo, "images", platform="gpu", precision=precision)
+        state = jax.eval_shape(start, agent)
+        rollout = jax.eval_shape(rollout_of, agent, state)
+        lines = learn.lower(agent, state, rollout).as_text().splitlines()
+        return [x for x in lines if "stablehlo.dot_general" in x or "stablehlo.convolution" in x]
+
+    assert {"HIGHEST" in line for line in products("float32")} == {True}
+    assert not all("HIGHEST" in line for line in products(None))
 
 
 def outcome(algo, **changes):

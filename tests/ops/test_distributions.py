@@ -37,9 +37,9 @@ def test_a_vanishing_deviation_keeps_log_probabilities_and_gradients_finite():
 
 
 def test_a_squashed_gaussian_has_the_density_and_entropy_of_its_bounded_actions():
-    u, half = np.linspace(-7, 7, 4001)[:, None], np.float32([2.5])
-    squashed = Squashed(jnp.full(u.shape, 0.7), jnp.array([-0.3]), half)
-    log_density, actions = np.asarray(squashed.log_prob(u), float), half * np.tanh(u[:, 0])
+    u = np.linspace(-7, 7, 4001)[:, None]
+    squashed = Squashed(jnp.full(u.shape, 0.7), jnp.array([-0.3]), 1)
+    log_density, actions = np.asarray(squashed.log_prob(u), float), np.tanh(u[:, 0])
     assert np.trapezoid(np.exp(log_density), actions) == pytest.approx(1, abs=1e-4)
     entropy = -np.trapezoid(np.exp(log_density) * log_density, actions)
     assert squashed.entropy()[0] == pytest.approx(entropy, abs=1e-3)
@@ -57,7 +57,7 @@ def test_independent_parts_add_up_and_a_choice_that_is_ruled_out_has_no_chance()
 def test_a_kl_divergence_is_the_mean_log_ratio_of_samples():
     def joint(seed, batch):
         x = jnp.broadcast_to(np.random.default_rng(seed).normal(size=(3, 2)) / 2, (batch, 3, 2))
-        squashed = Squashed(x[:, 0], x[:, 1], np.array([1.0, 3.0]))
+        squashed = Squashed(x[:, 0], x[:, 1], 1)
         return Joint((Categorical(x, 1), Gaussian(x[:, 2], x[0, 1]), squashed))
 
     p, q = joint(0, 200_000), joint(1, 200_000)

@@ -26,3 +26,16 @@ def test_a_large_mean_does_not_swamp_the_deviation_in_float32():
         total = moments.merge(total, moments.of(batch, np.ones(2048, bool)))
     assert total.std == pytest.approx(2, rel=0.01)
     assert total.restore(total.standardize(np.float32(1804))) == pytest.approx(1804)
+
+
+@pytest.mark.parametrize("constant", [0.1, 1e-6, 30_000.7])
+def test_a_constant_is_standardised_to_zero(constant):
+    x = np.full((999, 3), constant, np.float32)
+    seen = moments.of(x, np.ones(999, bool))
+    assert not moments.merge(moments.merge(moments.init((3,)), seen), seen).standardize(x).any()
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_any_scale_is_standardised_to_one(scale):
+    x = np.float32([-scale, scale])
+    np.testing.assert_allclose(moments.of(x, np.ones(2, bool)).standardize(x), [-1, 1], rtol=1e-4)

@@ -146,7 +146,7 @@ def test_an_env_without_compute_reward_is_refused_and_one_that_fails_in_it_is_sa
         train(Moving, "dqn", hindsight="final")
     with pytest.raises(jaxrl.UsageError, match="Leave out frame_stack"):
         train(Asking, "dqn", hindsight="final", frame_stack=2)
-    with pytest.raises(jaxrl.UsageError, match="normalize_reward knows only"):
+    with pytest.raises(jaxrl.UsageError, match="center_rewards know only"):
         train(Asking, "dqn", hindsight="final", normalize_reward=True)
     with pytest.raises(jaxrl.EnvError, match=r"with an empty info: raised KeyError: 'speed'"):
         train(Asking, "dqn", hindsight="final", out="run")

@@ -1,3 +1,4 @@
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -5,7 +6,7 @@ import safetensors
 import safetensors.numpy
 
 import jaxrl
-from jaxrl import settings
+from jaxrl import foreign, settings
 from jaxrl.runs import files, policy_file
 from jaxrl.runs.policy import describe
 from jaxrl.spaces import Box, Discrete
@@ -157,3 +158,50 @@ def test_a_flipped_bit_anywhere_in_a_file_is_noticed(tmp_path):
         (tmp_path / "policy.safetensors").write_bytes(flipped)
         with pytest.raises(jaxrl.UsageError, match=r"damaged|format version"):
             jaxrl.load(tmp_path)
+
+
+def policy_for(observation, action):
+    spec = EnvSpec(
+        foreign.observations(observation), foreign.inside_float32(foreign.actions(action))
+    )
+    agent = make_agent(spec)
+    return jaxrl.Policy(start(agent).params, describe("ppo", "", settings.flatten(agent), spec))
+
+
+def test_the_envs_space_contains_the_action_for_numpy_input():
+    kinds = gymnasium.spaces
+    space = kinds.Dict(
+        one=kinds.Discrete(3, start=-1),
+        small=kinds.MultiDiscrete([2, 3], np.uint8),
+        bits=kinds.MultiBinary(2),
+        pair=kinds.Tuple([kinds.Box(-0.4, 0.4, (2,), np.float64), kinds.Box(0, 1, (), np.float16)]),
+        whole=kinds.Box(-3, 3, (2,), np.int8),
+    )
+    policy = policy_for(kinds.Discrete(16), space)
+    for key in (None, jax.random.key(0)):
+        assert space.contains(action := policy.act(5, key))
+        assert action["one"] in {-1, 0, 1}
+    assert isinstance(policy.act(jax.numpy.int32(5))["one"], jax.Array)
+    assert jax.jit(jax.vmap(policy.act))(np.arange(16))["bits"].shape == (16, 2)
+    assert jax.jit(lambda own: own.act(5))(policy)["one"] == policy.act(5)["one"]
+
+
+@pytest.mark.parametrize(
+    ("space", "obs", "message"),
+    [
+        (
+            gymnasium.spaces.Discrete(16),
+            40,
+            "holds 40, but this policy takes integers from 0 to 15",
+        ),
+        (gymnasium.spaces.Discrete(16), [1, 2.5], "holds 2.5"),
+        (gymnasium.spaces.MultiDiscrete([2, 9]), [2, 2], "holds 2"),
+        (gymnasium.spaces.Box(0, 255, (2,), np.uint8), [1, 256], "holds 256"),
+        (gymnasium.spaces.Box(0, 1, (2,)), [0, np.nan], "holds nan"),
+    ],
+)
+def test_an_impossible_observation_is_refused(space, obs, message):
+    policy = policy_for(space, gymnasium.spaces.Discrete(2))
+    for method in (policy.act, policy.value, policy.probabilities):
+        with pytest.raises(jaxrl.UsageError, match=message):
+            method(obs)

@@ -4,13 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.runs import dataset
-from tests import toys
-from tests.support import ROOT, rows, sha
+from jaxrl.runs.policy import description_of
+from jaxrl.spec import EnvSpec
+from tests import toys, units
+from tests.support import ROOT, plan_for, rows, sha
 
 SAMPLES = ROOT / "tests/runs/samples"
 
@@ -127,3 +130,41 @@ def test_a_version_3_dataset_has_structured_actions():
     assert stored.episode_lengths.tolist() == [3, 3]
     shapes = {name: part.shape for name, part in stored.actions.items()}
     assert shapes == {"function": (6,), "minimap": (6, 2), "screen": (6, 2)}
+
+
+def assert_answers_as_stored(algo):
+    stored = json.loads(Path("answers.json").read_text())[algo]
+    policy, env = jaxrl.load(algo), units.Boiler(algo)
+    for seed, expected in enumerate(stored["action"]):
+        obs = env.reset(seed=seed)[0]
+        action = policy.act(obs)
+        np.testing.assert_allclose(np.hstack(jax.tree.leaves(action)), expected, rtol=1e-5)
+        assert policy.value(obs) == pytest.approx(stored["value"][seed], rel=1e-5)
+        assert policy.log_prob(obs, action) == pytest.approx(stored["log_prob"][seed], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sample", "algo"),
+    [("v6", "ppo"), ("v6", "dqn"), pytest.param("v6", "sac", marks=pytest.mark.slow)],
+)
+def test_a_run_in_odd_units_acts_plays_and_resumes_with_the_scaling_that_it_began_with(
+    sample, algo
+):
+    """v6 has config 2, policy 4 and checkpoint 3, from before actions and rewards were scaled."""
+    shutil.unpack_archive(SAMPLES / f"{sample}.zip", ".")
+    before = description_of(jaxrl.load(algo))
+    assert_answers_as_stored(algo)
+    assert jaxrl.evaluate(algo, units.Boiler, episodes=2).mean > 95
+    jaxrl.resume(algo, env=units.Boiler, quiet=True)
+    assert_answers_as_stored(algo)
+    after = description_of(jaxrl.resume(algo, env=units.Boiler, steps=96, quiet=True).policy)
+    assert EnvSpec.from_json(after["spec"]) == EnvSpec.from_json(before["spec"])
+    assert after["settings"] == before["settings"]
+
+
+def test_a_dataset_from_before_the_scaling_is_cloned():
+    shutil.unpack_archive(SAMPLES / "v6.zip", ".")
+    stored = dataset.read(Path("games.npz"))
+    expert = plan_for(units.Boiler, "bc", expert="games.npz").agent.job.expert
+    for ours, its in zip(expert.action, stored.actions, strict=True):
+        np.testing.assert_array_equal(ours[~expert.last], its)

@@ -55,6 +55,7 @@ CHANGES = {
         "max_grad_norm": None,
         "normalize_obs": False,
         "normalize_reward": True,
+        "rescale": True,
         "normalize_value": False,
         "normalize_advantage": False,
         "epochs": 3,
@@ -113,8 +114,8 @@ CHANGE_NO_RESULT = {
     "deterministic",
     "devices",
 }
-# In the tests of evaluation, checkpoints, resuming, init_from, callbacks, Gymnasium envs, workers
-# and users' modules.
+# In the tests of evaluation, checkpoints, resuming, init_from, callbacks, Gymnasium envs, workers,
+# users' modules and units.
 SHOW_ELSEWHERE = {
     *(
         f"eval_{name}"
@@ -123,6 +124,7 @@ SHOW_ELSEWHERE = {
     *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
     *("wrapper", "time_limit", "action_repeat", "greyscale", "action_mask", "critic_keys"),
     *("worker_restarts", "step_timeout", "pretrained", "network", "map_key"),
+    "center_rewards",
 }
 
 
