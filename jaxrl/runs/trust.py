@@ -1,16 +1,39 @@
-"""Code that a stored run names runs only if the user allows it, or names it again."""
+"""A stored run may name code, a program or a path only if the user allows it, or names it again."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
+from jaxrl import objects
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
-from jaxrl.settings import Values
+from jaxrl.objects import Missing
+from jaxrl.settings import Values, literal
 
 MODULES = ("encoder", "network")
 OF_ENV = ("env", "env_kwargs", "wrapper")
 ALLOW = "Allow it with --trust (trust=True)"
+OPTIONS = ("env_kwargs", "eval_env_kwargs")
+PATHS = ("expert", "init_from", "model_from", "pretrained")
+
+_WORD = re.compile(r"\w[\w-]*", re.ASCII)
+_TAKES_A_PLACE = re.compile(
+    r"(path|dir|directory|folder|file|filename|module|program|executable)s?(\.|$)", re.IGNORECASE
+)
+# Those of Gymnasium's wrappers that only change observations, actions, rewards or episodes.
+_SAFE_WRAPPERS = (
+    *("AddRenderObservation", "AddWhiteNoise", "AtariPreprocessing", "Autoreset", "ClipAction"),
+    *("ClipReward", "DelayObservation", "DiscretizeAction", "DiscretizeObservation"),
+    *("DtypeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation"),
+    *("GrayscaleObservation", "JaxToNumpy", "MaxAndSkipObservation", "NormalizeObservation"),
+    *("NormalizeReward", "ObstructView", "OrderEnforcing", "PassiveEnvChecker"),
+    *("RecordEpisodeStatistics", "RenderCollection", "RepeatAction", "RescaleAction"),
+    *("RescaleObservation", "ReshapeObservation", "ResizeObservation", "StickyAction"),
+    *("TimeAwareObservation", "TimeLimit"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,22 +52,81 @@ def named(value: Any) -> Iterator[Code]:
 
 
 def check(owner: str, values: Mapping[str, Any]) -> None:
-    """Refuses if these settings, which come from a file, name any code."""
-    found = {name: [x.name for x in named(value) if x.is_code] for name, value in values.items()}
+    """Refuses if these settings, which come from a file, could name code, a program or a path."""
+    found = {name: list(_doubtful(name, value)) for name, value in values.items()}
     if found := {name: texts for name, texts in sorted(found.items()) if texts}:
         code = ", ".join(text for texts in found.values() for text in texts)
-        flags = " and ".join(f"--{name}" for name in found)
+        is_code = all(any(x.is_code for x in named(values[name])) for name in found)
+        what = "names code to run" if is_code else "holds what could name code, a program or a path"
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in found)
         spare = ", or go without it with --callbacks none" if "callbacks" in found else ""
-        raise UsageError(
-            f"{owner} names code to run: {code}. {ALLOW}, "
-            f"{'' if spare else 'or '}name it again with {flags}{spare}."
-        )
+        again = f", {'' if spare else 'or '}name it again with {flags}{spare}"
+        can_repeat = found.keys().isdisjoint((*PATHS, "sweep"))
+        raise UsageError(f"{owner} {what}: {code}. {ALLOW}{again * can_repeat}.")
+
+
+def not_given(stored: Values, given: Values) -> Values:
+    """The options in a `stored` table that those which the user has `given` do not replace."""
+    both = [n for n, x in given.items() if type(x) is dict and type(stored.get(n)) is dict]
+    rest = {name: x for name, x in stored.items() if name not in given}
+    return rest | {name: not_given(stored[name], given[name]) for name in both}
+
+
+def _doubtful(name: str, value: Any) -> Iterator[str]:
+    """What in a setting's value is not known to be safe."""
+    yield from (code.name for code in named(value) if code.is_code)
+    if name in PATHS and value:
+        yield f"{name} = {value!r:.200}"
+    elif name in OPTIONS:
+        yield from _not_plain(name, value)
+    elif name == "sweep":
+        for path, values in value.items():
+            if "." in path:
+                yield from _not_plain(path, objects.restored(list(map(_as_swept, values))))
+            elif path in (*MODULES, *PATHS):
+                swept = map(Code.of, filter(None, values)) if path in MODULES else values
+                yield from (text for x in swept for text in _doubtful(path, x))
+    elif name == "wrapper":
+        for wrapper in (x for x in value if not x.code.is_code and not x.code.is_lost):
+            if wrapper.code.name not in _SAFE_WRAPPERS:
+                yield wrapper.code.name
+            yield from _not_plain(wrapper.code.name, wrapper.options)
+
+
+def _as_swept(value: Any) -> Any:
+    return literal(value) if isinstance(value, str) else value
+
+
+def _not_plain(path: str, value: Any) -> Iterator[str]:
+    """All but numbers, flags, plain words, and lists and tables of those."""
+    if isinstance(value, dict):
+        for key, part in value.items():
+            if not isinstance(key, Number) and not (isinstance(key, str) and _WORD.fullmatch(key)):
+                yield f"{path}.{key!r:.200}"
+            yield from _not_plain(f"{path}.{key}", part)
+    elif isinstance(value, list | tuple | set):
+        for part in value:
+            yield from _not_plain(path, part)
+    elif not isinstance(value, Number | Missing | None) and not _is_plain_word(path, value):
+        yield f"{path} = {value!r:.200}"
+
+
+def _is_plain_word(path: str, value: Any) -> bool:
+    """Even one word is a path or a module if the option takes such, or if one has its name."""
+    if not isinstance(value, str) or not value:
+        return value == ""
+    words = value.split(",")
+    if _TAKES_A_PLACE.search(path) or not all(map(_WORD.fullmatch, words)):
+        return False
+    return not any(os.path.lexists(word + suffix) for word in words for suffix in ("", ".py"))
 
 
 def modules(
     owner: str, stored: Values, given: Values, trust: bool, known: Trusted
 ) -> tuple[Code, ...]:
     """The loaded modules of a policy whose settings are `stored`, under their stored names."""
+    if not trust and not stored.get("encoder"):  # which would then be read from `pretrained`
+        check(owner, {"pretrained": stored.get("pretrained")})
     found = []
     for name in MODULES:
         code, again = stored.get(name), given.get(name)

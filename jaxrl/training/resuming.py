@@ -1,5 +1,6 @@
 """What a resume takes of the code and objects that the user gives again. It changes no setting."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from jaxrl import objects, settings
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
-from jaxrl.runs import trust
+from jaxrl.runs import checkpoints, folder, policy_file, trust
 from jaxrl.settings import Values
 from jaxrl.training.request import Request
 
@@ -27,11 +28,32 @@ def checked(path: Path, asked: Request, env: Code | None, trusted: bool) -> Requ
                 f"{path}/config.toml has, or start a new run with init_from."
             ) from None
     if not trusted:
-        values = {name: x for name, x in stored.items() if name not in given}
-        for name in stored.get("sweep", {}).keys() & set(trust.MODULES):
-            values[name] = list(map(Code.of, stored["sweep"][name]))
-        trust.check(str(path), values)
-    return dataclasses.replace(asked, env=given.pop("env", asked.env), given=given)
+        trust.check(str(path), _taken_on_trust(path, stored, given))
+    env, kept = given.pop("env", asked.env), _masks_as_begun(path, asked)
+    return dataclasses.replace(asked, env=env, stored=kept, given=given)
+
+
+def _taken_on_trust(path: Path, stored: Values, given: Values) -> Values:
+    """The run's settings that a resume acts on, and that the user has not given again."""
+    sweep, unread = stored.get("sweep", {}), []
+    if stored.get("expert_sha256") and "expert" not in sweep:
+        unread += ["expert"]  # no file is used but the one that the run has already read
+    if checkpoints.saved(path / folder.CHECKPOINTS):  # which has replaced the first weights
+        unread += ["init_from", "model_from"] + ["pretrained"] * bool(stored.get("encoder"))
+    values = trust.not_given(
+        stored | {"sweep": trust.not_given(sweep, dict.fromkeys(unread))}, given
+    )
+    return {name: x for name, x in values.items() if name not in unread}
+
+
+def _masks_as_begun(path: Path, asked: Request) -> Values:
+    """A config does not say whether an env's masks were found, and the run's policy does."""
+    if asked.stored.get("backend") == "gymnasium" and "action_mask" not in asked.stored:
+        with contextlib.suppress(UsageError):  # the run may have no sound policy yet
+            described = policy_file.read(path).descriptions
+            if all(x["settings"].get("action_mask") is False for x in described):
+                return asked.stored | {"action_mask": False}
+    return asked.stored
 
 
 def _again(stored: Any, given: Any) -> Any:
