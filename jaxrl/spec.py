@@ -1,7 +1,8 @@
 """All that an agent knows about an env."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxrl.spaces import Box, Dict, Space
 
 _BESIDE_THE_MASK = "observation"
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_ROUNDING = 2**-22  # of a bound that a back end has stored as float32
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,23 @@ class EnvSpec:
 
     def misfit(self, made_for: "EnvSpec", name: str = "the env") -> str | None:
         """Why a policy that was `made_for` an env does not fit this one, if it does not."""
-        if self == made_for:
-            return None
-        ours, its = str(self), str(made_for)
-        if self.players and made_for.players and self.players != made_for.players:
-            ours, its = (f"the players {', '.join(x.players)}" for x in (self, made_for))
-        return f"{name} has {ours}, but the policy was made for {its}."
-
-    def __str__(self) -> str:
-        details = {"critic_keys": self.critic_keys, "mask": self.mask, "raw": self.preprocessing}
-        details["players"] = self.players
-        more = "".join(f", {name} {x}" for name, x in details.items() if x)
-        return f"observations {self.observation} and actions {self.action}{more}"
+        if self.players != made_for.players:
+            ours, its = (
+                f"the players {', '.join(x.players)}" if x.players else "one player"
+                for x in (self, made_for)
+            )
+            return f"{name} has {ours}, but the policy was made for {its}."
+        parts = {
+            "observation": (self.steps.raw, made_for.steps.raw),
+            "action": (self.action, made_for.action),
+            "action mask": (self.mask, made_for.mask),
+            "preprocessing": (self.steps, made_for.steps),
+            "critic_keys": (self.critic_keys, made_for.critic_keys),
+        }
+        for what, pair in parts.items():
+            for part, ours, its in _differences(what, *pair):
+                return f"{name} has {ours} as the {part}, but the policy was made for {its}."
+        return None
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = {
@@ -116,6 +123,39 @@ class EnvSpec:
             steps,
             tuple(stored.get("players", ())),
         )
+
+
+def _differences(what: str, ours: Any, its: Any) -> Iterator[tuple[str, str, str]]:
+    """The smallest parts in which two spaces or settings differ, and a text for each side."""
+    if ours == its:
+        return
+    if dataclasses.is_dataclass(ours) and type(ours) is type(its):
+        parts = [spaces.children(x) for x in (ours, its)]  # type: ignore[arg-type]
+        if parts[0].keys() != parts[1].keys():
+            yield what, *(f"the parts {', '.join(map(str, x))}" for x in parts)  # type: ignore[misc]
+            return
+        for key in parts[0]:
+            yield from _differences(f"{what}[{key!r}]", parts[0][key], parts[1][key])
+        for name in (x.name for x in dataclasses.fields(ours) if x.name not in ("items", "parts")):
+            yield from _differences(f"{what}'s {name}", getattr(ours, name), getattr(its, name))
+    elif _are_floats(ours) and _are_floats(its) and len(ours) == len(its):
+        for index, pair in enumerate(zip(ours, its, strict=True)):
+            yield from _differences(f"{what}[{index}]", *pair)
+    elif type(ours) is not float or type(its) is not float:
+        yield what, _brief(ours), _brief(its)
+    elif not math.isclose(ours, its, rel_tol=_ROUNDING) and min(abs(ours), abs(its)) < 1e38:
+        yield what, f"{ours:.7g}", f"{its:.7g}"
+
+
+def _are_floats(value: Any) -> bool:
+    return type(value) is tuple and all(type(x) is float for x in value)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Space):
+        shape = getattr(value, "shape", None)
+        return f"a {type(value).__name__}" + (f" of shape {shape}" if shape else "")
+    return f"{value!r:.100}"
 
 
 def team_shape(players: Sequence[str]) -> tuple[int, ...]:
