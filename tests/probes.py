@@ -10,11 +10,12 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 from jaxrl.envs import envpool as envpool_adapter
-from jaxrl.envs import gymnasium as gymnasium_adapter
+from jaxrl.envs import gymnax as gymnax_adapter
 from jaxrl.envs.settings import EnvId, ViewSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spec import EnvSpec
+from jaxrl.workers import registry
 
 ID = "Probe-test"
 NEVER = 10**9
@@ -140,8 +141,9 @@ def install(monkeypatch):
     if ID not in gymnax.registered_envs:
         gymnax.register(ID, Probe)
     monkeypatch.setitem(gymnasium.registry, ID, gymnasium.envs.registration.EnvSpec(ID, ProbeEnv))
-    monkeypatch.setitem(gymnasium_adapter._FAMILIES, str(ProbeEnv), "test")
-    find, make = envpool_adapter.find, envpool_adapter.make
+    monkeypatch.setitem(gymnax_adapter._FAMILIES, ID, "test")
+    find, make, family = envpool_adapter.find, envpool_adapter.make, registry.family
+    monkeypatch.setattr(registry, "family", lambda spec: "test" if spec.id == ID else family(spec))
 
     def make_probe(env, settings):
         if env.id != ID:

@@ -1,8 +1,10 @@
 """Finds envs by id or by their code. A back end's package is imported only when it is asked."""
 
+import dataclasses
 import importlib
 import re
 import sys
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -33,33 +35,52 @@ def read(given: Any) -> Code:
 
 
 def find(given: Any, backend: str | None = None) -> EnvId:
-    """The first back end's env of this name, or a `UsageError` with the nearest ids.
+    """The env of this name, or a `UsageError` with the nearest ids.
 
-    It imports the code that `given` names.
+    It is the one that the user has registered, or else the first back end's. It imports the code
+    that `given` names.
     """
     env = read(given)
     if env.is_code or env.is_lost or env.value is not None:
         return _find_code(env, backend)
-    name, backends = env.name, (backend,) if backend else BACKENDS
-    if not backend and NOT_GYMNAX.fullmatch(name) and "gymnax" not in sys.modules:
-        backends = ("envpool", "gymnasium", "gymnax")
-    for candidate in backends:
-        if found := _adapter(candidate).find(name):
-            return found
+    name = env.name
+    backends: list[str] = []
+    failures: list[str] = []
+    for candidate, adapter in _adapters((backend,) if backend else _order(name), failures):
+        if found := adapter.find(name):
+            return dataclasses.replace(found, remark=" ".join(failures) or found.remark)
+        backends.append(candidate)
     known = [env.id for candidate in backends for env in _adapter(candidate).catalogue()]
     raise UsageError(
         f"unknown env {name!r} in {', '.join(sorted(backends))}.{suggest(name, known)} "
         f"`jaxrl envs` lists the ids. For one that a package registers, write PACKAGE:{name}, and "
-        "for your own class file.py:Name."
+        f"for your own class file.py:Name. {' '.join(failures)}".rstrip()
     )
+
+
+def choose(given: Any, chosen: Mapping[str, Any]) -> EnvId:
+    """The env that `find` gives, on the back end that the `chosen` settings ask for or need."""
+    implied = "gymnasium" if "workers" in chosen or chosen.get("wrapper") else None
+    backend = chosen.get("backend") or implied
+    env = find(given, backend)
+    options = {*chosen.get("env_kwargs", ()), *chosen.get("eval_env_kwargs", ())}
+    may_move = options and not backend and not env.source and env.family != "custom"
+    if may_move and not options <= _adapter(env.backend).options(env):
+        other = _adapter("gymnasium").find(read(given).name)
+        env = other if other and options <= _adapter("gymnasium").options(other) else env
+    if (env.backend, env.family) == ("gymnasium", "atari"):
+        from jaxrl.envs import atari  # which imports Gymnasium
+
+        return atari.as_chosen(env, chosen)
+    return env
 
 
 def search(text: str, backend: str | None = None) -> list[EnvId]:
     """The envs whose id or family holds `text`, in any case."""
     return [
         env
-        for candidate in ((backend,) if backend else BACKENDS)
-        for env in _adapter(candidate).catalogue()
+        for _, adapter in _adapters((backend,) if backend else BACKENDS, [])
+        for env in adapter.catalogue()
         if text.lower() in env.id.lower() or text.lower() in env.family
     ]
 
@@ -73,9 +94,34 @@ def make(
     """
     if lost := list(objects.missing(settings.env_kwargs, "env_kwargs")):
         raise UsageError(f"{', '.join(lost)} was given in Python, and not stored. Give it again.")
+    if fleet and env.remark:
+        fleet.remarks.append(env.remark)
     extra = [fleet or Fleet(0), training] if env.backend == "gymnasium" else []
     made: DeviceEnv | HostEnv = _adapter(env.backend).make(env, settings, *extra)
     return made
+
+
+def _order(name: str) -> tuple[str, ...]:
+    """That in which the back ends are asked. Nothing is registered with one not yet imported."""
+    if sys.modules.keys() & {"gymnasium", "gym"}:
+        from jaxrl.workers import registry
+
+        if (spec := registry.registered(name)) and not registry.family(spec):
+            return ("gymnasium",)
+    if NOT_GYMNAX.fullmatch(name) and "gymnax" not in sys.modules:
+        return ("envpool", "gymnasium", "gymnax")
+    return BACKENDS
+
+
+def _adapters(backends: Sequence[str], failures: list[str]) -> Iterator[tuple[str, ModuleType]]:
+    """Of several back ends, it passes over those that cannot be loaded, and notes why."""
+    for backend in backends:
+        try:
+            yield backend, _adapter(backend)
+        except UsageError as error:
+            if len(backends) == 1:
+                raise
+            failures.append(str(error))
 
 
 def _find_code(env: Code, backend: str | None) -> EnvId:

@@ -1,19 +1,32 @@
 """What ViZDoom needs before it starts several games from several threads."""
 
+import functools
 import os
+import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
-from jaxrl.errors import UsageError
+
+def launcher(program: str | Path) -> str:
+    """A script that starts the game `program` in a temporary folder, where it leaves its files."""
+    return str(Path(_folder(os.path.abspath(program)).name, "vizdoom"))
 
 
 def prepare() -> None:
-    # Games that start together race to make this folder, and the loser exits.
-    folder = Path("_vizdoom").absolute()
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"ViZDoom needs the folder {folder}: {error.strerror}.") from error
     # OpenBLAS stops its threads before a fork, and deadlocks if two forks do so at once. This lone
     # one leaves none to stop. Without `group`, it would be a vfork, which OpenBLAS does not see.
     subprocess.run(["true"], group=os.getgid(), check=True)
+
+
+@functools.cache
+def _folder(program: str) -> tempfile.TemporaryDirectory[str]:
+    """It is removed when the process exits."""
+    folder = tempfile.TemporaryDirectory(prefix="jaxrl-doom-", ignore_cleanup_errors=True)
+    # Games that start together would race to make this one, and the loser would exit.
+    Path(folder.name, "_vizdoom").mkdir()
+    script = Path(folder.name, "vizdoom")
+    place, game = shlex.quote(folder.name), shlex.quote(program)
+    script.write_text(f'#!/bin/sh\ncd {place} && exec {game} "$@"\n')
+    script.chmod(0o700)
+    return folder

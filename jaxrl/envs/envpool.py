@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +11,9 @@ import numpy as np
 from envpool.registration import registry
 
 from jaxrl import foreign, spaces, xla
-from jaxrl.envs import doom, envpool_options, goals
+from jaxrl.envs import atari, differences, doom, envpool_options, goals
 from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.envpool_limit import OBEYING, LimitedPool
 from jaxrl.envs.envpool_teams import LEGAL, TeamPool
 from jaxrl.envs.envpool_xla import TracedPools, obstacle
 from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
@@ -23,14 +23,9 @@ from jaxrl.keys import integer_seeds
 from jaxrl.spaces import Box, Dict, Leaf
 from jaxrl.spec import EnvSpec, with_mask
 from jaxrl.types import EnvLoop, GoalReward, PyTree, TimeStep
+from jaxrl.workers.info import value_at
 
 _RENAMED = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
-# Gym's and Gymnasium's Atari ids, and the chance of a sticky action that each stands for.
-_OLD_IDS = (
-    (re.compile(r"ALE/(\w+)-v5"), 0.25),
-    (re.compile(r"(\w+?)(?:NoFrameskip|Deterministic)?-v4"), 0.0),
-    (re.compile(r"(\w+?)(?:NoFrameskip|Deterministic)?-v0"), 0.25),
-)
 
 
 def catalogue() -> list[EnvId]:
@@ -45,16 +40,21 @@ def catalogue() -> list[EnvId]:
 def find(name: str) -> EnvId | None:
     known = {env.id: env for env in catalogue()}
     if name in known:
-        return known[name]
+        return dataclasses.replace(known[name], remark=differences.remark(name))
     games = {env.id.lower(): env for env in known.values() if env.family == "atari"}
-    for pattern, sticky in _OLD_IDS:
-        if (old := pattern.fullmatch(name)) and (game := games.get(f"{old[1].lower()}-v5")):
-            return dataclasses.replace(game, sticky=sticky)
+    if (old := atari.read_id(name)) and (game := games.get(f"{old[0].lower()}-v5")):
+        return dataclasses.replace(game, sticky=old[1], remark=differences.ATARI)
     if name in registry.specs:
         raise UsageError(
             f"{name} of {registry.specs[name][0]} cannot be trained: {_refusal(name)}."
         )
     return None
+
+
+def options(env: EnvId) -> set[str]:
+    with _quietly(), contextlib.suppress(UsageError):  # `make` says what is wrong
+        return set(_described(env).config._fields)
+    return set()
 
 
 def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
@@ -78,8 +78,11 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
         view = dataclasses.replace(view, frame_stack=1)
     spec = make_spec(raw, action, view, has_masks or None, players)
     states = described.state_array_spec
-    numbers = [name for name, x in states.items() if "." not in name and x.shape in ([], [-1])]
+    numbers = [
+        name for name, x in states.items() if "players." not in name and x.shape in ([], [-1])
+    ]
     check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
+    limit = None if env.family in OBEYING else settings.time_limit
 
     def pool(seeds: list[int], **more: Any) -> Any:
         # Acting runs beside the other groups' envs, and is slower if it must wait for a core.
@@ -91,13 +94,16 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
             made = envpool.make_gymnasium(
                 env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
             )
-        return TeamPool(made, len(seeds), seats, settings.episode_end) if players else made
+        if players:
+            return TeamPool(made, len(seeds), seats, settings.episode_end, limit)
+        return LimitedPool(made, limit) if limit else made
 
     config, judge = described.config, None
     if env.id.startswith("Fetch"):
         judge = goals.Fetch(config.reward_type != "sparse", config.distance_threshold)
     rules = settings.clip_rewards, settings.log_info, judge, settings.episode_end
-    return PoolEnv(pool, spec, groups, *rules, settings.loop(obstacle(spec, states)))
+    cuts = "jaxrl must apply time_limit to this env between its steps" if limit else None
+    return PoolEnv(pool, spec, groups, *rules, settings.loop(obstacle(spec, states) or cuts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +139,7 @@ class PoolEnv:
             truncated,
             game_over=info["terminated"] != 0 if "lives" in info and "terminated" in info else True,
             clip_rewards=self.clip_rewards,
-            info=[info[name] for name in self.info_keys],
+            info=[value_at(info, name) for name in self.info_keys],
             episode_end=self.episode_end,
         )
 

@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
 from typing import Any
 
+from jaxrl.envs import differences, doom
+from jaxrl.envs.envpool_limit import OBEYING
 from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings
 from jaxrl.errors import UsageError, suggest
 
@@ -38,6 +41,7 @@ _AT_LEAST_ONE = [
     "img_height",
     "img_width",
 ]
+_HARMLESS = {"max_episode_steps", "repeat_action_probability", "post_constraint"}
 _TRIAL_SECONDS = 120
 _TRIAL = """
 import json, sys, envpool, numpy
@@ -51,7 +55,7 @@ for _ in range(8):
 
 def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `envpool.make`. `defaults` holds every option that the env has."""
-    options: dict[str, Any] = {}
+    options = differences.options_to_agree(env.id, settings.env_kwargs)
     if env.family in STACKS_ITSELF:
         options["stack_num"] = settings.view.frames(env)
     if env.family == "atari":
@@ -61,7 +65,7 @@ def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict
     if env.sticky is not None:
         options["repeat_action_probability"] = env.sticky
     offered = {k: v for k, v in defaults.items() if k not in _OURS and k not in _FIXED}
-    for name, value in settings.env_kwargs.items():
+    for name, given in settings.env_kwargs.items():
         if name in _OURS and name in defaults:
             raise UsageError(
                 f"env_kwargs: jaxrl sets {name} itself. Use the setting {_OURS[name]}."
@@ -71,29 +75,42 @@ def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict
                 f"env_kwargs: {env.id} has no option {name!r}.{suggest(name, offered)} "
                 f"It has: {', '.join(sorted(offered))}."
             )
-        options[name] = _value(name, value, offered[name])
+        options[name] = value(name, given, offered[name])
     if "n_agents" in options:
         options["max_num_players"] = options["n_agents"]
-    if settings.env_kwargs.keys() - {"max_episode_steps", "repeat_action_probability"}:
+    if limit := settings.time_limit:  # where jaxrl cuts episodes, envpool's limit must come later
+        options["max_episode_steps"] = limit + (env.family not in OBEYING)
+    if env.family == "vizdoom":
+        options |= _doom_paths(defaults | options)
+    if settings.env_kwargs.keys() - _HARMLESS:
         _try_in_a_child(env, options, settings.env_kwargs)
     return options
 
 
-def _value(name: str, value: Any, default: Any) -> Any:
+def value(name: str, given: Any, default: Any) -> Any:
+    """The checked value of one option."""
     kind = type(default)
-    if kind is float and type(value) is int:
-        value = float(value)
-    elif kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if type(value) is not kind or (kind is float and math.isnan(value)):
+    if kind is float and type(given) is int:
+        given = float(given)
+    elif kind is int and isinstance(given, float) and given.is_integer():
+        given = int(given)
+    if type(given) is not kind or (kind is float and math.isnan(given)):
         rule = f"of type {kind.__name__}, like its default {default!r}"
-    elif name in _AT_LEAST_ONE and not 1 <= value < 2**31:
+    elif name in _AT_LEAST_ONE and not 1 <= given < 2**31:
         rule = "at least 1 and below 2^31"
-    elif name == "repeat_action_probability" and not 0 <= value <= 1:
+    elif name == "repeat_action_probability" and not 0 <= given <= 1:
         rule = "from 0 to 1"
     else:
-        return value
-    raise UsageError(f"env_kwargs: {name} = {value!r}: it must be {rule}.")
+        return given
+    raise UsageError(f"env_kwargs: {name} = {given!r}: it must be {rule}.")
+
+
+def _doom_paths(options: dict[str, Any]) -> dict[str, str]:
+    """The game runs in a folder of its own, so the paths that it gets must be absolute."""
+    given = (name for name in ("cfg_path", "wad_path", "lmp_save_dir") if options[name])
+    program = os.path.join(options["base_path"], options["vzd_path"])
+    paths = {name: os.path.abspath(options[name]) for name in given}
+    return paths | {"vzd_path": doom.launcher(program)}
 
 
 def _try_in_a_child(env: EnvId, options: dict[str, Any], given: dict[str, Any]) -> None:

@@ -13,7 +13,10 @@ LEGAL = "legal_action_mask"
 class TeamPool:
     """In a board game all players act at each step, and those who wait have one action to take."""
 
-    def __init__(self, pool: Any, size: int, players: int, episode_end: str) -> None:
+    def __init__(
+        self, pool: Any, size: int, players: int, episode_end: str, time_limit: int | None = None
+    ) -> None:
+        self._limit = time_limit or np.inf
         self._pool, self._players, self._episode_end = pool, players, episode_end
         self._envs = np.arange(size, dtype=np.int32)
         self._out = np.zeros((size, players), bool)
@@ -25,14 +28,13 @@ class TeamPool:
         return obs, self._info
 
     def send(self, action: np.ndarray) -> None:
-        if LEGAL in self._info:
-            self._pool.send(action[self._envs, self._info["current_player"]])
-            return
         # Such a pool answers only for all its envs at once, so its `reset` of a few would hang.
         anew, envs = self._envs[self._left_running], self._envs[~self._left_running]
         if anew.size:
             self._pool._reset(anew)
-        if envs.size:  # the pool reads these arrays while it steps, and makes no copy of them
+        if envs.size and LEGAL in self._info:
+            self._pool.send(action[envs, self._info["current_player"][envs]], envs)
+        elif envs.size:  # the pool reads these arrays while it steps, and makes no copy of them
             chosen = action[envs].astype(np.int32).ravel()
             each = {"env_id": envs.repeat(self._players), "action": chosen}
             self._sent = {"env_id": envs, "players": each}
@@ -44,8 +46,10 @@ class TeamPool:
         obs, info = self._sorted(
             obs, info | ends | {"players": info["players"] | {"reward": reward}}
         )
-        terminated = info.get("players.done", self._out & False) | info["terminated"][:, None]
-        truncated = info["truncated"][:, None] & ~terminated
+        done = info.get("players.done", info.get("players.crashed", self._out & False))
+        terminated = done.astype(bool) | info["terminated"][:, None]
+        cut = info["truncated"] | (info["elapsed_step"] >= self._limit)
+        truncated = cut[:, None] & ~terminated
         acted, self._out = ~self._out & ~self._over[:, None], terminated | truncated
         self._over, self._info = is_over(acted, self._out, self._episode_end), info
         # Episodes that have ended for jaxrl alone.

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from jaxrl import imports, spaces
-from jaxrl.envs import goals
+from jaxrl.envs import atari, goals
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.inspection import Inspector
 from jaxrl.envs.settings import EnvId, EnvSettings
@@ -23,44 +23,39 @@ from jaxrl.imports import Code
 from jaxrl.keys import integer_seeds
 from jaxrl.spec import with_mask
 from jaxrl.types import GoalReward, PyTree, TimeStep
-from jaxrl.workers import recipe
+from jaxrl.workers import generators, recipe, registry
 from jaxrl.workers.bank import Wiring
 from jaxrl.workers.crew import Crew, Rules
 from jaxrl.workers.fleet import Fleet
 from jaxrl.workers.recipe import Recipe
 
-# Packages that register their ids when they are imported, and what those look like.
-_PACKAGES = {
-    "minigrid": r"(MiniGrid|BabyAI)-.*",
-    "highway_env": r"(exit|highway|intersection|lane|merge|parking|r[a-z]+|two|u)-([\w-]+-)?v\d",
-    "ale_py": r"ALE/.*|.*NoFrameskip-v\d",
-    "gymnasium_robotics": r"(Fetch|Hand|Adroit|AntMaze|PointMaze|Franka).*",
-}
-_FAMILIES = {
-    "gymnasium.envs.classic_control": "classic",
-    "gymnasium.envs.mujoco": "mujoco",
-    "gymnasium.envs.box2d": "box2d",
-    "gymnasium.envs.toy_text": "toy_text",
-    "minigrid": "minigrid",
-    "highway_env": "highway",
-}
+_STICKY = "repeat_action_probability"
 
 
 def catalogue() -> list[EnvId]:
-    for package in _PACKAGES:
+    for package in registry.PACKAGES:
         _import_if_there(package)
     return [_of_spec(name, spec) for name, spec in gymnasium.registry.items()]
 
 
 def find(name: str) -> EnvId | None:
-    for package, ids in _PACKAGES.items():
-        if not recipe.registered(name) and re.fullmatch(ids, name):
+    for package, ids in registry.PACKAGES.items():
+        if not registry.registered(name) and re.fullmatch(ids, name):
             _import_if_there(package)
-    if not (spec := recipe.registered(name)):
+    if not (spec := registry.registered(name) or _game(name)):
         return None
     if str(spec.entry_point).startswith("__main__:"):  # which a worker cannot import
         spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
     return dataclasses.replace(_of_spec(name, spec), source=Code(name, spec))
+
+
+def options(env: EnvId) -> set[str]:
+    """It has none if it needs a package that is not installed."""
+    assert env.source
+    try:
+        return recipe.options_of(env.source.value)
+    except (ImportError, gymnasium.error.DependencyNotInstalled):
+        return set()
 
 
 def find_code(env: Code, backend: str | None) -> EnvId | None:
@@ -70,7 +65,7 @@ def find_code(env: Code, backend: str | None) -> EnvId | None:
     if env.is_code and not backend:
         place, name = env.parts
         imports.module(place)
-        if not recipe.registered(name) and name in recipe.ids_of_gymnax():
+        if not registry.registered(name) and name in recipe.ids_of_gymnax():
             return None
     found = recipe.find(env)
     if not backend and recipe.is_for_gymnax(found):
@@ -93,8 +88,14 @@ def make(env: EnvId, settings: EnvSettings, fleet: Fleet, training: bool) -> "Gy
             f"workers = {workers} does not divide into env_groups = {groups} equal groups. Make "
             "it a multiple of env_groups."
         )
+    given, protocol = settings.env_kwargs, None
+    if env.family == "atari":  # the protocol stacks the frames, and counts a whole game's steps
+        protocol, given = atari.protocol(env, settings)
+        layout = settings.view.image_layout or "chw"
+        view = dataclasses.replace(settings.view, frame_stack=1, image_layout=layout)
+        settings = dataclasses.replace(settings, view=view, time_limit=None)
     own_limit = settings.time_limit is None
-    made = Recipe(env.source, settings.env_kwargs, settings.wrapper, own_limit, fleet.drawn)
+    made = Recipe(env.source, given, settings.wrapper, own_limit, fleet.drawn, protocol)
     return GymEnv(made, settings, fleet, training)
 
 
@@ -123,6 +124,8 @@ class GymEnv:
             fleet.remarks.append(
                 f"the observation's {', '.join(facts.left_out)} is text or empty, and left out"
             )
+        if facts.has_masks and settings.view.action_mask is False:
+            fleet.remarks.append("action_mask is false, so the env's action_masks() are not used")
         self.spec = spec = make_spec(
             facts.observation, facts.action, settings.view, facts.has_masks, facts.players
         )
@@ -138,8 +141,9 @@ class GymEnv:
             )
         if spec.players and spec.steps.action_repeat > 1:
             raise UsageError("action_repeat applies to envs with one player. Use a wrapper.")
+        lives = bool(made.protocol and made.protocol.episodic_life)
         rest = self.info_keys, settings.time_limit, spec.team, settings.episode_end
-        self.wiring = Wiring(spec.steps, spec.action, spec.mask == "beside", *rest)
+        self.wiring = Wiring(spec.steps, spec.action, spec.mask == "beside", *rest, lives)
 
     def filmed(self, camera: Callable[[np.ndarray], None]) -> "GymEnv":
         self.camera = camera
@@ -180,6 +184,7 @@ class Crews:
             absent = np.array(crew.table["terminated"]) if env.spec.players else None
             self.first.append(first_row(obs, zero, len(env.info_keys), absent))
             crew.check()
+            crew.draw_with(crews[0])
             self._film(group)
         self._rows = list(self.first)
 
@@ -196,17 +201,18 @@ class Crews:
         self._stepping.discard(group)
         for rows in lost:
             table["reward"][rows], table["terminated"][rows] = 0, False
-            table["truncated"][rows], table["info"][rows] = True, 0
+            table["truncated"][rows], table["info"][rows] = True, np.nan
         info = table["info"]
         if previous.players:  # those who have not played have none
-            info = np.nansum(info, 1) / np.isfinite(info).sum(1).clip(min=1)
+            counts = (~np.isnan(info)).sum(1)
+            info = np.nansum(info, 1) / np.where(counts, counts, np.nan)
         row = next_row(
             previous,
             self._observe(group, previous.own.last, lost),
             table["reward"],
             table["terminated"],
             table["truncated"],
-            game_over=True,
+            game_over=~table["goes_on"] if self._env.wiring.episodic_life else True,
             clip_rewards=self._env.settings.clip_rewards,
             info=list(info.T),
             episode_end=self._env.settings.episode_end,
@@ -224,6 +230,7 @@ class Crews:
     def close(self) -> None:
         crews, self._crews = self._crews, []
         self._env.idle += [x for group, x in enumerate(crews) if group not in self._stepping]
+        generators.give_back()
 
     def _observe(self, group: int, first: Any, lost: list[slice]) -> PyTree:
         """The rows that are `lost` keep their last observations."""
@@ -257,9 +264,18 @@ def _goal_reward(crew: Crew) -> GoalReward | None:
     return goals.OnHost(ask, len(methods) > 1) if "compute_reward" in methods else None
 
 
+def _game(name: str) -> Any:
+    """The spec for an Atari id that envpool has and ale-py lacks, such as Pong-v5."""
+    game, sticky = atari.read_id(name) or (None, None)
+    for known, spec in gymnasium.registry.items():
+        if known.lower() == f"ale/{game}-v5".lower():
+            return dataclasses.replace(spec, kwargs=spec.kwargs | {_STICKY: sticky})
+    return None
+
+
 def _of_spec(name: str, spec: Any) -> EnvId:
-    families = (x for module, x in _FAMILIES.items() if str(spec.entry_point).startswith(module))
-    return EnvId("gymnasium", name, next(families, "custom"))
+    family = registry.family(spec) or "custom"
+    return EnvId("gymnasium", name, family, spec.kwargs.get(_STICKY) if family == "atari" else None)
 
 
 def _import_if_there(package: str) -> None:

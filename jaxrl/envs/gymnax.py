@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import commands, foreign, imports, spaces
-from jaxrl.envs import goals, gymnax_styles
+from jaxrl.envs import goals, gymnax_limits, gymnax_styles
 from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.deferred import deferring
 from jaxrl.envs.settings import EnvId, EnvSettings, check_info
@@ -22,6 +22,7 @@ from jaxrl.envs.tasks import TASKS
 from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
+from jaxrl.settings import by_path
 from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple
 from jaxrl.spec import player_names
 from jaxrl.types import GoalReward, PyTree, TimeStep
@@ -31,14 +32,17 @@ with deferring("matplotlib", "pyplot", "colors"), deferring("seaborn"):
     import gymnax
 
 
-def catalogue() -> list[EnvId]:
-    def family(name: str) -> str:
-        if name.endswith(("-v0", "-v1")):
-            return "classic"
-        return name.rpartition("-")[2].lower()
+def _family(name: str) -> str:
+    return "classic" if name.endswith(("-v0", "-v1")) else name.rpartition("-")[2].lower()
 
-    ours = [EnvId("gymnax", n, family(n), source=Code(n, env)) for n, env in TASKS.items()]
-    return [EnvId("gymnax", name, family(name)) for name in gymnax.registered_envs] + ours
+
+# Any other id has been registered by the user.
+_FAMILIES = {name: _family(name) for name in gymnax.registration._BUILTIN_ENV_IDS}
+
+
+def catalogue() -> list[EnvId]:
+    known = [EnvId("gymnax", n, _FAMILIES.get(n, "custom")) for n in gymnax.registered_envs]
+    return known + [EnvId("gymnax", n, "jaxrl", source=Code(n, env)) for n, env in TASKS.items()]
 
 
 def find(name: str) -> EnvId | None:
@@ -54,10 +58,17 @@ def find_code(env: Code) -> EnvId:
     return EnvId("gymnax", env.short_name, "custom", source=env.loaded())
 
 
+def options(env: EnvId) -> set[str]:
+    made, params = gymnax.make(env.id)
+    return {*vars(params), *inspect.signature(type(made)).parameters}
+
+
 def make(env: EnvId, settings: EnvSettings) -> "GymnaxEnv":
     """Gives each of `env_kwargs` to the env's parameters if they have it, else to its class."""
+    # A registered env is read as gymnax's own are, unless its declared bounds are to scale it.
+    by_id = env.family != "custom" or not (env.source or settings.view.rescale)
     try:
-        return GymnaxEnv(*_construct(env, settings.env_kwargs), settings, env.family != "custom")
+        return GymnaxEnv(*_construct(env, settings.env_kwargs), settings, by_id)
     except UsageError:
         raise
     except Exception as error:
@@ -110,6 +121,9 @@ class GymnaxEnv:
     size = None
 
     def __init__(self, env: Any, params: Any, settings: EnvSettings, by_id: bool) -> None:
+        self._time_limit = limit = settings.time_limit
+        if limit:
+            env, params = (gymnax_limits.changed(x, lambda _: limit) for x in (env, params))
         self._env, self._params = env, params
         self._clip_rewards, self.info_keys = settings.clip_rewards, settings.log_info
         self._episode_end = settings.episode_end
@@ -144,14 +158,16 @@ class GymnaxEnv:
         obs = self.spec.steps.stacked(self.spec.steps.frame(obs))
         absent = jnp.zeros(self.spec.team, bool) if self.spec.players else None
         row = first_row(obs, jnp.zeros((), jnp.float32), len(self.info_keys), absent)
-        return (jax.random.key_data(key), state), row
+        return _without_keys((key, state)), row
 
     def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
         # A row either steps or resets, so one key serves both.
         key, env_key = jax.random.split(jax.random.wrap_key_data(state[0]))
+        fresh = self._reset(env_key)
         obs, moved, reward, terminated, truncated, info = gymnax_styles.step(
-            self._env, env_key, state[1], action, self._params
+            self._env, env_key, _with_keys(state[1], fresh[1]), action, self._params
         )
+        info = by_path(info)
         arrays = [name for name, x in info.items() if isinstance(x, Array | float | int)]
         check_info(self.info_keys, [name for name in arrays if jnp.size(info[name]) == 1])
 
@@ -162,11 +178,13 @@ class GymnaxEnv:
 
         steps = self.spec.steps
         obs = spaces.assemble(steps.raw, spaces.values(steps.raw, obs))
-        obs, moved = jax.tree.map(choose, self._reset(env_key), (obs, moved))
+        obs, moved = jax.tree.map(choose, *_without_keys((fresh, (obs, moved))))
         reward, terminated, truncated = (
             self._of_each(x, dtype)
             for x, dtype in ((reward, "float32"), (terminated, "bool"), (truncated, "bool"))
         )
+        if self._time_limit:
+            truncated |= previous.length + 1 >= self._time_limit
         if previous.players:  # a reset brings all of them in
             terminated, truncated = terminated & ~previous.last, truncated & ~previous.last
         row = next_row(
@@ -205,7 +223,9 @@ class GymnaxEnv:
 
     def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
         obs, state = gymnax_styles.reset(self._env, key, self._params)
-        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+        state = jax.tree.map(
+            lambda x: x if _is_key(x) else jnp.asarray(x, jnp.result_type(x)), state
+        )
         return spaces.apply(
             lambda leaf, x: jnp.asarray(x, leaf.dtype), self.spec.steps.raw, obs
         ), state
@@ -213,6 +233,24 @@ class GymnaxEnv:
     def _try_a_step(self) -> tuple[PyTree, TimeStep]:
         action = spaces.zeros(self.spec.action, jnp, *self.spec.team)
         return self.step(*self.reset(jax.random.key(0)), action)
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _without_keys(tree: PyTree) -> PyTree:
+    """With each PRNG key as its integers, which collectors and checkpoints take like any array."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+
+
+def _with_keys(tree: PyTree, like: PyTree) -> PyTree:
+    """The inverse of `_without_keys(like)`."""
+
+    def one(x: Array, model: Array) -> Array:
+        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(model)) if _is_key(model) else x
+
+    return jax.tree.map(one, tree, like)
 
 
 def _of_one(players: int, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

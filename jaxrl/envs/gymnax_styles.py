@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.envs import gymnax_limits
 from jaxrl.errors import UsageError
 from jaxrl.types import PyTree
 
 _LIMIT = "max_steps_in_episode"
-_NEVER = 2**31 - 1
+_SAYS_TRUNCATED = ("truncated", "truncation", "TimeLimit.truncated")  # keys of the info
 
 
 class Moved(NamedTuple):
@@ -30,10 +31,10 @@ def reset(env: Any, key: Array, params: Any) -> tuple[PyTree, PyTree]:
 def step(env: Any, key: Array, state: PyTree, action: PyTree, params: Any) -> Moved:
     """Before gymnax 1.0, one flag stood for both kinds of end.
 
-    The same step without a time limit tells them apart, and gives the final observation.
+    The same step with a later time limit tells them apart, and gives the final observation.
     """
-    method = env.step_env if _has_parts(env) else env.step
-    result = method(key, state, action, params)
+    method = "step_env" if _has_parts(env) else "step"
+    result = getattr(env, method)(key, state, action, params)
     if len(result) == 6:
         moved = Moved(*result)
         return moved._replace(obs=moved.info.get("final_observation", moved.obs))
@@ -44,11 +45,14 @@ def step(env: Any, key: Array, state: PyTree, action: PyTree, params: Any) -> Mo
         return Moved(obs, after, reward, done, env.is_truncated(after, params), info)
 
     terminated = done = jnp.asarray(done, bool)
-    if hasattr(params, _LIMIT) and hasattr(params, "replace"):
-        later, _, _, ended, _ = method(key, state, action, params.replace(**{_LIMIT: _NEVER}))
+    if gymnax_limits.found(env) or gymnax_limits.found(params):
+        longer, its_params = map(gymnax_limits.postponed, (env, params))
+        later, _, _, ended, _ = getattr(longer, method)(key, state, action, its_params)
         terminated = done & jnp.asarray(ended, bool)
         if not _has_parts(env):
             obs = jax.tree.map(lambda a, b: jnp.where(done & ~terminated, a, b), later, obs)
+    elif flags := [info[name] for name in _SAYS_TRUNCATED if name in info]:
+        terminated = done & ~jnp.asarray(flags[0], bool)
     truncated = done & ~terminated
     if _has_parts(env) and _is_truncated_by_gymnax(env, after, params):
         truncated |= env.is_truncated(after, params)

@@ -1,7 +1,7 @@
 """Which env a run uses, and the settings that every back end reads."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,8 +15,8 @@ from jaxrl.workers import wrappers
 Backend = Literal["gymnax", "envpool", "gymnasium"]
 
 # Settings that mean nothing to another env than the one that they were written for.
-OF_ONE_ENV = ("backend", "env_kwargs", "wrapper", "eval_env_kwargs", "log_info")
-STACKS_ITSELF = ("atari", "vizdoom")  # envpool's families
+OF_ONE_ENV = ("backend", "env_kwargs", "wrapper", "eval_env_kwargs", "log_info", "atari_protocol")
+STACKS_ITSELF = ("atari", "vizdoom")  # the families whose envs stack their own frames
 HOST = Needs("an envpool or Gymnasium env", lambda s: s["backend"] != "gymnax")
 _GYMNASIUM = Needs("a Gymnasium env", lambda s: s["backend"] == "gymnasium")
 _WORKERS = Needs("workers above 0", lambda s: s["backend"] == "gymnasium" and s["workers"] > 0)
@@ -32,6 +32,7 @@ class EnvId:
     family: str
     sticky: float | None = None
     source: Code | None = field(default=None, compare=False)  # if the id is not all that it needs
+    remark: str = field(default="", compare=False)  # for the first lines of a run
 
     def __str__(self) -> str:
         sticky = "" if self.sticky is None else f", sticky actions {self.sticky}"
@@ -122,7 +123,7 @@ class EnvSettings:
     title = "Env"
     view: ViewSettings = field(default_factory=ViewSettings)
     backend: Backend | None = setting(
-        None, "where to look the id up. Default: gymnax, then envpool, then Gymnasium"
+        None, "where to look the id up. Default: your own ids, then gymnax, envpool and Gymnasium"
     )
     env_kwargs: dict[str, Any] = setting(
         {}, "the env's own options, as name=value or table.name=value"
@@ -173,7 +174,19 @@ class EnvSettings:
         None,
         "steps after which an episode is cut short, in place of the env's registered limit",
         least=1,
-        needs=_GYMNASIUM,
+        most=2**30,
+    )
+    atari_protocol: bool | None = setting(
+        None,
+        "preprocess Gymnasium's Atari games as envpool does. Default: unless a wrapper or an "
+        "option needs the raw game",
+        needs=Needs(
+            "an Atari game on Gymnasium",
+            lambda s: (
+                s["backend"] == "gymnasium"
+                and (s["family"] == "atari" or s["atari_protocol"] is False)
+            ),
+        ),
     )
     clip_rewards: bool = setting(
         False,
@@ -226,11 +239,6 @@ class EnvSettings:
                 "stepwise."
             )
         return "stepwise" if obstacle else self.env_loop
-
-
-def implied_backend(chosen: Mapping[str, Any]) -> str | None:
-    implied = "gymnasium" if "workers" in chosen or chosen.get("wrapper") else None
-    return chosen.get("backend") or implied
 
 
 def check_info(asked: Collection[str], offered: Collection[str]) -> None:

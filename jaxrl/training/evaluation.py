@@ -1,7 +1,6 @@
 """Scoring a saved policy on fresh envs."""
 
 import contextlib
-import functools
 import os
 import statistics
 import warnings
@@ -12,10 +11,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxrl import envs, keys, objects, settings
 from jaxrl.collect.play import Player, play
-from jaxrl.envs.settings import OF_ONE_ENV, Backend, EnvId, EnvSettings, implied_backend
+from jaxrl.envs.settings import OF_ONE_ENV, Backend, EnvId, EnvSettings
 from jaxrl.errors import DivergenceError, UsageError
 from jaxrl.imports import Code
 from jaxrl.keys import Purpose
@@ -23,15 +23,15 @@ from jaxrl.networks.settings import read_module
 from jaxrl.runs import policy_file, trust
 from jaxrl.runs.policy import Policy, agent_of, description_of
 from jaxrl.settings import Values, parse, setting
-from jaxrl.training import hardware
+from jaxrl.training import hardware, regrouping
 from jaxrl.training.settings import EPISODE_CAP, MOST_EVAL_ENVS
-from jaxrl.types import DeviceEnv, EnvLoop, HostEnv, PyTree
+from jaxrl.types import DeviceEnv, EnvLoop, HostEnv, PyTree, TimeStep
 from jaxrl.workers import wrappers
 from jaxrl.workers.fleet import Fleet
 
 _OF_TRAINING = ("env_groups", "env_threads", "env_loop")
 _OVERRIDES = ("episodic_life", "log_info", "wrapper", "env_loop")
-_OF_GYMNASIUM = ("wrapper", "workers", "first_rank", "time_limit")
+_OF_GYMNASIUM = ("wrapper", "workers", "first_rank")
 _AGAIN: dict[str, Any] = {"parser": read_module, "metavar": "FILE.py:NAME"}
 Source = Policy | str | os.PathLike[str]
 
@@ -65,7 +65,7 @@ class PlaySettings:
     first_rank: int = setting(
         0, "the rank of the first Gymnasium env, to keep clear of a run that is going", least=0
     )
-    trust: bool = setting(False, "import the code that the run names")
+    trust: bool = setting(False, "allow the code, programs and paths that the run names")
     encoder: Code | None = setting(None, "the policy's own encoder, named again", **_AGAIN)
     network: Code | None = setting(None, "the policy's own network, named again", **_AGAIN)
 
@@ -176,14 +176,20 @@ class Match:
         self.policy = self._choose(source, given, say)
         self.env_id, self.env_settings = self._find(env, given, num_envs)
         self.env = envs.make(self.env_id, self.env_settings, fleet)
-        if misfit := self.env.spec.misfit(agent_of(self.policy).job.spec, str(self.env_id)):
+        made_for = agent_of(self.policy).job.spec
+        spec, self._regroup = regrouping.for_policy(self.env.spec, made_for)
+        if misfit := spec.misfit(made_for, str(self.env_id)):
             raise UsageError(misfit)
         self.params: PyTree = jax.tree.map(lambda x: np.asarray(x)[None], self.policy.params)
         self.roots = keys.derived(keys.roots([self._asked.seed]), Purpose.EVALUATE)
 
     def player(self, env: DeviceEnv | HostEnv) -> Player:
         agent, num_envs = agent_of(self.policy), env.size or self.env_settings.num_envs
-        act = functools.partial(agent.behavior.act, greedy=not self._asked.stochastic)
+
+        def act(params: PyTree, key: Array, carry: PyTree, step: TimeStep) -> Any:
+            step = step._replace(obs=self._regroup(step.obs))
+            return agent.behavior.act(params, key, carry, step, greedy=not self._asked.stochastic)
+
         return Player(
             env, act, agent.behavior.initial_carry(), self.policy.params, num_envs=num_envs
         )
@@ -213,6 +219,7 @@ class Match:
         over = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
         over |= {} if env is None else {"env": envs.read(env).anchored(Path())}
         of_process = dict(policy_file.trusted_in(self.policy).env)
+        options_are_own = "env_kwargs" in of_process
         # A sweep's members differ in their options, and share only the objects among them.
         values["env_kwargs"] = objects.filled(
             values.get("env_kwargs", {}), of_process.pop("env_kwargs", {})
@@ -222,13 +229,15 @@ class Match:
             of_process = {name: x for name, x in of_process.items() if name not in OF_ONE_ENV}
             values = {name: x for name, x in values.items() if name not in (*OF_ONE_ENV, "workers")}
         if not asked.trust:
-            unknown = {n: x for n, x in values.items() if n not in over and n not in of_process}
-            trust.check("the policy", unknown)
+            named = (
+                over | of_process | {"env_kwargs": None if options_are_own else asked.env_kwargs}
+            )
+            trust.check("the policy", trust.not_given(values, named))
         values |= of_process | over | ({"backend": asked.backend} if asked.backend else {})
         if asked.workers is not None:
             values |= {"workers": asked.workers, "num_envs": num_envs}
 
-        found = envs.find(values["env"], implied_backend(values))
+        found = envs.choose(values["env"], values | {"eval_env_kwargs": asked.env_kwargs})
         if asked.episodic_life is not None and found.family != "atari":
             raise UsageError("episodic_life would have no effect: it needs an Atari game.")
         if asked.env_loop and found.backend == "gymnax":

@@ -11,7 +11,7 @@ import jax
 from jaxrl import envs, objects, settings, spaces, xla
 from jaxrl.agents import agent_class, check_spaces
 from jaxrl.agents.imitation import Expert
-from jaxrl.envs.settings import OF_ONE_ENV, STACKS_ITSELF, EnvId, EnvSettings, implied_backend
+from jaxrl.envs.settings import OF_ONE_ENV, STACKS_ITSELF, EnvId, EnvSettings
 from jaxrl.errors import Mistakes, UsageError
 from jaxrl.imports import Code
 from jaxrl.networks.settings import has_large_images
@@ -29,8 +29,10 @@ from jaxrl.workers.fleet import Fleet
 _INT32_MAX = 2**31 - 1  # the device counts iterations and a rollout's rows in int32
 _BYTES_BESIDE_OBS = 32  # the least that a row's reward, flags, action and extras take
 _EVAL_GAMES = 10
+_CHOOSING_THE_ENV = ("backend", "wrapper", "atari_protocol")
 _STORED_ONLY_IF_SET = (
     *("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info", "env_loop"),
+    *("time_limit", "atari_protocol"),
     *("max_trajectories", "expert_time_limit"),
     *("frame_stack", "critic_keys", "action_mask", "pretrained", "network", "model_from"),
 )
@@ -103,7 +105,7 @@ class Planner:
         self.known, self._start = known_settings(algo), start
         if start:
             warm_start.check_algorithm(start, algo)
-        self._find = functools.cache(functools.partial(envs.find, self._env))
+        self._ids: dict[str, EnvId] = {}
         self._load = functools.cache(demonstrations.load)
         self._envs: dict[str, DeviceEnv | HostEnv] = {}
 
@@ -117,7 +119,7 @@ class Planner:
             stored = {name: x for name, x in stored.items() if name not in OF_ONE_ENV}
             stored = stored if stored.get("workers") else settings.without(stored, "workers")
         chosen = override(known, stored, given)
-        env_id = self._find(implied_backend(chosen))
+        env_id = self._find(chosen)
         inherited = warm_start.inherited(self._start, known) if self._start else {}
         laid = functools.partial(self._laid, env_id, inherited, chosen)
 
@@ -183,6 +185,14 @@ class Planner:
         config, run = Config(self._algo, self._env.name, used), settings.build(RunSettings, values)
         of_env = self._env, env_id, env, eval_env
         return Plan(config, run, *of_env, agent, iterations, idle, mistakes.lines)
+
+    def _find(self, chosen: Values) -> EnvId:
+        """Once for all members that differ in nothing which could choose another env."""
+        names = [sorted(chosen.get(name, ())) for name in ("env_kwargs", "eval_env_kwargs")]
+        key = repr([names, "workers" in chosen, *map(chosen.get, _CHOOSING_THE_ENV)])
+        if key not in self._ids:
+            self._ids[key] = envs.choose(self._env, chosen)
+        return self._ids[key]
 
     def _laid(
         self, env_id: EnvId, inherited: Values, chosen: Values, pixels: bool
@@ -257,10 +267,8 @@ class Planner:
         except UsageError as error:
             raise UsageError(str(error).replace("env_kwargs", "eval_env_kwargs")) from None
         values.update(eval_episodes=games, eval_envs=_size(env, "eval_envs", num_envs, values))
-        if env.spec != (spec := trained_on.spec):
-            raise UsageError(
-                f"eval_env_kwargs = {options} makes {env.spec}, but training has {spec}."
-            )
+        if misfit := env.spec.misfit(trained_on.spec):
+            raise UsageError(f"with eval_env_kwargs = {options}, {misfit}")
         return env
 
     def _make(

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import numbers
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from jaxrl import commands, foreign, spaces
 from jaxrl.errors import MismatchError, UsageError
@@ -16,6 +16,8 @@ from jaxrl.preprocessing import MASK, Preprocessing
 from jaxrl.spaces import Box, Discrete, Leaf, Space
 from jaxrl.spec import ACHIEVED, is_over
 from jaxrl.workers import goals
+from jaxrl.workers.atari import GAME_OVER
+from jaxrl.workers.info import number_at, of_env
 from jaxrl.workers.parallel import Team
 from jaxrl.workers.recipe import Recipe, find, is_ready
 
@@ -48,6 +50,7 @@ class Wiring:
     time_limit: int | None
     team: tuple[int, ...]  # the shape of the player axis
     episode_end: str
+    episodic_life: bool = False  # whether a game may go on after an episode has terminated
 
     @property
     def row(self) -> np.dtype[Any]:
@@ -58,7 +61,7 @@ class Wiring:
         fields += [(f"action{i}", leaf.dtype, leaf.shape) for i, leaf in done]
         fields += [("mask", "int8", (self.masks * spaces.choices(self.action),))]
         fields += [("info", float, (len(self.info_keys),)), ("reward", float, ())]
-        fields += [("terminated", bool, ()), ("truncated", bool, ())]
+        fields += [("terminated", bool, ()), ("truncated", bool, ()), ("goes_on", bool, ())]
         return np.dtype([(*field, self.team + shape) for *field, shape in fields], align=True)
 
     def columns(self, table: np.ndarray, prefix: str) -> list[np.ndarray]:
@@ -98,7 +101,7 @@ class Bank:
                 for own, x in parts
             ],
             foreign.left_out(seen),
-            not vector and env.has_wrapper_attr("action_masks"),
+            bool(_mask_method(env)),
             tuple(goals.methods_of(env)) if ACHIEVED in spaces.children(observation) else (),
             env.num_envs if vector else 1 if self._ready else None,
             vector,
@@ -112,12 +115,8 @@ class Bank:
         self._reward, self._terminated = table["reward"], table["terminated"]
         self._truncated = table["truncated"]
         self._seen = list(spaces.leaves(wiring.steps.raw).items())
-        self._masks = [
-            env.get_wrapper_attr("action_masks")
-            if wiring.masks and not self._vector and env.has_wrapper_attr("action_masks")
-            else None
-            for env in self._envs
-        ]
+        self._masks = [_mask_method(env) if wiring.masks else None for env in self._envs]
+        self._vector_masks: Sequence[Any] | None = None
         self._absent: set[str] = set()
 
     def rewind(self, seeds: Sequence[int]) -> None:
@@ -182,7 +181,10 @@ class Bank:
             self._lengths[i] += 1
             truncated = truncated or self._lengths[i] == wiring.time_limit
         self._ended[i] = bool(terminated or truncated)
+        if wiring.episodic_life:
+            self._table["goes_on"][i] = not info.get(GAME_OVER, True)
         self._write(i, obs, reward, bool(terminated), bool(truncated), info, self._ended[i])
+        self._note_info(i, info, self._ended[i])
 
     def _step_team(self, i: int, env: Team) -> None:
         acted = ~(self._terminated[i] | self._truncated[i] | self._ended[i])
@@ -198,6 +200,8 @@ class Bank:
         for p, (obs, reward, terminated, truncated, info) in enumerate(turns):
             ended = bool(acted[p] and (over or out[p]))
             self._write((i, p), obs, _number(reward), terminated, truncated or cut, info, ended)
+            if acted[p]:
+                self._note_info((i, p), info, ended)
 
     def _step_vector(self, env: Any) -> None:
         rows, raw = range(len(self._table)), self._wiring.steps.raw
@@ -208,13 +212,15 @@ class Bank:
         else:
             parts = (x.astype(dtype) for x, dtype in zip(self._actions, self._dtypes, strict=True))
             obs, *results, info = env.step(spaces.assemble(self._wiring.action, parts))
-        wanted = [key for key in (*self._wiring.info_keys, MASK) if key in info]
+        self._vector_masks = self._masks[0]() if self._masks[0] else None
+        wanted = self._wiring.masks or self._wiring.info_keys
         for self.at in rows:
             i = self.at
             own = spaces.assemble(raw, (x[i] for x in spaces.values(raw, obs)))
-            told = {k: info[k][i] for k in wanted if f"_{k}" not in info or info[f"_{k}"][i]}
+            told = of_env(info, i) if wanted else {}
             ends = bool(results[1][i]), bool(results[2][i])
             self._write(i, own, results[0][i], *ends, told, any(ends))
+            self._note_info(i, told, any(ends))
 
     def _action(self, i: Seat) -> Any:
         if isinstance(self._wiring.action, Discrete):
@@ -254,32 +260,48 @@ class Bank:
             with contextlib.suppress(*[Exception] * (ended or truncated)):
                 if not terminated:
                     self._table["mask"][i] = self._mask(info)
-        if ended and wiring.info_keys:
-            self._table["info"][i] = [self._told(info, key) for key in wiring.info_keys]
 
     def _mask(self, info: Any) -> np.ndarray:
-        method = None if self._vector else self._masks[self.at]
-        if not method and MASK not in info:
+        given: Any = self._masks[0 if self._vector else self.at]
+        if self._vector_masks is not None:
+            given = self._vector_masks[self.at]
+        if given is None and MASK not in info:
             raise MismatchError(
                 f"action_mask is on, but the env has no method action_masks(), and neither its "
                 f"observation nor its info has the key {MASK!r}"
             )
-        mask = _flat(method() if method else info[MASK])
+        mask = _flat(info[MASK] if given is None else given() if callable(given) else given)
         if len(mask) != (size := spaces.choices(self._wiring.action)):
             raise MismatchError(f"the action mask has {len(mask)} entries, and should have {size}")
         return mask
 
-    def _told(self, info: Mapping[str, Any], key: str) -> float:
-        value: Any = info.get(key)
-        if isinstance(value, numbers.Real | np.bool_) or np.shape(value) == (1,):
-            return _number(value)
-        if key not in self._absent:
-            self._absent.add(key)
-            self._notes.append(
-                f"log_info: a game ended without a number under {key!r} in the env's info, which "
-                "counts as 0."
-            )
-        return 0.0
+    def _note_info(self, i: Seat, info: Any, ended: bool) -> None:
+        """At every step, since an evaluation may cut a game short at any."""
+        for column, key in enumerate(self._wiring.info_keys):
+            self._table["info"][i][column] = value = number_at(info, key)
+            if ended and math.isnan(value) and key not in self._absent:
+                self._absent.add(key)
+                self._notes.append(
+                    f"log_info: a game ended without one number under {key!r} in the env's info, "
+                    "so its cell is empty."
+                )
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """The env's `action_masks`. That of a vector env gives a mask for each of its envs."""
+    name = "action_masks"
+    if not isinstance(env, VectorEnv):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    while isinstance(env, VectorWrapper) and not hasattr(env, name):
+        env = env.env
+    if hasattr(env, name):
+        return env.action_masks
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", name)):
+        if isinstance(env, AsyncVectorEnv):
+            return functools.partial(env.call, name)
+        # Not yet called, since an env may have no mask to give at the end of an episode.
+        return lambda: [own.get_wrapper_attr(name) for own in env.envs]
+    return None
 
 
 def _attribute(env: Any, name: str) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl.errors import EnvError, UsageError
 from jaxrl.workers.bank import Facts, Wiring
 from jaxrl.workers.fleet import Fleet, derived_seed
+from jaxrl.workers.generators import Generators
 from jaxrl.workers.process import Failure, Local, Remote, mapped, scratch_file
 from jaxrl.workers.recipe import Recipe
 
@@ -74,6 +75,8 @@ class Crew:
         """Starts new episodes, and waits for their first observations."""
         self._seeds, self.steps = seeds, 0
         for post in self._posts:
+            if isinstance(post.bank, Local):  # it may have shared them before
+                post.bank.generators = Generators()
             post.bank.ask("rewind", seeds[post.rows])
             post.bank.ask("step")
         for post in self._posts:
@@ -82,6 +85,12 @@ class Crew:
                 post.bank.ask("step")
                 answers = 1
         self.check()
+
+    def draw_with(self, other: "Crew") -> None:
+        """Groups that step in turn in this process share one state of the global generators."""
+        own, others = self._posts[0].bank, other._posts[0].bank
+        if isinstance(own, Local) and isinstance(others, Local):
+            own.generators = others.generators
 
     def send(self) -> None:
         """Starts a step with the actions in the table."""

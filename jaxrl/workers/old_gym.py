@@ -37,22 +37,10 @@ class OldEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        if seed is not None and _takes(self._inner.reset, "seed"):
-            result = self.old.reset(seed=seed)
-        else:
-            if seed is not None and hasattr(self.old, "seed"):
-                self.old.seed(seed)
-            result = self.old.reset()
-        pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        return result if pair and not self._is_observation(result[1]) else (result, {})
+        return _reset(self.old, self.old.reset, _takes(self._inner.reset, "seed"), seed=seed)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        result = self.old.step(action)
-        if len(result) == 5:
-            return result
-        obs, reward, done, info = result
-        cut = bool(done and (info or {}).get("TimeLimit.truncated"))
-        return obs, reward, bool(done) and not cut, cut, info or {}
+    def step(self, action: Any) -> Any:
+        return _step(self.old.step, action)
 
     def render(self) -> Any:
         if _takes(self._inner.render, "mode"):
@@ -63,11 +51,51 @@ class OldEnv(gymnasium.Env[Any, Any]):
         if hasattr(self.old, "close"):
             self.old.close()
 
-    def _is_observation(self, last: dict[str, Any]) -> bool:
-        """Whether a dict at the end of a pair belongs to the observation, and is no info."""
-        space = self.observation_space
-        inner = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
-        return isinstance(inner, spaces.Dict) and last.keys() == inner.keys()
+
+def accept_seeds(env: Any) -> None:
+    """Adapts in place each layer of a Gymnasium env whose `reset` takes no `seed` or `options`."""
+    named = inspect.signature(env.reset).parameters
+    is_open = any(x.kind is x.VAR_KEYWORD for x in named.values())
+    if not is_open and not {"seed", "options"} <= named.keys():
+        env.reset = functools.partial(_reset, env, env.reset, "seed" in named)
+        env.step = functools.partial(_step, env.step)
+    if isinstance(env, gymnasium.Wrapper):
+        accept_seeds(env.env)
+
+
+def _reset(
+    env: Any,
+    reset: Callable[..., Any],
+    takes_seed: bool,
+    *,
+    seed: int | None = None,
+    options: Any = None,
+) -> tuple[Any, dict[str, Any]]:
+    if seed is not None and not takes_seed:
+        inner: Any = env.unwrapped if isinstance(env, gymnasium.Env) else env
+        if isinstance(env, gymnasium.Env):
+            gymnasium.Env.reset(inner, seed=seed)  # which only seeds `np_random`
+        if callable(getattr(inner, "seed", None)):
+            inner.seed(seed)
+    result = reset(seed=seed) if takes_seed else reset()
+    pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    return result if pair and not _is_observation(env, result[1]) else (result, {})
+
+
+def _step(step: Callable[[Any], Any], action: Any) -> Any:
+    result = step(action)
+    if len(result) != 4:
+        return result
+    obs, reward, done, info = result
+    cut = bool(done and (info or {}).get("TimeLimit.truncated"))
+    return obs, reward, bool(done) and not cut, cut, info or {}
+
+
+def _is_observation(env: Any, last: dict[str, Any]) -> bool:
+    """Whether a dict at the end of a pair belongs to the observation, and is no info."""
+    space = env.observation_space
+    inner = space.spaces[-1] if foreign.kind(space) == "Tuple" and len(space.spaces) == 2 else None
+    return inner is not None and foreign.kind(inner) == "Dict" and set(last) == set(inner.spaces)
 
 
 def _takes(function: Any, name: str) -> bool:

@@ -10,7 +10,6 @@ import faulthandler
 import mmap
 import os
 import pickle
-import random
 import select
 import signal
 import socket
@@ -27,6 +26,7 @@ import cloudpickle
 import numpy as np
 
 from jaxrl.errors import MismatchError, UsageError
+from jaxrl.workers import generators
 from jaxrl.workers.bank import Bank, Facts, Wiring
 from jaxrl.workers.recipe import Recipe
 
@@ -69,7 +69,10 @@ def mapped(descriptor: int, wiring: Wiring) -> np.ndarray:
 
 
 class Shared(Bank):
-    """A bank whose table is in a file that it shares with its owner."""
+    """A bank whose table is in a file that it shares with its owner.
+
+    It seeds the global generators, which must be its own while it runs.
+    """
 
     def __init__(self, recipe: Recipe, image_layout: str | None, memory: int) -> None:
         super().__init__(recipe, image_layout)
@@ -78,6 +81,15 @@ class Shared(Bank):
     def join(self, wiring: Wiring, rows: slice) -> None:
         self.attach(wiring, mapped(self._memory, wiring)[rows])
 
+    def add(self, rank: int, seed: int) -> Facts:
+        if not self._envs:
+            generators.seed(seed)
+        return super().add(rank, seed)
+
+    def rewind(self, seeds: Sequence[int]) -> None:
+        generators.seed(seeds[0])
+        super().rewind(seeds)
+
 
 class Local:
     """A bank in this process, behind the methods of `Remote`."""
@@ -85,26 +97,35 @@ class Local:
     def __init__(self, recipe: Recipe, image_layout: str | None, memory: int) -> None:
         self._bank = Shared(recipe, image_layout, memory)
         self._asked: list[tuple[str, tuple[Any, ...]]] = []
+        self.generators = generators.Generators()
 
     def ask(self, method: str, *arguments: Any) -> None:
         self._asked.append((method, arguments))
 
     def answer(self, timeout: float | None = None) -> Any:
         method, arguments = self._asked.pop(0)
+        if method != "judge":  # which comes from another thread, while any envs may be stepping
+            self.generators.use()
         try:
             return getattr(self._bank, method)(*arguments)
         except (Exception, SystemExit) as error:
             self._asked.clear()
             raise Failure.of(error, self._bank.at) from error
+        finally:
+            if method not in ("judge", "step"):
+                generators.give_back()
 
     def hang_up(self) -> None:
         """There is no line."""
 
     def end(self, deadline: float) -> None:
+        self.generators.use()
         try:
             self._bank.close()
         except Exception:  # it must not hide why the run is ending
             traceback.print_exc()
+        finally:
+            generators.give_back()
 
 
 class Remote:
@@ -189,19 +210,6 @@ class Remote:
         return os.pread(self._trace.fileno(), 2**16, 0).decode(errors="replace").rstrip()
 
 
-class _Own(Shared):
-    """Seeds the global generators, which in a worker belong to its envs alone."""
-
-    def add(self, rank: int, seed: int) -> Facts:
-        if not self._envs:
-            _seed_globals(seed)
-        return super().add(rank, seed)
-
-    def rewind(self, seeds: Sequence[int]) -> None:
-        _seed_globals(seeds[0])
-        super().rewind(seeds)
-
-
 def serve(descriptor: int, memory: int, trace: int) -> None:
     """A worker's main function. It returns when the parent hangs up."""
     for own in (descriptor, memory, trace):
@@ -216,7 +224,7 @@ def serve(descriptor: int, memory: int, trace: int) -> None:
         while True:
             method, arguments = pickle.loads(line.recv_bytes())
             try:
-                bank = bank or _Own(*pickle.loads(first), memory=memory)  # type: ignore[misc]
+                bank = bank or Shared(*pickle.loads(first), memory=memory)  # type: ignore[misc]
                 result = getattr(bank, method)(*arguments)
             except (Exception, SystemExit) as error:
                 result = Failure.of(error, bank.at if bank else 0)
@@ -226,11 +234,6 @@ def serve(descriptor: int, memory: int, trace: int) -> None:
     finally:
         if bank:
             bank.close()
-
-
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
 
 
 def _pickled(recipe: Recipe, image_layout: str | None) -> bytes:

@@ -10,14 +10,15 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from jaxrl import imports
 from jaxrl.errors import UsageError, suggest
 from jaxrl.imports import Code
-from jaxrl.workers import old_gym
+from jaxrl.workers import atari, old_gym
 from jaxrl.workers.parallel import Team, is_pettingzoo
+from jaxrl.workers.registry import registered
 from jaxrl.workers.wrappers import Wrapper
 
 
@@ -30,6 +31,7 @@ class Recipe:
     wrappers: tuple[Wrapper, ...] = ()
     own_limit: bool = True  # whether a time limit that is registered with the env holds
     drawn: bool = False
+    protocol: atari.Protocol | None = None  # the wrappers see its frames before they are stacked
 
     def build(self, rank: int, seed: int) -> Any:
         """A Gymnasium env or vector env."""
@@ -38,12 +40,14 @@ class Recipe:
             return self._checked_vector(env)
         _check(env, self.source)
         try:
+            env = atari.Frames(env, self.protocol) if self.protocol else env
             for wrapper in self.wrappers:
                 wrap = _wrapper(wrapper.code)
                 if not _is_old(wrap) and not is_pettingzoo(env):
                     env, limit = _modern(env, limit), None
                 env = wrap(env, **_arguments(wrap, wrapper.options, f"wrapper {wrapper.code}"))
-            return _modern(env, limit)
+            env = _modern(env, limit)
+            return atari.Stack(env, self.protocol) if self.protocol else env
         except BaseException:
             with contextlib.suppress(Exception):
                 env.close()
@@ -98,6 +102,8 @@ class Recipe:
             )
         if self.wrappers:
             raise UsageError("wrapper applies to single envs. Wrap the vector env yourself.")
+        for own in env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ():
+            old_gym.accept_seeds(own)
         return env
 
 
@@ -116,11 +122,12 @@ def find(source: Code) -> Any:
     return imports.load(source.name)
 
 
-def registered(name: str, old_first: bool = False) -> Any:
-    """The spec of an id, if Gymnasium has it or the old gym, once something has imported that."""
-    old = getattr(getattr(sys.modules.get("gym"), "envs", None), "registry", {})
-    specs = gymnasium.registry.get(name), getattr(old, "env_specs", old).get(name)
-    return next(filter(None, specs[::-1] if old_first else specs), None)
+def options_of(spec: Any) -> set[str]:
+    """The options that a registered env names, in its class or in those that it builds on."""
+    entry = spec.entry_point
+    entry = load_env_creator(entry) if isinstance(entry, str) else entry
+    makers = getattr(entry, "__mro__", [entry])
+    return {"max_episode_steps"}.union(*map(_parameters, makers)) - {"self"}
 
 
 def is_ready(source: Any) -> bool:
@@ -153,6 +160,7 @@ def _modern(env: Any, limit: int | None) -> Any:
     if is_pettingzoo(env):
         return Team(env)
     env = env if isinstance(env, gymnasium.Env) else old_gym.OldEnv(env)
+    old_gym.accept_seeds(env)
     return TimeLimit(env, limit) if limit else env
 
 

@@ -1,7 +1,8 @@
 import contextlib
 import os
-from pathlib import Path
+import shutil
 
+import chex
 import envpool
 import jax
 import numpy as np
@@ -166,22 +167,40 @@ def test_images_are_greyed_resized_and_stacked():
     assert (second.obs[0, 1] != first.obs[0, 1]).any()
 
 
-def test_dooms_folder_is_there_before_its_games_can_race_to_make_it(monkeypatch):
-    make, found = envpool.make_gymnasium, []
-
-    def watched(*arguments, **options):
-        found.append(Path("_vizdoom").is_dir())
-        return make(*arguments, **options)
-
-    monkeypatch.setattr(envpool, "make_gymnasium", watched)
-    with started("D1Basic-v1", num_envs=2):
-        assert found == [True]
+def test_doom_leaves_nothing_in_the_working_directory_and_finds_a_map_in_it():
+    shutil.copy(envpool.make_spec("D1Basic-v1").config.wad_path, "map.wad")
+    with started("D1Basic-v1", num_envs=2, env_kwargs={"wad_path": "map.wad"}) as (_, first):
+        assert first.obs.any()
+    assert os.listdir() == ["map.wad"]
 
 
-def test_doom_is_refused_where_its_folder_cannot_be():
-    Path("_vizdoom").touch()
-    with pytest.raises(UsageError, match="_vizdoom: File exists"), started("D1Basic-v1"):
-        pass
+@pytest.mark.parametrize(
+    ("name", "limit", "action"),
+    [("Pendulum-v1", 203, [0.0]), ("CliffWalking-v1", 3, 0), ("MiniGrid-Empty-5x5-v0", 103, 2)],
+)
+def test_time_limit_replaces_envpools_own(name, limit, action):
+    with started(name, time_limit=limit) as (env, first):
+        rows = []
+        for _ in range(2 * limit + 1):
+            env.send(0, np.array([action]))
+            rows.append(env.recv(0))
+    assert [t for t, row in enumerate(rows) if row.truncated[0]] == [limit - 1, 2 * limit]
+    assert not any(row.terminated[0] for row in rows)
+    if name != "Pendulum-v1":  # which starts anywhere
+        chex.assert_trees_all_equal(rows[limit].obs, first.obs)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Humanoid-v4", {}), ("HumanoidStandup-v4", {}), ("Ant-v4", {"use_contact_force": True})],
+)
+def test_contact_forces_are_observed_as_in_gymnasium(name, options):
+    with started(name, env_kwargs=options) as (env, _):
+        forces = []
+        for _ in range(20):
+            env.send(0, np.zeros((1, *env.spec.action.shape), np.float32))
+            forces.append(env.recv(0).obs[0, -84:])
+    assert np.abs(forces).max() >= 1
 
 
 @pytest.mark.slow

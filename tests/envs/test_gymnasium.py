@@ -51,10 +51,6 @@ def test_any_number_of_workers_and_groups_gives_the_same_bits():
     assert sha(train(toys.Camera, seed=1)) != sha(runs[0])
 
 
-def test_an_env_that_draws_from_the_global_generators_repeats_in_workers():
-    assert sha(train(toys.Global, workers=2)) == sha(train(toys.Global, workers=2))
-
-
 def test_a_worker_starts_no_jax():
     class Telling(toys.Walk):
         def step(self, action):

@@ -1,5 +1,7 @@
 """Users' gymnax envs, in each style. All pay 1 per step, and their observation is the time."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -10,7 +12,7 @@ from gymnax.wrappers import FlattenObservationWrapper
 import jaxrl
 from jaxrl import envs
 from jaxrl.envs.settings import EnvSettings, ViewSettings
-from tests.support import lose_the_end, sha, train
+from tests.support import lose_the_end, rows, sha, train
 
 
 @struct.dataclass
@@ -63,8 +65,9 @@ def six_values():
     return FlattenObservationWrapper(Modern()), Params()
 
 
-def stream(given, view=ViewSettings(), **options):  # noqa: B008
-    env = envs.make(envs.find(given, "gymnax"), EnvSettings(view, env_kwargs=options))
+def stream(given, view=ViewSettings(), time_limit=None, **options):  # noqa: B008
+    asked = EnvSettings(view, env_kwargs=options, time_limit=time_limit)
+    env = envs.make(envs.find(given, "gymnax"), asked)
     state, row = env.reset(jax.random.key(0))
     rows = [row]
     for _ in range(5):
@@ -80,6 +83,64 @@ def test_every_style_tells_a_time_limit_from_a_terminal(given):
     assert (cut.truncated, any(cut.terminated)) == ([0, 0, 0, 1, 0, 0], False)
     ended = stream(given, goal=2)
     assert (ended.terminated, any(ended.truncated)) == ([0, 0, 1, 0, 0, 1], False)
+
+
+class Renamed(FiveValues):
+    default_params = collections.namedtuple("Params", "max_timesteps")(3)
+
+    def step(self, key, state, action, params):
+        return super().step(key, state, action, Params(params.max_timesteps))
+
+
+class OwnLimit(FiveValues):
+    default_params, episode_length = None, 3
+
+    def step(self, key, state, action, params):
+        return super().step(key, state, action, Params(self.episode_length))
+
+
+class Telling(Base):
+    default_params = None
+    reset = FiveValues.reset
+
+    def step(self, key, state, action, params):
+        return *at(state.time + 1), 1.0, state.time == 2, {"truncated": state.time == 2}
+
+
+@pytest.mark.parametrize("given", [Renamed, OwnLimit, Telling])
+def test_a_time_limit_of_another_name_is_no_terminal(given):
+    cut = stream(given)
+    assert cut.obs == [0, 1, 2, 3, 0, 1]
+    assert (cut.truncated, any(cut.terminated)) == ([0, 0, 0, 1, 0, 0], False)
+
+
+@pytest.mark.parametrize(
+    ("given", "limit"), [(Modern, 4), (Old, 4), (six_values, 4), (OwnLimit, 4), (Telling, 2)]
+)
+def test_time_limit_replaces_the_envs_own(given, limit):
+    cut = stream(given, time_limit=limit)
+    assert cut.obs == [t % (limit + 1) for t in range(6)]
+    assert (cut.truncated, any(cut.terminated)) == ([x == limit for x in cut.obs], False)
+
+
+class Keyed(Base):
+    """Draws each observation from a key in its state."""
+
+    def reset(self, key, params):
+        return jnp.zeros(1), {"rng": key, "time": 0}
+
+    def step(self, key, state, action, params):
+        rng, own = jax.random.split(state["rng"])
+        state, info = {"rng": rng, "time": state["time"] + 1}, {"a": {"b": 7.0}}
+        return jax.random.uniform(own, (1,)), state, 1.0, False, state["time"] == 5, info
+
+
+def test_a_key_in_the_state_moves_on_and_comes_through_a_checkpoint():
+    assert len(set(stream(Keyed).obs)) == 6
+    run = train(Keyed, checkpoint_every=128, log_info="a.b")
+    assert float(rows(run.path / "metrics.csv")[-1]["info_a.b"]) == 7
+    lose_the_end(run)
+    assert sha(jaxrl.resume(run.path, env=Keyed, quiet=True)) == sha(run)
 
 
 def test_frames_are_stacked_on_the_device():

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import envpool
 import jax
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import jaxrl
 from jaxrl import envs, settings
 from jaxrl.collect.play import Player
+from jaxrl.envs.envpool_teams import TeamPool
 from jaxrl.envs.settings import EnvSettings
 from jaxrl.envs.tasks import PredatorPrey
 from jaxrl.envs.tasks.predator_prey import State
@@ -101,6 +103,38 @@ def test_board_games_take_turns_through_masks():
     starts = steps.obs["action_mask"][0].sum(-1) == 9
     assert steps.terminated[7].all()
     np.testing.assert_array_equal(steps.info[7], np.where(starts, 1, -1))
+
+
+def test_time_limit_cuts_envpools_games_of_several_players_short():
+    def first_legal(key, step):
+        return step.obs["action_mask"].argmax(-1)
+
+    steps = play("TicTacToe-v1", 8, first_legal, num_envs=2, time_limit=3)
+    assert (times(steps.truncated), times(steps.terminated)) == ([[3, 7]], [[]])
+    assert steps.obs["action_mask"][4].sum(-1).max(-1).tolist() == [9, 9]
+
+
+def test_a_crashed_car_is_done_and_the_other_drives_on():
+    class Road:
+        render = close = None
+
+        def recv(self):
+            players = {"env_id": np.zeros(2, int), "crashed": np.array([False, True])}
+            info = {"env_id": np.zeros(1, int), "elapsed_step": np.ones(1), "players": players}
+            return np.zeros((2, 1)), np.zeros(2), np.array([False]), np.array([False]), info
+
+    assert TeamPool(Road(), 1, 2, "all").recv()[2].tolist() == [[False, True]]
+    states = envpool.make_spec("IntersectionMultiAgent-v0").state_array_spec
+    assert "info:players.crashed" in states
+
+
+def test_a_key_that_no_player_gives_is_nan():
+    assert np.isnan(play(teams.Parallel, 6, log_info="agee").info[6, 0, 0])
+
+
+def test_time_limit_cuts_a_team_on_the_device_short():
+    steps = play(teams.OnDevice, 4, time_limit=3)
+    assert (times(steps.truncated), times(steps.players.truncated)) == ([[3]], [[], [3], [3]])
 
 
 def test_envpools_envs_of_one_player_are_no_teams():

@@ -1,0 +1,36 @@
+"""Reading the keys of `log_info` from an env's info."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def value_at(info: Any, key: str) -> Any:
+    """What is under `key`, or None. The key "a.b" also stands for `info["a"]["b"]`."""
+    if not isinstance(info, Mapping):
+        return None
+    head, dot, rest = key.partition(".")
+    return value_at(info.get(head), rest) if dot and key not in info else info.get(key)
+
+
+def number_at(info: Any, key: str) -> float:
+    """NaN unless there is one number or flag under `key`."""
+    value = value_at(info, key)
+    try:
+        return math.nan if isinstance(value, str | bytes) else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def of_env(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """One env's part of a vector env's info, in which `_KEY` says which envs have given `KEY`."""
+    own: dict[str, Any] = {}
+    for key, value in info.items():
+        given = info.get(f"_{key}")
+        if isinstance(value, Mapping):
+            own[key] = of_env(value, index)
+        elif getattr(value, "ndim", isinstance(value, list)) and (given is None or given[index]):
+            own[key] = value[index] if index < len(value) else None
+    return own

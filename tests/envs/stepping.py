@@ -1,0 +1,32 @@
+"""Steps host envs without an agent."""
+
+import contextlib
+
+import jax
+import numpy as np
+
+from jaxrl import envs, settings
+from jaxrl.envs.settings import EnvSettings
+from jaxrl.workers.fleet import Fleet
+
+
+@contextlib.contextmanager
+def running(source, num_envs=1, **given):
+    """The started envs, their spec and their fleet."""
+    values = settings.parse(settings.declared(EnvSettings), given | {"num_envs": num_envs})
+    with contextlib.closing(Fleet(0)) as fleet:
+        made = settings.build(EnvSettings, values)
+        env = envs.make(envs.choose(source, values), made, fleet, training=True)
+        keys = np.arange(2 * num_envs, dtype=np.uint32).reshape(env.groups, -1, 2)
+        with contextlib.closing(env.start(keys)) as started:
+            yield started, env.spec, fleet
+
+
+def rows_of(source, actions, num_envs=1, **given):
+    """`[T + 1, N]` rows, in which all envs take the same discrete actions."""
+    with running(source, num_envs, **given) as (started, _, _):
+        rows = [started.first[0]]
+        for action in actions:
+            started.send(0, np.full(num_envs, action, np.int32))
+            rows.append(jax.tree.map(np.array, started.recv(0)))
+    return jax.tree.map(lambda *x: np.stack(x), *rows)

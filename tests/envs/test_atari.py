@@ -1,0 +1,56 @@
+"""Gymnasium's Atari games, against envpool's."""
+
+import numpy as np
+import pytest
+
+from tests.envs.stepping import rows_of, running
+from tests.support import plan_for
+
+pytest.importorskip("ale_py")
+PACKED = {"num_envs": 2, "minibatches": 1}
+
+
+def test_frames_rewards_lives_and_scores_are_envpools():
+    actions = np.random.default_rng(0).integers(0, 4, 260)
+    given = {"episodic_life": True, "frame_stack": 3, "env_kwargs": {"noop_max": 1}}
+    ours, its = (
+        rows_of("Breakout-v5", actions, backend=backend, **given)
+        for backend in ("gymnasium", "envpool")
+    )
+    end = np.flatnonzero(its.game_last)[0] + 1
+    assert its.terminated[:end].sum() == 5
+    for name in ("reward", "terminated", "first", "game_first", "game_last", "score", "length"):
+        np.testing.assert_array_equal(getattr(ours, name)[:end], getattr(its, name)[:end])
+    np.testing.assert_allclose(ours.obs[: end - 1], its.obs[: end - 1], atol=1)
+    assert (ours.obs[end] == ours.obs[end][:, :1]).all()
+
+
+def test_time_limit_counts_a_games_steps_across_lives():
+    steps = rows_of("Breakout-v5", [1] * 44, workers=0, episodic_life=True, time_limit=40)
+    (end,) = np.flatnonzero(steps.game_last)
+    assert steps.terminated[:end].any()
+    assert (steps.truncated[end, 0], steps.length[end, 0]) == (True, 40)
+
+
+@pytest.mark.parametrize("given", [{"workers": 1}, {"wrapper": "RecordEpisodeStatistics"}])
+def test_workers_and_wrappers_change_neither_the_spaces_nor_the_preset(given):
+    usual, plan = (plan_for("ALE/Pong-v5", **PACKED, **x) for x in ({}, given))
+    plan.env.fleet.close()
+    assert (plan.env_id.backend, plan.env_id.sticky) == ("gymnasium", 0.25)
+    assert plan.env.spec == usual.env.spec
+    same = usual.config.settings.keys() - {"backend", "env_threads"}
+    assert {n: plan.config.settings[n] for n in same} == {n: usual.config.settings[n] for n in same}
+
+
+@pytest.mark.parametrize(
+    ("given", "shape"),
+    [
+        ({"atari_protocol": False}, (210, 160, 3)),
+        ({"env_kwargs": {"obs_type": "ram"}}, (128,)),
+        ({"env_kwargs": {"gray_scale": False, "img_height": 40}}, (12, 40, 84)),
+        ({"wrapper": "GrayscaleObservation"}, (210, 160)),
+    ],
+)
+def test_options_and_wrappers_that_need_the_raw_game_get_it(given, shape):
+    with running("ALE/Pong-v5", workers=0, **given) as (started, spec, _):
+        assert started.first[0].obs.shape[1:] == spec.observation.shape == shape

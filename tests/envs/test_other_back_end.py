@@ -1,0 +1,66 @@
+"""A policy on another back end than its own, and the envs that do not fit it."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl import foreign
+from jaxrl.spaces import Box, Dict, Discrete, Tuple
+from jaxrl.spec import EnvSpec
+from jaxrl.training import regrouping
+from tests.support import train
+
+HAND = Tuple((Discrete(32), Discrete(11), Discrete(2)))
+
+
+@pytest.mark.parametrize(("own", "other"), [("envpool", "gymnasium"), ("gymnasium", "envpool")])
+def test_blackjack_plays_on_the_other_back_end(own, other):
+    run = train("Blackjack-v1", backend=own, steps=64)
+    returns = jaxrl.evaluate(run.path, backend=other, episodes=30).returns
+    assert {-1, 1} <= set(returns) <= {-1, 0, 1}
+
+
+@pytest.mark.slow
+def test_humanoid_plays_on_gymnasium():
+    pytest.importorskip("mujoco")
+    run = train("Humanoid-v4", steps=64)
+    own, other = (jaxrl.evaluate(run.path, backend=x).mean for x in ("envpool", "gymnasium"))
+    assert other == pytest.approx(own, rel=0.2)
+
+
+def test_regrouping_keeps_the_numbers_and_their_order():
+    array, numbers = (EnvSpec(x, Discrete(2)) for x in (Box((3,)), HAND))
+    assert regrouping.for_policy(numbers, array)[1]((20, 9, 1)).tolist() == [20, 9, 1]
+    assert regrouping.for_policy(array, numbers)[1](np.float32([20, 9, 1])) == (20, 9, 1)
+
+
+def test_bounds_that_agree_as_float32_fit():
+    exact = Box.bounded((17,), -0.4, 0.4)
+    rounded = Box.bounded((17,), np.float32(-0.4), np.float32(0.4))
+    for other in (rounded, foreign.inside_float32(exact)):
+        assert other != exact
+        assert EnvSpec(Box((3,)), other).misfit(EnvSpec(Box((3,)), exact)) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"action": Box.bounded((2,), -1.0, [1.0, 1.001])}, "1.001 as the action's high[1], "),
+        ({"action": Discrete(2)}, "a Discrete as the action, "),
+        ({"observation": Dict.of({"arm": Box((4,))})}, "(4,) as the observation['arm']'s shape, "),
+        ({"observation": Dict.of({"leg": Box((3,))})}, "the parts leg as the observation, "),
+        ({"critic_keys": ("arm",)}, "('arm',) as the critic_keys, "),
+    ],
+)
+def test_a_mismatch_names_just_the_part_that_differs(change, told):
+    spec = EnvSpec(Dict.of({"arm": Box((3,))}), Box.bounded((2,), -1.0, 1.0))
+    message = dataclasses.replace(spec, **change).misfit(spec)
+    assert message.startswith(f"the env has {told}but the policy was made for ")
+    assert len(message) < 110
+
+
+def test_the_first_lines_say_how_envpools_env_differs(capsys):
+    jaxrl.train("ppo", "Blackjack-v1", steps=64, num_envs=4, rollout_length=16, hidden=8)
+    assert "array of three numbers, and Gymnasium's as a tuple" in "".join(capsys.readouterr())
