@@ -184,7 +184,8 @@ class Bank:
         if wiring.episodic_life:
             self._table["goes_on"][i] = not info.get(GAME_OVER, True)
         self._write(i, obs, reward, bool(terminated), bool(truncated), info, self._ended[i])
-        self._note_info(i, info, self._ended[i])
+        if wiring.info_keys:
+            self._note_info(i, info, self._ended[i])
 
     def _step_team(self, i: int, env: Team) -> None:
         acted = ~(self._terminated[i] | self._truncated[i] | self._ended[i])
