@@ -136,7 +136,8 @@ def _differences(what: str, ours: Any, its: Any) -> Iterator[tuple[str, str, str
             return
         for key in parts[0]:
             yield from _differences(f"{what}[{key!r}]", parts[0][key], parts[1][key])
-        for name in (x.name for x in dataclasses.fields(ours) if x.name not in ("items", "parts")):
+        compared = (x.name for x in dataclasses.fields(ours) if x.compare)
+        for name in (name for name in compared if name not in ("items", "parts")):
             yield from _differences(f"{what}'s {name}", getattr(ours, name), getattr(its, name))
     elif _are_floats(ours) and _are_floats(its) and len(ours) == len(its):
         for index, pair in enumerate(zip(ours, its, strict=True)):

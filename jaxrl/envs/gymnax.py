@@ -232,7 +232,7 @@ class GymnaxEnv:
 
     def _try_a_step(self) -> tuple[PyTree, TimeStep]:
         action = spaces.zeros(self.spec.action, jnp, *self.spec.team)
-        return self.step(*self.reset(jax.random.key(0)), action)
+        return self.step(*self.reset(jax.random.key(0)), spaces.to_env(self.spec.action, action))
 
 
 def _is_key(x: Any) -> bool:

@@ -16,7 +16,8 @@ from jaxrl.settings import Setting, Values, declared, flatten, parse
 from jaxrl.spec import EnvSpec
 from jaxrl.types import Agent, PyTree, acting_shapes
 
-_OF_REWARDS = ("statistics/returns/", "statistics/value/")  # which a cloned policy has never seen
+# A cloned policy has never seen rewards.
+_OF_REWARDS = ("statistics/returns/", "statistics/value/", "statistics/offset/")
 
 
 def load(chosen: Values) -> Policy:

@@ -124,7 +124,7 @@ SHOW_ELSEWHERE = {
     *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
     *("wrapper", "time_limit", "action_repeat", "greyscale", "action_mask", "critic_keys"),
     *("worker_restarts", "step_timeout", "pretrained", "network", "map_key"),
-    "center_rewards",
+    *("center_rewards", "atari_protocol"),
 }
 
 

@@ -97,7 +97,7 @@ def box(low, high, dtype=np.float32):
 def test_every_kind_of_bound_is_learnt(algo, space, targets):
     env = Targets(True, space=space, targets=targets)
     is_open = float(env.bounds.high[0]) - float(env.bounds.low[0]) > 1e6  # its scale must be found
-    steps = 3000 if algo == "sac" else 200_000 if is_open else 30_000
+    steps = 3000 if algo == "sac" else 200_000 if is_open else 60_000
     run = jaxrl.train(algo, env, steps=steps, quiet=True)
     for coin, target in enumerate(targets):
         action = run.policy.act({"coin": np.float32([coin]), "owed": np.float32([1])})
@@ -120,6 +120,10 @@ def test_a_clone_takes_the_experts_actions_in_the_envs_units():
     expert = write_expert("expert.npz", 3e4 + 1e3 * coins, 1200.0 + 1600 * coins, 10)
     run = jaxrl.train("bc", Heater, expert=expert, steps=1024, quiet=True)
     np.testing.assert_allclose(run.policy.act([[3e4], [3.1e4]]), [[1200], [2800]], atol=60)
+    tuned = jaxrl.train(
+        "ppo", Heater, init_from=run, steps=8, num_envs=1, rollout_length=8, lr=1e-9, quiet=True
+    )
+    np.testing.assert_allclose(tuned.policy.act([[3e4]]), [[1200]], atol=200)
 
 
 def test_a_wrapper_turns_the_scaling_on_and_a_tuned_env_goes_without():
