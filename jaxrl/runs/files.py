@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -15,13 +16,14 @@ import numpy as np
 from jaxrl.errors import DiskFullError, UsageError
 from jaxrl.types import PyTree
 
-_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then replaces `path` in one step, never to be seen half written."""
     partial = partial_of(path)
+    partial.unlink(missing_ok=True)  # one that was left behind could be a link
     try:
         yield partial
         sync(partial)
@@ -59,7 +61,7 @@ def watching_room(path: Path, advice: Callable[[], str] = str) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        if cause := cause_among(error, _NO_ROOM):
+        if cause := cause_among(error, NO_ROOM):
             raise DiskFullError(f"cannot write to {path}: {cause}. {advice()}".strip()) from error
         raise
 
@@ -77,6 +79,12 @@ def check_target(name: str, path: Path, suffixes: tuple[str, ...]) -> None:
     existing = next(folder for folder in path.absolute().parents if folder.exists())
     if path.is_dir() or not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UsageError(f"{name} = '{path}' cannot be written. Choose another place.")
+
+
+def unused(path: Path) -> Path:
+    """`path`, or if that is taken the first free one of `NAME-2.EXT`, `NAME-3.EXT` and so on."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(x for x in itertools.chain([path], numbered) if not os.path.lexists(x))
 
 
 def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:

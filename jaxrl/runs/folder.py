@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from jaxrl.errors import UsageError
-from jaxrl.runs import files
+from jaxrl.runs import files, links
 from jaxrl.runs.policy import Policy
 
 SUMMARY_VERSION = 1
@@ -90,18 +90,22 @@ def check_is_run(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps a second process from writing to a run. The lock ends with its process."""
-    lock = filelock.FileLock(folder / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UsageError(f"{folder} is in use by a run that is still going.") from None
-    except OSError as error:
-        raise UsageError(f"{folder} cannot be written: {error.strerror}.") from None
-    try:
+    """Makes a folder safe to write to, and keeps other processes out until this one ends."""
+    lock = folder / _LOCK
+    with contextlib.ExitStack() as stack:
+        try:
+            links.refuse_links([lock])
+            if lock.is_file() and lock.stat().st_nlink > 1 and lock.stat().st_size:
+                lock.unlink()  # it is someone's file, which locking could empty
+            stack.enter_context(filelock.FileLock(lock, timeout=0))
+            logs = links.logs_in(folder)
+            links.refuse_links([*logs, folder / CHECKPOINTS])
+            links.unshare(logs)
+        except filelock.Timeout:
+            raise UsageError(f"{folder} is in use by a run that is still going.") from None
+        except OSError as error:
+            raise UsageError(f"{folder} cannot be written: {error.strerror}.") from None
         yield
-    finally:
-        lock.release()
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
