@@ -26,7 +26,11 @@ class PlotSettings:
     """What to draw, and where."""
 
     title = "Plot"
-    out: str = setting("curves.png", "the image: .png, .svg or .pdf", metavar="FILE")
+    out: str | None = setting(
+        None,
+        "the image: .png, .svg or .pdf. Default: curves.png, or curves-N.png if that exists",
+        metavar="FILE",
+    )
     metric: str = setting(
         "episode_return",
         "a column of metrics.csv, or eval_ and one of evaluations.csv, such as eval_mean",
@@ -40,7 +44,7 @@ class PlotSettings:
 def plot(runs: Sequence[Path], options: Mapping[str, Any], console: Console) -> None:
     given = settings.parse(settings.declared(PlotSettings), options)
     asked: PlotSettings = settings.build(PlotSettings, given)
-    out = Path(asked.out)
+    out = Path(asked.out) if asked.out else files.unused(Path("curves.png"))
     files.check_target("out", out, (".png", ".svg", ".pdf"))
     found = curves.read(runs, asked.metric, asked.x, asked.smooth, console.warn)
     if len(found) > _MOST_CURVES:

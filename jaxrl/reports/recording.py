@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import operator
+import os
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class RecordSettings:
     play: PlaySettings
     video: str | None = setting(None, "an .mp4 or .gif file to write", metavar="FILE")
     dataset: str | None = setting(None, "an .npz file to write", metavar="FILE")
+    overwrite: bool = setting(False, "replace the dataset if it exists")
     episodes: int = setting(1, "whole games to play", least=1)
     fps: int = setting(25, "the video's steps per second", least=1, most=240)
 
@@ -77,7 +79,7 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
     if cut := sum(not step.game_last for step in games):
         console.warn(describe_cut(cut, asked.play.max_steps))
     written = " and ".join(map(str, targets))
-    console.say(f"wrote {written}; games: {len(games):,}, mean return: {np.mean(returns):.5g}")
+    console.say(f"wrote {written}; games: {len(games):,}, mean return: {np.mean(returns):.7g}")
 
 
 def _targets(asked: RecordSettings, given: Mapping[str, Any]) -> list[Path]:
@@ -91,6 +93,12 @@ def _targets(asked: RecordSettings, given: Mapping[str, Any]) -> list[Path]:
     for name, path, suffixes in wanted:
         if path:
             files.check_target(name, Path(path), suffixes)
+    if asked.overwrite and not asked.dataset:
+        raise UsageError("overwrite would have no effect: it needs a dataset.")
+    if asked.dataset and not asked.overwrite and os.path.lexists(asked.dataset):
+        raise UsageError(
+            f"dataset = '{asked.dataset}' exists. Choose another name, or give --overwrite."
+        )
     return [Path(path) for _, path, _ in wanted if path]
 
 

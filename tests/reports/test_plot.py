@@ -73,6 +73,10 @@ def test_the_command_draws_what_there_is_and_names_stay_text(capsys):
     assert "warning: new has no episode_return yet" in capsys.readouterr().err
     main(["plot", "b", "--x", "time"])
     assert Image.open("curves.png").width > 600
+    Path("curves.png").write_text("mine")
+    main(["plot", "b"])
+    assert Path("curves.png").read_text() == "mine"
+    assert Image.open("curves-2.png").width > 600
     with pytest.raises(SystemExit):
         main(["plot", "new"])
     assert "nothing to draw" in capsys.readouterr().err

@@ -36,7 +36,12 @@ def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_filler(backend, 
     assert not made.truncated.any()
     assert made.description["settings"]["env_kwargs"] == options
 
-    main(["record", "run", "--dataset=a.npz", "--episodes=2", "--max-steps=2"])
+    before = Path("a.npz").read_bytes()
+    with pytest.raises(SystemExit):
+        main(["record", "run", "--dataset=a.npz"])
+    assert "give --overwrite" in capsys.readouterr().err
+    assert Path("a.npz").read_bytes() == before
+    main(["record", "run", "--dataset=a.npz", "--episodes=2", "--max-steps=2", "--overwrite"])
     made = dataset.read(Path("a.npz"))
     assert made.observations[:, 1].tolist() == [0, 1, 2] * 2
     assert made.truncated.tolist() == [0, 1] * 2
