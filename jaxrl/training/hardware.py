@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import warnings
 from collections.abc import Callable
 from importlib import metadata
@@ -10,11 +11,13 @@ from typing import Any
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
-from jax.experimental.compilation_cache import compilation_cache
+
+from jaxrl.errors import UsageError
+from jaxrl.training import compilation_cache
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops"
 # Processes that share the tuning of kernels would wait for one that finds its program in its cache.
-_UNSHARED_TUNING = "--xla_gpu_shard_autotuning=false"
+_SHARED_TUNING = "--xla_gpu_shard_autotuning"
 _NVIDIA_SIGNS = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1")
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy")
 
@@ -28,24 +31,25 @@ def prepare(
 ) -> None:
     """Turns on the compilation cache and deterministic operations, and starts JAX.
 
-    If it has not started yet, and the user has not chosen, the CPU counts as `cpu_devices`.
+    Flags that the user has set stand. If JAX has not started yet, and the user has not chosen, the
+    CPU counts as `cpu_devices`.
     """
-    _cache_compilations()
-    flags = os.environ.get("XLA_FLAGS", "").split()
+    compilation_cache.turn_on()
+    flags, wanted = _users_flags(), str(deterministic).lower()
     if not backends_are_initialized():
-        flags = [flag for flag in flags if not flag.startswith(_DETERMINISTIC)]
-        flags.append(f"{_DETERMINISTIC}={str(deterministic).lower()}")
-        if jax.distributed.is_initialized() and _UNSHARED_TUNING not in flags:
-            flags.append(_UNSHARED_TUNING)
-        os.environ["XLA_FLAGS"] = " ".join(flags)
-        chosen = any("device_count" in flag for flag in flags)
-        if cpu_devices > 1 and not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
+        own = {_DETERMINISTIC: wanted}
+        own |= {_SHARED_TUNING: "false"} if jax.distributed.is_initialized() else {}
+        added = [f"{flag}={value}" for flag, value in own.items() if flag not in flags]
+        os.environ["XLA_FLAGS"] = flags = " ".join([flags, *added]).strip()
+        chosen = "device_count" in flags or jax.config.values["jax_num_cpu_devices"] >= 0
+        if cpu_devices > 1 and not chosen:
             jax.config.update("jax_num_cpu_devices", cpu_devices)
-    in_force = bool({_DETERMINISTIC, f"{_DETERMINISTIC}=true"} & set(flags))
-    if jax.default_backend() == "gpu" and in_force != deterministic:
+    *_, value = "false", *re.findall(rf"{_DETERMINISTIC}(?:=(\w+))?", flags)
+    if jax.default_backend() == "gpu" and (value.lower() in ("", "true", "1")) != deterministic:
         warn(
-            f"JAX had already started, so deterministic = {deterministic} cannot take effect. "
-            f"Set XLA_FLAGS={_DETERMINISTIC}={str(deterministic).lower()} before Python starts."
+            f"deterministic = {deterministic} cannot take effect, since XLA_FLAGS says otherwise "
+            f"or JAX had already started. Set XLA_FLAGS={_DETERMINISTIC}={wanted} before Python "
+            "starts."
         )
     if jax.default_backend() == "cpu" and any(map(os.path.exists, _NVIDIA_SIGNS)):
         warn(
@@ -69,14 +73,14 @@ def versions(backend: str) -> dict[str, str]:
     return found
 
 
-def _cache_compilations() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
+def _users_flags() -> str:
+    """XLA takes a value that does not start with a dash for the name of a file of flags."""
+    given = os.environ.get("XLA_FLAGS", "").strip()
+    if not given or given.startswith("-"):
+        return given
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl", "xla")
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # no home to write to: compile afresh
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    compilation_cache.reset_cache()  # or a process that has compiled before would not use it
+        return Path(given).read_text().strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(
+            f"XLA_FLAGS = {given!r} is neither flags nor a file that can be read: {error}."
+        ) from None
