@@ -10,6 +10,7 @@ from jaxrl.errors import UsageError
 from jaxrl.runs.logs import METRICS
 
 MOST_BYTES = 1_000_000
+MOST_STORED_BYTES = 4_000_000
 MOST_DEPTH = 32
 _TOO_DEEP = f"it is nested more than {MOST_DEPTH} levels deep"
 # tomllib's time grows with the square of a key's parts.
@@ -17,13 +18,14 @@ _LONG_DOTTED_KEY = re.compile(r"""(?<![\w"' \t.-])(?:[\w"' \t-]++\.){200}""")
 
 
 def read_text(path: Path) -> str:
-    """A run's own config may be of any size: it can list a million seeds."""
-    limited = not (path.parent / METRICS).exists() or path.name != "config.toml"
+    """A run's own config may be larger than other files, since it can list every seed."""
+    stored = path.name == "config.toml" and (path.parent / METRICS).exists()
+    most = MOST_STORED_BYTES if stored else MOST_BYTES
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1 if limited else -1)
-        if limited and len(content) > MOST_BYTES:
-            raise UsageError(f"{path} is over 1 MB, so it is not a run file.")
+            content = file.read(most + 1)
+        if len(content) > most:
+            raise UsageError(f"{path} is over {most // 10**6} MB, so it is not a run file.")
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None

@@ -13,8 +13,12 @@ from jaxrl import objects, settings
 from jaxrl.errors import Mistakes, UsageError, suggest
 from jaxrl.runs.config import Config
 from jaxrl.settings import Setting, Values, override
+from jaxrl.training import limits
 from jaxrl.training.plan import Plan, Planner, idle_in_all
-from jaxrl.training.settings import MOST_MEMBERS, RunSettings
+from jaxrl.training.settings import RunSettings
+from jaxrl.types import DeviceEnv
+
+_SPLIT = "Split it into several runs."
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ class Population:
         return list(groups.values())
 
 
-def make_population(planner: Planner, stored: Values, given: Values) -> Population:
+def make_population(
+    planner: Planner, stored: Values, given: Values, processes: int = 1
+) -> Population:
     """Plans every point of the grid. `stored` is a file's, and `given` overrides it."""
     sweep = _sweep_in_force(planner, stored, given)
     # A file's setting may have served values of the file's sweep that flags have now taken out.
@@ -58,12 +64,11 @@ def make_population(planner: Planner, stored: Values, given: Values) -> Populati
     chosen = override(planner.known, stored, given)
     seeds = chosen.get("seeds") or [chosen.get("seed", planner.known["seed"].default)]
     size = len(seeds) * math.prod(map(len, sweep.values()))
-    if size > MOST_MEMBERS:
-        raise UsageError(
-            f"seeds and sweep make {size:,} members, and a run holds at most {MOST_MEMBERS:,}."
-        )
-    points, planner.fleet.members = grid(sweep), size
-    plans = [_plan_point(planner, stored, given, point) for point in points]
+    limits.check(size, limits.MOST_MEMBERS, "seeds and sweep make {} members", _SPLIT)
+    points, planner.fleet.members, plans = grid(sweep), size, []
+    for point in points:
+        plans.append(_plan_point(planner, stored, given, point))
+        _check_host_envs(plans[-1], size / processes)
     common = set.intersection(*(set(plan.mistakes) for plan in plans))
     wrong = [
         line if line in common else f"with {label(point)}: {line}"
@@ -103,13 +108,32 @@ def _sweep_in_force(planner: Planner, stored: Values, given: Values) -> dict[str
         for name, values in stored.get("sweep", {}).items()
         if name not in fixed and (planner.same_env or "." not in name)
     } | given.get("sweep", {})
+    choices = math.prod(map(len, sweep.values()))
+    limits.check(choices, limits.MOST_CHOICES, "sweep makes {} choices of settings", _SPLIT)
     both, checked = sorted(fixed & sweep.keys()), {}
     mistakes = Mistakes(f"{n} is both given and swept. Leave out one of the two." for n in both)
     for name, values in sweep.items():
         with mistakes.noted():
             checked[name] = _values(planner.known, name, values)
     mistakes.report()
+    programs = math.prod(
+        len(values)
+        for name, values in checked.items()
+        if "." in name or not any(isinstance(x, float) for x in values)
+    )
+    what = "the sweep's sizes, switches and env options need {} compiled programs"
+    limits.check(programs, limits.MOST_PROGRAMS, what, _SPLIT)
     return checked
+
+
+def _check_host_envs(plan: Plan, members: float) -> None:
+    """The envs and workers of all of a process's `members` exist at once."""
+    if isinstance(plan.env, DeviceEnv):
+        return
+    for name, most in (("num_envs", limits.MOST_HOST_ENVS), ("workers", limits.MOST_WORKERS)):
+        number = math.ceil(members * plan.config.settings.get(name, 0))
+        fix = f"Lower {name}, or train fewer members in one run."
+        limits.check(number, most, f"{name} of all members comes to {{}} in one process", fix)
 
 
 def _values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:

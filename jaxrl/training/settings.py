@@ -13,8 +13,8 @@ from jaxrl.envs.settings import HOST
 from jaxrl.errors import UsageError
 from jaxrl.settings import Needs, by_path, count, setting
 from jaxrl.training import callbacks
+from jaxrl.training.limits import MOST_CHOICES, MOST_MEMBERS
 
-MOST_MEMBERS = 2**20
 MOST_EVAL_ENVS = 32
 EPISODE_CAP = 100_000
 _SEEDS = 2**32
@@ -80,7 +80,9 @@ def _sweep(given: Any) -> dict[str, list[Any]]:
             raise ValueError(form)
         if name in sweep:
             raise UsageError(f"sweep names {name} twice. Give all its values at once: {name}=a,b.")
-        sweep[name] = list(values[: MOST_MEMBERS + 1])
+        if len(values[: MOST_CHOICES + 1]) > MOST_CHOICES:
+            raise ValueError(f"at most {MOST_CHOICES:,} values for a setting")
+        sweep[name] = list(values)
     return sweep
 
 
@@ -192,7 +194,9 @@ class RunSettings:
         metavar="N|all",
     )
     log_every: int | None = setting(
-        None, "steps between rows of metrics. Default: a hundredth of the budget", least=1
+        None,
+        "steps between rows of metrics. Default: a hundredth of the budget, and fewer early on",
+        least=1,
     )
     checkpoint_every: int | None = setting(
         None, "steps between checkpoints. Default: every five minutes", least=1

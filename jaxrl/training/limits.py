@@ -1,0 +1,15 @@
+"""The largest run that jaxrl starts. What lies beyond is refused before it costs time or memory."""
+
+from jaxrl.errors import UsageError
+
+MOST_MEMBERS = 2**17
+MOST_CHOICES = 2**14  # of a sweep's settings
+MOST_PROGRAMS = 2**10
+MOST_HOST_ENVS = 2**16  # of one process
+MOST_WORKERS = 2**12  # of one process
+
+
+def check(number: int, most: int, what: str, fix: str) -> None:
+    """`what` has a place for the number."""
+    if number > most:
+        raise UsageError(f"{what.format(f'{number:,}')}, and the limit is {most:,}. {fix}")
