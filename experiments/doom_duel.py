@@ -1,6 +1,10 @@
 """Two players duel in Doom, with one shared network. It needs `pip install vizdoom pettingzoo`.
 
-Each env is two game processes, which meet on a port of their own at 127.0.0.1.
+Each env is two game processes, which meet on a UDP port of their own at 127.0.0.1. ViZDoom opens
+that port on every network interface, and has no option to open it on one. So the duel starts only
+if you allow that, behind a firewall or in a container without a network:
+
+    python experiments/doom_duel.py --env-kwargs listen_on_all_interfaces=true
 """
 
 import socket
@@ -15,6 +19,7 @@ import vizdoom
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+from jaxrl import UsageError
 from jaxrl.cli import experiment
 from jaxrl.envs import doom
 
@@ -30,7 +35,17 @@ class Duel(ParallelEnv):
     metadata = {"name": "doom_duel", "render_modes": ["rgb_array"]}  # noqa: RUF012
     possible_agents = ["host", "guest"]  # noqa: RUF012
 
-    def __init__(self, seconds: int = 20, render_mode: str | None = None) -> None:
+    def __init__(
+        self,
+        seconds: int = 20,
+        listen_on_all_interfaces: bool = False,
+        render_mode: str | None = None,
+    ) -> None:
+        if listen_on_all_interfaces is not True:
+            raise UsageError(
+                "ViZDoom's games would listen on every network interface, without a password. To "
+                "allow that, give --env-kwargs listen_on_all_interfaces=true."
+            )
         self._length, self._games = seconds * _SECOND // _TICS, {}
         self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
 

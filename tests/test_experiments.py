@@ -59,12 +59,16 @@ def test_i2a_runs_three_iterations_on_ms_pacman():
     assert all(0 < float(row["model_frame_error"]) < 1 for row in logged)
 
 
+def test_a_doom_duel_opens_no_port_unless_it_is_allowed_to():
+    with pytest.raises(jaxrl.UsageError, match="listen_on_all_interfaces=true"):
+        jaxrl.train("ppo", f"{FOLDER / 'doom_duel.py'}:Duel")
+
+
 def test_doom_duels_repeat_and_log_both_players():
     words = flags({"steps": 64, "num_envs": 2, "workers": 2, "rollout_length": 16})
+    words += ["--env-kwargs", "seconds=1", "listen_on_all_interfaces=true"]
     for name in "ab":
-        python(
-            FOLDER / "doom_duel.py", *words, "--env-kwargs=seconds=1", f"--out={name}", timeout=300
-        )
+        python(FOLDER / "doom_duel.py", *words, f"--out={name}", timeout=300)
     games = rows("a/monitor.csv")
     assert (list(games[0])[3:], games[0]["l"]) == (["return_host", "return_guest"], "8")
     chex.assert_trees_all_equal(jaxrl.load("a").params, jaxrl.load("b").params)

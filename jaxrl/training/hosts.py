@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import distributed
+from jax._src.clusters import ClusterEnv
 from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import multihost_utils
 
 from jaxrl.errors import DivergenceError, HostError, UsageError
+from jaxrl.training import listening
 from jaxrl.training.console import Console
 from jaxrl.training.settings import LaunchSettings
 
@@ -174,17 +176,25 @@ def _was_launched() -> bool:
 
 def _connect(launch: LaunchSettings) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    told_all = None not in (launch.coordinator, launch.processes, launch.process_id)
+    coordinator = launch.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    told_all = None not in (coordinator, launch.processes, launch.process_id)
     try:
+        if not coordinator:
+            coordinator, *_ = ClusterEnv.auto_detect_unset_distributed_params(
+                None, None, None, None, None, _JOIN_SECONDS
+            )
         jax.distributed.initialize(
-            launch.coordinator,
+            coordinator,
             launch.processes,
             launch.process_id,
             cluster_detection_method="deactivate" if told_all and not _was_launched() else None,
             initialization_timeout=_JOIN_SECONDS,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
         )
-    except (RuntimeError, ValueError) as error:
+        assert coordinator
+        listening.confine_collectives(coordinator)
+    except (OSError, RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(
             f"the processes could not join: {cause} Give coordinator, processes and process_id, "

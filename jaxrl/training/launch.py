@@ -17,7 +17,16 @@ from jaxrl.imports import Code
 from jaxrl.runs import checkpoints, config, files, folder, run_file
 from jaxrl.runs.folder import Run
 from jaxrl.runs.policy import Policy
-from jaxrl.training import budget, callbacks, hardware, hosts, request, resuming, warm_start
+from jaxrl.training import (
+    budget,
+    callbacks,
+    hardware,
+    hosts,
+    listening,
+    request,
+    resuming,
+    warm_start,
+)
 from jaxrl.training.console import Console
 from jaxrl.training.driver import Driver
 from jaxrl.training.hosts import Hosts
@@ -172,7 +181,7 @@ def _new_budget(population: Population, before: float, driver: Driver) -> str:
         if moves := ", ".join(budget.moves(plan.config.settings, before, iteration, plan.batch)):
             who = f" in member {number}" if member.settings else ""
             return f"{head}: schedules now end with it, which{who} moves {moves}"
-    return f"{head}: no schedule follows it"
+    return f"{head}, which moves no setting now"
 
 
 def _prepare(
@@ -189,6 +198,8 @@ def _prepare(
     mistakes, chosen = Mistakes(asked.mistakes), asked.chosen
     devices = chosen.get("devices", 1)
     hosts.show_own_gpus(team, devices)
+    if team.count == 1 and devices != 1:
+        listening.confine_gpus_to_this_host()
     cpu_devices = min(team.exchange(xla.cores() if devices == "all" else devices))
     hardware.prepare(chosen.get("deterministic", True), console.warn, cpu_devices)
     start, functions, seed = None, [], (chosen.get("seeds") or [chosen.get("seed", 0)])[0]
@@ -203,7 +214,7 @@ def _prepare(
         if asked.env:
             with mistakes.noted():
                 planner = Planner(asked.algo, asked.env, asked.same_env, start, fleet)
-                population = make_population(planner, asked.stored, asked.given)
+                population = make_population(planner, asked.stored, asked.given, team.count)
                 for member in population.members[:: len(population.seeds)] * from_the_start:
                     warm_start.changes(member.plan.agent, member.plan.config.settings)
         mistakes.report()

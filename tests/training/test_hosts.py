@@ -31,17 +31,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def variables(port):
-    return os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-
-
 @contextlib.contextmanager
 def pair(*words, own=lambda rank: (), slurm=False):
     """Two processes, each in a folder of its own, as on hosts that share no disk."""
     port, children = free_port(), []
     try:
         for rank in range(2):
-            env, told = variables(port), []
+            env, told = dict(os.environ), []
             if slurm:
                 step = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2, "STEP_NUM_TASKS": 2}
                 step |= {"PROCID": rank, "LOCALID": rank}
@@ -182,7 +178,7 @@ def test_two_ranks_under_mpirun():
     launcher = ["mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
     command = [sys.executable, "-m", "jaxrl", *TRAIN, *flags(BASE), "--backend=envpool"]
     command.append(f"--coordinator=127.0.0.1:{port}")
-    subprocess.run([*launcher, *command], env=variables(port), check=True, timeout=240)
+    subprocess.run([*launcher, *command], check=True, timeout=240)
     assert json.loads(Path("run/summary.json").read_text())["processes"] == 2
     assert_same_policy(jaxrl.load("run"), train(**BASE, backend="envpool").policy)
 
@@ -243,3 +239,26 @@ def test_two_processes_evaluate_call_back_and_resume_exactly(members):
     evaluations = rows("host0/run/evaluations.csv")
     assert evaluations == rows("host0/whole/evaluations.csv")
     assert len([row for row in evaluations if row["mean"]]) == 4 * (3 if members else 1)
+
+
+def listening(pid):
+    """The addresses on which a process accepts connections, as the kernel writes them."""
+    own = set()
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(os.readlink(path))
+    lines = [
+        x for file in Path(f"/proc/{pid}/net").glob("tcp*") for x in file.read_text().split("\n")
+    ]
+    sockets = [x for x in map(str.split, lines) if x and x[3] == "0A"]
+    return [x[1].partition(":")[0] for x in sockets if f"socket:[{x[9]}]" in own]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slurm", [False, True])
+def test_processes_that_meet_on_loopback_listen_nowhere_else(slurm):
+    with pair(*TRAIN, *FOR_EVER, slurm=slurm) as children:
+        wait_for_training(children)
+        first, second = (listening(child.pid) for child in children)
+    assert len(first) > len(second) > 0  # the coordinator, and each one's collectives
+    assert set(first + second) <= {"0100007F", "0000000000000000FFFF00000100007F"}
