@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -19,11 +20,18 @@ def run(words: Sequence[str]) -> None:
     as_json, policy, env = given.pop("json", False), given.pop("policy"), given.pop("env", None)
     result = score(policy, env, given, console.say, console.warn)
     if as_json:
-        print(json.dumps({name: x for name, x in dataclasses.asdict(result).items() if x != {}}))
+        found = {name: x for name, x in dataclasses.asdict(result).items() if x != {}}
+        for values in found.get("info", {}).values():
+            values[:] = [None if math.isnan(x) else x for x in values]
+        print(json.dumps(found))
         return
+    games = len(result.returns)
     print(
-        f"return {result.mean:.5g} ± {result.std:.3g} over {len(result.returns)} episodes "
-        f"(from {min(result.returns):.5g} to {max(result.returns):.5g})"
+        f"return {result.mean:.7g} ± {result.std:.3g} over {games} episodes "
+        f"(from {min(result.returns):.7g} to {max(result.returns):.7g})"
     )
     for key, values in (*result.info.items(), *result.player_returns.items()):
-        print(f"{key} {statistics.fmean(values):.5g}")
+        known = [x for x in values if not math.isnan(x)]
+        mean = f"{statistics.fmean(known):.7g}" if known else "missing"
+        share = f" (reported in {len(known)} of {games} episodes)" if len(known) < games else ""
+        print(f"{key} {mean}{share}")

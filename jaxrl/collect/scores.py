@@ -18,6 +18,7 @@ class Tally(NamedTuple):
     score: Array
     length: Array
     info: Array | None = None
+    info_games: Array | None = None  # for each key, the games whose info had it
 
 
 def tally(steps: TimeStep) -> Tally:
@@ -27,7 +28,15 @@ def tally(steps: TimeStep) -> Tally:
     games, score, length = (x.sum(dtype=jnp.float32) for x in sums)
     if steps.info is None:
         return Tally(games, score, length)
-    return Tally(games, score, length, jnp.where(ended[..., None], steps.info[1:], 0).sum((0, 1)))
+    known = ended[..., None] & ~jnp.isnan(steps.info[1:])
+    info = jnp.where(known, steps.info[1:], 0).sum((0, 1))
+    return Tally(games, score, length, info, known.sum((0, 1), dtype=jnp.float32))
+
+
+def mean_of_known(values: Any, axis: int = 0) -> Any:
+    """The mean without the NaNs, which stand for missing values. It is NaN if all are missing."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, axis) / (~np.isnan(values)).sum(axis)
 
 
 def no_recent() -> Array:

@@ -75,10 +75,10 @@ class Logs:
     def games(self, games: Iterable[Game]) -> None:
         lines = defaultdict(list)
         for game in sorted(games, key=lambda game: (game.row, game.env)):
-            seconds, info = game.time - self._started, "".join(f",{x:.8g}" for x in game.info)
-            lines[game.member].append(f"{round(game.score, 6)},{game.length},{seconds:.3f}{info}\n")
-        for member, own in lines.items():
-            self.append(self._monitor(member), "".join(own).encode())
+            own = [repr(game.score), str(game.length), f"{game.time - self._started:.6f}"]
+            lines[game.member].append(",".join([*own, *map(_cell, game.info)]) + "\n")
+        for member, rows in lines.items():
+            self.append(self._monitor(member), "".join(rows).encode())
 
     def rows(self, table: str, step: int, members: np.ndarray, values: Columns) -> None:
         """A row for each of `members`, and for TensorBoard the mean of each curve."""
@@ -88,9 +88,8 @@ class Logs:
             lines.append(_header(self._columns[table]))
         names, absent = self._columns[table][2:], np.full(len(members), math.nan)
         cells = np.stack([values.get(name, absent) for name in names], 1)
-        form = f"{step},%d{',%.8g' * len(names)}\n"
         for member, row in zip(members.tolist(), cells.tolist(), strict=True):
-            lines.append((form % (member, *row)).replace("nan", ""))
+            lines.append(f"{step},{member},{','.join(map(_cell, row))}\n")
         self.append(table, "".join(lines).encode())
 
         curves, prefix = self._curves[members], "eval_" if table == EVALUATIONS else ""
@@ -114,11 +113,13 @@ class Logs:
         self._unsynced.add(name)
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file, all of which is then safely on the disk."""
+        return dict(self._sizes)
+
+    def sync(self) -> None:
+        """Waits until all that has been written is safely on the disk."""
         self.flush_events()
         while self._unsynced:
             files.sync(self._folder / self._unsynced.pop())
-        return dict(self._sizes)
 
     def flush_events(self) -> None:
         while self._unflushed:
@@ -130,6 +131,14 @@ class Logs:
 
     def _monitor(self, member: int) -> str:
         return MONITOR if self._members == 1 else f"{member}.{MONITOR}"
+
+
+def _cell(x: float) -> str:
+    """The shortest text that gives the number back, as a float32 if it is one. NaN is empty."""
+    if math.isnan(x):
+        return ""
+    single = not x.is_integer() and abs(x) < 2**24 and float(np.float32(x)) == x
+    return str(np.float32(x) if single else x).removesuffix(".0")
 
 
 def _header(names: Sequence[str]) -> str:

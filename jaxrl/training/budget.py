@@ -59,4 +59,5 @@ def moves(used: Values, before: float, iteration: int, batch: int) -> list[str]:
         return float(schedules.value(used[name], used[name + SUFFIX], now, iterations, batch))
 
     names = [name.removesuffix(SUFFIX) for name in followers(used)]
-    return [f"{n} from {at(n, before):.3g} to {at(n, used['steps']):.3g}" for n in names]
+    shown = {n: (f"{at(n, before):.3g}", f"{at(n, used['steps']):.3g}") for n in names}
+    return [f"{name} from {old} to {new}" for name, (old, new) in shown.items() if old != new]

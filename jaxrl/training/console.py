@@ -3,7 +3,9 @@
 import contextlib
 import math
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 
 import rich.console
@@ -11,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_OF_SILENCE = 2.0
 
 
 class Console:
@@ -23,7 +26,7 @@ class Console:
     def __init__(self, quiet: bool, silent: bool = False) -> None:
         self._quiet, self._silent = quiet or silent, silent
         self._bar: Progress | None = None
-        self._next_line = 0.0
+        self._next_line, self._said_end = 0.0, False
 
     def say(self, text: str) -> None:
         if not self._quiet:
@@ -45,9 +48,9 @@ class Console:
         """`step` and `total` are one member's, and `rate` is that of all together."""
         parts = [f"{step:,}/{total:,} steps" if total else f"{step:,} steps"]
         if rate:
-            parts.append(f"{rate:,.0f} steps/s")
+            parts.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2g} steps/s")
             name = "return" if members == 1 else "median return"
-            parts.append("no episode yet" if score is None else f"{name} {score:.5g}")
+            parts.append("no episode yet" if score is None else f"{name} {score:.7g}")
         if note:
             parts.append(note)
         if rate and total:
@@ -58,8 +61,20 @@ class Console:
         if sys.stderr.isatty():
             bar = self._bar or self._start_bar(total)
             bar.update(bar.task_ids[0], completed=step, total=total, description=text)
-        elif rate:
-            self.now_and_then(text, always=step == total)
+        elif rate and not self._said_end:
+            self._said_end = step == total
+            self.now_and_then(text, always=self._said_end)
+
+    @contextlib.contextmanager
+    def explaining(self, text: str) -> Iterator[None]:
+        """Says `text` if the block takes long enough for the user to wonder."""
+        timer = threading.Timer(_SECONDS_OF_SILENCE, self.say, [text])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     def now_and_then(self, text: str, always: bool = False) -> None:
         """Says `text`, unless another such line has just been said."""

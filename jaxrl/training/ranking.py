@@ -87,8 +87,8 @@ def table(ranking: Sequence[Mapping[str, Any]]) -> str:
         rows.append(
             [
                 str(place),
-                "-" if entry["iqm"] is None else f"{entry['iqm']:.5g}",
-                "{:.5g} to {:.5g}".format(*entry["interval"]) if entry["interval"] else "-",
+                "-" if entry["iqm"] is None else f"{entry['iqm']:.7g}",
+                "{:.7g} to {:.7g}".format(*entry["interval"]) if entry["interval"] else "-",
                 str(entry["seeds"]),
                 str(entry["best_member"]),
                 (label(entry["settings"]) or "-") + steps + diverged,

@@ -24,7 +24,8 @@ def window_means(window: Window, told: Sequence[str]) -> dict[str, np.ndarray]:
 
     `told` names the entries of the games' info.
     """
-    iterations, (games, score, length, info), metrics = jax.tree.map(np.float32, window)
+    iterations, tally, metrics = jax.tree.map(np.float32, window)
+    games, score, length, info, info_games = tally
     means = {name: x if isinstance(x, Mean) else Mean(x, iterations) for name, x in metrics.items()}
     with np.errstate(invalid="ignore"):
         return {
@@ -32,7 +33,7 @@ def window_means(window: Window, told: Sequence[str]) -> dict[str, np.ndarray]:
             "episode_length": length / games,
             "episodes": games,
             **{name: np.divide(*mean) for name, mean in means.items()},
-            **{name: info[:, i] / games for i, name in enumerate(told)},
+            **{name: info[:, i] / info_games[:, i] for i, name in enumerate(told)},
         }
 
 
@@ -52,12 +53,12 @@ def describe_evaluations(members: Sequence[dict[str, Any]], goal: float | None) 
     if bests := {number: x["best"] for number, x in enumerate(members) if "best" in x}:
         number = max(bests, key=lambda number: bests[number]["mean"])
         who = f" by member {number}" if len(members) > 1 else ""
-        yield f"best evaluation: {bests[number]['mean']:.5g}{who} at step {bests[number]['step']:,}"
+        yield f"best evaluation: {bests[number]['mean']:.7g}{who} at step {bests[number]['step']:,}"
     if goal is not None:
         arrived = sum("reached_stop_return" in member for member in members)
         who = f" by {arrived:,} of {len(members):,} members" if len(members) > 1 else ""
         final = f"reached{who}, which is final; init_from trains on from a policy"
-        yield f"stop_return = {goal:g} is {final if arrived else 'not reached'}"
+        yield f"stop_return = {goal:.15g} is {final if arrived else 'not reached'}"
 
 
 class Results:
