@@ -23,21 +23,31 @@ def within(state: PyTree) -> list[Experience]:
 
 def lasting(state: PyTree) -> PyTree:
     """What a checkpoint holds of a state."""
+    return jax.tree.map(
+        lambda x: emptied(x) if _is_one(x) and not x.saved else x, state, is_leaf=_is_one
+    )
 
-    def kept(x: PyTree) -> PyTree:
-        return dataclasses.replace(x, contents=None) if _is_unsaved(x) else x
 
-    return jax.tree.map(kept, state, is_leaf=_is_one)
+def emptied(state: PyTree) -> PyTree:
+    """A state without the contents of its buffers."""
+    return jax.tree.map(
+        lambda x: dataclasses.replace(x, contents=None) if _is_one(x) else x, state, is_leaf=_is_one
+    )
+
+
+def saved_buffers(state: PyTree) -> PyTree:
+    """What `lasting` has and `emptied` lacks, under the same paths."""
+    return jax.tree.map(lambda x: x if _is_one(x) and x.saved else None, state, is_leaf=_is_one)
+
+
+def is_complete(state: PyTree) -> bool:
+    return all(own.contents is not None for own in within(state))
 
 
 def completed(state: PyTree, fresh: PyTree) -> PyTree:
-    """A `lasting` state, with what it lacks from a `fresh` one."""
-    return jax.tree.map(lambda x, new: new if _is_unsaved(x) else x, state, fresh, is_leaf=_is_one)
+    """A state whose emptied buffers have the contents of a `fresh` one."""
+    return jax.tree.map(lambda x, new: x if is_complete(x) else new, state, fresh, is_leaf=_is_one)
 
 
 def _is_one(x: PyTree) -> bool:
     return isinstance(x, Experience)
-
-
-def _is_unsaved(x: PyTree) -> bool:
-    return _is_one(x) and not x.saved

@@ -1,23 +1,19 @@
 """How much a replay buffer holds, when learning from it starts, and whether it is saved."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.errors import UsageError
-from jaxrl.layout import size_in_bytes
 from jaxrl.replay.experience import Experience
 from jaxrl.replay.ring import Ring, Stored
 from jaxrl.settings import Needs, setting
 from jaxrl.types import Job, PyTree
 
 MOST_STEPS = 2**30  # so that slots and counts of steps fit in int32
-_SAVED_BYTES = 200_000_000
 _REPLAYS = Needs(
     "replay_ratio above 0, if the algorithm is ACER", lambda s: s.get("replay_ratio") != 0
 )
@@ -54,29 +50,21 @@ class Storage:
         needs=_REPLAYS,
         caveat=_too_late,
     )
-    save_replay: bool | None = setting(
-        None,
-        "keep it in checkpoints, without which a resume refills it. Default: on up to 200 MB for "
-        "all members, and with exact_resume",
-        needs=_REPLAYS,
+    save_replay: bool = setting(
+        True, "keep it in checkpoints, without which a resume refills it", needs=_REPLAYS
     )
 
     def ring(self, job: Job) -> Ring:
         return Ring(job.spec, job.num_envs, -(-self.buffer_size // job.num_envs), job.frames)
 
     def checked(self, job: Job, rollout_length: int, extras: PyTree = ()) -> "Storage":
-        ring = self.ring(job)
-        if ring.length <= rollout_length:
+        if self.ring(job).length <= rollout_length:
             raise UsageError(
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
                 f"rollout_length = {job.num_envs} * {rollout_length}. Raise it."
             )
-        size = size_in_bytes(jax.eval_shape(ring.init, extras)) * job.members
-        saved = size <= _SAVED_BYTES if self.save_replay is None else self.save_replay
-        return dataclasses.replace(self, save_replay=saved)
+        return self
 
     def init(self, job: Job, extras: PyTree = (), ranked: PyTree = None) -> Experience:
         owed = jnp.array(-self.learning_starts, jnp.int32)
-        return Experience(
-            Contents(self.ring(job).init(extras), ranked, owed), bool(self.save_replay)
-        )
+        return Experience(Contents(self.ring(job).init(extras), ranked, owed), self.save_replay)

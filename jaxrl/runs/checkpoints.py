@@ -15,16 +15,20 @@ import jax
 import numpy as np
 
 from jaxrl.errors import UsageError
-from jaxrl.runs import files, migrations
+from jaxrl.replay import experience
+from jaxrl.runs import buffer_file, files, migrations
 from jaxrl.types import PyTree
 
 FORMAT_VERSION = 4
 _RECORD = "record.json"
+_BUFFERS = "buffers.zip"
+LARGE_BUFFER_BYTES = 200_000_000  # only the newest checkpoint keeps buffers with more room
 _ESCAPES = (("%", "%25"), (".", "%2E"), ("/", "."))  # Orbax makes a folder of each name
 _NO_NEWS = r"Skipping merge of OCDBT|_SignalingThread\.run|never retrieved\n.*/orbax/"
 _NO_DAMAGE = [
     "MemoryError",
     *map(os.strerror, (errno.EACCES, errno.ENOMEM, errno.EMFILE, errno.ESTALE)),
+    *files.NO_ROOM,
 ]
 
 
@@ -43,8 +47,17 @@ def saved(folder: Path) -> list[Path]:
     return sorted(complete, key=lambda path: int(path.name))
 
 
-def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
-    """Writes a new folder and then renames it: overwriting would lose both on a kill."""
+def save(
+    folder: Path,
+    step: int,
+    checkpoint: Checkpoint,
+    keep: int,
+    buffers: buffer_file.Parts | None = None,
+) -> None:
+    """Writes a new folder and then renames it: overwriting would lose both on a kill.
+
+    `buffers` holds the contents of the replay buffers, which the checkpoint's state lacks.
+    """
     final, partial = folder / str(step), folder / "partial"
     if final.exists():
         return
@@ -56,6 +69,10 @@ def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
         partial.mkdir(parents=True)
         with _checkpointer() as checkpointer:
             checkpointer.save(partial.resolve() / "state", _rename(arrays, *_ESCAPES))
+        for marker in partial.glob("state/commit_success.txt"):
+            marker.write_bytes(b"")  # Orbax has written the absolute path into it
+        if buffers:
+            buffer_file.save(partial / _BUFFERS, buffers)
         (partial / _RECORD).write_text(json.dumps(record, indent=2), "utf-8")
         for path in (*partial.rglob("*"), partial):
             files.sync(path)
@@ -65,10 +82,16 @@ def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
         shutil.rmtree(partial, ignore_errors=True)
     for old in saved(folder)[:-keep]:
         shutil.rmtree(old.rename(partial))  # a kill must not leave half of one under its number
+    if sum(x.nbytes for parts in (buffers or {}).values() for x in parts) > LARGE_BUFFER_BYTES:
+        for old in saved(folder)[:-1]:
+            (old / _BUFFERS).unlink(missing_ok=True)
 
 
 def read(path: Path, like: PyTree) -> Checkpoint:
-    """Raises `DamagedError`, or `UsageError` if it is too new or does not fit `like`."""
+    """Raises `DamagedError`, or `UsageError` if it is too new or does not fit `like`.
+
+    If the checkpoint has no replay buffers, they are emptied in the state.
+    """
     try:
         record = json.loads((path / _RECORD).read_bytes())
         if type(version := record["format_version"]) is not int or version < 1:
@@ -80,6 +103,8 @@ def read(path: Path, like: PyTree) -> Checkpoint:
         with _checkpointer() as checkpointer:
             arrays = checkpointer.restore(path.resolve() / "state")
         arrays = _rename(arrays, *(pair[::-1] for pair in reversed(_ESCAPES)))
+        has_buffers = (path / _BUFFERS).exists()
+        buffers = buffer_file.read(path / _BUFFERS, path.parent) if has_buffers else {}
     except Exception as error:  # Orbax has no error class of its own
         raise _unreadable(path, error) from error
     checksum = record.pop("sha256", None)
@@ -91,7 +116,12 @@ def read(path: Path, like: PyTree) -> Checkpoint:
         record["iterations"] = [record.pop("iteration")]
         arrays = {f"0/{name}": np.asarray(x)[None] for name, x in arrays.items()}
     if version < 4:
-        arrays = migrations.variances(arrays)
+        arrays = _counting_info(migrations.variances(arrays))
+    arrays |= buffers
+    wanted = files.named(experience.saved_buffers(like))
+    if any(x.size and name not in arrays for name, x in wanted.items()):
+        like = experience.emptied(like)
+        arrays = {name: x for name, x in arrays.items() if name not in wanted}
     # Orbax refuses empty arrays, so they are not stored.
     empty = {name: np.zeros(x.shape) for name, x in files.named(like).items() if not x.size}
     return Checkpoint(record, files.from_named({**arrays, **empty}, like, path))
@@ -114,6 +144,18 @@ def set_aside(path: Path) -> None:
     aside = path.with_suffix(".damaged")
     shutil.rmtree(aside, ignore_errors=True)
     path.rename(aside)
+
+
+def _counting_info(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Before version 4, every game counted in the mean of every key of the env's info."""
+    counts = {
+        f"{name}_games": np.broadcast_to(
+            arrays[name.removesuffix("info") + "games"][:, None], x.shape
+        )
+        for name, x in arrays.items()
+        if name.endswith("/report/window/games/info")
+    }
+    return arrays | counts
 
 
 def _unreadable(path: Path, error: Exception) -> UsageError:

@@ -1,5 +1,6 @@
 """Members that share a program, trained in equal batches that take turns on the devices."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +12,18 @@ from jaxrl import keys, xla
 from jaxrl.collect.host import Game, Trail
 from jaxrl.layout import BY_MEMBER, SHARED, size_in_bytes
 from jaxrl.replay import experience
+from jaxrl.runs import files
 from jaxrl.runs.folder import import_writers
 from jaxrl.training import warm_start
+from jaxrl.training.interrupts import Guard
 from jaxrl.training.iteration import HALTED, Report, Training, Window
 from jaxrl.training.loops import STATE_SPECS, Batch, HostLoop, make_loop
 from jaxrl.training.placement import Site
 from jaxrl.training.population import Member
 from jaxrl.types import Demonstrations, PyTree, with_expert
+
+_LEAST_STEPS_PER_ROW = 2**10
+_MOST_ITERATIONS_PER_ROW = 2**14  # so that the float32 sums of a row keep their digits
 
 
 class Cohort:
@@ -36,24 +42,31 @@ class Cohort:
         A `new` cohort starts at the first iteration, so it may build its envs in the meantime.
         """
         self.numbers, self.plan, self.iteration = numbers, members[0].plan, 0
-        self.layout = layout = site.layout(self.plan, len(members))
+        self.layout = site.layout(self.plan, len(members))
         self.batches: list[Batch] = []
         self.roots = keys.roots([member.seed for member in members])
         agents = (with_expert(member.plan.agent, Demonstrations()) for member in members)
         self._agents = jax.tree.map(lambda *x: np.array(x, np.float32), *agents)
 
-        expert = size_in_bytes(self.plan.agent.job.expert)
-        site.require(expert, "the expert's data", "Set max_trajectories.")
-        each = layout.share(len(members))
-        width, tried = site.first_width(layout, self.plan, len(members)), 0
+        agent, used = self.plan.agent, self.plan.config.settings
+        site.require(size_in_bytes(agent.job.expert), "the expert's data", "Set max_trajectories.")
+        if "buffer_size" in used:
+            buffers = experience.within(jax.eval_shape(lambda: agent.init(jax.random.key(0))))
+            site.require(size_in_bytes(buffers), "the replay buffer", "Lower buffer_size.")
+        with contextlib.ExitStack() as stack:
+            self._compile(site, new, stack)
+            self._closing = stack.pop_all()
+
+    def _compile(self, site: Site, new: bool, stack: contextlib.ExitStack) -> None:
+        layout, members = self.layout, len(self.numbers)
+        each = layout.share(members)
+        width, tried = site.first_width(layout, self.plan, members), 0
         while width != tried:
             self.size, tried = width * layout.member_shards, width
             fixed = self._part(self._agents), self._part(self.roots), self.plan.agent.job.expert
             self.loop = make_loop(self.plan.env, layout, fixed, early=new and each == 1)
-            like = self.loop.lowered[0].out_info[0]
-            replay = size_in_bytes(experience.within(like)) // self.size
-            site.require(replay, "the replay buffer", "Lower buffer_size.")
-            window = (like.report.window, BY_MEMBER)
+            stack.callback(self.loop.close)
+            window = (self.loop.lowered[0].out_info[0].report.window, BY_MEMBER)
             clear = layout.lower(_cleared, window, out=(BY_MEMBER,))
             programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=self._while_compiling)
             needed = max(map(xla.footprint, programs))
@@ -109,6 +122,10 @@ class Cohort:
         """Whether checkpoints leave a replay buffer out."""
         return not all(own.saved for own in experience.within(self._init.out_info))
 
+    @property
+    def saves_buffers(self) -> bool:
+        return any(own.saved for own in experience.within(self._init.out_info))
+
     def resting_bytes(self, pick: Callable[[Training], PyTree] = lambda state: state) -> int:
         """What a part of the states of all batches takes of a device's memory."""
         return size_in_bytes(pick(self._init.out_info[0]), on_one_device=True) * self.turns
@@ -117,17 +134,24 @@ class Cohort:
         """The next multiple of `every` steps."""
         return math.inf if every is None else (self.step // every + 1) * every
 
-    def next_due(self) -> float:
-        """The step from which the next row of metrics, evaluation or checkpoint is due."""
+    def dues(self) -> tuple[float, float, float]:
+        """The steps from which the next row of metrics, evaluation and checkpoint are due."""
         run = self.plan.run
-        return min(map(self.due, (run.log_every, run.monitor.eval_every, run.checkpoint_every)))
+        row = self.due(run.log_every or self._usual_row_interval())
+        return row, self.due(run.monitor.eval_every), self.due(run.checkpoint_every)
 
-    def reaching(self, every: int | None) -> int:
-        """The iteration that reaches the next multiple of `every` steps, or else the last one."""
-        return -(-int(min(self.due(every), self.plan.steps)) // self.plan.batch)
+    def reaching(self, step: float) -> int:
+        """The iteration that reaches a step, or else the last one."""
+        return -(-int(min(step, self.plan.steps)) // self.plan.batch)
 
     def start(
-        self, iteration: int, saved: Training | None, *, parks: bool, params: PyTree = None
+        self,
+        iteration: int,
+        saved: Training | None,
+        *,
+        parks: bool,
+        params: PyTree = None,
+        guard: Guard | None = None,
     ) -> None:
         """With `parks`, states wait in the host's memory between their turns.
 
@@ -151,9 +175,9 @@ class Cohort:
                 state = self._begun(state, changes) if changes else state
             else:
                 state = self.layout.put(self._part(saved, index), STATE_SPECS)
-                if self.forgets:
+                if not experience.is_complete(state):
                     state = experience.completed(state, *self._init(agents, roots, expert))
-            batch = Batch(agents, roots, expert, state, playing)
+            batch = Batch(agents, roots, expert, state, playing, guard or Guard())
             self.batches.append(batch)
             reports.append(self._end_turn(batch))
         for batch in self.batches:
@@ -222,12 +246,29 @@ class Cohort:
         parts = [pick(batch.state) for batch in self.batches]
         return self._joined(parts if self._parks else [self.layout.get(part) for part in parts])
 
+    def buffers(self) -> dict[str, list[np.ndarray]]:
+        """The arrays of the saved replay buffers by their names, with a piece for each batch.
+
+        On a CPU they share the states' memory. Every process must make the same call.
+        """
+        found: dict[str, list[np.ndarray]] = {}
+        for index, batch in enumerate(self.batches):
+            own = experience.saved_buffers(batch.state)
+            for name, x in files.named(own if self._parks else self.layout.get(own)).items():
+                found.setdefault(name, []).append(x[: len(self.numbers) - index * self.size])
+        return found
+
     def close(self) -> None:
         if self._threads:
             self._threads.shutdown(cancel_futures=True)
-        for batch in self.batches:
-            if batch.playing:
-                batch.playing.close()
+        self._closing.close()
+
+    def _usual_row_interval(self) -> int:
+        """A hundredth of the budget, but early in a run at most an eighth of the steps so far."""
+        plan = self.plan
+        share = max(plan.batch, min(plan.run.steps, plan.steps) // 100)
+        early = max(_LEAST_STEPS_PER_ROW, 2 ** self.step.bit_length() // 16)
+        return min(share, early, _MOST_ITERATIONS_PER_ROW * plan.batch)
 
     def _while_compiling(self) -> None:
         self.loop.start_early()
@@ -237,7 +278,7 @@ class Cohort:
         own = self.layout.get(state.params)
         for change in changes:
             own = change(own)
-        new = jax.tree.map(np.array, self.layout.get(experience.lasting(state)))
+        new = jax.tree.map(np.array, self.layout.get(experience.emptied(state)))
         new = new._replace(agent=self.plan.agent.adopt(new.agent, own), params=own)
         return experience.completed(self.layout.put(new, STATE_SPECS), state)
 
@@ -258,6 +299,8 @@ class Cohort:
 
     def _part(self, tree: PyTree, index: int = 0) -> PyTree:
         rows = np.arange(index * self.size, (index + 1) * self.size)
+        if rows[-1] < len(self.numbers):  # a view, since a replay buffer is too large to copy
+            return jax.tree.map(lambda x: x[rows[0] : rows[-1] + 1], tree)
         return jax.tree.map(lambda x: x.take(rows, 0, mode="clip"), tree)
 
     def _joined(self, parts: list[PyTree]) -> PyTree:

@@ -1,5 +1,6 @@
 """Runs a chunk of iterations for a batch of members: as one call, or from the host."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from jaxrl.collect.device import DeviceCollector
 from jaxrl.collect.host import ROLLOUT_SPECS, Playing
 from jaxrl.keys import Purpose, derive
 from jaxrl.layout import BY_ENV, BY_MEMBER, SHARED, Layout, shapes
+from jaxrl.training.interrupts import Guard
 from jaxrl.training.iteration import Training, absorb, begin
 from jaxrl.types import (
     Agent,
@@ -41,6 +43,7 @@ class Batch:
     expert: Demonstrations  # with no member axis
     state: Training
     playing: Playing | None
+    guard: Guard
 
     @property
     def fixed(self) -> Fixed:
@@ -69,6 +72,9 @@ class Loop(Protocol):
 
     def release(self) -> None:
         """Frees the memory that is kept between calls of `advance`."""
+
+    def close(self) -> None:
+        """Closes all the envs that it has built."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +129,14 @@ class DeviceLoop:
 
     def advance(self, batch: Batch, start: int, stop: int) -> None:
         bounds = self._layout.hand_over(np.array([start, stop], np.int32), SHARED)
-        (batch.state,) = self._chunk(*batch.fixed, batch.state, bounds)
+        with batch.guard.changing():
+            (batch.state,) = self._chunk(*batch.fixed, batch.state, bounds)
 
     def release(self) -> None:
         """A call frees its own memory."""
+
+    def close(self) -> None:
+        """Device envs are part of the state."""
 
 
 class HostLoop:
@@ -136,6 +146,7 @@ class HostLoop:
         first = jax.tree.map(lambda x: x[0], agents)
         self._layout, self._early_roots = layout, roots if early else None
         self._early_envs: Playing | None = None
+        self._closing = contextlib.ExitStack()
         self._collector = env_loops.for_training(env, layout)(
             env,
             first.behavior.act,
@@ -146,8 +157,14 @@ class HostLoop:
             num_envs=first.job.num_envs,
             length=first.rollout_length,
         )
-        if isinstance(self._collector, CompiledCollector):
-            self.start_early()  # so that their program compiles while the others are traced
+        with self._closing:
+            if isinstance(self._collector, CompiledCollector):
+                self.start_early()  # so that their program compiles while the others are traced
+            self.lowered = self._lower_all(fixed)
+            self._closing = self._closing.pop_all()
+
+    def _lower_all(self, fixed: Fixed) -> list[Lowered]:
+        layout, roots = self._layout, fixed[1]
         collecting, rollout = self._collector.lower(), self._collector.rollout_shapes
 
         def init(agent: Agent, key: Array) -> Training:
@@ -164,7 +181,7 @@ class HostLoop:
             (np.int32(0), SHARED),
         )
         learning = _lower(layout, learn, fixed, *rest)
-        self.lowered = [starting, learning, *collecting]
+        return [starting, learning, *collecting]
 
     @property
     def seconds(self) -> Mapping[str, float]:
@@ -176,10 +193,14 @@ class HostLoop:
 
     def start_early(self) -> None:
         if self._early_roots is not None and not self._early_envs:
-            self._early_envs = self._collector.start(self._early_roots, 0)
+            self._early_envs = self.start_envs(self._early_roots, 0)
 
     def start_envs(self, roots: np.ndarray, iteration: int) -> Playing:
-        return self._early_envs or self._collector.start(roots, iteration)
+        if self._early_envs:
+            return self._early_envs
+        playing = self._collector.start(roots, iteration)
+        self._closing.callback(playing.close)
+        return playing
 
     def advance(self, batch: Batch, start: int, stop: int) -> None:
         """The host queues each call while the one before it runs."""
@@ -189,7 +210,8 @@ class HostLoop:
         def learn(iteration: int, rollout: Rollout) -> None:
             state = batch.state._replace(collector=playing.carry)
             number = self._layout.hand_over(np.array(iteration, np.int32), SHARED)
-            (batch.state,) = self._learn(*batch.fixed, state, rollout, number)
+            with batch.guard.changing():
+                (batch.state,) = self._learn(*batch.fixed, state, rollout, number)
 
         stopwatch.restart()
         for iteration in range(start, stop):
@@ -202,6 +224,9 @@ class HostLoop:
 
     def release(self) -> None:
         self._collector.release()
+
+    def close(self) -> None:
+        self._closing.close()
 
 
 def make_loop(env: DeviceEnv | HostEnv, layout: Layout, fixed: Fixed, early: bool = False) -> Loop:

@@ -1,8 +1,7 @@
 """Evaluation during training, and each member's best policy."""
 
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +9,13 @@ import numpy as np
 
 from jaxrl import keys
 from jaxrl.collect.play import Player, play
+from jaxrl.collect.scores import mean_of_known
 from jaxrl.errors import EnvError
 from jaxrl.keys import Purpose
-from jaxrl.runs import policy_file
-from jaxrl.runs.policy_file import Stack
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.hosts import Hosts
+from jaxrl.training.interrupts import Guard
 from jaxrl.types import PyTree, acting_shapes, info_columns
 
 
@@ -37,7 +36,8 @@ class Monitor:
 
     standing: Standing
 
-    def __init__(self, cohort: Cohort, hosts: Hosts, console: Console) -> None:
+    def __init__(self, cohort: Cohort, hosts: Hosts, console: Console, guard: Guard) -> None:
+        self._guard = guard
         self.cohort, self._hosts, self._console = cohort, hosts, console
         plan = cohort.plan
         self._settings = settings = plan.run.monitor
@@ -77,9 +77,9 @@ class Monitor:
         batches = [rows for rows in batches if cohort.alive[rows].any()]
         roots = self._roots()
         try:
-            own = [
-                self._play(params, roots, x, give_up) for x in batches[hosts.index :: hosts.count]
-            ]
+            with self._guard.waiting():
+                share = batches[hosts.index :: hosts.count]
+                own = [self._play(params, roots, rows, give_up) for rows in share]
         except (InterruptedError, EnvError):  # the fleet keeps the second for the driver
             own = None
         if None in (parts := hosts.exchange(own)):
@@ -113,7 +113,7 @@ class Monitor:
         own = jax.tree.map(lambda x: x[rows], params)
         scores = play(self._player, own, roots[rows], games=games, cap=cap, give_up=give_up)
         table = np.column_stack(
-            [scores.returns.mean(1), scores.returns.std(1), scores.info.mean(1)]
+            [scores.returns.mean(1), scores.returns.std(1), mean_of_known(scores.info, 1)]
         )
         warnings = {}
         if scores.cut.any():
@@ -125,25 +125,3 @@ class Monitor:
             number = self.cohort.numbers[rows[row]]
             warnings["fault"] = f"{cause}, so the row of member {number} is empty."
         return [rows.tolist(), table.tolist(), warnings]
-
-
-def bests(monitors: Sequence[Monitor]) -> dict[int, dict[str, Any]]:
-    """The step and the mean of each member's best evaluation, by the members' numbers."""
-    found: dict[int, dict[str, Any]] = {}
-    for own in monitors:
-        now, cohort = own.standing, own.cohort
-        rows = zip(cohort.numbers, now.best.tolist(), now.iteration.tolist(), strict=True)
-        found |= {n: {"step": when * cohort.plan.batch, "mean": x} for n, x, when in rows if when}
-    return dict(sorted(found.items()))
-
-
-def save_best(folder: Path, monitors: Sequence[Monitor], descriptions: Sequence[str]) -> None:
-    """Makes the file what the monitors hold, which after a resume may be less than it was."""
-    file, found = folder / policy_file.BEST, bests(monitors)
-    if not found:
-        file.unlink(missing_ok=True)
-        return
-    stacks = [Stack(own.cohort.numbers, own.standing.params) for own in monitors]
-    default = max(found, key=lambda number: found[number]["mean"])
-    absent = [number for number in range(len(descriptions)) if number not in found]
-    policy_file.save(file, stacks, descriptions, default, absent)

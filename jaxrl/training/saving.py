@@ -1,12 +1,16 @@
 """What a run saves and reads back: its checkpoints, its policies and its summary."""
 
+import copy
 import dataclasses
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from jaxrl.errors import UsageError
 from jaxrl.replay import experience
@@ -14,12 +18,13 @@ from jaxrl.runs import checkpoints, folder
 from jaxrl.runs.checkpoints import Checkpoint
 from jaxrl.runs.folder import Run
 from jaxrl.runs.logs import Logs
-from jaxrl.training import monitor
+from jaxrl.training import best
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.console import Console
 from jaxrl.training.exact import ActionLog
 from jaxrl.training.hosts import Hosts
-from jaxrl.training.monitor import Monitor
+from jaxrl.training.interrupts import Guard
+from jaxrl.training.monitor import Monitor, Standing
 from jaxrl.training.population import Population
 from jaxrl.training.results import Results
 from jaxrl.types import PyTree
@@ -38,7 +43,16 @@ class Totals:
 
     @property
     def rate(self) -> float | None:
-        return round(self.transitions / self.seconds, 1) if self.seconds else None
+        return float(f"{self.transitions / self.seconds:.7g}") if self.seconds else None
+
+
+class Snapshot(NamedTuple):
+    """A run between two chunks, without its replay buffers. Training on does not change it."""
+
+    totals: Totals
+    cohorts: list[Cohort]  # copies, of which only the counters and reports are of use
+    states: list[PyTree]
+    standings: list[tuple[Cohort, Standing]]
 
 
 class Keeper:
@@ -57,22 +71,26 @@ class Keeper:
         self.actions = ActionLog(cohorts, hosts) if population.run.exact_resume else None
         self._damaged: dict[Path, str] = {}
 
-    def restore(self, path: Path | None, first: PyTree, parks: bool, console: Console) -> None:
+    def restore(
+        self, path: Path | None, first: PyTree, parks: bool, console: Console, guard: Guard
+    ) -> None:
         """Starts the cohorts from the run at `path`, or else anew, from any `first` parameters."""
         saved = self._read(path, console) if path else {}
         for index, cohort in enumerate(self._cohorts):
             done = self.totals.iterations[index]
-            cohort.start(done, saved.get(str(index)), parks=parks, params=first)
+            cohort.start(done, saved.get(str(index)), parks=parks, params=first, guard=guard)
         for index, own in enumerate(self._monitors):
             own.start(saved["best"][index] if saved else None)
         if not path:
             return
         console.say(f"resuming from step {max(cohort.step for cohort in self._cohorts):,}")
         going = any(cohort.unfinished for cohort in self._cohorts)
-        if going and any(cohort.forgets for cohort in self._cohorts):
+        if going and not experience.is_complete(saved):
+            off = any(cohort.forgets for cohort in self._cohorts)
+            cause = "save_replay is off" if off else "only the newest checkpoint has a large one"
             console.say(
-                "the replay buffer was not saved (save_replay is off), so it refills for "
-                "learning_starts steps before it is learnt from"
+                f"the replay buffer was not saved ({cause}), so it refills for learning_starts "
+                "steps before it is learnt from"
             )
         if going and self.actions:
             self.actions.replay(path, self.totals.replay, console)
@@ -80,36 +98,72 @@ class Keeper:
             console.say("these envs cannot be saved, so they start new episodes")
 
     def open(self, path: Path) -> None:
-        """Drops from the folder what came after the checkpoint, as the logs do."""
+        """Takes over the folder, with any better policies than the checkpoint has."""
         self._path = path
         if self._hosts.first:
             for damaged in self._damaged:
                 checkpoints.set_aside(damaged)
-        if self._monitors:
-            self.save_best()
+            if self._monitors:
+                best.recover(path, self._standings(), self._descriptions())
+        for own in self._monitors:
+            own.start(self._hosts.broadcast(own.standing, own.standing))
 
     def save_best(self) -> None:
         if self._hosts.first:
-            descriptions = [member.plan.description for member in self._population.members]
-            monitor.save_best(self._path, self._monitors, descriptions)
+            best.save(self._path, self._standings(), self._descriptions())
+
+    def snapshot(self, logs: Logs | None) -> Snapshot:
+        totals = dataclasses.replace(
+            self.totals,
+            iterations=[cohort.iteration for cohort in self._cohorts],
+            log_sizes=logs.sizes() if logs else {},
+            replay=self.actions.record() if self.actions else None,
+        )
+        return Snapshot(
+            totals,
+            list(map(copy.copy, self._cohorts)),
+            [cohort.read(experience.emptied) for cohort in self._cohorts],
+            [(cohort, jax.tree.map(np.array, now)) for cohort, now in self._standings()],
+        )
 
     def save(self, logs: Logs | None, about: dict[str, Any], checkpoint: bool = True) -> Run:
         """`about` is the part of the summary that the driver knows."""
-        began, cohorts, totals = time.monotonic(), self._cohorts, self.totals
-        states = [cohort.read(experience.lasting) for cohort in cohorts]
-        totals.iterations = [cohort.iteration for cohort in cohorts]
-        totals.replay = self.actions.record() if self.actions else None
-        if logs and checkpoint:
-            totals.log_sizes = logs.sizes()
-            state = _tree(states, [own.standing for own in self._monitors])
+        began = time.monotonic()
+        snapshot = self.snapshot(logs)
+        if checkpoint:
+            self._save_checkpoint(snapshot, logs)
+        return self._save_results(snapshot, about, began, self._hosts)
+
+    def save_alone(self, snapshot: Snapshot, logs: Logs, about: dict[str, Any]) -> Run:
+        """For the first process, when it cannot wait for the others."""
+        began = time.monotonic()
+        self._save_checkpoint(snapshot, logs)
+        return self._save_results(snapshot, about, began, Hosts())
+
+    def _save_checkpoint(self, snapshot: Snapshot, logs: Logs | None) -> None:
+        buffers = {
+            f"{index}/{name}": parts
+            for index, cohort in enumerate(self._cohorts)
+            if cohort.saves_buffers
+            for name, parts in cohort.buffers().items()
+        }
+        if logs:
+            logs.sync()
+            state = _tree(snapshot.states, [now for _, now in snapshot.standings])
             checkpoints.save(
                 self._path / folder.CHECKPOINTS,
-                sum(cohort.step for cohort in cohorts) // len(cohorts),
-                Checkpoint(dataclasses.asdict(totals), state),
+                sum(cohort.step for cohort in snapshot.cohorts) // len(snapshot.cohorts),
+                Checkpoint(dataclasses.asdict(snapshot.totals), state),
                 self._population.run.keep_checkpoints,
+                buffers,
             )
-        bests = monitor.bests(self._monitors)
-        reached = Results(self._population, cohorts, [state.params for state in states], bests)
+
+    def _save_results(
+        self, snapshot: Snapshot, about: dict[str, Any], began: float, hosts: Hosts
+    ) -> Run:
+        totals, cohorts, states, standings = snapshot
+        params = [state.params for state in states]
+        reached = Results(self._population, cohorts, params, best.scores(standings))
 
         def write() -> dict[str, Any]:
             reached.save_policies(self._path)
@@ -127,7 +181,13 @@ class Keeper:
             }
             return folder.write_summary(self._path, summary)
 
-        return Run(self._path, self._hosts.from_first(write), reached.best_policy())
+        return Run(self._path, hosts.from_first(write), reached.best_policy())
+
+    def _standings(self) -> best.Standings:
+        return [(own.cohort, own.standing) for own in self._monitors]
+
+    def _descriptions(self) -> list[str]:
+        return [member.plan.description for member in self._population.members]
 
     def _read(self, path: Path, console: Console) -> PyTree:
         hosts, found = self._hosts, None
@@ -145,6 +205,8 @@ class Keeper:
                     f"steps = {cohort.plan.run.steps}, but the run has taken "
                     f"{iteration * cohort.plan.batch:,} already."
                 )
+        if not hosts.exchange(found and bool(jax.tree.leaves(experience.within(found.state))))[0]:
+            like = experience.emptied(like)
         return hosts.broadcast(found and found.state, like)
 
 

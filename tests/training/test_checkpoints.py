@@ -41,6 +41,9 @@ def other_count(path):
 def test_the_latest_few_are_kept_and_by_default_the_clock_decides(whole, monkeypatch):
     assert steps_of(whole) == [128, 192, 256]
     monkeypatch.setattr(driver, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(driver, "TRAINING_PER_SAVING", 10**9)
+    assert steps_of(train(keep_checkpoints=4)) == [64, 256]
+    monkeypatch.setattr(driver, "TRAINING_PER_SAVING", 0)
     assert steps_of(train(keep_checkpoints=4)) == [64, 128, 192, 256]
 
 

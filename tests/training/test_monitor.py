@@ -1,6 +1,7 @@
 """Evaluation during training."""
 
 import json
+import shutil
 import signal
 import tomllib
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.training import monitor
-from tests import probes
+from tests import probes, toys
 from tests.support import lose_the_end, plan_for, population_for, rows, sha, train, untimed_metrics
 
 
@@ -173,3 +174,23 @@ def test_the_number_of_envs_and_of_games_follow_each_other():
     assert plan_for("CartPole-v1", eval_every=9, eval_envs=16).run.monitor.eval_episodes == 16
     stored = {"eval_every": 9, "eval_envs": 10, "eval_episodes": 10}
     assert population_for(stored=stored, eval_episodes=5).run.monitor.eval_envs == 5
+
+
+@pytest.mark.parametrize("lost", ["checkpoints/256", "checkpoints summary.json best.json"])
+def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(lost):
+    def pay(reward):
+        patch.setattr(toys.Walk, "step", lambda env, _: (env.observe(), reward, True, False, {}))
+
+    with pytest.MonkeyPatch.context() as patch:
+        pay(1.0)
+        values = {"eval_every": 64, "eval_episodes": 1, "checkpoint_every": 128}
+        run = train(toys.Walk, callbacks=lambda step, *_: pay(1.0 + (step == 128)), **values)
+        best = jaxrl.load(run, best=True)
+        assert run.summary["members"][0]["best"] == {"step": 192, "mean": 2}
+        pay(0.0)
+        for names in (lost, "checkpoints/256"):
+            for path in (run.path / name for name in names.split()):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            resumed = jaxrl.resume(run, env=toys.Walk, quiet=True)
+            assert resumed.summary["members"][0]["best"] == {"step": 192, "mean": 2}
+            chex.assert_trees_all_equal(jaxrl.load(run, best=True).params, best.params)

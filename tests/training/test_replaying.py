@@ -1,6 +1,7 @@
 """Runs with a replay buffer: its size, its clock and its place in checkpoints."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,13 @@ import pytest
 import jaxrl
 from jaxrl import xla
 from jaxrl.replay import experience
-from jaxrl.training import budget
+from jaxrl.training import budget, placement
 from jaxrl.training.cohort import Cohort
 from jaxrl.training.hosts import Hosts
 from jaxrl.training.placement import Site
 from jaxrl.training.plan import known_settings
 from tests import probes
-from tests.support import lose_the_end, plan_for, population_for, rows, train
+from tests.support import lose_the_end, plan_for, population_for, rows, sha, train
 
 
 def column(run, name):
@@ -28,17 +29,34 @@ def test_a_resume_without_the_buffer_says_so_and_refills_before_it_learns(capsys
     assert column(run, "gradient_steps") == [0, 8, *[16] * 6]
     assert column(run, "value_loss")[0] == ""
     assert column(run, "epsilon") == [1 - n / 16 for n in range(8)]
-    assert not list(run.path.glob("checkpoints/*/state/*experience*"))
+    assert not list(run.path.glob("checkpoints/*/buffers.zip"))
     lose_the_end(run)
     jaxrl.resume(run)
     assert "replay buffer was not saved" in capsys.readouterr().err
     assert column(run, "gradient_steps") == [0, 8, 16, 16] * 2
 
 
-def test_the_default_saves_the_buffers_of_a_population_only_while_they_are_small():
-    for seeds, saved in (("0:1", True), ("0:2", False)):
-        config = population_for("Breakout-MinAtar", algo="dqn", seeds=seeds).config
-        assert config.settings["save_replay"] is saved
+def test_a_large_buffer_is_saved_as_far_as_it_is_filled_and_in_the_newest_checkpoint_only(capsys):
+    values = {"algo": "dqn", "buffer_size": "8M", "checkpoint_every": 64}
+    run = train(callbacks=lambda step, *_: "stop" if step == 128 else None, out="run", **values)
+    (file,) = run.path.glob("checkpoints/*/buffers.zip")
+    assert file.parent.name == "128"
+    assert sum(path.stat().st_size for path in run.path.rglob("*")) < 5e6
+    shutil.copytree("run", "damaged")
+    assert sha(jaxrl.resume(run, quiet=True)) == sha(train(**values))
+
+    content = bytearray(Path("damaged/checkpoints/128/buffers.zip").read_bytes())
+    content[1000] ^= 1
+    Path("damaged/checkpoints/128/buffers.zip").write_bytes(content)
+    assert jaxrl.resume("damaged").summary["steps"] == 256
+    assert re.search(r"(?s)128 is damaged.*from step 64.*so it refills", capsys.readouterr().err)
+
+
+def test_the_buffers_of_members_that_take_turns_carry_on(monkeypatch):
+    monkeypatch.setattr(placement, "_most_at_once", lambda *_: 2)
+    run = train(algo="dqn", prioritized=True, seeds="0:3", checkpoint_every=128)
+    lose_the_end(run)
+    assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
 
 
 @pytest.mark.parametrize(
@@ -93,11 +111,10 @@ def test_a_million_atari_steps_take_7_gb_and_are_refused_where_they_do_not_fit(m
         ("dqn", "Breakout-MinAtar", {"prioritized": True, "seeds": "0:8"}),
     ],
 )
-def test_a_large_buffer_is_written_in_place_and_left_unsaved(algo, env, more, monkeypatch):
+def test_a_large_buffer_is_written_in_place(algo, env, more, monkeypatch):
     sizes, footprint = [], xla.footprint
     monkeypatch.setattr(xla, "footprint", lambda x: sizes.append(footprint(x)) or sizes[-1])
     members = population_for(env, algo=algo, buffer_size="400k", **more).members
     cohort = Cohort(list(range(len(members))), members, Site.find(1, Hosts()))
     buffer = cohort.resting_bytes(experience.within) / cohort.turns
     assert buffer < max(sizes) < 1.2 * buffer
-    assert cohort.forgets

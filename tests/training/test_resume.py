@@ -13,6 +13,7 @@ import pytest
 import jaxrl
 from jaxrl.layout import shapes
 from jaxrl.runs import checkpoints
+from jaxrl.training import budget
 from jaxrl.training.loops import DeviceProgram
 from tests.support import (
     NORMALIZE_ALL,
@@ -148,3 +149,8 @@ def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
             sha(unbroken),
             untimed_metrics(unbroken),
         )
+
+
+def test_a_new_budget_names_no_setting_that_stays_where_it_is():
+    used = {"steps": 2000, "epsilon": 1.0, "epsilon_schedule": "linear:0.05@10%"}
+    assert budget.moves(used, 1000, iteration=100, batch=10) == []

@@ -1,0 +1,66 @@
+"""Finds the last whole iteration of a run that must stop in the middle of another."""
+
+import time
+from collections.abc import Sequence
+
+from jaxrl.runs.logs import Logs
+from jaxrl.training.cohort import Cohort
+from jaxrl.training.hosts import Hosts
+from jaxrl.training.interrupts import Guard
+from jaxrl.training.saving import Keeper, Snapshot
+
+_SLOW_SECONDS = 2.0  # a chunk that takes longer may not end soon enough after a signal
+_COPYING_SHARE = 0.01  # of the time
+
+
+class Rescue:
+    """An update writes over the training state. Where that may take long, this keeps a copy.
+
+    Most runs need none: their chunks are short, and an env that hangs does so before the update.
+    """
+
+    def __init__(
+        self, cohorts: Sequence[Cohort], keeper: Keeper, hosts: Hosts, guard: Guard
+    ) -> None:
+        self._keeper, self._hosts, self._guard = keeper, hosts, guard
+        self._copy: Snapshot | None = None
+        self._next_copy = 0.0
+        self._slow = set(cohorts)  # until they have shown otherwise
+        plan, alone = cohorts[0].plan, hosts.count == 1
+        # An env may hang after other batches or processes have gone on to their updates.
+        self._may_hang = plan.env_id.backend == "gymnasium" and (
+            not alone or any(cohort.turns > 1 for cohort in cohorts)
+        )
+        # A replay buffer is too large to copy. Saved as it stands, it holds some later steps too.
+        self._replays = any(cohort.saves_buffers for cohort in cohorts)
+        self._can_copy = not self._replays or (
+            self._may_hang and alone and not plan.run.exact_resume
+        )
+
+    def timed(self, cohort: Cohort, seconds: float) -> None:
+        if seconds > _SLOW_SECONDS and cohort.unfinished:
+            self._slow.add(cohort)
+        else:
+            self._slow.discard(cohort)
+
+    def wants_copy(self) -> bool:
+        if not self._can_copy or not (self._slow or self._may_hang):
+            self.forget()
+            return False
+        return time.monotonic() >= self._next_copy
+
+    def copy(self, logs: Logs | None) -> None:
+        """Every process must make the same call."""
+        began = time.monotonic()
+        self._copy = self._keeper.snapshot(logs)
+        self._next_copy = began + (time.monotonic() - began) / _COPYING_SHARE
+
+    def forget(self) -> None:
+        """Drops the copy, which must never be older than the latest checkpoint."""
+        self._copy, self._next_copy = None, 0.0
+
+    def last_whole(self, logs: Logs) -> Snapshot | None:
+        """For the second thread, which cannot talk to other processes."""
+        if self._hosts.count == 1 and not self._guard.changed:
+            return self._keeper.snapshot(logs)
+        return None if self._replays and self._guard.calls else self._copy

@@ -1,0 +1,134 @@
+"""A signal saves the last whole iteration, whatever the run is waiting for."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from jaxrl.runs import checkpoints
+from jaxrl.training import interrupts, monitor, placement, rescue
+from jaxrl.training.loops import DeviceLoop
+from tests import toys
+from tests.support import ROOT, SMALL, flags, rows, sha, train, untimed_metrics
+
+CONSTANT = {"lr_schedule": "constant", "clip_schedule": "constant"}
+
+
+@pytest.fixture(autouse=True)
+def _impatient(monkeypatch):
+    monkeypatch.setattr(interrupts, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(rescue, "_COPYING_SHARE", float("inf"))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def hang(signals=1):
+    for _ in range(signals):
+        signal.raise_signal(signal.SIGINT)
+    time.sleep(120)
+    raise AssertionError("nothing ended the wait")
+
+
+def saved_steps():
+    steps = json.loads(Path("run/summary.json").read_text())["steps"]
+    assert checkpoints.saved(Path("run/checkpoints"))[-1].name == str(steps)
+    return steps
+
+
+def hang_at_call(patch, owner, name, number, signals=1):
+    """The call does its work first."""
+    calls, function = [], getattr(owner, name)
+
+    def hanging(*arguments, **options):
+        result = function(*arguments, **options)
+        calls.append(None)
+        return hang(signals) if len(calls) == number else result
+
+    patch.setattr(owner, name, hanging)
+
+
+@pytest.mark.parametrize(("algo", "signals"), [("ppo", 1), ("dqn", 2)])
+def test_an_env_that_hangs_loses_only_its_iteration(algo, signals):
+    values = {"algo": algo, "exact_resume": True, "log_every": 256}
+    with pytest.MonkeyPatch.context() as patch:
+        hang_at_call(patch, toys.Walk, "step", 140, signals)
+        with pytest.raises(KeyboardInterrupt):
+            train(toys.Walk, out="run", **values)
+    assert saved_steps() == 128
+    assert [row["step"] for row in rows("run/metrics.csv")] == ["128"]
+    resumed, whole = jaxrl.resume("run", env=toys.Walk, quiet=True), train(toys.Walk, **values)
+    assert (sha(resumed), untimed_metrics(resumed)) == (sha(whole), untimed_metrics(whole))
+
+
+def test_members_that_were_ahead_of_an_env_that_hangs_go_back_with_it(monkeypatch):
+    monkeypatch.setattr(placement, "_most_at_once", lambda *_: 1)
+    values = {"seeds": "0:2", **CONSTANT}
+    with pytest.MonkeyPatch.context() as patch:
+        hang_at_call(patch, toys.Walk, "step", 200)
+        with pytest.raises(KeyboardInterrupt):
+            train(toys.Walk, out="run", **values)
+    assert saved_steps() == 64
+    members = json.loads(Path("run/summary.json").read_text())["members"]
+    assert members == train(toys.Walk, steps=64, **values).summary["members"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (monitor, "play", 128)]
+)
+def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monkeypatch):
+    monkeypatch.setattr(rescue, "_SLOW_SECONDS", 0)
+    with pytest.MonkeyPatch.context() as patch:
+        hang_at_call(patch, owner, name, 2)
+        with pytest.raises(KeyboardInterrupt):
+            train(out="run", eval_every=64)
+    assert saved_steps() == steps
+    resumed, whole = jaxrl.resume("run", quiet=True), train(eval_every=64)
+    assert resumed.summary["members"] == whole.summary["members"]
+    assert untimed_metrics(resumed) == untimed_metrics(whole)
+    assert rows("run/evaluations.csv") == rows(whole.path / "evaluations.csv")
+
+
+def test_a_callback_that_hangs_is_not_waited_for():
+    with pytest.raises(KeyboardInterrupt):
+        train(out="run", callbacks=lambda step, *_: hang() if step == 128 else None)
+    assert saved_steps() == 128
+
+
+class Deadlocked(toys.Walk):
+    """It hangs in native code, where Python runs no signal handler."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 20:
+            Path("hanging").touch()
+            library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            library.pthread_mutex_lock(mutex)
+            library.pthread_mutex_lock(mutex)
+        return super().step(action)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sigterm_saves_and_ends_a_run_that_is_stuck_in_native_code(workers):
+    command = [sys.executable, "-m", "jaxrl", "train", "ppo", f"{__file__}:Deadlocked"]
+    command += flags(SMALL | {"out": "run", "workers": workers})
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}) as child:
+        try:
+            while not Path("hanging").exists():
+                assert child.poll() is None
+                time.sleep(0.1)
+            child.terminate()
+            assert child.wait(timeout=50) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+        finally:
+            child.kill()
+    assert saved_steps() == 64
