@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 GRACE_SECONDS = 4.0
-_CLOSING_SECONDS = 4.0  # for the envs, after the second thread has saved
+_WAKING_SECONDS = 0.5
+_CLOSING_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _NOTICE = b"\nsaving and stopping; press Ctrl-C twice more to quit without saving\n"
@@ -127,9 +128,14 @@ class Guard:
                     continue
                 if not self._abandoned and not self._take_over(number, rescue):
                     return
-                fatal = self._previous[number] == signal.SIG_DFL
-                if fatal and not self._over.wait(_CLOSING_SECONDS):
+                if self._previous[number] == signal.SIG_DFL and not self._ends_soon():
                     os._exit(128 + number)
+
+    def _ends_soon(self) -> bool:
+        """A main thread that has woken gets time to close the envs."""
+        if self._over.wait(_WAKING_SECONDS):
+            return True
+        return not self._waiting and self._over.wait(_CLOSING_SECONDS)
 
     def _take_over(self, number: int, rescue: Callable[[], bool]) -> bool:
         """Returns whether it came to that, or else the main thread has stopped by itself."""
