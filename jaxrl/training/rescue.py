@@ -27,15 +27,14 @@ class Rescue:
         self._next_copy = 0.0
         self._slow = set(cohorts)  # until they have shown otherwise
         plan, alone = cohorts[0].plan, hosts.count == 1
-        # An env may hang after other batches or processes have gone on to their updates.
-        self._may_hang = plan.env_id.backend == "gymnasium" and (
-            not alone or any(cohort.turns > 1 for cohort in cohorts)
-        )
+        # A Python env may hang after other batches or processes have gone on to their updates.
+        in_turns = not alone or any(cohort.turns > 1 for cohort in cohorts)
+        in_turns &= plan.env_id.backend == "gymnasium"
+        # envpool's ViZDoom waits for other processes, with the update queued behind it.
+        self._may_hang = in_turns or plan.env_id.family == "vizdoom"
         # A replay buffer is too large to copy. Saved as it stands, it holds some later steps too.
         self._replays = any(cohort.saves_buffers for cohort in cohorts)
-        self._can_copy = not self._replays or (
-            self._may_hang and alone and not plan.run.exact_resume
-        )
+        self._can_copy = not self._replays or (in_turns and alone and not plan.run.exact_resume)
 
     def timed(self, cohort: Cohort, seconds: float) -> None:
         if seconds > _SLOW_SECONDS and cohort.unfinished:
