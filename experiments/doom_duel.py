@@ -100,6 +100,7 @@ class Duel(ParallelEnv):
 
     def _game(self, name: str, port: int, seed: int) -> Any:
         game = vizdoom.DoomGame()
+        game.set_vizdoom_path(doom.launcher(Path(vizdoom.root_path, "vizdoom")))
         game.load_config(str(Path(vizdoom.scenarios_path, "multi_duel.cfg")))
         game.set_doom_config_path(str(Path(self._folder.name, f"{name}.ini")))
         game.set_window_visible(False)

@@ -112,7 +112,6 @@ class Job:
     frames: int = 1  # how many are stacked along the first axis of each part of an observation
     goal_reward: GoalReward | None = None
     clip_rewards: bool = False
-    members: int = 1  # of the whole run
     side: Any = None  # from a `Blueprint` to a module that a wrapping agent joins to the network
     expert: Demonstrations = field(default_factory=Demonstrations)
 

@@ -84,7 +84,7 @@ class ACER:
         own = self.storage
         if not self.replay_ratio:  # room for the latest rollout, and for its earlier frames
             own = Storage(self.job.num_envs * (self.rollout_length + 1), 0, save_replay=True)
-        own = own.checked(self.job, self.rollout_length, agent._one_row())
+        own.check(self.job, self.rollout_length)
         return dataclasses.replace(agent, storage=own)
 
     def init(self, key: Array) -> State:

@@ -93,10 +93,8 @@ class DQN:
             raise UsageError(f"target_period = {self.target_period}: it must be at most {most}.")
         shared = not self.job.spec.critic_keys
         agent = dataclasses.replace(self, network=self.network.checked(self.job, shared))
-        replay = self.replay.checked(
-            self.job, self.rollout_length, agent.behavior.network, self.normalizer
-        )
-        return dataclasses.replace(agent, replay=replay)
+        self.replay.check(self.job, self.rollout_length, agent.behavior.network, self.normalizer)
+        return agent
 
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer)

@@ -54,9 +54,9 @@ class Replay:
     )
     gradient_steps: int = setting(1, "gradient steps in each such round", least=1, most=2**10)
 
-    def checked(
+    def check(
         self, job: Job, rollout_length: int, network: Network, normalizer: Normalizer
-    ) -> "Replay":
+    ) -> None:
         network.check()
         if network.remembers:
             raise UsageError(
@@ -70,8 +70,7 @@ class Replay:
                     "normalize_reward and center_rewards know only the rewards of real goals, "
                     "which may never vary. With hindsight, leave them off."
                 )
-        checked = self.buffer.storage.checked(job, rollout_length)
-        return dataclasses.replace(self, buffer=dataclasses.replace(self.buffer, storage=checked))
+        self.buffer.storage.check(job, rollout_length)
 
     def init(self, job: Job, params: Params, learner: PyTree) -> State:
         return State(params, learner, jnp.zeros(job.num_envs, "float32"), self.buffer.init(job))

@@ -69,8 +69,8 @@ class SAC:
         if not all(box.squashed for box in spaces.boxes(self.job.spec.action)):
             raise UsageError("sac needs action_bound = 'tanh'. Leave that setting out.")
         agent = dataclasses.replace(self, network=self.network.checked(self.job))
-        shape = self.job, self.rollout_length, agent.behavior.network, self.normalizer
-        return dataclasses.replace(agent, replay=self.replay.checked(*shape))
+        self.replay.check(self.job, self.rollout_length, agent.behavior.network, self.normalizer)
+        return agent
 
     def init(self, key: Array) -> State:
         params = self.behavior.init(key, self.normalizer)

@@ -13,7 +13,9 @@ def run(words: Sequence[str]) -> None:
     parser.add_argument("--steps", metavar="N", help="a new total budget")
     parser.add_argument("--devices", metavar="N|all", help="a new number of devices on each host")
     parser.add_argument("--env-loop", metavar="compiled|stepwise", help="in place of the run's")
-    parser.add_argument("--trust", action="store_true", help="import the code that the run names")
+    parser.add_argument(
+        "--trust", action="store_true", help="allow the code, programs and paths that it names"
+    )
     parser.add_argument(
         "--callbacks",
         nargs="+",
@@ -21,10 +23,12 @@ def run(words: Sequence[str]) -> None:
         metavar="FILE.py:NAME",
         help="in place of the run's; or none",
     )
-    again = parser.add_argument_group("The run's own code, named again")
+    again = parser.add_argument_group("The run's own code and options, named again")
     for name in ("env", "encoder", "network"):
         again.add_argument(f"--{name}", metavar="FILE.py:NAME")
     again.add_argument("--wrapper", nargs="+", action="extend", metavar="NAME")
+    for name in ("env-kwargs", "eval-env-kwargs"):
+        again.add_argument(f"--{name}", nargs="+", action="extend", metavar="NAME=VALUE")
     parser.add_argument(
         "--no-exact-resume",
         dest="exact_resume",

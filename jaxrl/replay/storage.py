@@ -57,13 +57,12 @@ class Storage:
     def ring(self, job: Job) -> Ring:
         return Ring(job.spec, job.num_envs, -(-self.buffer_size // job.num_envs), job.frames)
 
-    def checked(self, job: Job, rollout_length: int, extras: PyTree = ()) -> "Storage":
+    def check(self, job: Job, rollout_length: int) -> None:
         if self.ring(job).length <= rollout_length:
             raise UsageError(
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
                 f"rollout_length = {job.num_envs} * {rollout_length}. Raise it."
             )
-        return self
 
     def init(self, job: Job, extras: PyTree = (), ranked: PyTree = None) -> Experience:
         owed = jnp.array(-self.learning_starts, jnp.int32)

@@ -35,6 +35,7 @@ from jaxrl.training.placement import Site
 from jaxrl.training.population import Population, label
 from jaxrl.training.rescue import Rescue
 from jaxrl.types import DeviceEnv, info_columns
+from jaxrl.workers import generators
 from jaxrl.workers.fleet import Fleet
 
 _CHUNK_SECONDS = 0.5
@@ -215,6 +216,7 @@ class Driver:
         stop = min(cohort.iteration + most, log_at, eval_at, save_at)
         with self._guard.waiting():
             transitions = cohort.advance(stop, clear_window=stop == log_at)
+        generators.give_back()  # so that a callback does not draw from the envs' streams
         self._rescue.timed(cohort, time.monotonic() - began)
         self._totals.transitions += transitions
         self._totals.seconds = time.monotonic() - self._clock_zero

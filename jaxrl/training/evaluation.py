@@ -24,6 +24,7 @@ from jaxrl.runs import policy_file, trust
 from jaxrl.runs.policy import Policy, agent_of, description_of
 from jaxrl.settings import Values, parse, setting
 from jaxrl.training import hardware, regrouping
+from jaxrl.training.limits import MOST_HOST_ENVS
 from jaxrl.training.settings import EPISODE_CAP, MOST_EVAL_ENVS
 from jaxrl.types import DeviceEnv, EnvLoop, HostEnv, PyTree, TimeStep
 from jaxrl.workers import wrappers
@@ -78,7 +79,10 @@ class EvaluationSettings:
     play: PlaySettings
     episodes: int = setting(10, "whole games to play", least=1, most=2**24)
     num_envs: int | None = setting(
-        None, f"envs that share them. Default: one for each, up to {MOST_EVAL_ENVS}", least=1
+        None,
+        f"envs that share them. Default: one for each, up to {MOST_EVAL_ENVS}",
+        least=1,
+        most=MOST_HOST_ENVS,
     )
     log_info: tuple[str, ...] = setting(
         (),

@@ -146,7 +146,7 @@ def resume(
         changed |= {name: x for name, x in again.items() if x is not None}
         asked = request.make(None, None, changed, file, text)
         env = None if env is None else envs.read(env).anchored(Path())
-        asked = resuming.checked(path, asked, env, trust)
+        asked = resuming.checked(path, asked, env, trust, saved)
         population, start, functions, fleet = _prepare(asked, team, console, stack, not saved)
         driver = Driver(population, functions, fleet, team, console, launched)
         stack.callback(driver.close)

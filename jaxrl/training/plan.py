@@ -239,7 +239,6 @@ class Planner:
             frames=values["frame_stack"] or 1,
             goal_reward=env.goal_reward,
             clip_rewards=values["clip_rewards"],
-            members=self.fleet.members,
             expert=expert,
         )
 
@@ -326,7 +325,8 @@ def _check_size(values: Values, iterations: int) -> None:
 
 
 def _fill_intervals(values: Values, batch: int, steps: int) -> None:
-    values["log_every"] = values["log_every"] or max(batch, steps // 100)
+    if values["steps"] == math.inf:  # with a budget, `Cohort` spaces the rows
+        values["log_every"] = values["log_every"] or max(batch, steps // 100)
     if values["stop_return"] is not None:
         values["eval_every"] = values["eval_every"] or max(batch, steps // 20)
 

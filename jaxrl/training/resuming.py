@@ -8,14 +8,16 @@ from typing import Any
 from jaxrl import objects, settings
 from jaxrl.errors import UsageError
 from jaxrl.imports import Code
-from jaxrl.runs import checkpoints, folder, policy_file, trust
+from jaxrl.runs import policy_file, trust
 from jaxrl.settings import Values
 from jaxrl.training.request import Request
 
 GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
 
 
-def checked(path: Path, asked: Request, env: Code | None, trusted: bool) -> Request:
+def checked(
+    path: Path, asked: Request, env: Code | None, trusted: bool, has_checkpoint: bool
+) -> Request:
     """`asked` has the run's own env, and `env` is the one that the user has given, if any."""
     stored: Values = {**asked.stored, "env": asked.env}
     given: Values = asked.given | ({"env": env} if env else {})
@@ -28,17 +30,17 @@ def checked(path: Path, asked: Request, env: Code | None, trusted: bool) -> Requ
                 f"{path}/config.toml has, or start a new run with init_from."
             ) from None
     if not trusted:
-        trust.check(str(path), _taken_on_trust(path, stored, given))
+        trust.check(str(path), _taken_on_trust(stored, given, has_checkpoint))
     env, kept = given.pop("env", asked.env), _masks_as_begun(path, asked)
     return dataclasses.replace(asked, env=env, stored=kept, given=given)
 
 
-def _taken_on_trust(path: Path, stored: Values, given: Values) -> Values:
+def _taken_on_trust(stored: Values, given: Values, has_checkpoint: bool) -> Values:
     """The run's settings that a resume acts on, and that the user has not given again."""
     sweep, unread = stored.get("sweep", {}), []
     if stored.get("expert_sha256") and "expert" not in sweep:
         unread += ["expert"]  # no file is used but the one that the run has already read
-    if checkpoints.saved(path / folder.CHECKPOINTS):  # which has replaced the first weights
+    if has_checkpoint:  # which has replaced the first weights
         unread += ["init_from", "model_from"] + ["pretrained"] * bool(stored.get("encoder"))
     values = trust.not_given(
         stored | {"sweep": trust.not_given(sweep, dict.fromkeys(unread))}, given

@@ -129,7 +129,7 @@ def test_a_clone_takes_the_experts_actions_in_the_envs_units():
 def test_a_wrapper_turns_the_scaling_on_and_a_tuned_env_goes_without():
     scaled = plan_for(
         "Pendulum-v1",
-        wrapper=("RescaleAction", dict(min_action=np.float32(5), max_action=np.float32(35))),
+        wrapper=("RescaleAction", {"min_action": np.float32(5), "max_action": np.float32(35)}),
     )
     assert scaled.env.spec.action.to_env(np.zeros(1)) == 20
     assert scaled.config.settings["normalize_reward"]
