@@ -112,13 +112,15 @@ def _not_plain(path: str, value: Any) -> Iterator[str]:
 
 
 def _is_plain_word(path: str, value: Any) -> bool:
-    """Even one word is a path or a module if the option takes such, or if one has its name."""
+    """Even one word is a path or a module if the option takes such, or if it names a run's file."""
     if not isinstance(value, str) or not value:
         return value == ""
     words = value.split(",")
     if _TAKES_A_PLACE.search(path) or not all(map(_WORD.fullmatch, words)):
         return False
-    return not any(os.path.lexists(word + suffix) for word in words for suffix in ("", ".py"))
+    is_inside_a_run = any(map(os.path.exists, ("config.toml", "policy.safetensors")))
+    files = (word + suffix for word in words for suffix in ("", ".py"))
+    return not (is_inside_a_run and any(map(os.path.lexists, files)))
 
 
 def modules(

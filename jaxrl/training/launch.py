@@ -148,6 +148,7 @@ def resume(
         env = None if env is None else envs.read(env).anchored(Path())
         asked = resuming.checked(path, asked, env, trust, saved)
         population, start, functions, fleet = _prepare(asked, team, console, stack, not saved)
+        resuming.check_experts(asked.stored, population.config.settings)
         driver = Driver(population, functions, fleet, team, console, launched)
         stack.callback(driver.close)
         driver.start(path if saved else None, start)

@@ -177,4 +177,8 @@ def _shared_settings(plans: list[Plan], sweep: Mapping[str, Any]) -> Values:
     for plan in plans:
         used = functools.reduce(settings.without, sweep, plan.config.settings)
         varying |= {name for name, value in used.items() if shared.setdefault(name, value) != value}
-    return {name: value for name, value in shared.items() if name not in varying}
+    shared = {name: value for name, value in shared.items() if name not in varying}
+    if "expert" in sweep:  # a resume compares these, to notice a changed file
+        checksums = (plan.config.settings["expert_sha256"] for plan in plans)
+        shared["expert_sha256"] = " ".join(dict.fromkeys(checksums))
+    return shared

@@ -35,6 +35,14 @@ def checked(
     return dataclasses.replace(asked, env=env, stored=kept, given=given)
 
 
+def check_experts(stored: Values, planned: Values) -> None:
+    """The files of a swept `expert` have their checksums side by side in the config."""
+    if stored.get("expert_sha256") not in (None, planned.get("expert_sha256")):
+        raise UsageError(
+            "a file that the sweep names as expert has changed since the run began. Put it back."
+        )
+
+
 def _taken_on_trust(stored: Values, given: Values, has_checkpoint: bool) -> Values:
     """The run's settings that a resume acts on, and that the user has not given again."""
     sweep, unread = stored.get("sweep", {}), []

@@ -38,7 +38,7 @@ def test_statistics_count_valid_rows_only():
         rollout = rollout_of(agent, start(agent))
         valid = np.array(~rollout.steps.last[:-1])
         statistics = learn(agent, start(agent), rollout)[0].params.statistics
-        assert [moments.count for moments in statistics] == [valid.sum()] * 3
+        assert [moments.count for moments in statistics[:3]] == [valid.sum()] * 3
         seen = np.array(rollout.steps.obs)[:-1][valid] / scale
         np.testing.assert_allclose(statistics.obs.mean, seen.mean(0), atol=1e-5)
         np.testing.assert_allclose(statistics.obs.var, seen.var(0), atol=1e-5)

@@ -46,7 +46,7 @@ def test_envs_searches_every_back_end(capsys):
         ("train ppo Pong-v5 --rollout-length 100 --minibatches 7", "5 or 8"),
         ("train ppo Pong-v5 --num-envs 5 --env-groups 2", "multiple of env_groups"),
         ("train ppo Pong-v5 --frame-stack 0", "frame_stack = '0'"),
-        ("train ppo Pong-v5 --num-envs 1e6", "of memory"),
+        ("train ppo Pong-v5 --num-envs 6e4", "of memory"),
         ("train ppo Pong-v5 --epochs 1 --minibatches 1", "use lr_schedule = 'constant'"),
         ("train ppo CartPole-v1 --steps 1e18", "iterations"),
         ("train ppo Pong-v5 --env-kwargs noop_max=0", "noop_max = 0"),

@@ -145,17 +145,28 @@ def assert_answers_as_stored(algo):
 
 @pytest.mark.parametrize(
     ("sample", "algo"),
-    [("v6", "ppo"), ("v6", "dqn"), pytest.param("v6", "sac", marks=pytest.mark.slow)],
+    [
+        ("v6", "ppo"),
+        ("v6", "dqn"),
+        ("v7", "ppo"),
+        ("v7", "dqn"),
+        pytest.param("v6", "sac", marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_in_odd_units_acts_plays_and_resumes_with_the_scaling_that_it_began_with(
     sample, algo
 ):
-    """v6 has config 2, policy 4 and checkpoint 3, from before actions and rewards were scaled."""
+    """v6 has config 2, policy 4 and checkpoint 3, from before actions and rewards were scaled.
+
+    v7 has config 3, policy 5, checkpoint 4 with a replay buffer, and version 1 of the best scores.
+    """
     shutil.unpack_archive(SAMPLES / f"{sample}.zip", ".")
     before = description_of(jaxrl.load(algo))
     assert_answers_as_stored(algo)
     assert jaxrl.evaluate(algo, units.Boiler, episodes=2).mean > 95
-    jaxrl.resume(algo, env=units.Boiler, quiet=True)
+    stored = json.loads(Path(algo, "summary.json").read_text())["members"][0]
+    again = jaxrl.resume(algo, env=units.Boiler, quiet=True).summary["members"][0]
+    assert (again["mean_return"], again.get("best")) == (stored["mean_return"], stored.get("best"))
     assert_answers_as_stored(algo)
     after = description_of(jaxrl.resume(algo, env=units.Boiler, steps=96, quiet=True).policy)
     assert EnvSpec.from_json(after["spec"]) == EnvSpec.from_json(before["spec"])

@@ -51,6 +51,8 @@ def test_numbers_flags_and_plain_words_need_no_trust(values):
 )
 def test_anything_else_does(values, shown):
     Path("payload.py").touch()
+    trust.check("run", {"env_kwargs": {"task": "payload"}})  # that file is the user's own
+    Path("config.toml").touch()
     with pytest.raises(jaxrl.UsageError, match=f"{shown}.*--trust"):
         trust.check("run", values)
 

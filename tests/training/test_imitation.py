@@ -191,3 +191,12 @@ def test_a_resume_notices_a_changed_expert_and_a_new_run_may_name_it_again():
     assert sha(jaxrl.train(run.path / "config.toml", expert=expert, quiet=True)) != sha(run)
     pure = jaxrl.make_train("bc", "Pendulum-v1", 1, expert=expert, rollout_length=4)
     assert not pure(jax.random.key(0)).diverged
+
+
+def test_a_resume_notices_that_one_of_a_sweeps_experts_has_changed():
+    names = [write_expert(f"{n}.npz", np.zeros((8, 4)), np.full(8, n), 4) for n in (0, 1)]
+    run = train(algo="bc", sweep={"expert": names}, gradient_steps=1, steps=64)
+    assert jaxrl.resume(run, trust=True, quiet=True).summary["steps"] == 64
+    write_expert("1.npz", np.ones((8, 4)), np.ones(8), 4)
+    with pytest.raises(jaxrl.UsageError, match="expert has changed"):
+        jaxrl.resume(run, trust=True, quiet=True)

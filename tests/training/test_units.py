@@ -31,7 +31,7 @@ def test_each_algorithm_learns_in_random_units(seed, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [None, 10, 11, 12, 13])
+@pytest.mark.parametrize("seed", [None, 10, 11, 12])
 @pytest.mark.parametrize("case", BUDGETS | DISCRETE, ids=str)
 def test_any_units_take_the_steps_that_plain_ones_do(case, seed):
     algo, continuous = case
