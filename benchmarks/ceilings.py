@@ -18,8 +18,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import envs, xla
-from jaxrl.envs.settings import EnvSettings
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.runtime import xla
 
 _PRODUCT_SECONDS = 2.0
 
@@ -53,7 +54,7 @@ def pools_alone(s: dict[str, Any]) -> float:
     import envpool
 
     settings = EnvSettings(num_envs=s["num_envs"], env_groups=s.get("env_groups"))
-    groups = envs.make(envs.find(s["env"], "envpool"), settings).groups
+    groups = suites.make(suites.find(s["env"], "envpool"), settings).groups
     size, rounds = s["num_envs"] // groups, s["steps"] // s["num_envs"]
     options = {"episodic_life": True} if s.get("episodic_life") else {}
     threads = min(xla.cores(), size)

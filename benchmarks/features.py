@@ -12,12 +12,12 @@ import numpy as np
 import processes
 from peers import install
 
-from jaxrl import settings
-from jaxrl.agents.ppo import PPO
+from jaxrl.algorithms.ppo import PPO
+from jaxrl.config import fields
+from jaxrl.core.context import AlgorithmContext
 from jaxrl.networks.network import Network
 from jaxrl.spaces import Box, Discrete
-from jaxrl.spec import EnvSpec
-from jaxrl.types import Job
+from jaxrl.spaces.env_spec import EnvSpec
 
 _SHAPES = ((224, 224, 3), (84, 84, 3), (57, 96, 3))
 _TOLERANCE = 1e-3
@@ -25,11 +25,15 @@ _TOLERANCE = 1e-3
 
 def ours(source: str, images: np.ndarray) -> np.ndarray:
     spec = EnvSpec(Box(images.shape[1:], "uint8", layout="HWC"), Discrete(2))
-    job = Job(spec, jax.default_backend())
-    agent = settings.build(PPO, {"pretrained": source, "precision": "float32"}, job=job).checked()
-    params = agent.behavior.pretrained(jax.jit(agent.init)(jax.random.key(0)).params)
+    context = AlgorithmContext(spec, jax.default_backend())
+    agent = fields.build(
+        PPO, {"pretrained": source, "precision": "float32"}, context=context
+    ).validate()
+    params = agent.actor.pretrained(jax.jit(agent.init)(jax.random.key(0)).params)
     with jax.default_matmul_precision("highest"):
-        return np.asarray(params.encode(Network(agent.network, spec, job.platform), images).actor)
+        return np.asarray(
+            params.encode(Network(agent.network, spec, context.platform), images).actor
+        )
 
 
 def main(source: str = "timm/resnet18.a1_in1k") -> None:

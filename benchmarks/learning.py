@@ -17,7 +17,7 @@ import baselines
 
 import jaxrl
 from jaxrl import cli
-from jaxrl.imports import Code
+from jaxrl.config.user_code import ObjectRef
 
 EPISODES = 100
 TASKS = Path(__file__).with_name("tasks.py")
@@ -188,7 +188,7 @@ def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
         evaluation.append(statistics.fmean(scores.info.get(_SUCCESS[1], scores.returns)))
     return {
         **row._replace(baseline=None)._asdict(),
-        "env": Code(row.env).short_name + note,
+        "env": ObjectRef(row.env).short_name + note,
         "frame_errors": errors,
         "steps_taken": run.summary["steps"],
         "versions": run.summary["versions"],

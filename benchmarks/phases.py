@@ -14,16 +14,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import keys, spaces, xla
-from jaxrl.layout import BY_MEMBER
-from jaxrl.settings import parse
-from jaxrl.training import hardware
-from jaxrl.training.cohort import Cohort
-from jaxrl.training.hosts import Hosts
+from jaxrl import spaces
+from jaxrl.config.fields import parse
+from jaxrl.core import keys
+from jaxrl.runtime import hardware, xla
+from jaxrl.runtime.mesh import BY_MEMBER
+from jaxrl.runtime.multihost import ProcessGroup
 from jaxrl.training.loops import DeviceProgram
-from jaxrl.training.placement import Site
-from jaxrl.training.plan import Planner
+from jaxrl.training.member_group import MemberGroup
+from jaxrl.training.placement import DeviceResources
 from jaxrl.training.population import make_population
+from jaxrl.training.resolve import ConfigResolver
 
 _SECONDS = 0.5
 
@@ -38,13 +39,13 @@ def fastest(call: Callable[[], Any]) -> float:
 
 
 def shares(settings: dict[str, Any]) -> dict[str, float]:
-    planner = Planner("ppo", settings.pop("env"))
-    members = make_population(planner, {}, parse(planner.known, settings)).members
-    cohort = Cohort(list(range(len(members))), members, Site.find(1, Hosts()))
-    cohort.start(0, None, parks=False)
-    batch, plan = cohort.batches[0], cohort.plan
-    collector = DeviceProgram(plan.env).collector(plan.agent)
-    space = plan.env.spec.action
+    resolver = ConfigResolver("ppo", settings.pop("env"))
+    members = make_population(resolver, {}, parse(resolver.known, settings)).members
+    group = MemberGroup(list(range(len(members))), members, DeviceResources.find(1, ProcessGroup()))
+    group.start(0, None, offload=False)
+    batch, experiment = group.batches[0], group.experiment
+    collector = DeviceProgram(experiment.env).collector(experiment.algorithm)
+    space = experiment.env.spec.action
 
     def idle(params: Any, key: jax.Array, carry: Any, step: Any) -> tuple[Any, Any, Any]:
         return spaces.zeros(space, jnp), carry, ()
@@ -55,12 +56,12 @@ def shares(settings: dict[str, Any]) -> dict[str, float]:
             return (dataclasses.replace(collector, act=act).collect(state, params, key),)
 
         given = batch.state.collector, batch.state.params, batch.roots
-        lowered = cohort.layout.lower(collect, *((x, BY_MEMBER) for x in given), out=(BY_MEMBER,))
+        lowered = group.mesh.lower(collect, *((x, BY_MEMBER) for x in given), out=(BY_MEMBER,))
         (program,) = xla.compile_all(lowered)
         return fastest(lambda: program(*given))
 
     def training() -> Any:
-        cohort.loop.advance(batch, 0, 1)
+        group.loop.advance(batch, 0, 1)
         return batch.state
 
     env, collect, whole = collecting(idle), collecting(collector.act), fastest(training)

@@ -15,7 +15,7 @@ from statistics import median
 import processes
 import report
 
-from jaxrl.training.driver import CHECKPOINT_SECONDS
+from jaxrl.training.trainer import CHECKPOINT_SECONDS
 
 _MEMBERS = 1024
 _ATARI_SECONDS = 90
@@ -41,7 +41,11 @@ def budget() -> list[list[str]]:
 
 def memory() -> list[list[str]]:
     with tempfile.TemporaryDirectory() as out:
-        job = [processes.HERE.parent / "experiments/ppo_atari.py", "--num-envs=64", "--steps=16384"]
+        job = [
+            processes.HERE.parent / "experiments/ppo_atari.py",
+            "--num-envs=64",
+            "--steps=16384",
+        ]
         peak = processes.run([sys.executable, *job, "--out", out]).peak_bytes
         rate = json.loads(Path(out, "summary.json").read_text())["steps_per_second"]
     return [

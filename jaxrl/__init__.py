@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxrl.errors import DivergenceError, EnvError, UsageError
-    from jaxrl.runs.folder import Run
-    from jaxrl.runs.policy import Policy
-    from jaxrl.runs.policy_file import load
+    from jaxrl.policy.loading import load
+    from jaxrl.policy.policy import Policy
+    from jaxrl.policy.run import Run
+    from jaxrl.training.api import resume, train
     from jaxrl.training.evaluation import evaluate
-    from jaxrl.training.launch import resume, train
     from jaxrl.training.pure import make_train
 
 __version__ = "0.1.0"
@@ -33,14 +33,14 @@ __all__ = [
 _MODULES = {
     "DivergenceError": "errors",
     "EnvError": "errors",
-    "Policy": "runs.policy",
-    "Run": "runs.folder",
+    "Policy": "policy.policy",
+    "Run": "policy.run",
     "UsageError": "errors",
     "evaluate": "training.evaluation",
-    "load": "runs.policy_file",
+    "load": "policy.loading",
     "make_train": "training.pure",
-    "resume": "training.launch",
-    "train": "training.launch",
+    "resume": "training.api",
+    "train": "training.api",
 }
 
 

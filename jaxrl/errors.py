@@ -4,7 +4,7 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
-_MOST_MISTAKES = 50
+_MAX_MISTAKES = 50
 
 
 class UsageError(ValueError):
@@ -31,7 +31,7 @@ class DiskFullError(OSError):
     """There was no room for what a run had to write."""
 
 
-class Mistakes:
+class ErrorCollector:
     """Gathers `UsageError`s, so that a user hears of all at once."""
 
     def __init__(self, lines: Iterable[str] = ()) -> None:
@@ -44,12 +44,12 @@ class Mistakes:
         except UsageError as error:
             self.lines += [where + line for line in str(error).splitlines()]
 
-    def report(self) -> None:
+    def raise_if_any(self) -> None:
         """Raises them as one error with a line for each, if there are any."""
         if lines := list(dict.fromkeys(self.lines)):
-            more = len(lines) - _MOST_MISTAKES
-            rest = [f"and {more:,} more."] if more > 1 else lines[_MOST_MISTAKES:]
-            raise UsageError("\n".join(lines[:_MOST_MISTAKES] + rest))
+            more = len(lines) - _MAX_MISTAKES
+            rest = [f"and {more:,} more."] if more > 1 else lines[_MAX_MISTAKES:]
+            raise UsageError("\n".join(lines[:_MAX_MISTAKES] + rest))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

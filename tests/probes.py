@@ -11,11 +11,11 @@ from gymnax.environments import environment, spaces
 
 from jaxrl.envs import envpool as envpool_adapter
 from jaxrl.envs import gymnax as gymnax_adapter
-from jaxrl.envs.settings import EnvId, ViewSettings
+from jaxrl.envs.env_settings import EnvId, ViewSettings
 from jaxrl.envs.view import make_spec
+from jaxrl.envs.workers import registry
 from jaxrl.spaces import Box, Discrete
-from jaxrl.spec import EnvSpec
-from jaxrl.workers import registry
+from jaxrl.spaces.env_spec import EnvSpec
 
 ID = "Probe-test"
 NEVER = 10**9

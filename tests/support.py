@@ -13,17 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl
-from jaxrl import settings, spaces
-from jaxrl.agents import AGENTS
-from jaxrl.envs.convention import first_row, next_row
-from jaxrl.runs import checkpoints
-from jaxrl.settings import parse
+from jaxrl import spaces
+from jaxrl.algorithms import ALGORITHMS
+from jaxrl.config import fields
+from jaxrl.config.fields import parse
+from jaxrl.core.context import AlgorithmContext, Demonstrations
+from jaxrl.core.convention import first_timestep, next_timestep
+from jaxrl.core.timestep import Rollout
 from jaxrl.spaces import Box, Discrete
-from jaxrl.spec import EnvSpec
-from jaxrl.training import iteration as iterating
-from jaxrl.training.plan import Planner, known_settings, make_plan
+from jaxrl.spaces.env_spec import EnvSpec
+from jaxrl.storage import checkpoints
+from jaxrl.training import step as iterating
 from jaxrl.training.population import make_population
-from jaxrl.types import Demonstrations, Job, Rollout
+from jaxrl.training.resolve import ConfigResolver, known_settings, resolve_config
 
 ROOT = Path(__file__).parent.parent
 DISCRETE = EnvSpec(Box((3,)), Discrete(4))
@@ -35,12 +37,12 @@ SMALL = {"num_envs": 4, "rollout_length": 16, "minibatches": 2, "epochs": 2, "hi
 REPLAYING = {"buffer_size": 512, "learning_starts": 0, "batch_size": 16}
 
 
-def make_agent(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, **values):
+def make_algorithm(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, **values):
     values = {"rollout_length": 8, "hidden": (8,), **REPLAYING, **values}
-    job = Job(spec, platform, num_envs, float(iterations))
+    context = AlgorithmContext(spec, platform, num_envs, float(iterations))
     if "expert" in known_settings(algo):
-        job = dataclasses.replace(job, expert=demonstrations(spec))
-    return settings.build(AGENTS[algo], values, job=job).checked()
+        context = dataclasses.replace(context, expert=demonstrations(spec))
+    return fields.build(ALGORITHMS[algo], values, context=context).validate()
 
 
 def demonstrations(spec, length=60, seed=7):
@@ -60,8 +62,8 @@ def write_expert(path, obs, actions, length):
     return str(Path(path).absolute())
 
 
-def plan_for(env, algo="ppo", **given):
-    return make_plan(algo, env, parse(known_settings(algo), given))
+def experiment_for(env, algo="ppo", **given):
+    return resolve_config(algo, env, parse(known_settings(algo), given))
 
 
 def small(algo, generator=None):
@@ -91,7 +93,7 @@ def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2, te
         return spaces.apply(part, space)
 
     rows = [
-        first_row(
+        first_timestep(
             obs(), np.zeros(num_envs, np.float32), absent=np.zeros(lead, bool) if team else None
         )
     ]
@@ -100,20 +102,24 @@ def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2, te
         flags = rng.random((2, *lead)) < ends / 2
         if team:  # the dead stay dead until a reset
             flags = (flags | rows[-1].players.last) & ~rows[-1].last[:, None]
-        rows.append(next_row(rows[-1], obs(), reward, *flags, game_over=True, clip_rewards=False))
+        rows.append(
+            next_timestep(rows[-1], obs(), reward, *flags, game_over=True, clip_rewards=False)
+        )
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 
 
-def rollout_of(agent, state, seed=0, ends=0.2):
+def rollout_of(algorithm, state, seed=0, ends=0.2):
     """What the agent does on random rows."""
-    shape = (agent.rollout_length, agent.job.num_envs)
-    spec = agent.job.spec
-    steps = random_steps(np.random.default_rng(seed), *shape, spec.observation, ends, spec.team)
-    carry = jax.vmap(agent.behavior.initial_carry, axis_size=shape[1])()
-    params = agent.acting(state)
+    shape = (algorithm.rollout_length, algorithm.context.num_envs)
+    spec = algorithm.context.spec
+    steps = random_steps(
+        np.random.default_rng(seed), *shape, spec.observation, ends, spec.agent_shape
+    )
+    carry = jax.vmap(algorithm.actor.initial_carry, axis_size=shape[1])()
+    params = algorithm.policy_params(state)
 
     def act(carry, row):
-        action, carry, extras = jax.vmap(agent.behavior.act, (None, 0, 0, 0))(
+        action, carry, extras = jax.vmap(algorithm.actor.act, (None, 0, 0, 0))(
             params, row[0], carry, row[1]
         )
         return carry, (action, extras)
@@ -123,13 +129,13 @@ def rollout_of(agent, state, seed=0, ends=0.2):
 
 
 @jax.jit
-def start(agent, seed=0):
-    return agent.init(jax.random.key(seed))
+def start(algorithm, seed=0):
+    return algorithm.init(jax.random.key(seed))
 
 
 @jax.jit
-def learn(agent, state, rollout, iteration=0):
-    return iterating.learn(agent, state, jax.random.key(1), rollout, jnp.int32(iteration))
+def learn(algorithm, state, rollout, iteration=0):
+    return iterating.update(algorithm, state, jax.random.key(1), rollout, jnp.int32(iteration))
 
 
 def train(env="CartPole-v1", algo="ppo", **given):
@@ -140,8 +146,8 @@ def train(env="CartPole-v1", algo="ppo", **given):
 
 
 def population_for(env="CartPole-v1", stored=None, algo="ppo", **given):
-    planner = Planner(algo, env)
-    return make_population(planner, *(parse(planner.known, x) for x in (stored or {}, given)))
+    resolver = ConfigResolver(algo, env)
+    return make_population(resolver, *(parse(resolver.known, x) for x in (stored or {}, given)))
 
 
 def assert_same_policy(a, b):

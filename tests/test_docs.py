@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrl.agents import AGENTS
+from jaxrl.algorithms import ALGORITHMS
 from jaxrl.cli import main, reference
-from jaxrl.runs import experts
-from jaxrl.training.plan import known_settings
+from jaxrl.data import readers
+from jaxrl.training.resolve import known_settings
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -77,7 +77,7 @@ def converts(convert):
         **{n: np.array([np.ones((t, *x)) for t in (2, 3)], object) for n, x in shapes.items()},
     )
     convert("old.npz", "new.npz")
-    return [len(episode.obs) for episode in experts.read("new.npz", None).episodes] == [2, 3]
+    return [len(episode.obs) for episode in readers.read("new.npz", None).episodes] == [2, 3]
 
 
 @pytest.mark.slow
@@ -116,4 +116,4 @@ def test_the_table_for_newcomers_names_real_settings():
     table = (ROOT / "docs/migrating.md").read_text().partition("## Tasks")[0]
     ours = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
     assert len(ours) > 20
-    assert set(ours) <= {name for algo in AGENTS for name in known_settings(algo)}
+    assert set(ours) <= {name for algo in ALGORITHMS for name in known_settings(algo)}

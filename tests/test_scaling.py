@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import foreign, settings, spaces
-from jaxrl.envs.settings import ViewSettings
+from jaxrl import spaces
+from jaxrl.config import fields
+from jaxrl.envs.env_settings import ViewSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.networks.inputs import as_floats
-from jaxrl.runs.policy import describe
-from jaxrl.spaces import Box, MultiDiscrete
-from jaxrl.spec import EnvSpec
-from tests.support import make_agent, start
+from jaxrl.policy.policy import describe
+from jaxrl.spaces import Box, MultiDiscrete, convert
+from jaxrl.spaces.env_spec import EnvSpec
+from tests.support import make_algorithm, start
 
 LOW = (5.0, 0.0, 5.0, -np.inf, -np.inf, -1e9, 2e8, 3.0)
 HIGH = (35.0, np.inf, 1e9, -5.0, np.inf, 1e9, 4e8, 3.0)
@@ -42,15 +43,15 @@ def test_scaling_is_undone(squashed):
 def test_log_prob_is_a_density_in_the_envs_units(low, high, squashed):
     space = Box((1,), low=(low,), high=(high,), scaled=True, squashed=squashed)
     spec = EnvSpec(Box((3,)), space)
-    agent = make_agent(spec, log_std_init=-1.5)
-    policy = jaxrl.Policy(start(agent).params, describe("ppo", "", settings.flatten(agent), spec))
+    agent = make_algorithm(spec, log_std_init=-1.5)
+    policy = jaxrl.Policy(start(agent).params, describe("ppo", "", fields.flatten(agent), spec))
     actions = space.to_env(np.linspace(-1, 1, 2001, dtype=np.float32)[:, None])
     density = np.exp(policy.log_prob(np.zeros((2001, 3)), actions))
     assert np.trapezoid(density, actions[:, 0]) == pytest.approx(1, abs=1e-3)
 
 
 def actions_of(space, view=RESCALE, masks=False):
-    return make_spec(Box((3,)), foreign.actions(space), view, masks).action
+    return make_spec(Box((3,)), convert.actions(space), view, masks).action
 
 
 def test_a_wide_box_of_integers_is_a_range_and_a_narrow_or_masked_one_has_classes():
@@ -69,7 +70,7 @@ def test_a_wide_box_of_integers_is_a_range_and_a_narrow_or_masked_one_has_classe
     ("high", "rescale", "white"), [(3, True, 3), (1, True, 1), (3, False, 255)]
 )
 def test_a_board_is_scaled_by_its_bounds(high, rescale, white):
-    raw = foreign.observations(gymnasium.spaces.Box(0, high, (16, 16), np.uint8))
+    raw = convert.observations(gymnasium.spaces.Box(0, high, (16, 16), np.uint8))
     view = ViewSettings(rescale=rescale, frame_stack=2)
     space = make_spec(raw, spaces.Discrete(2), view).observation
     floats = jax.jit(as_floats, static_argnums=0)(space, np.ones(space.shape, np.uint8))

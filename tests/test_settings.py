@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from jaxrl import UsageError
-from jaxrl.settings import parse
-from jaxrl.training.plan import known_settings
-from tests.support import plan_for
+from jaxrl.config.fields import parse
+from jaxrl.training.resolve import known_settings
+from tests.support import experiment_for
 
 KNOWN = known_settings("ppo")
 
@@ -94,7 +94,7 @@ def test_a_setting_that_the_run_would_not_use_is_refused(env, values, needs):
     with pytest.raises(
         UsageError, match=f"{next(iter(values))} = .* no effect: it needs .*{needs}"
     ):
-        plan_for(env, **values)
+        experiment_for(env, **values)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,11 @@ def test_a_setting_that_the_run_would_not_use_is_refused(env, values, needs):
 )
 def test_presets_fit_any_number_of_envs(env):
     for num_envs in (1, 7, 34):
-        plan = plan_for(env, num_envs=num_envs)
-        assert plan.batch % plan.config.settings["minibatches"] == 0
+        experiment = experiment_for(env, num_envs=num_envs)
+        assert experiment.steps_per_iteration % experiment.config.settings["minibatches"] == 0
 
 
 def test_an_old_atari_id_gets_the_games_preset():
-    old, new = plan_for("PongNoFrameskip-v4"), plan_for("Pong-v5", num_envs=64)
+    old, new = experiment_for("PongNoFrameskip-v4"), experiment_for("Pong-v5", num_envs=64)
     assert old.config.settings == new.config.settings
     assert new.iterations * new.batch <= 1_500_000

@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxrl
-from jaxrl import foreign, spaces
+from jaxrl import spaces
 from jaxrl.networks.inputs import as_floats, channels_last
-from jaxrl.preprocessing import Preprocessing
-from jaxrl.spaces import Box
+from jaxrl.spaces import Box, convert
+from jaxrl.spaces.preprocessing import Preprocessing
 from tests import toys
 from tests.support import train
 
@@ -57,10 +57,10 @@ def nested(leaves):
 
 def check_spaces(seen, done, bound="clip", **more):
     """`Spaced` refuses an action that is outside its space."""
-    if spaces.boxes(foreign.actions(done)):
+    if spaces.boxes(convert.actions(done)):
         more |= {"action_bound": bound, "log_std_init": 2}
     run = train(toys.Spaced, env_kwargs={"seen": seen, "done": done}, steps=128, **more)
-    loaded, space = jaxrl.load(run.path), foreign.actions(done)
+    loaded, space = jaxrl.load(run.path), convert.actions(done)
     seen.seed(0)
     obs, key = seen.sample(), jax.random.key(0)
     for own_key in (None, key):
@@ -108,7 +108,7 @@ def test_every_kind_of_space_at_once():
 
 @given(nested(CHOICES | BOXES), st.sampled_from([0.0, 1e3, -1e30]))
 def test_any_draw_becomes_an_action_of_the_space_and_the_space_survives_json(done, size):
-    space = foreign.inside_float32(foreign.actions(done))
+    space = convert.inside_float32(convert.actions(done))
     assert spaces.from_json(spaces.to_json(space)) == space
 
     def extreme(leaf):
@@ -127,7 +127,7 @@ def test_the_env_sees_every_value_of_a_discrete_space_with_a_start():
 
 
 def test_a_multi_discrete_observation_is_one_hot_in_each_entry():
-    space = foreign.observations(gym.MultiDiscrete([[2, 3]], start=[[5, -1]]))
+    space = convert.observations(gym.MultiDiscrete([[2, 3]], start=[[5, -1]]))
     assert as_floats(space, jnp.array([[[6, -1]]])).tolist() == [[0, 1, 1, 0, 0]]
 
 
@@ -140,7 +140,7 @@ def test_images_are_laid_out_rightly_and_scaled_once(layout, high, dtype):
     pixels = PIXELS[:, :, : 2 if "S" in layout else 1, : 3 if "C" in layout else 1]
     order = [axis for axis in "SC" if axis not in layout] + list(layout)
     image = pixels.transpose(["HWSC".index(axis) for axis in order]).squeeze()
-    space = foreign.observations(gym.Box(0, high, image.shape, dtype))
+    space = convert.observations(gym.Box(0, high, image.shape, dtype))
     assert space.layout == layout
     given = jnp.asarray(image / (255 / high), space.dtype)[None]
     np.testing.assert_allclose(
@@ -155,13 +155,13 @@ def test_an_ambiguous_image_is_asked_about():
     with pytest.raises(jaxrl.UsageError, match=r"\(3, 8, 4\).*image_layout to hwc or chw"):
         train(toys.Spaced, env_kwargs=options)
     assert not Path("runs").exists()
-    assert foreign.observations(options["seen"], "chw").layout == "CHW"
-    assert foreign.observations(options["seen"], "flat").layout is None
+    assert convert.observations(options["seen"], "chw").layout == "CHW"
+    assert convert.observations(options["seen"], "flat").layout is None
 
 
 def test_a_space_that_cannot_be_used_is_named():
     with pytest.raises(jaxrl.UsageError, match=r"observation's 'a.1' is Sequence.*Add a wrapper"):
-        foreign.observations(
+        convert.observations(
             gym.Dict(a=gym.Tuple([gym.Discrete(2), gym.Sequence(gym.Discrete(2))]))
         )
 

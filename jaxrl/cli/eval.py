@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
-from jaxrl.training.console import Console
+from jaxrl.loggers.console import Console
 from jaxrl.training.evaluation import EvaluationSettings, score
 
 

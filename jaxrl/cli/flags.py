@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from jaxrl.agents import AGENTS
+from jaxrl.algorithms import ALGORITHMS
+from jaxrl.config.fields import Setting, declared
 from jaxrl.errors import UsageError, suggest
-from jaxrl.settings import Setting, declared
 
 _METAVARS = {
     bool: "true|false",
@@ -65,8 +65,8 @@ def groups(*classes: Any) -> Iterator[tuple[str, list[Setting]]]:
     """
     for cls in filter(declared, classes):
         fields, known = dataclasses.fields(cls), declared(cls)
-        users = [name for name, agent in AGENTS.items() if cls in _nested(agent)]
-        some = 0 < len(users) < len(AGENTS) and cls not in AGENTS.values()
+        users = [name for name, agent in ALGORITHMS.items() if cls in _nested(agent)]
+        some = 0 < len(users) < len(ALGORITHMS) and cls not in ALGORITHMS.values()
         title = f"{cls.title} ({', '.join(users)})" if some else cls.title
         yield title, [known[field.name] for field in fields if "setting" in field.metadata]
         yield from groups(*(f.type for f in fields if dataclasses.is_dataclass(f.type)))

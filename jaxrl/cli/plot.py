@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxrl.cli.flags import Parser
+from jaxrl.loggers.console import Console
 from jaxrl.reports.plot import PlotSettings, plot
-from jaxrl.training.console import Console
 
 
 def run(words: Sequence[str]) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
+from jaxrl.loggers.console import Console
 from jaxrl.reports.recording import RecordSettings, record
-from jaxrl.training.console import Console
 
 
 def run(words: Sequence[str]) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
-from jaxrl.training.launch import resume
-from jaxrl.training.settings import LaunchSettings
+from jaxrl.training.api import resume
+from jaxrl.training.run_settings import LaunchSettings
 
 
 def run(words: Sequence[str]) -> None:

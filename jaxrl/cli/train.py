@@ -4,14 +4,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.agents import AGENTS
+from jaxrl.algorithms import ALGORITHMS
 from jaxrl.cli.flags import Parser
-from jaxrl.envs.settings import EnvSettings
-from jaxrl.training.launch import train
+from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.training.api import train
 from jaxrl.training.request import is_file_name
-from jaxrl.training.settings import LaunchSettings, OutputSettings, RunSettings
+from jaxrl.training.run_settings import LaunchSettings, OutputSettings, RunSettings
 
-CLASSES = (OutputSettings, RunSettings, EnvSettings, *AGENTS.values(), LaunchSettings)
+CLASSES = (OutputSettings, RunSettings, EnvSettings, *ALGORITHMS.values(), LaunchSettings)
 _DEFAULTS = "The preset of the env's family overrides the defaults in brackets."
 
 
@@ -19,7 +19,7 @@ def run(words: Sequence[str]) -> None:
     usage = "jaxrl train ALGO ENV [flags], or jaxrl train FILE [--algo ALGO] [flags]"
     parser = Parser(usage, f"Trains an algorithm on an env. {_DEFAULTS}")
     parser.add_argument(
-        "source", metavar="ALGO", help=f"{', '.join(AGENTS)}, or a TOML, YAML or JSON file"
+        "source", metavar="ALGO", help=f"{', '.join(ALGORITHMS)}, or a TOML, YAML or JSON file"
     )
     parser.add_argument("--algo", metavar="ALGO", help="which of a file's algorithms to train")
     parser.add_argument(

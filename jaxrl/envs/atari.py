@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.envs import envpool_options
-from jaxrl.envs.settings import EnvId, EnvSettings
-from jaxrl.workers.atari import Protocol
+from jaxrl.envs.env_settings import EnvId, EnvSettings
+from jaxrl.envs.workers.atari import Protocol
 
 # Each form of id, and the chance of a sticky action that it stands for.
 _FORMS = (

@@ -10,20 +10,23 @@ import envpool
 import numpy as np
 from envpool.registration import registry
 
-from jaxrl import foreign, spaces, xla
+from jaxrl import spaces
+from jaxrl.core.convention import first_timestep, next_timestep
+from jaxrl.core.env import EnvLoop, GoalReward
+from jaxrl.core.keys import integer_seeds
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
 from jaxrl.envs import atari, differences, doom, envpool_options, goals
-from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.env_settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
 from jaxrl.envs.envpool_limit import OBEYING, LimitedPool
-from jaxrl.envs.envpool_teams import LEGAL, TeamPool
+from jaxrl.envs.envpool_multi_agent import LEGAL, TeamPool
 from jaxrl.envs.envpool_xla import TracedPools, obstacle
-from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
 from jaxrl.envs.view import make_spec
+from jaxrl.envs.workers.info import value_at
 from jaxrl.errors import UsageError
-from jaxrl.keys import integer_seeds
-from jaxrl.spaces import Box, Dict, Leaf
-from jaxrl.spec import EnvSpec, with_mask
-from jaxrl.types import EnvLoop, GoalReward, PyTree, TimeStep
-from jaxrl.workers.info import value_at
+from jaxrl.runtime import xla
+from jaxrl.spaces import Box, Dict, Leaf, convert
+from jaxrl.spaces.env_spec import EnvSpec, with_mask
 
 _RENAMED = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
 
@@ -63,13 +66,13 @@ def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
     overlaps = xla.platform() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
     groups, view = settings.groups(2 if overlaps else 1), settings.view
     with _quietly():
-        options = envpool_options.checked(env, settings, _defaults(env, settings.env_kwargs))
+        options = envpool_options.validate(env, settings, _defaults(env, settings.env_kwargs))
         described = _described(env, **options)
-        raw = foreign.observations(
+        raw = convert.observations(
             described.gymnasium_observation_space,
             view.image_layout or ("chw" if env.family in STACKS_ITSELF else None),
         )
-        action = foreign.actions(described.gymnasium_action_space)
+        action = convert.actions(described.gymnasium_action_space)
     has_masks, seats = env.family == "pgx", described.config.max_num_players
     players = tuple(f"player_{n}" for n in range(seats)) if seats > 1 else ()
     if env.family == "minigrid":  # its mission is text
@@ -128,10 +131,10 @@ class PoolEnv:
         drawn = {"render_mode": "rgb_array"} if self.camera else {}
         return Pools([self.make_pool(integer_seeds(group), **drawn) for group in keys], self)
 
-    def next_row(self, previous: TimeStep, result: Any) -> TimeStep:
+    def next_timestep(self, previous: TimeStep, result: Any) -> TimeStep:
         """The row for a result of a pool's `recv`, in NumPy or JAX arrays."""
         obs, reward, terminated, truncated, info = result
-        return next_row(
+        return next_timestep(
             previous,
             self.observe(obs, info, previous),
             reward.astype(np.float64),
@@ -149,7 +152,9 @@ class PoolEnv:
         obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), steps.raw, obs)
         if not spec.preprocessing:
             return obs
-        history = () if previous is None else (spec.without_mask(previous.obs), previous.own.last)
+        history = (
+            () if previous is None else (spec.without_mask(previous.obs), previous.per_agent.last)
+        )
         obs = steps.stacked(steps.frame(obs), *history)
         return with_mask(obs, info[LEGAL].astype("int8")) if spec.mask == "beside" else obs
 
@@ -164,8 +169,10 @@ class Pools:
             resets = [pool.reset() for pool in pools]
         first = [env.observe(obs, info, None) for obs, info in resets]
         self._size = len(next(spaces.values(env.spec.observation, first[0])))
-        absent = np.zeros((self._size, *env.spec.team), bool) if env.spec.players else None
-        self.first = [first_row(x, np.zeros(self._size), len(env.info_keys), absent) for x in first]
+        absent = np.zeros((self._size, *env.spec.agent_shape), bool) if env.spec.players else None
+        self.first = [
+            first_timestep(x, np.zeros(self._size), len(env.info_keys), absent) for x in first
+        ]
         self._rows = list(self.first)
         self._film(0)
 
@@ -177,12 +184,14 @@ class Pools:
     def recv(self, group: int) -> TimeStep:
         result = self._pools[group].recv()
         self._stepping.discard(group)
-        self._rows[group] = self._env.next_row(self._rows[group], result)
+        self._rows[group] = self._env.next_timestep(self._rows[group], result)
         self._film(group)
         return self._rows[group]
 
     def traced(self) -> TracedPools:
-        return TracedPools(self._pools, self.spec, len(self._env.info_keys), self._env.next_row)
+        return TracedPools(
+            self._pools, self.spec, len(self._env.info_keys), self._env.next_timestep
+        )
 
     def close(self) -> None:
         while self._stepping:  # a pool must not be freed while its threads write to it
@@ -203,7 +212,7 @@ class Pools:
 
     def _check(self, space: Leaf, action: np.ndarray) -> None:
         """envpool crashes on some bad actions, and plays others in silence."""
-        if action.shape != (shape := (self._size, *self.spec.team, *space.shape)):
+        if action.shape != (shape := (self._size, *self.spec.agent_shape, *space.shape)):
             raise ValueError(f"actions have shape {action.shape}, not {shape}")
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise ValueError("actions must be finite")

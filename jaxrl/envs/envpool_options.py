@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from jaxrl.envs import differences, doom
+from jaxrl.envs.env_settings import STACKS_ITSELF, EnvId, EnvSettings
 from jaxrl.envs.envpool_limit import OBEYING
-from jaxrl.envs.settings import STACKS_ITSELF, EnvId, EnvSettings
 from jaxrl.errors import UsageError, suggest
 
 # Options that jaxrl sets, and the setting that decides each.
@@ -53,7 +53,7 @@ for _ in range(8):
 """
 
 
-def checked(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict[str, Any]:
+def validate(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `envpool.make`. `defaults` holds every option that the env has."""
     options = differences.options_to_agree(env.id, settings.env_kwargs)
     if env.family in STACKS_ITSELF:

@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrl import spaces, xla
+from jaxrl import spaces
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
+from jaxrl.runtime import xla
 from jaxrl.spaces import Box, Leaf
-from jaxrl.spec import EnvSpec
-from jaxrl.types import PyTree, TimeStep
+from jaxrl.spaces.env_spec import EnvSpec
 
-_SCALARS = 3  # `game_last`, `score` and `length` come before the info
+_SCALARS = 3  # `episode_last`, `score` and `length` come before the info
 # XLA's CPU arithmetic takes a float32 below `_LEAST_NORMAL` for zero, and NumPy's does not.
 _LEAST_NORMAL, _LEAST = 2.0**-126, 2.0**-149
 _SIGN = np.uint32(2**31)
@@ -48,13 +50,13 @@ class TracedPools:
         pools: Sequence[Any],
         spec: EnvSpec,
         info_size: int,
-        next_row: Callable[[TimeStep, Any], TimeStep],
+        next_timestep: Callable[[TimeStep, Any], TimeStep],
     ) -> None:
         with jax.enable_x64():  # or envpool would write float64s into buffers of half their size
             handles, self._recv, self._send, _ = zip(*(pool.xla() for pool in pools), strict=True)
         # A call knows its pool without a handle, which only orders the calls. One orders them all.
         self.token = handles[0]
-        self._spec, self._next_row = spec, next_row
+        self._spec, self._next_row = spec, next_timestep
         self._action_specs = pools[0].spec.action_array_spec
         self.game_shapes = jax.ShapeDtypeStruct(
             (len(pools[0]), _SCALARS + info_size, 2), jnp.uint32
@@ -71,7 +73,7 @@ class TracedPools:
     ) -> tuple[Array, TimeStep, Array]:
         with jax.enable_x64():
             _, score, length, _ = _columns(lax.bitcast_convert_type(games, jnp.float64))
-            previous = previous._replace(score=score, length=length.astype(jnp.int32))
+            previous = previous._replace(episode_return=score, length=length.astype(jnp.int32))
             token, (obs, *others) = self._recv[group](token)
             result = jax.tree.map(_narrowed, obs), *jax.tree.map(_widened, others)
             step = self._next_row(previous, result)
@@ -96,8 +98,8 @@ def _playable(space: Leaf, action: Array) -> Array:
 
 
 def _table(step: TimeStep) -> Any:
-    xp = step.score.__array_namespace__()
-    columns = [x[:, None] for x in (step.game_last, step.score, step.length)]
+    xp = step.episode_return.__array_namespace__()
+    columns = [x[:, None] for x in (step.episode_last, step.episode_return, step.length)]
     columns += [] if step.info is None else [step.info]
     return xp.concatenate([x.astype("float64") for x in columns], axis=1)
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.types import PyTree
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,25 @@ import jax
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from jaxrl import imports, spaces
+from jaxrl import spaces
+from jaxrl.config import user_code
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.convention import first_timestep, next_timestep
+from jaxrl.core.env import GoalReward
+from jaxrl.core.keys import integer_seeds
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
 from jaxrl.envs import atari, goals
-from jaxrl.envs.convention import first_row, next_row
+from jaxrl.envs.env_settings import EnvId, EnvSettings
 from jaxrl.envs.inspection import Inspector
-from jaxrl.envs.settings import EnvId, EnvSettings
 from jaxrl.envs.view import make_spec
+from jaxrl.envs.workers import factory, generators, registry
+from jaxrl.envs.workers.factory import EnvFactory
+from jaxrl.envs.workers.pool import Rules, WorkerPool
+from jaxrl.envs.workers.resources import EnvResources
+from jaxrl.envs.workers.runner import SharedMemoryLayout
 from jaxrl.errors import UsageError
-from jaxrl.imports import Code
-from jaxrl.keys import integer_seeds
-from jaxrl.spec import with_mask
-from jaxrl.types import GoalReward, PyTree, TimeStep
-from jaxrl.workers import generators, recipe, registry
-from jaxrl.workers.bank import Wiring
-from jaxrl.workers.crew import Crew, Rules
-from jaxrl.workers.fleet import Fleet
-from jaxrl.workers.recipe import Recipe
+from jaxrl.spaces.env_spec import with_mask
 
 _STICKY = "repeat_action_probability"
 
@@ -46,36 +49,38 @@ def find(name: str) -> EnvId | None:
         return None
     if str(spec.entry_point).startswith("__main__:"):  # which a worker cannot import
         spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
-    return dataclasses.replace(_of_spec(name, spec), source=Code(name, spec))
+    return dataclasses.replace(_of_spec(name, spec), source=ObjectRef(name, spec))
 
 
 def options(env: EnvId) -> set[str]:
     """It has none if it needs a package that is not installed."""
     assert env.source
     try:
-        return recipe.options_of(env.source.value)
+        return factory.options_of(env.source.value)
     except (ImportError, gymnasium.error.DependencyNotInstalled):
         return set()
 
 
-def find_code(env: Code, backend: str | None) -> EnvId | None:
+def find_code(env: ObjectRef, backend: str | None) -> EnvId | None:
     """None for one of gymnax's."""
     if backend == "gymnax":
         return None
     if env.is_code and not backend:
         place, name = env.parts
-        imports.module(place)
-        if not registry.registered(name) and name in recipe.ids_of_gymnax():
+        user_code.module(place)
+        if not registry.registered(name) and name in factory.ids_of_gymnax():
             return None
-    found = recipe.find(env)
-    if not backend and recipe.is_for_gymnax(found):
+    found = factory.find(env)
+    if not backend and factory.is_for_gymnax(found):
         return None
     if hasattr(found, "entry_point"):
         return dataclasses.replace(_of_spec(env.short_name, found), source=env)
     return EnvId("gymnasium", env.short_name, "custom", source=env)
 
 
-def make(env: EnvId, settings: EnvSettings, fleet: Fleet, training: bool) -> "GymEnv":
+def make(
+    env: EnvId, settings: EnvSettings, env_resources: EnvResources, training: bool
+) -> "GymEnv":
     assert env.source
     groups, workers = settings.groups(), settings.workers
     if workers > settings.num_envs:
@@ -95,8 +100,8 @@ def make(env: EnvId, settings: EnvSettings, fleet: Fleet, training: bool) -> "Gy
         view = dataclasses.replace(settings.view, frame_stack=1, image_layout=layout)
         settings = dataclasses.replace(settings, view=view, time_limit=None)
     own_limit = settings.time_limit is None
-    made = Recipe(env.source, given, settings.wrapper, own_limit, fleet.drawn, protocol)
-    return GymEnv(made, settings, fleet, training)
+    made = EnvFactory(env.source, given, settings.wrapper, own_limit, env_resources.drawn, protocol)
+    return GymEnv(made, settings, env_resources, training)
 
 
 class GymEnv:
@@ -106,26 +111,30 @@ class GymEnv:
     nothing, so that it can reach a state to save. Others raise.
     """
 
-    def __init__(self, made: Recipe, settings: EnvSettings, fleet: Fleet, training: bool) -> None:
-        self.settings, self.fleet = settings, fleet
+    def __init__(
+        self, made: EnvFactory, settings: EnvSettings, env_resources: EnvResources, training: bool
+    ) -> None:
+        self.settings, self.env_resources = settings, env_resources
         self.groups, self.info_keys = settings.groups(), settings.log_info
         self.training = training
         self.camera: Callable[[np.ndarray], None] | None = None
         limits = settings.worker_restarts, settings.step_timeout
         rules = Rules(settings.workers > 0, *limits, settings.view.image_layout)
-        ranks = fleet.ranks(settings.num_envs, training)
-        self._new_crew = lambda: Crew(made, rules, fleet, ranks)
+        ranks = env_resources.ranks(settings.num_envs, training)
+        self._new_crew = lambda: WorkerPool(made, rules, env_resources, ranks)
         self.idle = [self._new_crew()]
         self.facts = facts = self.idle[0].facts
         self.size, self.is_ready = facts.size, facts.is_ready
         self.env_loop = settings.loop("a compiled program cannot step a Gymnasium env")
         self.goal_reward = _goal_reward(self.idle[0])
         if facts.left_out:
-            fleet.remarks.append(
+            env_resources.remarks.append(
                 f"the observation's {', '.join(facts.left_out)} is text or empty, and left out"
             )
         if facts.has_masks and settings.view.action_mask is False:
-            fleet.remarks.append("action_mask is false, so the env's action_masks() are not used")
+            env_resources.remarks.append(
+                "action_mask is false, so the env's action_masks() are not used"
+            )
         self.spec = spec = make_spec(
             facts.observation, facts.action, settings.view, facts.has_masks, facts.players
         )
@@ -142,8 +151,10 @@ class GymEnv:
         if spec.players and spec.steps.action_repeat > 1:
             raise UsageError("action_repeat applies to envs with one player. Use a wrapper.")
         lives = bool(made.protocol and made.protocol.episodic_life)
-        rest = self.info_keys, settings.time_limit, spec.team, settings.episode_end
-        self.wiring = Wiring(spec.steps, spec.action, spec.mask == "beside", *rest, lives)
+        rest = self.info_keys, settings.time_limit, spec.agent_shape, settings.episode_end
+        self.wiring = SharedMemoryLayout(
+            spec.steps, spec.action, spec.mask == "beside", *rest, lives
+        )
 
     def filmed(self, camera: Callable[[np.ndarray], None]) -> "GymEnv":
         self.camera = camera
@@ -157,7 +168,7 @@ class GymEnv:
             )
         return Crews([self._crew(integer_seeds(group)) for group in keys], self)
 
-    def _crew(self, seeds: list[int]) -> Crew:
+    def _crew(self, seeds: list[int]) -> WorkerPool:
         fitting = [crew for crew in self.idle if crew.size in (0, len(seeds))]
         crew = fitting[0] if fitting else self._new_crew()
         self.idle = [other for other in self.idle if other is not crew]
@@ -171,9 +182,9 @@ class GymEnv:
 class Crews:
     """One crew per group."""
 
-    def __init__(self, crews: list[Crew], env: GymEnv) -> None:
+    def __init__(self, crews: list[WorkerPool], env: GymEnv) -> None:
         self._crews, self._env, self._steps = crews, env, env.spec.steps
-        self._inspector = Inspector(self._steps.frame_space, env.facts.bounds, env.fleet)
+        self._inspector = Inspector(self._steps.frame_space, env.facts.bounds, env.env_resources)
         self._frames = [env.wiring.columns(crew.table, "obs") for crew in crews]
         self._actions = [env.wiring.columns(crew.table, "action") for crew in crews]
         self._stacks: list[PyTree] = [None] * len(crews)
@@ -182,7 +193,7 @@ class Crews:
         for group, crew in enumerate(crews):
             obs, zero = self._observe(group, True, []), np.zeros(crew.size)
             absent = np.array(crew.table["terminated"]) if env.spec.players else None
-            self.first.append(first_row(obs, zero, len(env.info_keys), absent))
+            self.first.append(first_timestep(obs, zero, len(env.info_keys), absent))
             crew.check()
             crew.draw_with(crews[0])
             self._film(group)
@@ -206,9 +217,9 @@ class Crews:
         if previous.players:  # those who have not played have none
             counts = (~np.isnan(info)).sum(1)
             info = np.nansum(info, 1) / np.where(counts, counts, np.nan)
-        row = next_row(
+        row = next_timestep(
             previous,
-            self._observe(group, previous.own.last, lost),
+            self._observe(group, previous.per_agent.last, lost),
             table["reward"],
             table["terminated"],
             table["truncated"],
@@ -220,7 +231,7 @@ class Crews:
         for rows in lost:
             # Even where it was to be an episode's first, the next row is.
             row.truncated[rows] = True
-            row.game_last[rows] &= not self._env.fleet.failure
+            row.episode_last[rows] &= not self._env.env_resources.failure
         if not self._env.training:
             crew.check()
         self._rows[group] = row
@@ -252,7 +263,7 @@ class Crews:
             self._env.camera(self._crews[0].render())
 
 
-def _goal_reward(crew: Crew) -> GoalReward | None:
+def _goal_reward(crew: WorkerPool) -> GoalReward | None:
     """The crew's first env answers, wherever it runs. Once it has failed, rewards are infinite."""
 
     def ask(achieved: PyTree, desired: PyTree) -> np.ndarray:

@@ -13,19 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import commands, foreign, imports, spaces
+from jaxrl import spaces
+from jaxrl.config import user_code
+from jaxrl.config.tables import by_path
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.convention import first_timestep, next_timestep
+from jaxrl.core.env import GoalReward
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
 from jaxrl.envs import goals, gymnax_limits, gymnax_styles
-from jaxrl.envs.convention import first_row, next_row
 from jaxrl.envs.deferred import deferring
-from jaxrl.envs.settings import EnvId, EnvSettings, check_info
+from jaxrl.envs.env_settings import EnvId, EnvSettings, check_info
 from jaxrl.envs.tasks import TASKS
 from jaxrl.envs.view import make_spec
 from jaxrl.errors import UsageError, suggest
-from jaxrl.imports import Code
-from jaxrl.settings import by_path
-from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple
-from jaxrl.spec import player_names
-from jaxrl.types import GoalReward, PyTree, TimeStep
+from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple, convert, structured
+from jaxrl.spaces.env_spec import player_names
 
 # These two take nine tenths of the time of gymnax's import.
 with deferring("matplotlib", "pyplot", "colors"), deferring("seaborn"):
@@ -42,18 +45,20 @@ _FAMILIES = {name: _family(name) for name in gymnax.registration._BUILTIN_ENV_ID
 
 def catalogue() -> list[EnvId]:
     known = [EnvId("gymnax", n, _FAMILIES.get(n, "custom")) for n in gymnax.registered_envs]
-    return known + [EnvId("gymnax", n, "jaxrl", source=Code(n, env)) for n, env in TASKS.items()]
+    return known + [
+        EnvId("gymnax", n, "jaxrl", source=ObjectRef(n, env)) for n, env in TASKS.items()
+    ]
 
 
 def find(name: str) -> EnvId | None:
     return next((env for env in catalogue() if env.id == name), None)
 
 
-def find_code(env: Code) -> EnvId:
+def find_code(env: ObjectRef) -> EnvId:
     """After a module, an id is looked up where the module registered it."""
     if env.is_code:
         place, name = env.parts
-        if not hasattr(imports.module(place), name) and (registered := find(name)):
+        if not hasattr(user_code.module(place), name) and (registered := find(name)):
             return registered
     return EnvId("gymnax", env.short_name, "custom", source=env.loaded())
 
@@ -137,18 +142,18 @@ class GymnaxEnv:
         layout = settings.view.image_layout
 
         def box(space: Any, x: Any, path: str) -> Space:
-            if players and foreign.kind(space) == "MultiDiscrete":
-                return foreign.observations(space, path=path)
+            if players and convert.kind(space) == "MultiDiscrete":
+                return convert.observations(space, path=path)
             if by_id and not layout:  # the images of gymnax's own envs are all HWC
                 dtype = "uint8" if x.dtype == jnp.uint8 else "float32"
                 return Box(x.shape, dtype, layout="HWC" if x.ndim == 3 else None)
             bounds = {"low": getattr(space, "low", -np.inf), "high": getattr(space, "high", np.inf)}
             actual = SimpleNamespace(shape=x.shape, dtype=x.dtype, **bounds)
-            return foreign.numbers_or_image(actual, layout, path)
+            return convert.numbers_or_image(actual, layout, path)
 
         raw = _observations(_space(env.observation_space, params), obs, box)
-        action = foreign.actions(_space(env.action_space, params))
-        action = commands.declared(action, lambda name: getattr(env, name, None))
+        action = convert.actions(_space(env.action_space, params))
+        action = structured.declared(action, lambda name: getattr(env, name, None))
         self.spec = make_spec(raw, action, settings.view, players=players)
         jax.eval_shape(self._try_a_step)
 
@@ -156,8 +161,8 @@ class GymnaxEnv:
         key, reset_key = jax.random.split(key)
         obs, state = self._reset(reset_key)
         obs = self.spec.steps.stacked(self.spec.steps.frame(obs))
-        absent = jnp.zeros(self.spec.team, bool) if self.spec.players else None
-        row = first_row(obs, jnp.zeros((), jnp.float32), len(self.info_keys), absent)
+        absent = jnp.zeros(self.spec.agent_shape, bool) if self.spec.players else None
+        row = first_timestep(obs, jnp.zeros((), jnp.float32), len(self.info_keys), absent)
         return _without_keys((key, state)), row
 
     def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
@@ -187,9 +192,9 @@ class GymnaxEnv:
             truncated |= previous.length + 1 >= self._time_limit
         if previous.players:  # a reset brings all of them in
             terminated, truncated = terminated & ~previous.last, truncated & ~previous.last
-        row = next_row(
+        row = next_timestep(
             previous,
-            steps.stacked(steps.frame(obs), previous.obs, previous.own.last),
+            steps.stacked(steps.frame(obs), previous.obs, previous.per_agent.last),
             reward,
             terminated,
             truncated,
@@ -204,7 +209,7 @@ class GymnaxEnv:
         """Unless the env draws its own, this is the first player's first image or first part."""
         from jaxrl.envs import drawing  # Pillow is slow to import
 
-        space, axes = self.spec.steps.frame_space, len(self.spec.team)
+        space, axes = self.spec.steps.frame_space, len(self.spec.agent_shape)
         frame = spaces.apply(
             lambda leaf, x: x.take(-1, axes) if x.ndim > axes + len(leaf.shape) else x, space, obs
         )
@@ -216,7 +221,7 @@ class GymnaxEnv:
 
     def _of_each(self, x: Any, dtype: str) -> Array:
         """Several players may share one number."""
-        team = self.spec.team
+        team = self.spec.agent_shape
         if jnp.size(x) == 1 or not team:
             return jnp.broadcast_to(_like(x, dtype), team)
         return _like(x, dtype, team)
@@ -231,7 +236,7 @@ class GymnaxEnv:
         ), state
 
     def _try_a_step(self) -> tuple[PyTree, TimeStep]:
-        action = spaces.zeros(self.spec.action, jnp, *self.spec.team)
+        action = spaces.zeros(self.spec.action, jnp, *self.spec.agent_shape)
         return self.step(*self.reset(jax.random.key(0)), spaces.to_env(self.spec.action, action))
 
 
@@ -286,6 +291,6 @@ def _observations(
         return Tuple(tuple(map(inner, range(len(obs)))))
     if not isinstance(obs, jax.ShapeDtypeStruct):
         raise UsageError(f"observations must be arrays, dicts or tuples, not {type(obs).__name__}.")
-    if foreign.kind(space) == "Discrete" and obs.shape == ():
+    if convert.kind(space) == "Discrete" and obs.shape == ():
         return Discrete(int(space.n))
     return box(space, obs, path)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.core.types import PyTree
 from jaxrl.envs import gymnax_limits
 from jaxrl.errors import UsageError
-from jaxrl.types import PyTree
 
 _LIMIT = "max_steps_in_episode"
 _SAYS_TRUNCATED = ("truncated", "truncation", "TimeLimit.truncated")  # keys of the info

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 
-from jaxrl import commands, foreign, spaces
-from jaxrl.envs.settings import ViewSettings
+from jaxrl import spaces
+from jaxrl.envs.env_settings import ViewSettings
 from jaxrl.errors import UsageError, suggest
-from jaxrl.preprocessing import MASK, Preprocessing
-from jaxrl.spaces import Box, Command, Leaf, MultiDiscrete, Space
-from jaxrl.spec import EnvSpec, space_with_mask, under
+from jaxrl.spaces import Box, Leaf, MultiDiscrete, Space, StructuredAction, convert, structured
+from jaxrl.spaces.env_spec import EnvSpec, space_with_mask, under
+from jaxrl.spaces.preprocessing import MASK, Preprocessing
 
-_MOST_UNORDERED = 32  # a Box of more integers than this is learnt as a range
-_MOST_CLASSES = 4096
+_MAX_UNORDERED = 32  # a Box of more integers than this is learnt as a range
+_MAX_CLASSES = 4096
 
 
 def make_spec(
@@ -25,8 +25,10 @@ def make_spec(
     if not view.rescale:
         raw = spaces.changed(_unscaled, raw)
     # A mask names each value of an action, and a point each cell of an image.
-    named = _has_mask(raw, view.action_mask, masks_beside) and not isinstance(action, Command)
-    points = dict(action.points) if isinstance(action, Command) else {}
+    named = _has_mask(raw, view.action_mask, masks_beside) and not isinstance(
+        action, StructuredAction
+    )
+    points = dict(action.points) if isinstance(action, StructuredAction) else {}
     action = spaces.changed(lambda path, x: _action(path, x, view, named or path in points), action)
     images, repeats = bool(spaces.images(raw)), masks_beside is not None
     steps = Preprocessing(
@@ -41,7 +43,7 @@ def make_spec(
     changed = mask == "beside" or steps != Preprocessing(raw)
     spec = EnvSpec(observation, action, view.critic_keys, mask, steps if changed else None, players)
     _check_critic_keys(spec, raw)
-    commands.check_points(action, spec.images)
+    structured.check_points(action, spec.images)
     return spec
 
 
@@ -56,19 +58,19 @@ def _action(path: str, leaf: Leaf, view: ViewSettings, values_are_named: bool) -
     squashed = view.action_bound == "tanh"
     if isinstance(leaf, MultiDiscrete) and leaf.ordered:
         count = max(leaf.counts)
-        if view.rescale and not values_are_named and (squashed or count > _MOST_UNORDERED):
+        if view.rescale and not values_are_named and (squashed or count > _MAX_UNORDERED):
             bounds = Box.bounded(leaf.shape, leaf.lowest.astype(float), leaf.highest.astype(float))
             leaf = dataclasses.replace(bounds, integer=True, env_dtype=leaf.env_dtype)
-        elif count > _MOST_CLASSES:
+        elif count > _MAX_CLASSES:
             raise UsageError(
-                f"{foreign.where('action', path)} is a Box of integers with over "
-                f"{_MOST_CLASSES:,} values. That needs rescale, and no action mask."
+                f"{convert.where('action', path)} is a Box of integers with over "
+                f"{_MAX_CLASSES:,} values. That needs rescale, and no action mask."
             )
     if not isinstance(leaf, Box):
         return leaf
     if squashed and not view.rescale and not leaf.is_bounded:
         raise UsageError(
-            f"action_bound = 'tanh' needs finite bounds, and {foreign.where('action', path)} has "
+            f"action_bound = 'tanh' needs finite bounds, and {convert.where('action', path)} has "
             "none. Declare them in the env, or turn rescale on."
         )
     return dataclasses.replace(leaf, squashed=squashed, scaled=view.rescale)
@@ -84,7 +86,11 @@ def _mask(raw: Space, action: Space, asked: bool | None, beside: bool | None) ->
         return None
     if inside := [leaf for path, leaf in spaces.leaves(raw).items() if under(path, MASK)]:
         if (found := sum(math.prod(leaf.shape) for leaf in inside)) != size:
-            each = "function" if isinstance(action, Command) else "value of each discrete part"
+            each = (
+                "function"
+                if isinstance(action, StructuredAction)
+                else "value of each discrete part"
+            )
             raise UsageError(
                 f"the observation's {MASK} has {found} entries, and the actions need {size}: one "
                 f"for each {each}. With action_mask = false, it is an input like any other."

@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.core.types import PyTree
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.encoders import MLP, Activation
 from jaxrl.ops.distributions import RULED_OUT
-from jaxrl.types import PyTree
 
 
 def dueling(value: Array, advantages: Array) -> Array:

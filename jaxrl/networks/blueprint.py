@@ -8,11 +8,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jaxrl.imports import Code
-from jaxrl.networks import custom, encoders
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.networks import encoders, user_modules
 from jaxrl.networks.heads import output_sizes
-from jaxrl.networks.settings import NetworkSettings
-from jaxrl.spec import EnvSpec
+from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.spaces.env_spec import EnvSpec
 
 
 class Kind(enum.Enum):
@@ -26,13 +26,13 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class NetworkConfig:
     settings: NetworkSettings
     spec: EnvSpec
     platform: str
     kind: Kind = Kind.STATE_VALUE
     in_loss: bool = False  # whether the gradient is about to be taken
-    side: Any = None  # `Job.side`
+    side: Any = None  # `AlgorithmContext.side`
 
     @property
     def cpu_gradient(self) -> bool:
@@ -61,8 +61,8 @@ class Blueprint:
             return jax.default_matmul_precision("highest")
         return contextlib.nullcontext()
 
-    def own(self, code: Code) -> Any:
-        return custom.instance(code, sum(output_sizes(self.spec.action)))
+    def own(self, code: ObjectRef) -> Any:
+        return user_modules.instance(code, sum(output_sizes(self.spec.action)))
 
     @property
     def _needs_full_precision(self) -> bool:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.imports import Code
-from jaxrl.networks import custom, encoders, inputs, resnet
-from jaxrl.networks.blueprint import Blueprint
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.types import PyTree
+from jaxrl.networks import encoders, inputs, resnet, user_modules
+from jaxrl.networks.blueprint import NetworkConfig
 from jaxrl.networks.inputs import Inputs, flattened
 from jaxrl.spaces import Box, Leaf
-from jaxrl.types import PyTree
 
 ENCODER = "_encoder"  # in the name of each
 _RGB = 3
@@ -35,15 +35,15 @@ class Features(NamedTuple):
 class Encoders(nn.Module):
     """Joins the features of an observation's parts."""
 
-    plan: Blueprint
+    config: NetworkConfig
 
     @nn.compact
     def __call__(self, x: Inputs) -> Features:
-        settings, spec = self.plan.settings, self.plan.spec
+        settings, spec = self.config.settings, self.config.spec
         common = inputs.for_actor(spec, x.parts)
         private = {path: y for path, y in x.parts.items() if path not in common}
         if settings.network:
-            return Features(custom.observation(spec, common), None, x.mask)
+            return Features(user_modules.observation(spec, common), None, x.mask)
         actor = self._common(common, "shared" if settings.shared_trunk else "actor")
         critic = [] if settings.shared_trunk else self._common(common, "critic")
         critic += self._built_in(private, "critic")
@@ -55,20 +55,20 @@ class Encoders(nn.Module):
                 path: flat[path].reshape(len(actor[0]), *own, -1) for path, own in sides.items()
             }
         joined = flattened(actor), flattened(critic) if critic else None
-        return Features(*joined, x.mask, maps, x if self.plan.reads_inputs else None)
+        return Features(*joined, x.mask, maps, x if self.config.reads_inputs else None)
 
     def _common(self, parts: dict[str, Array], owner: str) -> list[Array]:
-        if not isinstance(code := self.plan.settings.encoder, Code):
+        if not isinstance(code := self.config.settings.encoder, ObjectRef):
             return self._built_in(parts, owner)
-        obs, batch = custom.observation(self.plan.spec, parts), batch_size(parts)
-        with custom.fast_gradients(self.plan.cpu_gradient):
-            y = self.plan.own(code).copy(name=owner + ENCODER)(obs)
+        obs, batch = user_modules.observation(self.config.spec, parts), batch_size(parts)
+        with user_modules.fast_gradients(self.config.cpu_gradient):
+            y = self.config.own(code).copy(name=owner + ENCODER)(obs)
         fits = isinstance(y, Array) and y.ndim > 1 and len(y) == batch
-        custom.check_output(code, "features", y, fits, "one array, [batch, features]")
+        user_modules.check_output(code, "features", y, fits, "one array, [batch, features]")
         return [y.reshape(batch, -1).astype(jnp.float32)]
 
     def _built_in(self, parts: dict[str, Array], owner: str) -> list[Array]:
-        space = self.plan.spec.observation
+        space = self.config.spec.observation
         return [
             self._part(leaf, parts[path], f"{owner}{ENCODER}{index if path else ''}")
             for index, (path, leaf) in enumerate(spaces.leaves(space).items())
@@ -76,7 +76,7 @@ class Encoders(nn.Module):
         ]
 
     def _part(self, leaf: Leaf, x: Array, name: str) -> Array:
-        plan, settings = self.plan, self.plan.settings
+        config, settings = self.config, self.config.settings
         precision = settings.precision or "float32"
         if not isinstance(leaf, Box) or not leaf.layout:
             return x.reshape(len(x), -1)
@@ -84,9 +84,9 @@ class Encoders(nn.Module):
             strides = [1, *(settings.pixel_stride if axis in "HW" else 1 for axis in leaf.layout)]
             return jax.lax.slice(x, [0] * x.ndim, x.shape, strides).reshape(len(x), -1)
         if blocks := resnet.BLOCKS.get(str(settings.encoder)):
-            module = resnet.ResNet(blocks, precision, plan.cpu_gradient, name=name)
+            module = resnet.ResNet(blocks, precision, config.cpu_gradient, name=name)
             return module(_as_rgb(leaf, x)).reshape(len(x), -1)
-        shape = plan.activation, plan.platform
+        shape = config.activation, config.platform
         stack: encoders.Impala | encoders.CNN
         if settings.encoder == "impala":
             stack = encoders.Impala(settings.channels or (), *shape, name=name)

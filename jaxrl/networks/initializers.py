@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl import xla
+from jaxrl.runtime import xla
 
 
 def orthogonal(gain: float) -> Callable[[Array, tuple[int, ...], Any], Array]:

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.preprocessing import MASK
+from jaxrl.core.types import PyTree
 from jaxrl.spaces import Box, Discrete, Leaf, MultiDiscrete, Space
-from jaxrl.spec import EnvSpec, under
-from jaxrl.types import PyTree
+from jaxrl.spaces.env_spec import EnvSpec, under
+from jaxrl.spaces.preprocessing import MASK
 
 
 class Inputs(NamedTuple):
@@ -37,7 +37,7 @@ def as_inputs(spec: EnvSpec, obs: PyTree) -> Inputs:
 
 def blank(spec: EnvSpec) -> Inputs:
     """A batch of one row, or of each player's, for its shapes."""
-    return as_inputs(spec, spaces.zeros(spec.observation, jnp, math.prod(spec.team)))
+    return as_inputs(spec, spaces.zeros(spec.observation, jnp, math.prod(spec.agent_shape)))
 
 
 def as_floats(space: Leaf, obs: Array) -> Array:

@@ -13,14 +13,14 @@ from flax import traverse_util
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError, suggest
-from jaxrl.imports import Code
-from jaxrl.networks import actor_critic, inputs, pretrained
-from jaxrl.networks.actor_critic import Body, Outputs
-from jaxrl.networks.blueprint import Blueprint, Kind
+from jaxrl.networks import inputs, models, pretrained
+from jaxrl.networks.blueprint import Kind, NetworkConfig
 from jaxrl.networks.features import ENCODER, Encoders, Features
 from jaxrl.networks.inputs import Inputs
-from jaxrl.types import PyTree
+from jaxrl.networks.models import Body, Outputs
 
 Variables = dict[str, Any]  # Flax's collections, of which only "params" is trained
 _CPU_IMAGE_BATCH = 64  # the activations of more images fall out of the cache
@@ -28,7 +28,7 @@ _LIBRARIES = ("jax", "flax", "jaxrl/networks")
 
 
 @dataclass(frozen=True)
-class Network(Blueprint):
+class Network(NetworkConfig):
     """`encode` and then `apply` map a carry and a batch of inputs to a carry and `Outputs`."""
 
     def init(self, key: Array) -> Variables:
@@ -38,7 +38,7 @@ class Network(Blueprint):
         return {name: {**made.get(name, {}), **rest.get(name, {})} for name in {**made, **rest}}
 
     def initial_carry(self) -> PyTree:
-        return actor_critic.initial_carry(self)
+        return models.initial_carry(self)
 
     def encode(self, variables: Variables, x: Inputs) -> Features:
         with self.at_precision():
@@ -51,10 +51,10 @@ class Network(Blueprint):
         x: Features,
         first: Array,
         action: PyTree = None,
-        present: Array | None = None,
+        alive: Array | None = None,
     ) -> tuple[PyTree, Outputs]:
         with self.at_precision():
-            return Body(self).apply(variables, carry, x, first, action, present)  # type: ignore[return-value]
+            return Body(self).apply(variables, carry, x, first, action, alive)  # type: ignore[return-value]
 
     def for_loss(self) -> "Network":
         return dataclasses.replace(self, in_loss=True)
@@ -64,7 +64,7 @@ class Network(Blueprint):
         return dataclasses.replace(self, platform="any", in_loss=False)
 
     @property
-    def remembers(self) -> bool:
+    def is_recurrent(self) -> bool:
         return bool(jax.tree.leaves(jax.eval_shape(self.initial_carry)))
 
     @property
@@ -90,7 +90,7 @@ class Network(Blueprint):
     def takes_raw(self, path: str) -> bool:
         """Whether a part of the observation goes to an encoder that was trained elsewhere."""
         settings = self.settings
-        if isinstance(settings.encoder, Code):
+        if isinstance(settings.encoder, ObjectRef):
             return bool(settings.pretrained) and self.spec.seen_by(path) == "both"
         leaf = spaces.leaves(self.spec.observation)[path]
         return bool(settings.pretrained) and settings.convolves(leaf)
@@ -100,7 +100,7 @@ class Network(Blueprint):
         """Whether it is cheaper to run the critic on a whole rollout than at each step."""
         settings, leaves = self.settings, spaces.leaves(self.spec.observation).values()
         as_floats_is_larger = any(leaf.dtype == "uint8" for leaf in leaves)
-        tied = settings.shared_trunk or self.remembers or settings.network or self.side
+        tied = settings.shared_trunk or self.is_recurrent or settings.network or self.side
         apart = settings.encoder == "mlp" and not tied and not as_floats_is_larger
         return apart or self.kind is not Kind.STATE_VALUE  # whose learners need none of acting's
 
@@ -111,13 +111,13 @@ class Network(Blueprint):
             self.settings.encoder != "mlp" and not self.frozen
         )
         heavy = (learns_to_see or self.side) and spaces.images(self.spec.observation)
-        rows = max(1, _CPU_IMAGE_BATCH // math.prod(self.spec.team))
+        rows = max(1, _CPU_IMAGE_BATCH // math.prod(self.spec.agent_shape))
         return rows if self.platform == "cpu" and heavy else None
 
     def check(self) -> None:
         """Traces a user's module, so that its faults are reported before anything starts."""
         code = self.settings.network or self.settings.encoder
-        if not isinstance(code, Code):
+        if not isinstance(code, ObjectRef):
             return
 
         def once(key: Array) -> None:
@@ -143,7 +143,7 @@ class Network(Blueprint):
         """With the weights of `pretrained` in each encoder. Leading axes pass through."""
         source = self.settings.pretrained
         assert source
-        is_own = isinstance(self.settings.encoder, Code)
+        is_own = isinstance(self.settings.encoder, ObjectRef)
         stored = pretrained.of_module(source) if is_own else pretrained.of_resnet(source)
         wanted = traverse_util.flatten_dict(jax.eval_shape(self.init, jax.random.key(0)))
         flat = traverse_util.flatten_dict(variables)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.types import PyTree
+from jaxrl.core.types import PyTree
 
 # Keeps log-probabilities finite however far training drives the deviation.
 LOG_STD_RANGE = (-10.0, 5.0)
@@ -178,7 +178,7 @@ class Joint:
 
 
 @dataclass(frozen=True)
-class Chain:
+class Autoregressive:
     """A function, and then those of the arguments that it uses. The others are 0.
 
     `part` gives each one's distribution, from its name and the parts before it. The entropy is

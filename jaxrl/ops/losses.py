@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.core.types import Scalar
 from jaxrl.ops import moments
-from jaxrl.types import Scalar
 
 
 def clipped_surrogate(log_ratio: Array, advantage: Array, clip: Scalar) -> Array:

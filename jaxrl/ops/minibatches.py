@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.types import PyTree
+from jaxrl.core.types import PyTree
 
 _ROUNDS = 16  # a row is left where it was by all of them once in 2^16
 _MIX = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, with evenly spread bits
@@ -77,12 +77,14 @@ def take(tree: PyTree, rows: Array) -> PyTree:
     return jax.tree.map(pick, tree)
 
 
-def players_as_rows(tree: PyTree, axes: int) -> PyTree:
+def flatten_agents(tree: PyTree, axes: int) -> PyTree:
     """`[B, P, ...] -> [B * P, ...]`, if there are such `axes`."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 1 + axes), tree) if axes else tree
 
 
-def sum_in_pieces(function: Callable[[Array], PyTree], rows: Array, most: int | None) -> PyTree:
+def sum_in_microbatches(
+    function: Callable[[Array], PyTree], rows: Array, most: int | None
+) -> PyTree:
     """`function(rows)` for a function that sums over `[blocks, share]` rows, `most` at a time."""
     if most is None or rows.size <= most:
         return function(rows)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.types import Scalar
+from jaxrl.core.types import Scalar
 
 _SOLVED = 1e-12  # the squared residual, as a share of the first; float32 gets no further
 _LEAST_CHANCE = 1e-6

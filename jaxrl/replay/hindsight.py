@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.config.fields import Condition, pytree, setting
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.replay.ring import Places, Ring, Stored
-from jaxrl.settings import Needs, pytree, setting
-from jaxrl.spec import ACHIEVED, DESIRED
-from jaxrl.types import Job, PyTree, TimeStep
+from jaxrl.replay.circular import BufferState, CircularBuffer, Indices
+from jaxrl.spaces.env_spec import ACHIEVED, DESIRED
 
 _PROBES = 16  # rows that each round of the search for an episode's end looks at
 
@@ -32,19 +34,19 @@ class Hindsight:
     hindsight_share: float = setting(
         0.8,
         "the share of samples that get such a goal",
-        above=0,
-        most=1,
-        needs=Needs("hindsight", lambda s: s["hindsight"] is not None),
+        gt=0,
+        le=1,
+        needs=Condition("hindsight", lambda s: s["hindsight"] is not None),
     )
 
-    def check(self, job: Job) -> None:
-        steps, asked = job.spec.steps, f"hindsight = {self.hindsight!r} needs"
-        if not job.spec.has_goals:
+    def check(self, context: AlgorithmContext) -> None:
+        steps, asked = context.spec.steps, f"hindsight = {self.hindsight!r} needs"
+        if not context.spec.has_goals:
             raise UsageError(
                 f"{asked} observations that are a Dict with an {ACHIEVED} and a {DESIRED} of one "
                 f"shape. These have: {', '.join(spaces.leaves(steps.raw)) or 'no parts'}."
             )
-        if not job.goal_reward:
+        if not context.goal_reward:
             raise UsageError(
                 f"{asked} an env with the method compute_reward({ACHIEVED}, {DESIRED}, info). Of "
                 "envpool's, it knows the Fetch tasks; for others, use backend = 'gymnasium'."
@@ -57,25 +59,31 @@ class Hindsight:
             )
 
     def relabel(
-        self, job: Job, ring: Ring, stored: Stored, places: Places, steps: TimeStep, key: Array
+        self,
+        context: AlgorithmContext,
+        ring: CircularBuffer,
+        stored: BufferState,
+        indices: Indices,
+        steps: TimeStep,
+        key: Array,
     ) -> tuple[PyTree, TimeStep]:
         """The goals of B samples, and `steps`, their `[n + 1, B]` rows, as under those goals."""
-        assert job.goal_reward
-        (size,), observe = places.row.shape, functools.partial(ring.observations, stored)
+        assert context.goal_reward
+        (size,), observe = indices.row.shape, functools.partial(ring.observations, stored)
         coin, number = jax.random.uniform(key, (2, size))
-        changed, source = coin < self.hindsight_share, self._source(ring, stored, places, number)
+        changed, source = coin < self.hindsight_share, self._source(ring, stored, indices, number)
         goals = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(changed, range(1, old.ndim)), new, old),
-            observe(places.later(source))[ACHIEVED],
-            observe(places)[DESIRED],
+            observe(indices.later(source))[ACHIEVED],
+            observe(indices)[DESIRED],
         )
 
-        after = places.spans(jnp.arange(1, len(steps.reward)))
+        after = indices.spans(jnp.arange(1, len(steps.reward)))
         achieved = observe(after)[ACHIEVED]
         desired = jax.tree.map(lambda goal, x: jnp.broadcast_to(goal, x.shape), goals, achieved)
         pairs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (achieved, desired))
-        reward, ended = jax.tree.map(lambda x: x.reshape(-1, size), job.goal_reward(*pairs))
-        if job.clip_rewards:
+        reward, ended = jax.tree.map(lambda x: x.reshape(-1, size), context.goal_reward(*pairs))
+        if context.clip_rewards:
             reward = jnp.where(jnp.isfinite(reward), jnp.clip(reward, -1, 1), reward)
         if ended is None:  # an end that was the old goal's doing is none under a goal not reached
             ended = steps.terminated[1:] & (reward >= steps.reward[1:])
@@ -89,30 +97,32 @@ class Hindsight:
             truncated=steps.last,
         )
 
-    def _source(self, ring: Ring, stored: Stored, places: Places, number: Array) -> Array:
+    def _source(
+        self, ring: CircularBuffer, stored: BufferState, indices: Indices, number: Array
+    ) -> Array:
         """How many rows later the new goal was achieved. `number` is uniform in [0, 1)."""
-        last = _rows_left(ring, stored, places)
+        last = _rows_left(ring, stored, indices)
         if self.hindsight == "final":
             return last
         first = jnp.ones_like(last)
         if self.hindsight == "episode":
-            kept = stored.size - ring.age(stored, places)
-            first = -jnp.minimum(ring.take(stored.steps.length, places) - 1, kept)
+            kept = stored.size - ring.age(stored, indices)
+            first = -jnp.minimum(ring.take(stored.steps.length, indices) - 1, kept)
         return jnp.minimum(first + (number * (last - first + 1)).astype(jnp.int32), last)
 
 
-def _rows_left(ring: Ring, stored: Stored, places: Places) -> Array:
+def _rows_left(ring: CircularBuffer, stored: BufferState, indices: Indices) -> Array:
     """From each place to the last row of its episode, or to the newest if that goes on.
 
     Along an episode, and only there, `length` grows with the rows, so a search can narrow it down.
     """
-    start, newer = ring.take(stored.steps.length, places), ring.age(stored, places)
+    start, newer = ring.take(stored.steps.length, indices), ring.age(stored, indices)
     found, stride = jnp.zeros_like(start), 1
     while stride * _PROBES < ring.rows:
         stride *= _PROBES
     while stride:
-        probes = places.later(found).spans(stride * jnp.arange(1, _PROBES))
-        ahead = probes.row - places.row[None]
+        probes = indices.later(found).spans(stride * jnp.arange(1, _PROBES))
+        ahead = probes.row - indices.row[None]
         same = (ring.take(stored.steps.length, probes) == start[None] + ahead) & (
             ahead <= newer[None]
         )

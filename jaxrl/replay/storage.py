@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.config.fields import Condition, setting
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.replay.experience import Experience
-from jaxrl.replay.ring import Ring, Stored
-from jaxrl.settings import Needs, setting
-from jaxrl.types import Job, PyTree
+from jaxrl.replay.circular import BufferState, CircularBuffer
+from jaxrl.replay.replay_state import ReplayState
 
-MOST_STEPS = 2**30  # so that slots and counts of steps fit in int32
-_REPLAYS = Needs(
+MAX_STEPS = 2**30  # so that slots and counts of steps fit in int32
+_REPLAYS = Condition(
     "replay_ratio above 0, if the algorithm is ACER", lambda s: s.get("replay_ratio") != 0
 )
 
@@ -29,9 +30,11 @@ def _too_late(s: Mapping[str, Any]) -> str | None:
 
 
 class Contents(NamedTuple):
-    stored: Stored
-    ranked: PyTree  # any priorities
-    owed: Array  # steps that no gradient step has answered yet; below 0 until learning starts
+    buffer: BufferState
+    priority_state: PyTree  # any priorities
+    pending_steps: (
+        Array  # steps that no gradient step has answered yet; below 0 until learning starts
+    )
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,13 @@ class Storage:
 
     title = "Replay buffer"
     buffer_size: int = setting(
-        100_000, "steps that it holds, of all envs", least=1, most=MOST_STEPS, needs=_REPLAYS
+        100_000, "steps that it holds, of all envs", ge=1, le=MAX_STEPS, needs=_REPLAYS
     )
     learning_starts: int = setting(
         1000,
         "steps that it takes in before the first replay",
-        least=0,
-        most=MOST_STEPS,
+        ge=0,
+        le=MAX_STEPS,
         needs=_REPLAYS,
         caveat=_too_late,
     )
@@ -54,16 +57,23 @@ class Storage:
         True, "keep it in checkpoints, without which a resume refills it", needs=_REPLAYS
     )
 
-    def ring(self, job: Job) -> Ring:
-        return Ring(job.spec, job.num_envs, -(-self.buffer_size // job.num_envs), job.frames)
+    def ring(self, context: AlgorithmContext) -> CircularBuffer:
+        return CircularBuffer(
+            context.spec, context.num_envs, -(-self.buffer_size // context.num_envs), context.frames
+        )
 
-    def check(self, job: Job, rollout_length: int) -> None:
-        if self.ring(job).length <= rollout_length:
+    def check(self, context: AlgorithmContext, rollout_length: int) -> None:
+        if self.ring(context).length <= rollout_length:
             raise UsageError(
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
-                f"rollout_length = {job.num_envs} * {rollout_length}. Raise it."
+                f"rollout_length = {context.num_envs} * {rollout_length}. Raise it."
             )
 
-    def init(self, job: Job, extras: PyTree = (), ranked: PyTree = None) -> Experience:
-        owed = jnp.array(-self.learning_starts, jnp.int32)
-        return Experience(Contents(self.ring(job).init(extras), ranked, owed), self.save_replay)
+    def init(
+        self, context: AlgorithmContext, extras: PyTree = (), priority_state: PyTree = None
+    ) -> ReplayState:
+        pending_steps = jnp.array(-self.learning_starts, jnp.int32)
+        return ReplayState(
+            Contents(self.ring(context).init(extras), priority_state, pending_steps),
+            self.save_replay,
+        )

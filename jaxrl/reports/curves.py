@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl import settings
-from jaxrl.errors import Mistakes, UsageError, suggest
-from jaxrl.runs import folder, logs
+from jaxrl.config import fields
+from jaxrl.errors import ErrorCollector, UsageError, suggest
+from jaxrl.loggers import logs
+from jaxrl.storage import run_dir
 from jaxrl.training import population, ranking, request
-from jaxrl.training.plan import known_settings
-from jaxrl.training.settings import RunSettings
+from jaxrl.training.resolve import known_settings
+from jaxrl.training.run_settings import RunSettings
 
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 # Of the run's own settings, only these make its seeds learn differently from another run's.
 _OF_RUN_THAT_COUNT = ("steps", "init_from", "init_member", "eval_env_kwargs", "eval_stochastic")
-_IGNORED = {*settings.declared(RunSettings), "env_threads", "env_groups", "env_loop", "log_info"}
+_IGNORED = {*fields.declared(RunSettings), "env_threads", "env_groups", "env_loop", "log_info"}
 _IGNORED |= {"workers", "worker_restarts", "step_timeout"}
 _IGNORED -= set(_OF_RUN_THAT_COUNT)
 
@@ -48,8 +49,8 @@ class Curve:
     def band(self) -> Band:
         """Between two of its rows a seed counts with a straight line, and outside them not."""
         x = np.unique(np.concatenate([series.x for series in self.seeds.values()]))
-        if len(self.seeds) > 1 and len(x) > _MOST_POINTS:
-            x = x[np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int)]
+        if len(self.seeds) > 1 and len(x) > _MAX_POINTS:
+            x = x[np.linspace(0, len(x) - 1, _MAX_POINTS).round().astype(int)]
         table = np.stack([np.interp(x, *series, np.nan, np.nan) for series in self.seeds.values()])
         points = []
         for column in table.T:
@@ -67,9 +68,9 @@ def read(
     """`metric` is a column of `metrics.csv`, or `eval_` and one of `evaluations.csv`."""
     curves: dict[str, list[Curve]] = {}
     for path in {path.resolve(): path for path in runs}.values():
-        folder.check_is_run(path)
-        asked = request.make(None, None, {}, path / folder.CONFIG)
-        Mistakes(asked.mistakes).report()
+        run_dir.check_is_run(path)
+        asked = request.make(None, None, {}, path / run_dir.CONFIG)
+        ErrorCollector(asked.mistakes).raise_if_any()
         stored, members = asked.stored, _members(path, metric, against, smooth)
         if not members:
             warn(f"{path} has no {metric} yet.")

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from jaxrl import settings
+from jaxrl.config import fields
+from jaxrl.config.fields import setting
+from jaxrl.loggers.console import Console
 from jaxrl.reports import curves
 from jaxrl.reports.curves import Curve
-from jaxrl.runs import files
-from jaxrl.settings import setting
-from jaxrl.training.console import Console
+from jaxrl.storage import files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_CURVES = 30  # ten colours in three styles
+_MAX_CURVES = 30  # ten colours in three styles
 _STYLES = ("-", "--", ":")
 _FEW_POINTS = 25
 
@@ -38,19 +38,19 @@ class PlotSettings:
         metavar="NAME",
     )
     x: Literal["steps", "time"] = setting("steps", "a member's steps, or the time spent training")
-    smooth: int = setting(1, "draw each member's mean over its latest so many rows", least=1)
+    smooth: int = setting(1, "draw each member's mean over its latest so many rows", ge=1)
 
 
 def plot(runs: Sequence[Path], options: Mapping[str, Any], console: Console) -> None:
-    given = settings.parse(settings.declared(PlotSettings), options)
-    asked: PlotSettings = settings.build(PlotSettings, given)
+    given = fields.parse(fields.declared(PlotSettings), options)
+    asked: PlotSettings = fields.build(PlotSettings, given)
     out = Path(asked.out) if asked.out else files.unused(Path("curves.png"))
     files.check_target("out", out, (".png", ".svg", ".pdf"))
     found = curves.read(runs, asked.metric, asked.x, asked.smooth, console.warn)
-    if len(found) > _MOST_CURVES:
-        console.warn(f"of {len(found):,} curves, the {_MOST_CURVES} that end highest are drawn.")
+    if len(found) > _MAX_CURVES:
+        console.warn(f"of {len(found):,} curves, the {_MAX_CURVES} that end highest are drawn.")
         found = sorted(found, key=lambda c: -sum(s.y[-1] for s in c.seeds.values()) / len(c.seeds))
-    figure = draw(found[:_MOST_CURVES], asked)
+    figure = draw(found[:_MAX_CURVES], asked)
     with files.watching_room(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(out) as partial:

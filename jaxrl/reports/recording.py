@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl import settings, spaces
-from jaxrl.collect.play import find_faults
+from jaxrl import spaces
+from jaxrl.config import fields
+from jaxrl.config.fields import setting
+from jaxrl.core.env import DeviceEnv
+from jaxrl.core.timestep import Rollout, TimeStep
+from jaxrl.core.types import PyTree
+from jaxrl.data import dataset
+from jaxrl.data.dataset import Dataset
 from jaxrl.errors import DivergenceError, UsageError
+from jaxrl.loggers.console import Console
 from jaxrl.reports import video
-from jaxrl.runs import config, dataset, files
-from jaxrl.runs.dataset import Dataset
-from jaxrl.settings import setting
-from jaxrl.training.console import Console
-from jaxrl.training.evaluation import Match, PlaySettings, Source, describe_cut, playing
-from jaxrl.types import DeviceEnv, PyTree, Rollout, TimeStep
+from jaxrl.rollout.episodes import find_faults
+from jaxrl.storage import config_file, files
+from jaxrl.training.evaluation import EvalSetup, PlaySettings, Source, describe_cut, playing
 
 _DESCRIBED = ("backend", "env_kwargs", "wrapper", "frame_stack", "time_limit", "episodic_life")
 
@@ -36,8 +40,8 @@ class RecordSettings:
     video: str | None = setting(None, "an .mp4 or .gif file to write", metavar="FILE")
     dataset: str | None = setting(None, "an .npz file to write", metavar="FILE")
     overwrite: bool = setting(False, "replace the dataset if it exists")
-    episodes: int = setting(1, "whole games to play", least=1)
-    fps: int = setting(25, "the video's steps per second", least=1, most=240)
+    episodes: int = setting(1, "whole games to play", ge=1)
+    fps: int = setting(25, "the video's steps per second", ge=1, le=240)
 
 
 class Row(NamedTuple):
@@ -47,14 +51,16 @@ class Row(NamedTuple):
 
 
 def record(source: Source, env: Any, options: Mapping[str, Any], console: Console) -> None:
-    given = settings.parse(settings.declared(RecordSettings), options)
-    asked: RecordSettings = settings.build(RecordSettings, given)
+    given = fields.parse(fields.declared(RecordSettings), options)
+    asked: RecordSettings = fields.build(RecordSettings, given)
     targets = _targets(asked, given)
     kept: list[Row] = []
     games: list[TimeStep] = []
     with files.watching_room(targets[0]), contextlib.ExitStack() as stack:
-        fleet = stack.enter_context(playing(asked.play, console.warn, drawn=bool(asked.video)))
-        match = Match(source, env, given, 1, fleet, console.say)
+        env_resources = stack.enter_context(
+            playing(asked.play, console.warn, drawn=bool(asked.video))
+        )
+        match = EvalSetup(source, env, given, 1, env_resources, console.say)
         if asked.dataset and match.env.spec.players:
             raise UsageError("dataset holds the games of one player, and this env has several.")
         for path in targets:
@@ -72,11 +78,11 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
             games += [row.step] if _ends_game(row.step, asked.play.max_steps) else []
             if len(games) == asked.episodes:
                 break
-    returns = [float(step.score) for step in games]
+    returns = [float(step.episode_return) for step in games]
     if asked.dataset:
         with files.watching_room(Path(asked.dataset)):
             dataset.save(Path(asked.dataset), _dataset(kept, returns, match, asked))
-    if cut := sum(not step.game_last for step in games):
+    if cut := sum(not step.episode_last for step in games):
         console.warn(describe_cut(cut, asked.play.max_steps))
     written = " and ".join(map(str, targets))
     console.say(f"wrote {written}; games: {len(games):,}, mean return: {np.mean(returns):.7g}")
@@ -103,10 +109,10 @@ def _targets(asked: RecordSettings, given: Mapping[str, Any]) -> list[Path]:
 
 
 def _ends_game(step: TimeStep, cap: int) -> bool:
-    return bool(step.game_last or step.length >= cap)
+    return bool(step.episode_last or step.length >= cap)
 
 
-def _rows(match: Match, asked: RecordSettings) -> Generator[Row, None, None]:
+def _rows(match: EvalSetup, asked: RecordSettings) -> Generator[Row, None, None]:
     """Endless. After a game that meets the cap on its steps, a new env takes over."""
     env = match.env
     pictures: deque[np.ndarray] = deque()
@@ -122,7 +128,7 @@ def _rows(match: Match, asked: RecordSettings) -> Generator[Row, None, None]:
                     picture = (
                         env.draw(step.obs) if isinstance(env, DeviceEnv) else pictures.popleft()
                     )
-                cut = _ends_game(step, asked.play.max_steps) and not step.game_last
+                cut = _ends_game(step, asked.play.max_steps) and not step.episode_last
                 step = step._replace(truncated=step.truncated | (cut & ~step.terminated))
                 yield Row(step, spaces.to_env(env.spec.action, action), picture)
                 if cut:
@@ -139,11 +145,11 @@ def _one_by_one(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree]
 
 
 def _dataset(
-    rows: Sequence[Row], returns: list[float], match: Match, asked: RecordSettings
+    rows: Sequence[Row], returns: list[float], match: EvalSetup, asked: RecordSettings
 ) -> Dataset:
     steps = jax.tree.map(lambda *x: np.stack(x), *(row.step for row in rows))
     taken = np.flatnonzero(~steps.last)
-    of_env = config.to_json(settings.flatten(match.env_settings))
+    of_env = config_file.to_json(fields.flatten(match.env_settings))
     of_env["frame_stack"] = match.env_settings.view.frames(match.env_id)
     description = {
         "env": match.env_id.id,

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxrl.errors import UsageError
-from jaxrl.runs import files
+from jaxrl.storage import files
 
 _EVEN_SIDES = "pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs them
 # A palette for each frame, since one for all would hold them all in memory.

@@ -10,29 +10,34 @@ import jax
 import numpy as np
 
 from jaxrl.errors import UsageError
-from jaxrl.runs import files, logs, policy_file
-from jaxrl.runs.policy_file import Stack
-from jaxrl.training.cohort import Cohort
-from jaxrl.training.monitor import Standing
+from jaxrl.loggers import logs
+from jaxrl.storage import files, policy_file
+from jaxrl.storage.policy_file import Stack
+from jaxrl.training.evaluator import BestPolicyState
+from jaxrl.training.member_group import MemberGroup
 
 FORMAT_VERSION = 1
 _SCORES = "best.json"
 Scores = dict[int, dict[str, Any]]  # the step and the mean of each member's best evaluation
-Standings = Sequence[tuple[Cohort, Standing]]
+Standings = Sequence[tuple[MemberGroup, BestPolicyState]]
 
 
 def scores(standings: Standings) -> Scores:
     found: Scores = {}
-    for cohort, now in standings:
-        rows = zip(cohort.numbers, now.best.tolist(), now.iteration.tolist(), strict=True)
-        found |= {n: {"step": when * cohort.plan.batch, "mean": x} for n, x, when in rows if when}
+    for group, now in standings:
+        rows = zip(group.numbers, now.best.tolist(), now.iteration.tolist(), strict=True)
+        found |= {
+            n: {"step": when * group.experiment.steps_per_iteration, "mean": x}
+            for n, x, when in rows
+            if when
+        }
     return dict(sorted(found.items()))
 
 
 def save(folder: Path, standings: Standings, descriptions: Sequence[str]) -> None:
     if not (found := scores(standings)):
         return
-    stacks = [Stack(cohort.numbers, now.params) for cohort, now in standings]
+    stacks = [Stack(group.numbers, now.params) for group, now in standings]
     default = max(found, key=lambda number: found[number]["mean"])
     absent = [number for number in range(len(descriptions)) if number not in found]
     policy_file.save(folder / policy_file.BEST, stacks, descriptions, default, absent)
@@ -50,18 +55,20 @@ def recover(folder: Path, standings: Standings, descriptions: Sequence[str]) -> 
         save(folder, standings, descriptions)
         return
     found = _read_scores(folder)
-    for cohort, now in standings:
-        for row, number in enumerate(cohort.numbers):
+    for group, now in standings:
+        for row, number in enumerate(group.numbers):
             if number in found and number not in stored.absent:
                 step, mean = found[number]
-                iteration = step // cohort.plan.batch
+                iteration = step // group.experiment.steps_per_iteration
                 if iteration != now.iteration[row] and np.float32(mean) >= now.best[row]:
                     _take_params(now, row, stored, number)
                     now.best[row], now.iteration[row] = mean, iteration
     _save_scores(folder, scores(standings))
 
 
-def _take_params(now: Standing, row: int, stored: policy_file.Stored, number: int) -> None:
+def _take_params(
+    now: BestPolicyState, row: int, stored: policy_file.PolicyFile, number: int
+) -> None:
     like = jax.tree.map(lambda x: x[row], now.params)
     params = files.from_named(stored.arrays(number), like, stored.file)
     for kept, new in zip(jax.tree.leaves(now.params), jax.tree.leaves(params), strict=True):

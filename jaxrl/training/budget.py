@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 
-from jaxrl.errors import Mistakes
-from jaxrl.ops import schedules
-from jaxrl.ops.schedules import SUFFIX
-from jaxrl.settings import Setting, Values
+from jaxrl.config import schedules
+from jaxrl.config.fields import Setting
+from jaxrl.config.schedules import SUFFIX
+from jaxrl.config.tables import Values
+from jaxrl.errors import ErrorCollector
 
 
 def followers(values: Values) -> list[str]:
@@ -17,7 +18,7 @@ def followers(values: Values) -> list[str]:
 
 
 def mistakes(known: Mapping[str, Setting], used: Values) -> list[str]:
-    found = Mistakes()
+    found = ErrorCollector()
     for name, start in used.items():
         if text := used.get(name + SUFFIX):
             with found.noted():
@@ -32,7 +33,7 @@ def mistakes(known: Mapping[str, Setting], used: Values) -> list[str]:
             )
             for name in followers(used)
         ]
-        called = any(not x.is_lost for x in used.get("callbacks", ()))
+        called = any(not x.is_unresolved for x in used.get("callbacks", ()))
         if "stop_return" not in used and not called:
             found.lines.append("steps = inf needs stop_return or a callback to end the run.")
     return found.lines

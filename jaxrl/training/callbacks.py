@@ -4,36 +4,38 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxrl import imports
-from jaxrl.errors import Mistakes, UsageError
-from jaxrl.imports import Code
+from jaxrl.config import user_code
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.errors import ErrorCollector, UsageError
 
 _ANSWERS = ("stop", "save")
 
 
-def read(given: Any) -> tuple[Code, ...]:
+def read(given: Any) -> tuple[ObjectRef, ...]:
     """Reads functions and references to them. It imports nothing."""
     found = []
     for part in given if isinstance(given, list | tuple) else [given]:
-        named = isinstance(part, str) and (Code(part).is_lost or imports.is_reference(part))
+        named = isinstance(part, str) and (
+            ObjectRef(part).is_unresolved or user_code.is_reference(part)
+        )
         if callable(part) or named:
-            found.append(Code.of(part))
+            found.append(ObjectRef.of(part))
         elif str(part).lower() != "none":
             raise ValueError("functions, each written as file.py:name or package.module:name")
     return tuple(found)
 
 
-def load(callbacks: Sequence[Code], warn: Callable[[str], None]) -> list[Code]:
+def load(callbacks: Sequence[ObjectRef], warn: Callable[[str], None]) -> list[ObjectRef]:
     """Imports the code that is named, and leaves out what a config could not store."""
-    loaded, mistakes = [], Mistakes()
+    loaded, mistakes = [], ErrorCollector()
     for callback in callbacks:
-        name = callback.name.removeprefix(imports.NOT_STORED)
-        if callback.is_lost:
+        name = callback.name.removeprefix(user_code.NOT_STORED)
+        if callback.is_unresolved:
             warn(f"the callback {name} was given in Python, so it is left out. Give it again.")
             continue
         with mistakes.noted("callbacks: "):
-            loaded.append(Code(name, _checked(name, callback.load())))
-    mistakes.report()
+            loaded.append(ObjectRef(name, _checked(name, callback.load())))
+    mistakes.raise_if_any()
     return loaded
 
 
@@ -50,7 +52,7 @@ def _checked(name: str, function: Any) -> Any:
 class Caller:
     """Keeps what the callbacks ask for, and the error of one that fails, for the run to act on."""
 
-    def __init__(self, callbacks: Sequence[Code]) -> None:
+    def __init__(self, callbacks: Sequence[ObjectRef]) -> None:
         self._callbacks = callbacks
         self._asked: set[str] = set()
         self.error: BaseException | None = None

@@ -13,22 +13,29 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxrl import envs, keys, objects, settings
-from jaxrl.collect.play import Player, play
-from jaxrl.envs.settings import OF_ONE_ENV, Backend, EnvId, EnvSettings
+from jaxrl.config import fields, literals, trust
+from jaxrl.config.fields import parse, setting
+from jaxrl.config.tables import Values
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core import keys
+from jaxrl.core.env import DeviceEnv, EnvLoop, HostEnv
+from jaxrl.core.keys import Purpose
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import OF_ONE_ENV, Backend, EnvId, EnvSettings
+from jaxrl.envs.workers import wrappers
+from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import DivergenceError, UsageError
-from jaxrl.imports import Code
-from jaxrl.keys import Purpose
-from jaxrl.networks.settings import read_module
-from jaxrl.runs import policy_file, trust
-from jaxrl.runs.policy import Policy, agent_of, description_of
-from jaxrl.settings import Values, parse, setting
-from jaxrl.training import hardware, regrouping
-from jaxrl.training.limits import MOST_HOST_ENVS
-from jaxrl.training.settings import EPISODE_CAP, MOST_EVAL_ENVS
-from jaxrl.types import DeviceEnv, EnvLoop, HostEnv, PyTree, TimeStep
-from jaxrl.workers import wrappers
-from jaxrl.workers.fleet import Fleet
+from jaxrl.networks.network_settings import read_module
+from jaxrl.policy import loading
+from jaxrl.policy.policy import Policy, algorithm_of, description_of
+from jaxrl.rollout.episodes import EvalRunner, play
+from jaxrl.runtime import hardware
+from jaxrl.storage import policy_file
+from jaxrl.training import regrouping
+from jaxrl.training.limits import MAX_HOST_ENVS
+from jaxrl.training.run_settings import EPISODE_CAP, MAX_EVAL_ENVS
 
 _OF_TRAINING = ("env_groups", "env_threads", "env_loop")
 _OVERRIDES = ("episodic_life", "log_info", "wrapper", "env_loop")
@@ -42,14 +49,12 @@ class PlaySettings:
     """Which policy plays, how, and in what env."""
 
     title = "Playing"
-    seed: int = setting(
-        0, "decides the envs, which differ from training's", least=0, most=2**32 - 1
-    )
+    seed: int = setting(0, "decides the envs, which differ from training's", ge=0, le=2**32 - 1)
     best: bool = setting(False, "the policy that scored highest in the run's evaluations")
-    member: int | None = setting(None, "which member of a population. Default: the best", least=0)
+    member: int | None = setting(None, "which member of a population. Default: the best", ge=0)
     stochastic: bool = setting(False, "sample actions, in place of taking the most likely")
     max_steps: int = setting(
-        EPISODE_CAP, "cut a game short after so many steps, with a warning", least=1, most=2**24
+        EPISODE_CAP, "cut a game short after so many steps, with a warning", ge=1, le=2**24
     )
     backend: Backend | None = setting(None, "in place of the run's")
     env_kwargs: dict[str, Any] = setting({}, "the env's own options, over the run's")
@@ -61,14 +66,14 @@ class PlaySettings:
         (), "in place of the run's; or none", parser=wrappers.read, metavar="NAME"
     )
     workers: int | None = setting(
-        None, "processes for Gymnasium envs. Default: the run's number for each env", least=0
+        None, "processes for Gymnasium envs. Default: the run's number for each env", ge=0
     )
     first_rank: int = setting(
-        0, "the rank of the first Gymnasium env, to keep clear of a run that is going", least=0
+        0, "the rank of the first Gymnasium env, to keep clear of a run that is going", ge=0
     )
     trust: bool = setting(False, "allow the code, programs and paths that the run names")
-    encoder: Code | None = setting(None, "the policy's own encoder, named again", **_AGAIN)
-    network: Code | None = setting(None, "the policy's own network, named again", **_AGAIN)
+    encoder: ObjectRef | None = setting(None, "the policy's own encoder, named again", **_AGAIN)
+    network: ObjectRef | None = setting(None, "the policy's own network, named again", **_AGAIN)
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,12 @@ class EvaluationSettings:
 
     title = "Evaluation"
     play: PlaySettings
-    episodes: int = setting(10, "whole games to play", least=1, most=2**24)
+    episodes: int = setting(10, "whole games to play", ge=1, le=2**24)
     num_envs: int | None = setting(
         None,
-        f"envs that share them. Default: one for each, up to {MOST_EVAL_ENVS}",
-        least=1,
-        most=MOST_HOST_ENVS,
+        f"envs that share them. Default: one for each, up to {MAX_EVAL_ENVS}",
+        ge=1,
+        le=MAX_HOST_ENVS,
     )
     log_info: tuple[str, ...] = setting(
         (),
@@ -122,14 +127,14 @@ def score(
     say: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> Evaluation:
-    given = parse(settings.declared(EvaluationSettings), options)
-    asked: EvaluationSettings = settings.build(EvaluationSettings, given)
-    num_envs = asked.num_envs or min(asked.episodes, MOST_EVAL_ENVS)
+    given = parse(fields.declared(EvaluationSettings), options)
+    asked: EvaluationSettings = fields.build(EvaluationSettings, given)
+    num_envs = asked.num_envs or min(asked.episodes, MAX_EVAL_ENVS)
     if num_envs > asked.episodes:
         raise UsageError(f"num_envs = {num_envs}: it must be at most episodes = {asked.episodes}.")
     cap = asked.play.max_steps
-    with playing(asked.play, warn) as fleet:
-        match = Match(source, env, given, num_envs, fleet, say)
+    with playing(asked.play, warn) as env_resources:
+        match = EvalSetup(source, env, given, num_envs, env_resources, say)
         player = match.player(match.env)
         scores = play(player, match.params, match.roots, games=asked.episodes, cap=cap)
     if scores.faults:
@@ -148,14 +153,16 @@ def score(
 @contextlib.contextmanager
 def playing(
     asked: PlaySettings, warn: Callable[[str], None], drawn: bool = False
-) -> Iterator[Fleet]:
-    """A fleet for a `Match`, which is closed at the end."""
-    with contextlib.closing(Fleet(asked.seed, Purpose.EVALUATE, drawn=drawn)) as fleet:
-        fleet.skip_ranks(asked.first_rank)
+) -> Iterator[EnvResources]:
+    """A fleet for a `EvalSetup`, which is closed at the end."""
+    with contextlib.closing(
+        EnvResources(asked.seed, Purpose.EVALUATE, drawn=drawn)
+    ) as env_resources:
+        env_resources.skip_ranks(asked.first_rank)
         try:
-            yield fleet
+            yield env_resources
         finally:
-            for text in fleet.news():
+            for text in env_resources.news():
                 warn(text.partition("\n")[0])
 
 
@@ -163,7 +170,7 @@ def describe_cut(games: int, cap: int) -> str:
     return f"{games:,} of the games did not end within max_steps = {cap:,}, and stopped there."
 
 
-class Match:
+class EvalSetup:
     """A policy and the envs in which it is to play. `given` holds parsed `PlaySettings`."""
 
     def __init__(
@@ -172,30 +179,30 @@ class Match:
         env: Any,
         given: Values,
         num_envs: int,
-        fleet: Fleet,
+        env_resources: EnvResources,
         say: Callable[[str], None],
     ) -> None:
-        self._asked: PlaySettings = settings.build(PlaySettings, given)
+        self._asked: PlaySettings = fields.build(PlaySettings, given)
         hardware.prepare(deterministic=True)
         self.policy = self._choose(source, given, say)
         self.env_id, self.env_settings = self._find(env, given, num_envs)
-        self.env = envs.make(self.env_id, self.env_settings, fleet)
-        made_for = agent_of(self.policy).job.spec
+        self.env = suites.make(self.env_id, self.env_settings, env_resources)
+        made_for = algorithm_of(self.policy).context.spec
         spec, self._regroup = regrouping.for_policy(self.env.spec, made_for)
-        if misfit := spec.misfit(made_for, str(self.env_id)):
-            raise UsageError(misfit)
+        if mismatch := spec.mismatch(made_for, str(self.env_id)):
+            raise UsageError(mismatch)
         self.params: PyTree = jax.tree.map(lambda x: np.asarray(x)[None], self.policy.params)
         self.roots = keys.derived(keys.roots([self._asked.seed]), Purpose.EVALUATE)
 
-    def player(self, env: DeviceEnv | HostEnv) -> Player:
-        agent, num_envs = agent_of(self.policy), env.size or self.env_settings.num_envs
+    def player(self, env: DeviceEnv | HostEnv) -> EvalRunner:
+        algorithm, num_envs = algorithm_of(self.policy), env.size or self.env_settings.num_envs
 
         def act(params: PyTree, key: Array, carry: PyTree, step: TimeStep) -> Any:
             step = step._replace(obs=self._regroup(step.obs))
-            return agent.behavior.act(params, key, carry, step, greedy=not self._asked.stochastic)
+            return algorithm.actor.act(params, key, carry, step, greedy=not self._asked.stochastic)
 
-        return Player(
-            env, act, agent.behavior.initial_carry(), self.policy.params, num_envs=num_envs
+        return EvalRunner(
+            env, act, algorithm.actor.initial_carry(), self.policy.params, num_envs=num_envs
         )
 
     def _choose(self, source: Source, given: Values, say: Callable[[str], None]) -> Policy:
@@ -212,20 +219,20 @@ class Match:
         stored = policy_file.read(source, best)
         if member is None and (size := len(stored.places)) > 1:
             say(f"member {stored.default} of {size}, the best; --member picks another")
-        return stored.policy(member, self._asked.trust, given, policy_file.trusted_in(source))
+        return stored.policy(member, self._asked.trust, given, loading.trusted_in(source))
 
     def _find(self, env: Any, given: Values, num_envs: int) -> tuple[EnvId, EnvSettings]:
-        described, known = description_of(self.policy), settings.declared(EnvSettings)
+        described, known = description_of(self.policy), fields.declared(EnvSettings)
         stored, asked = described["settings"], self._asked
         values = {name: x for name, x in stored.items() if name in known}
         values = parse(known, {name: x for name, x in values.items() if name not in _OF_TRAINING})
-        values["env"] = Code(described["env"])
+        values["env"] = ObjectRef(described["env"])
         over = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
-        over |= {} if env is None else {"env": envs.read(env).anchored(Path())}
-        of_process = dict(policy_file.trusted_in(self.policy).env)
+        over |= {} if env is None else {"env": suites.read(env).with_absolute_path(Path())}
+        of_process = dict(loading.trusted_in(self.policy).env)
         options_are_own = "env_kwargs" in of_process
         # A sweep's members differ in their options, and share only the objects among them.
-        values["env_kwargs"] = objects.filled(
+        values["env_kwargs"] = literals.filled(
             values.get("env_kwargs", {}), of_process.pop("env_kwargs", {})
         )
         same = "env" not in over or over["env"].stands_for(values["env"])
@@ -241,7 +248,7 @@ class Match:
         if asked.workers is not None:
             values |= {"workers": asked.workers, "num_envs": num_envs}
 
-        found = envs.choose(values["env"], values | {"eval_env_kwargs": asked.env_kwargs})
+        found = suites.choose(values["env"], values | {"eval_env_kwargs": asked.env_kwargs})
         if asked.episodic_life is not None and found.family != "atari":
             raise UsageError("episodic_life would have no effect: it needs an Atari game.")
         if asked.env_loop and found.backend == "gymnax":
@@ -249,5 +256,5 @@ class Match:
         idle = [name for name in _OF_GYMNASIUM if given.get(name) or values.get(name)]
         if idle and found.backend != "gymnasium":
             raise UsageError(f"{idle[0]} would have no effect: it needs a Gymnasium env.")
-        of_run: EnvSettings = settings.build(EnvSettings, values | {"backend": found.backend})
+        of_run: EnvSettings = fields.build(EnvSettings, values | {"backend": found.backend})
         return found, of_run.for_playing(num_envs, asked.env_kwargs)

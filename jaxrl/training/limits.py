@@ -2,11 +2,11 @@
 
 from jaxrl.errors import UsageError
 
-MOST_MEMBERS = 2**17
-MOST_CHOICES = 2**14  # of a sweep's settings
-MOST_PROGRAMS = 2**10
-MOST_HOST_ENVS = 2**16  # of one process
-MOST_WORKERS = 2**12  # of one process
+MAX_MEMBERS = 2**17
+MAX_CHOICES = 2**14  # of a sweep's settings
+MAX_PROGRAMS = 2**10
+MAX_HOST_ENVS = 2**16  # of one process
+MAX_WORKERS = 2**12  # of one process
 
 
 def check(number: int, most: int, what: str, fix: str) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from jaxrl import spaces, xla
+from jaxrl import spaces
+from jaxrl.core.env import DeviceEnv
 from jaxrl.errors import UsageError
-from jaxrl.layout import Layout
-from jaxrl.training import hardware
-from jaxrl.training.hosts import Hosts
-from jaxrl.training.plan import Plan, rollout_bytes
-from jaxrl.types import DeviceEnv
+from jaxrl.runtime import hardware, xla
+from jaxrl.runtime.mesh import DeviceMesh
+from jaxrl.runtime.multihost import ProcessGroup
+from jaxrl.training.resolve import Experiment, rollout_bytes
 
 _WORKING_SHARE = 0.6  # of a device's memory, for the calls; the rest holds other members' states
 # A CPU is fastest with just enough members at once to fill its vectors, and slows down once they
@@ -25,7 +25,7 @@ _HOST_ENV_FACTOR = 4  # a step from the host has a fixed cost, which more member
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceResources:
     """What a run has to work with. It is the same in every process, so that all plan alike."""
 
     devices: list[Any]  # in the order of their processes
@@ -33,12 +33,12 @@ class Site:
     memory: float  # the bytes of one device; CPU devices have equal shares of their host's
 
     @classmethod
-    def find(cls, asked: int | str, hosts: Hosts) -> "Site":
+    def find(cls, asked: int | str, process_group: ProcessGroup) -> "DeviceResources":
         """The first `asked` devices of every process."""
         local = xla.local_devices()
         on_cpu = local[0].platform == "cpu"
         present, memory = map(
-            min, zip(*hosts.exchange([len(local), xla.device_memory()]), strict=True)
+            min, zip(*process_group.all_gather([len(local), xla.device_memory()]), strict=True)
         )
         number = asked if isinstance(asked, int) else present
         if number > present:
@@ -47,26 +47,30 @@ class Site:
                 f"devices = {asked}, but JAX has {present} on a host. "
                 + (late if on_cpu else "Lower devices, or use devices = all.")
             )
-        each = [local] if hosts.count == 1 else map(jax.local_devices, range(hosts.count))
+        each = (
+            [local]
+            if process_group.count == 1
+            else map(jax.local_devices, range(process_group.count))
+        )
         devices = [device for own in each for device in own[:number]]
-        return cls(devices, hosts.count, memory / number if on_cpu else memory)
+        return cls(devices, process_group.count, memory / number if on_cpu else memory)
 
     @property
     def on_cpu(self) -> bool:
         return self.devices[0].platform == "cpu"
 
-    def layout(self, plan: Plan, members: int) -> Layout:
+    def mesh(self, experiment: Experiment, members: int) -> DeviceMesh:
         """Spreads the members if there are enough of them, and else also each member's envs."""
-        size, num_envs = len(self.devices), plan.agent.job.num_envs
+        size, num_envs = len(self.devices), experiment.algorithm.context.num_envs
         if members >= size:
-            return Layout(self.devices)
+            return DeviceMesh(self.devices)
         local = size // self.processes
-        groups = 1 if isinstance(plan.env, DeviceEnv) else plan.env.groups
+        groups = 1 if isinstance(experiment.env, DeviceEnv) else experiment.env.groups
         for shards in (size // math.gcd(members, size), size):
             if num_envs % (shards * groups) == 0 and (shards % local == 0 or local % shards == 0):
-                return Layout(self.devices, shards)
+                return DeviceMesh(self.devices, shards)
         if members > 1:
-            return Layout(self.devices)
+            return DeviceMesh(self.devices)
         multiple = size * groups
         in_groups = f" in each of env_groups = {groups}" if groups > 1 else ""
         raise UsageError(
@@ -74,14 +78,17 @@ class Site:
             f"to a multiple of {multiple}, such as {-(-num_envs // multiple) * multiple}."
         )
 
-    def first_width(self, layout: Layout, plan: Plan, members: int) -> int:
+    def first_width(self, mesh: DeviceMesh, experiment: Experiment, members: int) -> int:
         """Members on each device at once, as far as that can be told before compiling."""
-        num_envs, length = plan.agent.job.num_envs, plan.agent.rollout_length
-        rollout = rollout_bytes(plan.env.spec, num_envs, length) // layout.env_shards
+        num_envs, length = (
+            experiment.algorithm.context.num_envs,
+            experiment.algorithm.rollout_length,
+        )
+        rollout = rollout_bytes(experiment.env.spec, num_envs, length) // mesh.env_shards
         sizes = f"num_envs * rollout_length = {num_envs} * {length}"
         self.require(rollout, f"a rollout of {sizes} steps", "Lower one of the two.")
-        each = layout.share(members)
-        width = _evenly(each, _most_at_once(plan, members))
+        each = mesh.share(members)
+        width = _evenly(each, _most_at_once(experiment, members))
         return self.narrowed(each, width, rollout * width)
 
     def narrowed(self, members: int, width: int, needed: int) -> int:
@@ -89,16 +96,16 @@ class Site:
         room = _WORKING_SHARE * self.memory
         return width if needed <= room else _evenly(members, max(1, int(width * room / needed)))
 
-    def threads(self, plan: Plan, needed: int) -> int:
+    def threads(self, experiment: Experiment, needed: int) -> int:
         """How many batches of `needed` bytes train at the same time, which changes no result.
 
         XLA hardly spreads a small program over a CPU's cores, so each core takes a batch.
         """
-        if not self.on_cpu or len(self.devices) > 1 or not isinstance(plan.env, DeviceEnv):
+        if not self.on_cpu or len(self.devices) > 1 or not isinstance(experiment.env, DeviceEnv):
             return 1
         return max(1, int(min(xla.cores(), _WORKING_SHARE * self.memory / max(needed, 1))))
 
-    def must_park(self, resting: int, saved: int, turns: int) -> bool:
+    def must_offload(self, resting: int, saved: int, turns: int) -> bool:
         """Whether states of `resting` bytes on each device must wait outside its memory.
 
         A checkpoint copies `saved` of those bytes.
@@ -125,16 +132,20 @@ class Site:
         return text + (f" of {len(turns):,} programs" if len(turns) > 1 else "")
 
 
-def _most_at_once(plan: Plan, members: int) -> int:
+def _most_at_once(experiment: Experiment, members: int) -> int:
     """It must not depend on the number of cores, since it decides how sums are rounded."""
-    if plan.agent.job.platform != "cpu":
+    if experiment.algorithm.context.platform != "cpu":
         return members
-    size = rollout_bytes(plan.env.spec, plan.agent.job.num_envs, plan.agent.rollout_length)
-    fits = min(_CPU_ROWS / plan.batch, _CPU_ROLLOUT_BYTES / size)
-    if isinstance(plan.env, DeviceEnv):
+    size = rollout_bytes(
+        experiment.env.spec,
+        experiment.algorithm.context.num_envs,
+        experiment.algorithm.rollout_length,
+    )
+    fits = min(_CPU_ROWS / experiment.steps_per_iteration, _CPU_ROLLOUT_BYTES / size)
+    if isinstance(experiment.env, DeviceEnv):
         return max(1, min(int(fits), members // _CPU_LEAST_BATCHES))
     # vmap turns convolutions into grouped ones, which a CPU runs slowly.
-    images = spaces.images(plan.env.spec.observation)
+    images = spaces.images(experiment.env.spec.observation)
     return 1 if images else max(1, int(_HOST_ENV_FACTOR * fits))
 
 

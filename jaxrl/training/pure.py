@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.collect import scores
+from jaxrl.config.fields import declared, parse
+from jaxrl.core.context import with_expert
+from jaxrl.core.env import DeviceEnv
+from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import UsageError
-from jaxrl.runs.policy import Policy
-from jaxrl.settings import declared, parse
-from jaxrl.training import hardware, warm_start
-from jaxrl.training.iteration import Training
+from jaxrl.policy.policy import Policy
+from jaxrl.rollout import episode_stats
+from jaxrl.runtime import hardware
+from jaxrl.training import warm_start
 from jaxrl.training.loops import DeviceProgram
-from jaxrl.training.plan import known_settings, make_plan
-from jaxrl.training.settings import RunSettings
-from jaxrl.types import DeviceEnv, with_expert
-from jaxrl.workers.fleet import Fleet
+from jaxrl.training.resolve import known_settings, resolve_config
+from jaxrl.training.run_settings import RunSettings
+from jaxrl.training.step import TrainState
 
 _POINTS = 100
 
@@ -34,7 +36,7 @@ class Trained(NamedTuple):
 
 
 def make_train(
-    agent: str, env: Any, steps: int | float | str | None = None, **settings: Any
+    algorithm: str, env: Any, steps: int | float | str | None = None, **settings: Any
 ) -> Callable[[Array], Trained]:
     """A pure function from a key to a trained policy, for an env that runs on the device.
 
@@ -47,35 +49,42 @@ def make_train(
             "takes a key in place of a seed, and leaves populations, devices and evaluation to its "
             "caller."
         )
-    algo = str(agent).lower()
+    algo = str(algorithm).lower()
     given = settings if steps is None else {**settings, "steps": steps}
     given = parse(known_settings(algo), given)
     hardware.prepare(given.get("deterministic", True))
-    with contextlib.closing(Fleet(0)) as fleet:
-        plan = make_plan(algo, env, given, fleet)
-    if not isinstance(plan.env, DeviceEnv):
+    with contextlib.closing(EnvResources(0)) as env_resources:
+        experiment = resolve_config(algo, env, given, env_resources)
+    if not isinstance(experiment.env, DeviceEnv):
         raise UsageError(
-            f"{plan.env_id} steps on the host, so it needs jaxrl.train, not make_train."
+            f"{experiment.env_id} steps on the host, so it needs jaxrl.train, not make_train."
         )
-    program, changes = DeviceProgram(plan.env), warm_start.changes(plan.agent, plan.config.settings)
-    points = min(_POINTS, plan.iterations)
-    edges = np.array([plan.iterations * i // points for i in range(points + 1)], np.int32)
+    program, changes = (
+        DeviceProgram(experiment.env),
+        warm_start.changes(experiment.algorithm, experiment.config.settings),
+    )
+    points = min(_POINTS, experiment.iterations)
+    edges = np.array([experiment.iterations * i // points for i in range(points + 1)], np.int32)
 
     @jax.jit
     def train(key: Array) -> Trained:
-        agent = with_expert(plan.agent, jax.tree.map(jnp.asarray, plan.agent.job.expert))
+        algorithm = with_expert(
+            experiment.algorithm, jax.tree.map(jnp.asarray, experiment.algorithm.context.expert)
+        )
 
-        def chunk(state: Training, bounds: Array) -> tuple[Training, Array]:
-            state = program.chunk(agent, key, state, bounds)
-            return state, scores.recent_mean(state.report.recent)
+        def chunk(state: TrainState, bounds: Array) -> tuple[TrainState, Array]:
+            state = program.chunk(algorithm, key, state, bounds)
+            return state, episode_stats.recent_mean(state.stats.recent)
 
         bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
-        state = program.init(agent, key)
+        state = program.init(algorithm, key)
         for change in changes:
             params = change(state.params)
-            state = state._replace(agent=plan.agent.adopt(state.agent, params), params=params)
+            state = state._replace(
+                algorithm=experiment.algorithm.load_params(state.algorithm, params), params=params
+            )
         state, curve = jax.lax.scan(chunk, state, bounds)
-        policy = plan.policy(state.params)
-        return Trained(policy, curve[-1], curve, state.report.fault[0] >= 0)
+        policy = experiment.policy(state.params)
+        return Trained(policy, curve[-1], curve, state.stats.status[0] >= 0)
 
     return train

@@ -12,8 +12,8 @@ import numpy as np
 from jaxrl.training.population import label
 
 _RESAMPLES = 2000
-_MOST_AT_ONCE = 2**20  # resampled scores
-_MOST_LINES = 20
+_MAX_AT_ONCE = 2**20  # resampled scores
+_MAX_LINES = 20
 
 
 def interquartile_mean(scores: np.ndarray) -> Any:
@@ -25,7 +25,7 @@ def interquartile_mean(scores: np.ndarray) -> Any:
 def interval(scores: np.ndarray) -> list[float]:
     """A 95% interval of the interquartile mean. The same scores always give the same one."""
     generator = np.random.default_rng(0)
-    parts = -(-_RESAMPLES * len(scores) // _MOST_AT_ONCE)
+    parts = -(-_RESAMPLES * len(scores) // _MAX_AT_ONCE)
     shape = (-(-_RESAMPLES // parts), len(scores))
     means = [interquartile_mean(generator.choice(scores, shape)) for _ in range(parts)]
     return np.percentile(means, [2.5, 97.5]).tolist()
@@ -81,7 +81,7 @@ def _score(member: Mapping[str, Any], goal: float | None) -> float | None:
 
 def table(ranking: Sequence[Mapping[str, Any]]) -> str:
     rows = [["rank", "IQM", "95% interval", "seeds", "best member", "settings"]]
-    for place, entry in enumerate(ranking[:_MOST_LINES], 1):
+    for place, entry in enumerate(ranking[:_MAX_LINES], 1):
         diverged = f" ({entry['diverged']} diverged)" if entry["diverged"] else ""
         steps = f" ({entry['mean_steps']:,.0f} steps)" if "mean_steps" in entry else ""
         rows.append(
@@ -96,6 +96,6 @@ def table(ranking: Sequence[Mapping[str, Any]]) -> str:
         )
     widths = [max(len(row[column]) for row in rows) for column in range(5)]
     lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
-    if len(ranking) > _MOST_LINES:
-        lines.append(f"and {len(ranking) - _MOST_LINES:,} more in summary.json")
+    if len(ranking) > _MAX_LINES:
+        lines.append(f"and {len(ranking) - _MAX_LINES:,} more in summary.json")
     return "\n".join(lines)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from jaxrl.core.types import PyTree
 from jaxrl.spaces import Box, Discrete, Space, Tuple
-from jaxrl.spec import EnvSpec
-from jaxrl.types import PyTree
+from jaxrl.spaces.env_spec import EnvSpec
 
 
 def for_policy(spec: EnvSpec, made_for: EnvSpec) -> tuple[EnvSpec, Callable[[PyTree], PyTree]]:

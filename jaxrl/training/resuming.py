@@ -5,19 +5,19 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxrl import objects, settings
+from jaxrl.config import literals, tables, trust
+from jaxrl.config.tables import Values
+from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
-from jaxrl.imports import Code
-from jaxrl.runs import policy_file, trust
-from jaxrl.settings import Values
-from jaxrl.training.request import Request
+from jaxrl.storage import policy_file
+from jaxrl.training.request import RunRequest
 
 GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
 
 
-def checked(
-    path: Path, asked: Request, env: Code | None, trusted: bool, has_checkpoint: bool
-) -> Request:
+def validate(
+    path: Path, asked: RunRequest, env: ObjectRef | None, trusted: bool, has_checkpoint: bool
+) -> RunRequest:
     """`asked` has the run's own env, and `env` is the one that the user has given, if any."""
     stored: Values = {**asked.stored, "env": asked.env}
     given: Values = asked.given | ({"env": env} if env else {})
@@ -56,7 +56,7 @@ def _taken_on_trust(stored: Values, given: Values, has_checkpoint: bool) -> Valu
     return {name: x for name, x in values.items() if name not in unread}
 
 
-def _masks_as_begun(path: Path, asked: Request) -> Values:
+def _masks_as_begun(path: Path, asked: RunRequest) -> Values:
     """A config does not say whether an env's masks were found, and the run's policy does."""
     if asked.stored.get("backend") == "gymnasium" and "action_mask" not in asked.stored:
         with contextlib.suppress(UsageError):  # the run may have no sound policy yet
@@ -68,20 +68,20 @@ def _masks_as_begun(path: Path, asked: Request) -> Values:
 
 def _again(stored: Any, given: Any) -> Any:
     """An object that stands for named code keeps that name in the config."""
-    if isinstance(given, Code):
-        if not isinstance(stored, Code) or not given.stands_for(stored):
+    if isinstance(given, ObjectRef):
+        if not isinstance(stored, ObjectRef) or not given.stands_for(stored):
             raise ValueError
-        return given if given.value is None else Code(stored.name, given.value)
+        return given if given.value is None else ObjectRef(stored.name, given.value)
     if isinstance(given, tuple):
         return tuple(_again(*pair) for pair in zip(stored or (), given, strict=True))
     if isinstance(given, dict):
-        if objects.stored(settings.merged(stored or {}, given)) != objects.stored(stored or {}):
+        if literals.stored(tables.merged(stored or {}, given)) != literals.stored(stored or {}):
             raise ValueError
         return given
     if not hasattr(given, "code"):
         if given != stored:
             raise ValueError
         return given
-    if not stored.code.is_lost and given.options != stored.options:
+    if not stored.code.is_unresolved and given.options != stored.options:
         raise ValueError
     return dataclasses.replace(given, code=_again(stored.code, given.code))

@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.training.console import Console
+from jaxrl.loggers.console import Console
 from tests.support import ROOT, SMALL, flags, python
 
 

@@ -5,21 +5,22 @@ import contextlib
 import jax
 import numpy as np
 
-from jaxrl import envs, settings
-from jaxrl.envs.settings import EnvSettings
-from jaxrl.workers.fleet import Fleet
+from jaxrl.config import fields
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.envs.workers.resources import EnvResources
 
 
 @contextlib.contextmanager
 def running(source, num_envs=1, **given):
     """The started envs, their spec and their fleet."""
-    values = settings.parse(settings.declared(EnvSettings), given | {"num_envs": num_envs})
-    with contextlib.closing(Fleet(0)) as fleet:
-        made = settings.build(EnvSettings, values)
-        env = envs.make(envs.choose(source, values), made, fleet, training=True)
+    values = fields.parse(fields.declared(EnvSettings), given | {"num_envs": num_envs})
+    with contextlib.closing(EnvResources(0)) as env_resources:
+        made = fields.build(EnvSettings, values)
+        env = suites.make(suites.choose(source, values), made, env_resources, training=True)
         keys = np.arange(2 * num_envs, dtype=np.uint32).reshape(env.groups, -1, 2)
         with contextlib.closing(env.start(keys)) as started:
-            yield started, env.spec, fleet
+            yield started, env.spec, env_resources
 
 
 def rows_of(source, actions, num_envs=1, **given):

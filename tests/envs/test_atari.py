@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.envs.stepping import rows_of, running
-from tests.support import plan_for
+from tests.support import experiment_for
 
 pytest.importorskip("ale_py")
 PACKED = {"num_envs": 2, "minibatches": 1}
@@ -17,7 +17,7 @@ def test_frames_rewards_lives_and_scores_are_envpools():
         rows_of("Breakout-v5", actions, backend=backend, **given)
         for backend in ("gymnasium", "envpool")
     )
-    end = np.flatnonzero(its.game_last)[0] + 1
+    end = np.flatnonzero(its.episode_last)[0] + 1
     assert its.terminated[:end].sum() == 5
     for name in ("reward", "terminated", "first", "game_first", "game_last", "score", "length"):
         np.testing.assert_array_equal(getattr(ours, name)[:end], getattr(its, name)[:end])
@@ -27,19 +27,21 @@ def test_frames_rewards_lives_and_scores_are_envpools():
 
 def test_time_limit_counts_a_games_steps_across_lives():
     steps = rows_of("Breakout-v5", [1] * 44, workers=0, episodic_life=True, time_limit=40)
-    (end,) = np.flatnonzero(steps.game_last)
+    (end,) = np.flatnonzero(steps.episode_last)
     assert steps.terminated[:end].any()
     assert (steps.truncated[end, 0], steps.length[end, 0]) == (True, 40)
 
 
 @pytest.mark.parametrize("given", [{"workers": 1}, {"wrapper": "RecordEpisodeStatistics"}])
 def test_workers_and_wrappers_change_neither_the_spaces_nor_the_preset(given):
-    usual, plan = (plan_for("ALE/Pong-v5", **PACKED, **x) for x in ({}, given))
-    plan.env.fleet.close()
-    assert (plan.env_id.backend, plan.env_id.sticky) == ("gymnasium", 0.25)
-    assert plan.env.spec == usual.env.spec
+    usual, experiment = (experiment_for("ALE/Pong-v5", **PACKED, **x) for x in ({}, given))
+    experiment.env.env_resources.close()
+    assert (experiment.env_id.backend, experiment.env_id.sticky) == ("gymnasium", 0.25)
+    assert experiment.env.spec == usual.env.spec
     same = usual.config.settings.keys() - {"backend", "env_threads"}
-    assert {n: plan.config.settings[n] for n in same} == {n: usual.config.settings[n] for n in same}
+    assert {n: experiment.config.settings[n] for n in same} == {
+        n: usual.config.settings[n] for n in same
+    }
 
 
 @pytest.mark.parametrize(

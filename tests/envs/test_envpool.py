@@ -8,9 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl import UsageError, envs, keys
-from jaxrl.envs.settings import EnvSettings
-from jaxrl.settings import build
+from jaxrl import UsageError
+from jaxrl.config.fields import build
+from jaxrl.core import keys
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
 from tests import probes
 from tests.support import ROOT, python, train
 
@@ -21,7 +23,7 @@ def env_keys(num_envs):
 
 @contextlib.contextmanager
 def started(name, **values):
-    env = envs.make(envs.find(name, "envpool"), build(EnvSettings, {"num_envs": 1, **values}))
+    env = suites.make(suites.find(name, "envpool"), build(EnvSettings, {"num_envs": 1, **values}))
     with contextlib.closing(env.start(env_keys(values.get("num_envs", 1)))) as pools:
         yield pools, pools.first[0]
 
@@ -56,17 +58,17 @@ class ThreeLives:
 def test_a_game_of_three_lives_is_one_score_of_raw_rewards():
     env = probes.pools(ThreeLives, clip_rewards=True).start(env_keys(1))
     steps = stream(env, env.first[0], [0] * 18)
-    assert steps.score[steps.game_last].tolist() == [21, 21]
-    assert steps.length[steps.game_last].tolist() == [6, 6]
+    assert steps.episode_return[steps.episode_last].tolist() == [21, 21]
+    assert steps.length[steps.episode_last].tolist() == [6, 6]
     assert steps.reward[steps.terminated].tolist() == [1] * 6
-    assert np.flatnonzero(steps.game_first).tolist() == [0, 9, 18]
+    assert np.flatnonzero(steps.episode_first).tolist() == [0, 9, 18]
 
 
 def test_real_atari_scores_are_whole_raw_games_under_lives_and_clipping():
     actions = np.random.default_rng(0).integers(0, 6, 1200)
     with started("SpaceInvaders-v5", episodic_life=True, clip_rewards=True) as (env, first):
         steps = stream(env, first, actions)
-    end = np.flatnonzero(steps.game_last)[0]
+    end = np.flatnonzero(steps.episode_last)[0]
     assert steps.terminated[: end + 1].sum() == 3
     assert steps.reward.max() == 1
 
@@ -74,19 +76,23 @@ def test_real_atari_scores_are_whole_raw_games_under_lives_and_clipping():
     plain = envpool.make_gymnasium("SpaceInvaders-v5", seed=seeds, episodic_life=True)
     plain.reset()
     raw = sum(plain.step(np.array([action]))[4]["reward"][0] for action in actions[:end])
-    assert steps.score[end] == raw > steps.reward[: end + 1].sum() > 0
-    assert steps.game_first[end + 1]
+    assert steps.episode_return[end] == raw > steps.reward[: end + 1].sum() > 0
+    assert steps.episode_first[end + 1]
 
 
 def test_after_a_time_limit_the_next_game_scores_from_zero():
     values = {"episodic_life": True, "env_kwargs": {"max_episode_steps": 300}}
     with started("SpaceInvaders-v5", **values) as (env, first):
         steps = stream(env, first, np.random.default_rng(0).integers(0, 6, 320))
-    (end,) = np.flatnonzero(steps.game_last)
+    (end,) = np.flatnonzero(steps.episode_last)
     assert steps.terminated[:end].any(), "the limit must count across a lost life"
     assert (steps.truncated[end], steps.length[end]) == (True, 300)
-    assert steps.score[end] > 0
-    assert (steps.game_first[end + 1], steps.score[end + 1], steps.length[end + 1]) == (True, 0, 0)
+    assert steps.episode_return[end] > 0
+    assert (steps.episode_first[end + 1], steps.episode_return[end + 1], steps.length[end + 1]) == (
+        True,
+        0,
+        0,
+    )
 
 
 @pytest.mark.parametrize(("name", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
@@ -129,7 +135,7 @@ def test_bad_actions_never_reach_the_pool(name, action, error, message):
 )
 def test_options_that_would_crash_envpool_are_named(name, env_kwargs, message):
     with pytest.raises(UsageError, match=message):
-        envs.make(envs.find(name), EnvSettings(env_kwargs=env_kwargs))
+        suites.make(suites.find(name), EnvSettings(env_kwargs=env_kwargs))
 
 
 def test_sound_options_pass_their_trial_and_shape_the_spaces():

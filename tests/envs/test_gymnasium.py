@@ -13,16 +13,16 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl import envs
 from jaxrl.cli import main
-from jaxrl.runs import dataset
+from jaxrl.data import dataset
+from jaxrl.envs import suites
 from tests import toys
 from tests.support import (
     ROOT,
     SMALL,
+    experiment_for,
     flags,
     lose_the_end,
-    plan_for,
     population_for,
     python,
     rows,
@@ -310,7 +310,7 @@ def test_the_actor_sees_no_critic_key_and_a_module_no_mask_when_masks_come_besid
     options = {"seen": parts, "done": toys.spaces.Discrete(2)}
     run = train(Private, env_kwargs=options, critic_keys="1", steps=64)
     assert run.policy.params.weights["actor_trunk"]["dense0"]["kernel"].shape == (3, 8)
-    assert plan_for(toys.Masked, env_kwargs={"how": "method"}, encoder=nn.Dense(4)).agent
+    assert experiment_for(toys.Masked, env_kwargs={"how": "method"}, encoder=nn.Dense(4)).algorithm
 
 
 def test_an_env_may_be_a_wrapper_import_its_neighbours_late_and_keep_its_own_seed():
@@ -320,9 +320,11 @@ def test_an_env_may_be_a_wrapper_import_its_neighbours_late_and_keep_its_own_see
         "import gymnasium\nclass Mine(gymnasium.Wrapper):\n    def __init__(self):\n"
         "        import late_neighbour\n        super().__init__(late_neighbour.Walk())\n"
     )
-    assert plan_for("sub/mine.py:Mine").env.spec.action.n == 3
+    assert experiment_for("sub/mine.py:Mine").env.spec.action.n == 3
     got = []
-    plan_for(functools.partial(lambda rank, seed: got.append((rank, seed)) or toys.Walk(), seed=7))
+    experiment_for(
+        functools.partial(lambda rank, seed: got.append((rank, seed)) or toys.Walk(), seed=7)
+    )
     assert got == [(0, 7)]
 
 
@@ -357,7 +359,10 @@ def test_a_resume_takes_code_again_but_no_other_settings():
 def test_a_stored_sequence_length_holds_only_for_members_with_a_memory():
     stored = {"sequence_length": 4, "sweep": {"core": ["none", "gru"]}}
     members = population_for(stored=stored).members
-    assert [member.plan.agent.epochs.sizes.sequence_length for member in members] == [None, 4]
+    assert [member.experiment.algorithm.epochs.sizes.sequence_length for member in members] == [
+        None,
+        4,
+    ]
     assert population_for(stored={"core": "gru", "sequence_length": 4}, core="none").members
     with pytest.raises(jaxrl.UsageError, match="needs a network with a memory"):
         population_for(sequence_length=4)
@@ -367,7 +372,7 @@ def test_workers_and_wrappers_imply_gymnasium():
     for given in ({"workers": 0}, {"wrapper": "ClipAction"}):
         text = (train("Pendulum-v1", steps=64, **given).path / "config.toml").read_text()
         assert 'backend = "gymnasium"' in text
-    assert envs.find("phys2d/Pendulum-v0", "gymnasium").family == "custom"
+    assert suites.find("phys2d/Pendulum-v0", "gymnasium").family == "custom"
 
 
 @pytest.mark.slow

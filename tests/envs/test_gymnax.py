@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxrl import UsageError, envs
-from jaxrl.envs.settings import EnvSettings
+from jaxrl import UsageError
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.spaces import Box, Discrete
 
 OFFLINE = [name for name in gymnax.registered_envs if "MNIST" not in name]
 
 
 def make(name, **env_kwargs):
-    return envs.make(envs.find(name, "gymnax"), EnvSettings(env_kwargs=env_kwargs))
+    return suites.make(suites.find(name, "gymnax"), EnvSettings(env_kwargs=env_kwargs))
 
 
 @pytest.mark.parametrize("name", OFFLINE)

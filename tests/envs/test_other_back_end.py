@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import foreign
-from jaxrl.spaces import Box, Dict, Discrete, Tuple
-from jaxrl.spec import EnvSpec
+from jaxrl.spaces import Box, Dict, Discrete, Tuple, convert
+from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.training import regrouping
 from tests.support import train
 
@@ -39,9 +38,9 @@ def test_regrouping_keeps_the_numbers_and_their_order():
 def test_bounds_that_agree_as_float32_fit():
     exact = Box.bounded((17,), -0.4, 0.4)
     rounded = Box.bounded((17,), np.float32(-0.4), np.float32(0.4))
-    for other in (rounded, foreign.inside_float32(exact)):
+    for other in (rounded, convert.inside_float32(exact)):
         assert other != exact
-        assert EnvSpec(Box((3,)), other).misfit(EnvSpec(Box((3,)), exact)) is None
+        assert EnvSpec(Box((3,)), other).mismatch(EnvSpec(Box((3,)), exact)) is None
 
 
 @pytest.mark.parametrize(
@@ -56,7 +55,7 @@ def test_bounds_that_agree_as_float32_fit():
 )
 def test_a_mismatch_names_just_the_part_that_differs(change, told):
     spec = EnvSpec(Dict.of({"arm": Box((3,))}), Box.bounded((2,), -1.0, 1.0))
-    message = dataclasses.replace(spec, **change).misfit(spec)
+    message = dataclasses.replace(spec, **change).mismatch(spec)
     assert message.startswith(f"the env has {told}but the policy was made for ")
     assert len(message) < 110
 

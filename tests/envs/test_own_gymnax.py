@@ -10,8 +10,8 @@ from gymnax.environments import environment, spaces
 from gymnax.wrappers import FlattenObservationWrapper
 
 import jaxrl
-from jaxrl import envs
-from jaxrl.envs.settings import EnvSettings, ViewSettings
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings, ViewSettings
 from tests.support import lose_the_end, rows, sha, train
 
 
@@ -67,7 +67,7 @@ def six_values():
 
 def stream(given, view=ViewSettings(), time_limit=None, **options):  # noqa: B008
     asked = EnvSettings(view, env_kwargs=options, time_limit=time_limit)
-    env = envs.make(envs.find(given, "gymnax"), asked)
+    env = suites.make(suites.find(given, "gymnax"), asked)
     state, row = env.reset(jax.random.key(0))
     rows = [row]
     for _ in range(5):
@@ -190,7 +190,7 @@ def test_nested_spaces_masks_and_critic_keys_on_the_device(shared):
 
 
 def test_a_class_is_known_for_gymnaxs_and_make_train_takes_it():
-    assert envs.find(f"{__file__}:Old").backend == "gymnax"
+    assert suites.find(f"{__file__}:Old").backend == "gymnax"
     trained = jaxrl.make_train("ppo", Old, 64, num_envs=4, rollout_length=16)(jax.random.key(0))
     assert trained.mean_return == 3
     with pytest.raises(jaxrl.UsageError, match="backend = 'gymnax'"):

@@ -8,29 +8,34 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import envs, settings
-from jaxrl.collect.play import Player
-from jaxrl.envs.envpool_teams import TeamPool
-from jaxrl.envs.settings import EnvSettings
+from jaxrl.config import fields
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.envs.envpool_multi_agent import TeamPool
 from jaxrl.envs.tasks import PredatorPrey
 from jaxrl.envs.tasks.predator_prey import State
-from jaxrl.workers.fleet import Fleet
+from jaxrl.envs.workers.resources import EnvResources
+from jaxrl.rollout.episodes import EvalRunner
 from tests import teams
-from tests.support import plan_for
+from tests.support import experiment_for
 
 BOTH = pytest.mark.parametrize("env", [teams.OnDevice, teams.Parallel])
 
 
 def play(source, length, policy=None, num_envs=1, **values):
     """`[T + 1, N]` rows. By default all take action 0."""
-    values = settings.parse(settings.declared(EnvSettings), values | {"num_envs": num_envs})
-    with contextlib.closing(Fleet(0)) as fleet:
-        env = envs.make(envs.find(source), settings.build(EnvSettings, values), fleet)
+    values = fields.parse(fields.declared(EnvSettings), values | {"num_envs": num_envs})
+    with contextlib.closing(EnvResources(0)) as env_resources:
+        env = suites.make(suites.find(source), fields.build(EnvSettings, values), env_resources)
 
         def act(params, key, carry, step):
-            return policy(key, step) if policy else jax.numpy.zeros(env.spec.team, int), (), ()
+            return (
+                policy(key, step) if policy else jax.numpy.zeros(env.spec.agent_shape, int),
+                (),
+                (),
+            )
 
-        player = Player(env, act, (), (), num_envs=num_envs, length=length)
+        player = EvalRunner(env, act, (), (), num_envs=num_envs, length=length)
         with contextlib.closing(player.rollouts((), np.zeros((1, 2), np.uint32))) as stream:
             return jax.tree.map(lambda x: np.array(x[0]), next(stream).steps)
 
@@ -50,7 +55,11 @@ def test_players_die_one_by_one_and_the_last_meets_the_time_limit(env):
         [[0, 7]],
     )
     assert steps.info[6, 0].tolist() == [2, 8, 18]
-    assert (steps.score[6, 0], steps.length[6, 0], steps.info[8, 0].tolist()) == (28, 6, [1, 2, 3])
+    assert (steps.episode_return[6, 0], steps.length[6, 0], steps.info[8, 0].tolist()) == (
+        28,
+        6,
+        [1, 2, 3],
+    )
 
 
 @BOTH
@@ -78,7 +87,7 @@ def test_marlgrid_gives_each_env_the_rows_that_it_has_alone(end):
     def wander(key, step):
         return jax.random.choice(key, np.array([0, 1, 2, 2]), (3,))
 
-    if "MarlGrid-3AgentEmpty9x9-v0" not in [x.id for x in envs.search("MarlGrid", "envpool")]:
+    if "MarlGrid-3AgentEmpty9x9-v0" not in [x.id for x in suites.search("MarlGrid", "envpool")]:
         pytest.skip("envpool has MarlGrid from 1.2.7")
     values = {"episode_end": end, "env_kwargs": {"max_episode_steps": 60}}
     several = play("MarlGrid-3AgentEmpty9x9-v0", 150, wander, num_envs=8, env_threads=4, **values)
@@ -138,8 +147,8 @@ def test_time_limit_cuts_a_team_on_the_device_short():
 
 
 def test_envpools_envs_of_one_player_are_no_teams():
-    solo = [x.id for x in envs.search("MarlGrid-1Agent", "envpool")]
-    assert not any(plan_for(name, "dqn").env.spec.players for name in ["Play2048-v1", *solo])
+    solo = [x.id for x in suites.search("MarlGrid-1Agent", "envpool")]
+    assert not any(experiment_for(name, "dqn").env.spec.players for name in ["Play2048-v1", *solo])
 
 
 def test_prey_is_caught_by_two_who_share_the_reward_and_kills_one_who_is_alone():

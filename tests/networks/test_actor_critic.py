@@ -4,32 +4,32 @@ import numpy as np
 import pytest
 
 from jaxrl import UsageError
-from jaxrl.envs.convention import first_row
+from jaxrl.core.convention import first_timestep
 from jaxrl.networks.inputs import as_floats
-from jaxrl.runs.files import named
 from jaxrl.spaces import Box, Discrete
-from jaxrl.spec import EnvSpec
-from tests.support import DISCRETE, IMAGES, make_agent, start
+from jaxrl.spaces.env_spec import EnvSpec
+from jaxrl.storage.files import named
+from tests.support import DISCRETE, IMAGES, make_algorithm, start
 
 PIXELS = np.random.default_rng(0).integers(0, 256, IMAGES.observation.shape, dtype=np.uint8)
 
 
 def value(agent, params, obs):
-    return np.asarray(jax.jit(agent.behavior.value)(params, (), first_row(obs, jnp.float32(0))))
+    return np.asarray(jax.jit(agent.actor.value)(params, (), first_timestep(obs, jnp.float32(0))))
 
 
 def test_an_image_means_the_same_in_either_layout_and_is_scaled_once():
-    agent = make_agent(IMAGES)
+    agent = make_algorithm(IMAGES)
     params = start(agent).params
     expected = value(agent, params, PIXELS)
     for dtype, image in (("uint8", PIXELS), ("float32", PIXELS / np.float32(255))):
-        other = make_agent(EnvSpec(Box((36, 40, 2), dtype, layout="HWC"), IMAGES.action))
+        other = make_algorithm(EnvSpec(Box((36, 40, 2), dtype, layout="HWC"), IMAGES.action))
         assert value(other, params, image.transpose(1, 2, 0)) == pytest.approx(expected, abs=1e-5)
     assert as_floats(IMAGES.observation, jnp.uint8(255)) == 1
 
 
 def test_accelerators_convolve_in_bfloat16_with_float32_parameters_and_heads():
-    on_cpu, on_gpu = make_agent(IMAGES), make_agent(IMAGES, platform="gpu")
+    on_cpu, on_gpu = make_algorithm(IMAGES), make_algorithm(IMAGES, platform="gpu")
     assert (on_cpu.network.precision, on_gpu.network.precision) == ("float32", "bfloat16")
     params = start(on_gpu).params
     assert {x.dtype for x in jax.tree.leaves(params)} == {np.dtype("float32")}
@@ -40,13 +40,15 @@ def test_accelerators_convolve_in_bfloat16_with_float32_parameters_and_heads():
 
 def test_the_atari_network_has_the_size_of_the_papers():
     spec = EnvSpec(Box((4, 84, 84), "uint8", layout="CHW"), Discrete(6))
-    weights = jax.eval_shape(make_agent(spec, hidden=(512,)).init, jax.random.key(0)).params.weights
+    weights = jax.eval_shape(
+        make_algorithm(spec, hidden=(512,)).init, jax.random.key(0)
+    ).params.weights
     layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3137 * 512, 513 * 7]
     assert sum(x.size for x in jax.tree.leaves(weights)) == sum(layers)
 
 
 def test_vectors_get_separate_trunks_with_their_own_further_layers():
-    agent = make_agent(DISCRETE, hidden=(5,), actor_hidden=(6,), critic_hidden=(7,))
+    agent = make_algorithm(DISCRETE, hidden=(5,), actor_hidden=(6,), critic_hidden=(7,))
     weights = named(jax.eval_shape(agent.init, jax.random.key(0)).params.weights)
     assert {name: x.shape for name, x in weights.items() if name.endswith("kernel")} == {
         "actor_trunk/dense0/kernel": (3, 5),
@@ -66,13 +68,13 @@ def test_discrete_observations_count_from_their_start():
 
 def test_the_cnn_is_refused_where_images_are_too_small():
     with pytest.raises(UsageError, match=r"36x36 or more.*\(10, 10, 4\).*mlp"):
-        make_agent(EnvSpec(Box((10, 10, 4), layout="HWC"), Discrete(3)), encoder="nature")
+        make_algorithm(EnvSpec(Box((10, 10, 4), layout="HWC"), Discrete(3)), encoder="nature")
 
 
 def test_a_cnn_gets_natures_kernels_only_for_images_that_are_large_enough():
     def layers(side, *channels):
         spec = EnvSpec(Box((side, side, 3), layout="HWC"), Discrete(3))
-        return make_agent(spec, encoder="cnn", channels=channels).network.layers
+        return make_algorithm(spec, encoder="cnn", channels=channels).network.layers
 
     assert layers(10, 16) == ((16, 3, 1),)
     assert layers(84, 5, 6, 7, 8) == ((5, 8, 4), (6, 4, 2), (7, 3, 1), (8, 3, 1))

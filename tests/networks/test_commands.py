@@ -13,14 +13,16 @@ from gymnasium import spaces as gym
 import jaxrl
 from jaxrl import spaces
 from jaxrl.cli import main
+from jaxrl.data import dataset
 from jaxrl.envs.tasks import Beacon
-from jaxrl.networks.commands import CommandHead
-from jaxrl.runs import dataset
-from jaxrl.spaces import Command, Dict, Discrete, MultiDiscrete
-from tests.support import plan_for, train
+from jaxrl.networks.structured_head import StructuredHead
+from jaxrl.spaces import Dict, Discrete, MultiDiscrete, StructuredAction
+from tests.support import experiment_for, train
 
 PARTS = {"function": Discrete(4), "at": MultiDiscrete.of([2, 3]), "queued": Discrete(2)}
-SPACE = Command(Dict.of(PARTS).items, ((), ("queued",), ("queued", "at"), ("at",)), (("at", "s"),))
+SPACE = StructuredAction(
+    Dict.of(PARTS).items, ((), ("queued",), ("queued", "at"), ("at",)), (("at", "s"),)
+)
 POINTS = list(itertools.product(range(2), range(3)))
 EVERY = [(0, 0, (0, 0)), *((1, q, (0, 0)) for q in range(2))]
 EVERY += [(2, q, at) for q in range(2) for at in POINTS] + [(3, 0, at) for at in POINTS]
@@ -31,7 +33,7 @@ ACTIONS = dict(
 
 def head(autoregressive, mask=(True,) * 4):
     """From actions to a distribution that is far from uniform, with a row for each of them."""
-    module, rng = CommandHead(SPACE, autoregressive, 0.0, False), np.random.default_rng(0)
+    module, rng = StructuredHead(SPACE, autoregressive, 0.0, False), np.random.default_rng(0)
     one = rng.normal(size=(1, 5)), {"s": rng.normal(size=(1, 2, 3, 4))}, np.array([mask])
     like = jax.eval_shape(module.init, jax.random.key(0), *one, None)
     weights = jax.tree.map(lambda x: rng.normal(size=x.shape) / 4, like)
@@ -149,7 +151,7 @@ def duck():
     ],
 )
 def test_the_declaration_is_found_through_adapters_and_wrappers(env):
-    assert isinstance(plan_for(env).env.spec.action, Command)
+    assert isinstance(experiment_for(env).env.spec.action, StructuredAction)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +172,6 @@ def test_the_declaration_is_found_through_adapters_and_wrappers(env):
 def test_mistakes_are_named(given, message):
     options = {name: x for name, x in given.items() if name in ("functions", "points")}
     with pytest.raises(jaxrl.UsageError, match=message):
-        plan_for(
+        experiment_for(
             Painter, env_kwargs=options, **{n: x for n, x in given.items() if n not in options}
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrl.networks.convolution import Conv, convolve, cpu_convolve, max_pool
-from jaxrl.xla import compile_for
+from jaxrl.runtime.xla import compile_for
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.networks import cores
-from tests.support import DISCRETE, ROOT, learn, make_agent, rollout_of, start
+from jaxrl.networks import recurrent
+from tests.support import DISCRETE, ROOT, learn, make_algorithm, rollout_of, start
 
 KINDS = ["lstm", "ln-lstm", "gru"]
 
@@ -41,8 +41,8 @@ def by_hand(kind, weights, rows, firsts):
 def test_a_core_follows_its_equations_and_its_fast_gradient_is_the_plain_one(kind):
     x = jax.random.normal(jax.random.key(0), (12, 2))
     first = jnp.array([[1, 0, 0, 1, 0, 0], [1, 0, 0, 0, 0, 1]], bool)
-    carry = jax.tree.map(lambda x: jnp.ones((2, 3)), cores.initial_carry(kind, 3))
-    plain, fast = (cores.Core(kind, 3, in_loss, in_loss) for in_loss in (False, True))
+    carry = jax.tree.map(lambda x: jnp.ones((2, 3)), recurrent.initial_carry(kind, 3))
+    plain, fast = (recurrent.Core(kind, 3, in_loss, in_loss) for in_loss in (False, True))
     variables = plain.init(jax.random.key(1), carry, x, first)
     expected = by_hand(kind, variables["params"], x, first.ravel())
     np.testing.assert_allclose(plain.apply(variables, carry, x, first)[1], expected, atol=1e-4)
@@ -59,7 +59,7 @@ def test_a_core_follows_its_equations_and_its_fast_gradient_is_the_plain_one(kin
 @pytest.mark.parametrize(("core", "length"), [("lstm", 8), ("ln-lstm", 4), ("gru", 2)])
 def test_learning_replays_the_carries_that_acting_saw(core, length):
     sizes = {"core_size": 8, "sequence_length": length, "minibatches": 2}
-    agent = make_agent(DISCRETE, core=core, lr=1e-20, **sizes)
+    agent = make_algorithm(DISCRETE, core=core, lr=1e-20, **sizes)
     state = start(agent)
     state = state._replace(params=jax.tree.map(lambda x: 5 * x, state.params))  # a sharp policy
     rollout = rollout_of(agent, state)
@@ -70,9 +70,9 @@ def test_learning_replays_the_carries_that_acting_saw(core, length):
 
 
 def test_a_sequence_length_that_does_not_fit_is_named():
-    assert make_agent(DISCRETE, core="gru", minibatches=8).epochs.sizes.sequence_length == 4
+    assert make_algorithm(DISCRETE, core="gru", minibatches=8).epochs.sizes.sequence_length == 4
     with pytest.raises(jaxrl.UsageError, match=r"sequence_length = 3 .* Set it to 8"):
-        make_agent(DISCRETE, core="gru", sequence_length=3)
+        make_algorithm(DISCRETE, core="gru", sequence_length=3)
 
 
 @pytest.mark.slow

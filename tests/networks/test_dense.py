@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrl.networks.dense import cpu_product
-from jaxrl.xla import compile_for
+from jaxrl.runtime.xla import compile_for
 
 
 @pytest.mark.parametrize(

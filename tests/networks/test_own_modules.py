@@ -12,7 +12,7 @@ from flax import serialization
 
 import jaxrl
 from jaxrl.networks import pretrained
-from jaxrl.runs.files import named
+from jaxrl.storage.files import named
 from tests import toys
 from tests.networks import modules
 from tests.support import ROOT, python, sha, train
@@ -114,9 +114,9 @@ def made_up_resnet(folder):
 
 
 def features(policy, image):
-    agent = jaxrl.runs.policy.agent_of(policy)
+    agent = jaxrl.runs.policy.algorithm_of(policy)
     obs = {"camera": image[None], "place": np.zeros((1, 3))}
-    return jax.jit(lambda params: params.encode(agent.behavior.network, obs).actor[0, :512])(
+    return jax.jit(lambda params: params.encode(agent.actor.network, obs).actor[0, :512])(
         policy.params
     )
 

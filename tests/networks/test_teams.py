@@ -5,13 +5,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.envs.convention import first_row
-from jaxrl.imports import Code
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.convention import first_timestep
 from jaxrl.ops import returns
 from jaxrl.spaces import Box, Dict, Discrete, MultiDiscrete
-from jaxrl.spec import EnvSpec
+from jaxrl.spaces.env_spec import EnvSpec
 from tests.networks import modules
-from tests.support import learn, make_agent, rollout_of, start
+from tests.support import learn, make_algorithm, rollout_of, start
 
 PLACED = Dict.of({"position": MultiDiscrete.of([2, 3]), "x": Box((2,))})
 SPEC = EnvSpec(PLACED, Discrete(3), players=("a", "b", "c"))
@@ -29,18 +29,20 @@ def responder(agent):
     @jax.jit
     def respond(x, absent=(False,) * 3, carry=None, first=True):
         obs = {"position": np.array([(0, 0), (0, 1), (1, 2)]), "x": x}
-        row = first_row(obs, np.float32(0), absent=jax.numpy.array(absent))._replace(first=first)
-        carry = carry or agent.behavior.initial_carry()
-        logits = agent.behavior.distribution(params, carry, row).logits
-        after = agent.behavior.act(params, jax.random.key(0), carry, row)[1]
-        return logits, agent.behavior.value(params, carry, row), after
+        row = first_timestep(obs, np.float32(0), absent=jax.numpy.array(absent))._replace(
+            first=first
+        )
+        carry = carry or agent.actor.initial_carry()
+        logits = agent.actor.distribution(params, carry, row).logits
+        after = agent.actor.act(params, jax.random.key(0), carry, row)[1]
+        return logits, agent.actor.value(params, carry, row), after
 
     return respond
 
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_only_messages_reach_other_actors_and_the_dead_send_none(name):
-    respond = responder(make_agent(SPEC, **NETWORKS[name]))
+    respond = responder(make_algorithm(SPEC, **NETWORKS[name]))
     x, other = np.ones((3, 2)), np.array([[1.0, 1], [1, 1], [5, -5]])
     heard = [
         not np.array_equal(a[0], b[0])
@@ -52,7 +54,7 @@ def test_only_messages_reach_other_actors_and_the_dead_send_none(name):
 
 
 def test_a_map_is_written_at_positions_and_keeps_that_until_the_episode_ends():
-    respond = responder(make_agent(SPEC, communication="map", shared_trunk=True))
+    respond = responder(make_algorithm(SPEC, communication="map", shared_trunk=True))
     x, gone = np.ones((3, 2)), (False, False, True)
     carry = respond(x)[2]
     assert carry["shared_team"][:, -1].tolist() == [1, 1, 0, 0, 0, 1]
@@ -66,14 +68,14 @@ def test_a_map_is_written_at_positions_and_keeps_that_until_the_episode_ends():
     [
         {"communication": "map", "core": "gru", "core_size": 4, "sequence_length": 4},
         pytest.param({"communication": "commnet", "central_critic": True}, marks=pytest.mark.slow),
-        pytest.param({"network": Code.of(modules.Remembering)}, marks=pytest.mark.slow),
+        pytest.param({"network": ObjectRef.of(modules.Remembering)}, marks=pytest.mark.slow),
     ],
 )
 def test_learning_replays_what_acting_saw_and_ignores_what_the_dead_see(values):
     spec = (
         SPEC if "network" not in values else EnvSpec(Box((2,)), Discrete(3), players=SPEC.players)
     )
-    agent = make_agent(spec, epochs=1, minibatches=1, normalize_obs=True, **values)
+    agent = make_algorithm(spec, epochs=1, minibatches=1, normalize_obs=True, **values)
     state = start(agent)
     state = state._replace(
         params=state.params.with_weights(jax.tree.map(lambda x: 3 * x, state.params.weights))
@@ -82,6 +84,6 @@ def test_learning_replays_what_acting_saw_and_ignores_what_the_dead_see(values):
     learnt = learn(agent, state, rollout)
     assert learnt[1]["approx_kl"] < 1e-9
     steps = rollout.steps
-    assert not steps.present[~steps.last].all()
-    blank = steps._replace(obs=returns.blank_fillers(steps.obs, steps.present))
+    assert not steps.alive[~steps.last].all()
+    blank = steps._replace(obs=returns.zero_reset_steps(steps.obs, steps.alive))
     chex.assert_trees_all_equal(learn(agent, state, rollout._replace(steps=blank)), learnt)

@@ -45,4 +45,6 @@ def test_a_row_is_as_likely_at_any_place_and_neighbours_part_as_by_chance(rows):
 @pytest.mark.parametrize("most", [None, 1, 4, 5, 10, 12, 100])
 def test_pieces_add_up_to_the_whole(most):
     rows = jnp.arange(12.0).reshape(2, 6)
-    assert minibatches.sum_in_pieces(lambda x: {"sum": (x**2).sum()}, rows, most) == {"sum": 506}
+    assert minibatches.sum_in_microbatches(lambda x: {"sum": (x**2).sum()}, rows, most) == {
+        "sum": 506
+    }

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.envs.convention import first_row
+from jaxrl.core.convention import first_timestep
 from jaxrl.ops import returns
 from tests.support import random_steps
 
@@ -28,7 +28,7 @@ def test_gae_is_the_discounted_sum_of_errors_within_an_episode(seed, gamma, lam)
 
 def test_a_time_limit_bootstraps_from_the_final_observation_and_a_terminal_does_not():
     no, yes = False, True  # envs: truncated, terminated, both
-    steps = first_row(None, np.zeros((3, 3), np.float32))._replace(
+    steps = first_timestep(None, np.zeros((3, 3), np.float32))._replace(
         truncated=np.array([[no] * 3, [yes, no, yes], [no] * 3]),
         terminated=np.array([[no] * 3, [no, yes, yes], [no] * 3]),
     )

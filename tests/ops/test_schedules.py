@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from jaxrl import UsageError
-from jaxrl.ops import schedules
-from jaxrl.training.plan import known_settings
-from tests.support import plan_for
+from jaxrl.config import schedules
+from jaxrl.training.resolve import known_settings
+from tests.support import experiment_for
 
 KNOWN = known_settings("ppo")
 
@@ -59,7 +59,7 @@ def test_a_bad_schedule_is_named(text):
 )
 def test_a_schedule_may_not_leave_its_settings_range(values, message):
     with pytest.raises(UsageError, match=message):
-        plan_for("CartPole-v1", **values)
+        experiment_for("CartPole-v1", **values)
 
 
 def test_a_leg_beyond_the_budget_is_noticed():
@@ -77,7 +77,9 @@ def test_every_number_that_learning_reads_has_a_schedule():
 
 def test_schedules_reach_nested_settings_and_may_rise_from_0():
     values = {"entropy_coef": 0, "entropy_coef_schedule": "linear:0.1", "lr": 1e-3}
-    agent = schedules.applied(plan_for("CartPole-v1", **values).agent, jnp.int32(1), 4.0, 512)
+    agent = schedules.applied(
+        experiment_for("CartPole-v1", **values).algorithm, jnp.int32(1), 4.0, 512
+    )
     assert (agent.entropy_coef, agent.optimizer.lr) == pytest.approx((0.025, 7.5e-4))
 
 

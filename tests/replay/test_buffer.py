@@ -7,16 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import envs, keys, settings
-from jaxrl.envs.settings import EnvSettings, ViewSettings
-from jaxrl.replay.buffer import Buffer
-from jaxrl.replay.ring import Places, Ring
+from jaxrl.config import fields
+from jaxrl.core import keys
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.core.timestep import Rollout
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings, ViewSettings
+from jaxrl.replay.circular import CircularBuffer, Indices
+from jaxrl.replay.sampling import Buffer
 from jaxrl.spaces import Box, Discrete
-from jaxrl.spec import EnvSpec
-from jaxrl.types import Job, Rollout
+from jaxrl.spaces.env_spec import EnvSpec
 from tests.support import random_steps
 
-JOB = Job(EnvSpec(Box((2,)), Discrete(1000)), "cpu", num_envs=3)
+JOB = AlgorithmContext(EnvSpec(Box((2,)), Discrete(1000)), "cpu", num_envs=3)
 
 
 def stream(length, seed=0, start=0):
@@ -33,7 +36,7 @@ def rollouts(steps, length):
 
 
 def filled(*streams, **values):
-    buffer = settings.build(Buffer, {"buffer_size": 60, "batch_size": 20_000, **values})
+    buffer = fields.build(Buffer, {"buffer_size": 60, "batch_size": 20_000, **values})
     contents, add = buffer.init(JOB).contents, jax.jit(functools.partial(buffer.add, JOB))
     for rollout in (x for steps in streams for x in rollouts(steps, 7)):
         contents = add(contents, rollout)
@@ -48,11 +51,11 @@ def test_samples_are_the_latest_transitions_evenly_with_their_n_step_returns(len
     batch = filled(steps, n_step=3, prioritized=prioritized)
     assert len(batch.weight) > 19_900
     assert batch.weight.sum() == pytest.approx(1, rel=1e-3)
-    places, first, counts = np.unique(batch.obs.astype(int), True, return_counts=True, axis=0)
+    indices, first, counts = np.unique(batch.obs.astype(int), True, return_counts=True, axis=0)
     held = [(t, n) for t, n in np.ndindex(length, 3) if t >= length - 20 and not steps.last[t, n]]
-    assert list(map(tuple, places)) == held
+    assert list(map(tuple, indices)) == held
     np.testing.assert_allclose(counts, counts.mean(), rtol=0.2)
-    for (t, n), i in zip(places, first, strict=True):
+    for (t, n), i in zip(indices, first, strict=True):
         end = next(k for k in range(t, t + 4) if k in (t + 3, length) or steps.last[k, n])
         reward = sum(0.5 ** (k - t) * steps.reward[k + 1, n] for k in range(t, end))
         assert (batch.action[i], *batch.later[i]) == (t, end, n)
@@ -70,7 +73,7 @@ def test_no_transition_joins_the_envs_before_a_resume_to_those_after_it(prioriti
 
 def played(name, length, **given):
     """The rows of two real envs under random actions."""
-    env = envs.make(envs.find(name), EnvSettings(num_envs=2, **given))
+    env = suites.make(suites.find(name), EnvSettings(num_envs=2, **given))
     running, rng = env.start(keys.for_envs(keys.roots([0]), 2, 0)), np.random.default_rng(0)
     rows = list(running.first)
     for _ in range(length):
@@ -92,9 +95,9 @@ def played(name, length, **given):
 )
 def test_rebuilt_stacks_are_the_envs_across_lives_games_and_the_wrap(name, given):
     spec, steps = played(name, 400, **given)
-    assert steps.game_first[1:].any()
-    assert "Breakout" not in name or (steps.first & ~steps.game_first).any()
-    ring = Ring(spec, num_envs=2, length=45, frames=4)
+    assert steps.episode_first[1:].any()
+    assert "Breakout" not in name or (steps.first & ~steps.episode_first).any()
+    ring = CircularBuffer(spec, num_envs=2, length=45, frames=4)
     stored, add, read = ring.init(), jax.jit(ring.add), jax.jit(ring.observations)
     whole = sum(x[0].nbytes for x in jax.tree.leaves(steps.obs))
     assert sum(x.nbytes for x in jax.tree.leaves(stored.steps.obs)) == 49 * whole / 4
@@ -102,6 +105,6 @@ def test_rebuilt_stacks_are_the_envs_across_lives_games_and_the_wrap(name, given
         stored = add(stored, rollout)
         assert ring.reach(stored) == min(20 * number - 3, 45)
         ages = np.minimum(np.arange(46), ring.reach(stored))
-        places = Places(jnp.full(2, stored.head), jnp.arange(2)).spans(-ages)
+        indices = Indices(jnp.full(2, stored.head), jnp.arange(2)).spans(-ages)
         expected = jax.tree.map(lambda x, rows=20 * number - ages: x[rows], steps.obs)
-        jax.tree.map(np.testing.assert_array_equal, read(stored, places), expected)
+        jax.tree.map(np.testing.assert_array_equal, read(stored, indices), expected)

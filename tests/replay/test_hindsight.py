@@ -9,13 +9,16 @@ import pytest
 from gymnax.environments import spaces as gymnax_spaces
 
 import jaxrl
-from jaxrl import envs, keys, settings
-from jaxrl.envs.settings import EnvSettings
-from jaxrl.replay.buffer import Buffer
+from jaxrl.config import fields
+from jaxrl.core import keys
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.core.timestep import Rollout
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.envs.workers.goals import Question
+from jaxrl.replay.sampling import Buffer
 from jaxrl.spaces import Box, Dict, Discrete
-from jaxrl.spec import EnvSpec
-from jaxrl.types import Job, Rollout
-from jaxrl.workers.goals import Question
+from jaxrl.spaces.env_spec import EnvSpec
 from tests import probes
 from tests.support import ROOT, random_steps, sha, train
 
@@ -34,13 +37,16 @@ def sampled(strategy, goal_reward=reached, ends=0.1, **values):
     rows = np.arange(LENGTH + 1, dtype=np.float32)[:, None]
     obs = {"achieved_goal": rows, "desired_goal": rows * 0 - 1}
     steps = steps._replace(obs=obs, reward=rows * 0 - 1)
-    job, values = Job(SPEC, "cpu", goal_reward=goal_reward), values | {"hindsight": strategy}
-    buffer = settings.build(Buffer, {"buffer_size": HELD, "batch_size": 200_000, **values})
-    contents, add = buffer.init(job).contents, jax.jit(functools.partial(buffer.add, job))
+    context, values = (
+        AlgorithmContext(SPEC, "cpu", goal_reward=goal_reward),
+        values | {"hindsight": strategy},
+    )
+    buffer = fields.build(Buffer, {"buffer_size": HELD, "batch_size": 200_000, **values})
+    contents, add = buffer.init(context).contents, jax.jit(functools.partial(buffer.add, context))
     for t in range(0, LENGTH, 40):
         part = jax.tree.map(lambda x, t=t: x[t : t + 41], steps)
         contents = add(contents, Rollout(part, np.zeros((40, 1), np.int32), (), ()))
-    batch = jax.jit(functools.partial(buffer.sample, job))(contents, jax.random.key(0), 0.5)
+    batch = jax.jit(functools.partial(buffer.sample, context))(contents, jax.random.key(0), 0.5)
     batch = jax.tree.map(lambda x: np.array(x)[np.array(batch.weight) > 0], batch)
     np.testing.assert_array_equal(batch.obs["desired_goal"], batch.later["desired_goal"])
     row, goal = (batch.obs[name].astype(int) for name in ("achieved_goal", "desired_goal"))
@@ -82,7 +88,7 @@ def test_a_termination_that_the_old_goal_caused_is_none_under_a_goal_that_is_not
 
 @pytest.mark.parametrize("name", ["FetchReach-v4", "FetchReachDense-v4"])
 def test_fetchs_rewards_are_envpools(name):
-    env = envs.make(envs.find(name), EnvSettings(num_envs=4))
+    env = suites.make(suites.find(name), EnvSettings(num_envs=4))
     running = env.start(keys.for_envs(keys.roots([0]), 4, 0))
     rows = list(running.first)
     for _ in range(20):

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl.core.timestep import Rollout
 from jaxrl.replay import sum_tree
+from jaxrl.replay.circular import CircularBuffer, Indices
 from jaxrl.replay.priorities import Priorities
-from jaxrl.replay.ring import Places, Ring
-from jaxrl.types import Rollout
 from tests.support import DISCRETE, random_steps
 
 
@@ -26,18 +26,20 @@ def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
 
 @pytest.mark.slow
 def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_right():
-    ring, priorities = Ring(DISCRETE, 1, 5000, 1), Priorities(True, 1.0, 1.0)
+    ring, priorities = CircularBuffer(DISCRETE, 1, 5000, 1), Priorities(True, 1.0, 1.0)
     steps = random_steps(np.random.default_rng(0), 4, 1, ends=0)
     stored = ring.add(ring.init(), Rollout(steps, np.zeros((4, 1), np.int32), (), ()))
-    ranked = priorities.add(ring, stored, priorities.init(ring), 4)
-    places = Places(jnp.arange(50) % 5, jnp.zeros(50, int))  # the fifth holds no transition
+    priority_state = priorities.add(ring, stored, priorities.init(ring), 4)
+    indices = Indices(jnp.arange(50) % 5, jnp.zeros(50, int))  # the fifth holds no transition
 
-    def update(ranked, errors):
-        return priorities.update(ring, ranked, places, errors), None
+    def update(priority_state, errors):
+        return priorities.update(ring, priority_state, indices, errors), None
 
     errors = 10 ** np.random.default_rng(0).uniform(-6, 8, (25_000, 50))
-    ranked = jax.lax.scan(update, ranked, jnp.r_[errors, np.array([[1, -2, 3, 4, 5] * 10])])[0]
-    drawn, weights = jax.jit(lambda key: priorities.draw(ring, ranked, key, 100_000))(
+    priority_state = jax.lax.scan(
+        update, priority_state, jnp.r_[errors, np.array([[1, -2, 3, 4, 5] * 10])]
+    )[0]
+    drawn, weights = jax.jit(lambda key: priorities.draw(ring, priority_state, key, 100_000))(
         jax.random.key(0)
     )
     np.testing.assert_allclose(np.bincount(drawn.row) / 100_000, [0.1, 0.2, 0.3, 0.4], atol=0.005)

@@ -7,16 +7,16 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl import envs
 from jaxrl.cli import main
-from jaxrl.envs.settings import EnvSettings
+from jaxrl.data import dataset
+from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.reports import video
-from jaxrl.runs import dataset
 from tests import probes
 from tests.support import ROOT, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")  # of `read_frames`, which only tests use
-SAMPLES = ROOT / "tests/runs/samples"
+SAMPLES = ROOT / "tests/storage/samples"
 
 
 def frames(path):
@@ -87,7 +87,7 @@ def test_an_atari_game_is_one_return_and_an_episode_for_each_life():
     ],
 )
 def test_a_device_env_is_drawn_from_its_observation(name):
-    env = envs.make(envs.find(name), EnvSettings())
+    env = suites.make(suites.find(name), EnvSettings())
     space = env.spec.observation
     zero, one = (env.draw(np.full(space.shape, x, space.dtype)) for x in (0, 1))
     assert (zero.dtype, zero.shape[2], max(zero.shape)) == (np.uint8, 3, 400)

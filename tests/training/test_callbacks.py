@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.runs import checkpoints
+from jaxrl.storage import checkpoints
 from tests.support import SMALL, rows, sha, train
 
 HOOK = """from helper import AT

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.runs import checkpoints, files, folder
-from jaxrl.runs.logs import Logs
-from jaxrl.training import driver
+from jaxrl.loggers.logs import Logs
+from jaxrl.storage import checkpoints, files, run_dir
+from jaxrl.training import trainer
 from tests.support import ROOT, python, sha, train, untimed_metrics
 
-WEIGHTS = "state/0.agent.params.weights.value.kernel"
+WEIGHTS = "state/0.algorithm.params.weights.value.kernel"
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +40,10 @@ def other_count(path):
 
 def test_the_latest_few_are_kept_and_by_default_the_clock_decides(whole, monkeypatch):
     assert steps_of(whole) == [128, 192, 256]
-    monkeypatch.setattr(driver, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(driver, "TRAINING_PER_SAVING", 10**9)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "TRAINING_PER_SAVING", 10**9)
     assert steps_of(train(keep_checkpoints=4)) == [64, 256]
-    monkeypatch.setattr(driver, "TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr(trainer, "TRAINING_PER_SAVING", 0)
     assert steps_of(train(keep_checkpoints=4)) == [64, 128, 192, 256]
 
 
@@ -139,7 +139,7 @@ def test_a_write_that_fails_inside_orbax_gives_one_line_and_leaves_the_last_chec
 
 def test_two_runs_cannot_claim_one_folder_and_a_killed_start_does_not_block_it():
     Path("run").mkdir()
-    with folder.locked(Path("run")), pytest.raises(jaxrl.UsageError, match="still going"):
+    with run_dir.locked(Path("run")), pytest.raises(jaxrl.UsageError, match="still going"):
         train(out="run")
     Path("run/.config.toml.partial").write_text("algo")
     assert train(out="run").summary["steps"] == 256

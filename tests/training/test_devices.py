@@ -15,7 +15,7 @@ from tests.support import (
     NORMALIZE_ALL,
     SMALL,
     assert_same_policy,
-    plan_for,
+    experiment_for,
     python,
     train,
     untimed_metrics,
@@ -108,9 +108,11 @@ def test_gail_and_trpo_gather_no_rollout_either():
     ],
 )
 def test_the_grid_of_members_and_envs(members, num_envs, processes, each, grid, monkeypatch):
-    monkeypatch.setattr(placement, "Layout", lambda devices, n=1: (len(devices) // n, n))
-    site = placement.Site([None] * processes * each, processes, math.inf)
-    assert site.layout(plan_for("CartPole-v1", num_envs=num_envs), members) == grid
+    monkeypatch.setattr(placement, "DeviceMesh", lambda devices, n=1: (len(devices) // n, n))
+    device_resources = placement.DeviceResources([None] * processes * each, processes, math.inf)
+    assert (
+        device_resources.layout(experiment_for("CartPole-v1", num_envs=num_envs), members) == grid
+    )
 
 
 def test_devices_that_are_not_there_or_do_not_divide_the_envs_are_refused():
@@ -118,7 +120,7 @@ def test_devices_that_are_not_there_or_do_not_divide_the_envs_are_refused():
     with pytest.raises(jaxrl.UsageError, match=r"devices = 99, but JAX has 1"):
         train(devices=99)
     with pytest.raises(jaxrl.UsageError, match=r"over 3 devices.*multiple of 3, such as 9"):
-        placement.Site([None] * 3, 1, math.inf).layout(plan_for("CartPole-v1"), 1)
+        placement.DeviceResources([None] * 3, 1, math.inf).layout(experiment_for("CartPole-v1"), 1)
     assert not Path("runs").exists()
 
 

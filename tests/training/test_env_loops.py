@@ -15,19 +15,20 @@ import pytest
 from jax.stages import Compiled
 
 import jaxrl
-from jaxrl import envs, keys, xla
-from jaxrl.agents import AGENTS
-from jaxrl.collect import env_loops
-from jaxrl.collect.compiled import CompiledCollector
-from jaxrl.collect.stepwise import StepwiseCollector
-from jaxrl.collect.tape import Recorder
-from jaxrl.envs import envpool_xla
-from jaxrl.envs.settings import EnvSettings
+from jaxrl.algorithms import ALGORITHMS
+from jaxrl.core import keys
+from jaxrl.envs import envpool_xla, suites
+from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.errors import DivergenceError, UsageError
-from jaxrl.layout import Layout
+from jaxrl.rollout import env_loops
+from jaxrl.rollout.buffer import RolloutWriter
+from jaxrl.rollout.compiled import CompiledCollector
+from jaxrl.rollout.stepwise import StepwiseCollector
+from jaxrl.runtime import xla
+from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import HostLoop
 from tests import xla_flags
-from tests.support import flags, plan_for, python, rows, sha, small, train, untimed_metrics
+from tests.support import experiment_for, flags, python, rows, sha, small, train, untimed_metrics
 from tests.training.test_every_algorithm import env_for, needed
 
 LOOPS = ("compiled", "stepwise")
@@ -50,7 +51,7 @@ def assert_loops_agree(env, algo="ppo", **given):
     assert outcome(runs[0]) == outcome(runs[1])
 
 
-@pytest.mark.parametrize("algo", [pytest.param(x, marks=[slow] * (x != "ppo")) for x in AGENTS])
+@pytest.mark.parametrize("algo", [pytest.param(x, marks=[slow] * (x != "ppo")) for x in ALGORITHMS])
 def test_every_algorithm_gets_the_same_bits_from_both_loops(algo):
     assert_loops_agree(env_for(algo), algo, env_groups=2, **needed(algo))
 
@@ -144,7 +145,7 @@ def test_the_compiled_rollout_takes_jaxs_fast_path_and_stays_out_of_the_cache(mo
     ],
 )
 def test_a_nan_or_impossible_action_never_reaches_the_pool(name, bad, played):
-    env = envs.make(envs.find(name, "envpool"), EnvSettings(num_envs=2))
+    env = suites.make(suites.find(name, "envpool"), EnvSettings(num_envs=2))
     traced_pools, pools = (env.start(keys.roots([0, 1])[None]) for _ in range(2))
     traced, first = traced_pools.traced(), pools.first[0]
 
@@ -159,13 +160,13 @@ def test_a_nan_or_impossible_action_never_reaches_the_pool(name, bad, played):
 
 
 def test_a_run_whose_policy_gives_nan_ends_with_its_message_and_a_finite_policy(monkeypatch):
-    step = Recorder.step
+    step = RolloutWriter.step
 
     def spoilt(self, tape, calls, params, rows):
         params = jax.tree.map(lambda x: jnp.where(calls > 3, jnp.nan, x), params)
         return step(self, tape, calls, params, rows)
 
-    monkeypatch.setattr(Recorder, "step", spoilt)
+    monkeypatch.setattr(RolloutWriter, "step", spoilt)
     with pytest.raises(DivergenceError, match="NaN"):
         train("Hopper-v4", env_loop="compiled", out="run")
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(jaxrl.load("run").params))
@@ -211,14 +212,14 @@ def test_where_the_compiled_loop_cannot_run_the_other_does(env, given, patched, 
     if patched:
         monkeypatch.setattr(*patched)
     with pytest.raises(UsageError, match=f"env_loop = 'compiled' cannot run here: .*{cause}"):
-        plan_for(env, env_loop="compiled", **given)
-    layout = Layout(jax.devices()[:1])
-    assert env_loops.for_training(plan_for(env, **given).env, layout) is StepwiseCollector
+        experiment_for(env, env_loop="compiled", **given)
+    layout = DeviceMesh(jax.devices()[:1])
+    assert env_loops.for_training(experiment_for(env, **given).env, layout) is StepwiseCollector
 
 
 def test_the_compiled_loop_is_the_default_only_on_one_cpu_device(monkeypatch):
-    default, asked = (plan_for("Hopper-v4", **x).env for x in ({}, {"env_loop": "compiled"}))
-    one, two = Layout(jax.devices()[:1]), Layout(jax.devices()[:1])
+    default, asked = (experiment_for("Hopper-v4", **x).env for x in ({}, {"env_loop": "compiled"}))
+    one, two = DeviceMesh(jax.devices()[:1]), DeviceMesh(jax.devices()[:1])
     two.size = 2
     assert env_loops.for_training(default, one) is CompiledCollector
     assert env_loops.for_training(default, two) is StepwiseCollector

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.agents import AGENTS
+from jaxrl.algorithms import ALGORITHMS
 from jaxrl.cli import main
-from jaxrl.training.plan import known_settings
+from jaxrl.training.resolve import known_settings
 from tests import probes
 from tests.support import (
     NORMALIZE_ALL,
     ROOT,
     assert_same_policy,
+    experiment_for,
     known_to,
     lose_the_end,
-    plan_for,
     python,
     sha,
     small,
@@ -29,9 +29,9 @@ from tests.support import (
     write_expert,
 )
 
-OTHERS = [algo for algo in AGENTS if algo != "ppo"]
+OTHERS = [algo for algo in ALGORITHMS if algo != "ppo"]
 EACH = pytest.mark.parametrize("algo", OTHERS)
-REWARDED = [algo for algo in AGENTS if "expert" not in known_settings(algo)]
+REWARDED = [algo for algo in ALGORITHMS if "expert" not in known_settings(algo)]
 LEARNING = {"steps": 24_000, "num_envs": 8, "gamma": 0.9, "hidden": 16, "buffer_size": 4096}
 LEARNING |= {"lr": 0.01, "lr_schedule": "linear", "vf_lr": 0.02, "vf_lr_schedule": "linear"}
 LEARNING |= {"learning_starts": 0, "batch_size": 64, "target_period": 200, "normalize_value": False}
@@ -163,7 +163,7 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
             "needs the replay",
         ),
         ("acer", {"replay_ratio": 0, "buffer_size": 999}, "buffer_size = 999 would have no effect"),
-        ("acer", {"init_from": ROOT / "tests/runs/samples/v1"}, "one of ppo.*: ppo, a2c, trpo"),
+        ("acer", {"init_from": ROOT / "tests/storage/samples/v1"}, "one of ppo.*: ppo, a2c, trpo"),
         ("i2a", {"network": "tests.networks.modules:Whole"}, "joins its imagination"),
         ("i2a", {"epochs": 2}, "epochs = 2 would have no effect: it needs learner = ppo"),
         ("ppo", {"communication": "commnet"}, "no effect: it needs several players"),
@@ -184,7 +184,7 @@ def test_every_preset_suits_its_envs(algo):
     discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
     for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer", "i2a")):
-        assert plan_for(env, algo).config.algo == algo
+        assert experiment_for(env, algo).config.algo == algo
 
 
 def test_help_has_each_algorithms_flags_and_defaults(capsys):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxrl.training.plan import known_settings
+from jaxrl.training.resolve import known_settings
 from tests.support import sha, train
 
 BASES = {
@@ -161,7 +161,7 @@ def test_env_threads_and_groups_shape_the_pools(monkeypatch):
     train("Hopper-v4", steps=64, env_threads=3)
     assert pools == [(2, 1), (2, 1), (4, 3)]
 
-    monkeypatch.setattr("jaxrl.xla.cores", lambda: 8)
+    monkeypatch.setattr("jaxrl.runtime.xla.cores", lambda: 8)
     train("Hopper-v4", steps=256, num_envs=16, env_groups=2)
     train("Hopper-v4", steps=256, num_envs=16)
     assert pools[3:] == [(8, 7), (8, 7), (16, 8)]

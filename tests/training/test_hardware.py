@@ -6,7 +6,7 @@ import pytest
 from jax._src.config import persistent_cache_min_compile_time_secs
 
 from jaxrl import UsageError
-from jaxrl.training import hardware
+from jaxrl.runtime import hardware
 from tests.support import python
 
 

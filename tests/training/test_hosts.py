@@ -15,9 +15,9 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.training import hosts
-from jaxrl.training.console import Console
-from jaxrl.training.settings import LaunchSettings
+from jaxrl.loggers.console import Console
+from jaxrl.runtime import multihost
+from jaxrl.training.run_settings import LaunchSettings
 from tests.support import NORMALIZE_ALL, SMALL, assert_same_policy, flags, rows, small, train
 
 BASE = {**SMALL, **NORMALIZE_ALL, "num_envs": 8, "steps": 128, "lr_schedule": "constant"}
@@ -204,9 +204,9 @@ def test_under_a_launcher_a_process_trains_alone_if_asked_or_if_jax_has_started(
 ):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     jax.devices()
-    assert hosts.join(LaunchSettings(processes=1), [], Console(quiet=True)).count == 1
+    assert multihost.join(LaunchSettings(processes=1), [], Console(quiet=True)).count == 1
     assert not capsys.readouterr().err
-    assert hosts.join(LaunchSettings(), [], Console(quiet=True)).count == 1
+    assert multihost.join(LaunchSettings(), [], Console(quiet=True)).count == 1
     assert "cannot join the others" in capsys.readouterr().err
 
 
@@ -216,11 +216,11 @@ def test_under_a_launcher_a_process_trains_alone_if_asked_or_if_jax_has_started(
 )
 def test_the_gpus_of_a_hosts_second_process(devices, listed, shown, monkeypatch):
     seen = []
-    monkeypatch.setattr(hosts, "_show_gpus", seen.append)
-    monkeypatch.setattr(hosts, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(multihost, "_show_gpus", seen.append)
+    monkeypatch.setattr(multihost, "backends_are_initialized", lambda: False)
     monkeypatch.setenv("SLURM_LOCALID", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
-    hosts.show_own_gpus(hosts.Hosts(1, 2), devices)
+    multihost.show_own_gpus(multihost.ProcessGroup(1, 2), devices)
     assert seen == [shown]
 
 

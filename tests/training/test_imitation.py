@@ -10,17 +10,17 @@ import pytest
 from gymnax.environments import environment
 
 import jaxrl
-from jaxrl.agents.absorbing import Endings
+from jaxrl.algorithms.imitation.absorbing import Endings
+from jaxrl.core.context import Demonstrations, with_expert
 from jaxrl.spaces import Box, Discrete
-from jaxrl.spec import EnvSpec
-from jaxrl.types import Demonstrations, with_expert
+from jaxrl.spaces.env_spec import EnvSpec
 from tests import probes
 from tests.support import (
     DISCRETE,
+    experiment_for,
     learn,
     lose_the_end,
-    make_agent,
-    plan_for,
+    make_algorithm,
     random_steps,
     rollout_of,
     rows,
@@ -64,7 +64,9 @@ def test_a_clone_acts_as_the_expert_and_starts_other_algorithms_with_its_normali
 def test_whole_episodes_are_held_out_and_never_learnt_from(share, episodes):
     time, obs = np.arange(50) % 5, np.random.default_rng(0).normal(size=(50, 3)).astype("float32")
     expert = Demonstrations(obs, np.zeros(50, np.int32), time == 0, time == 4, time < 0)
-    agent = make_agent(DISCRETE, "bc", validation_share=share, normalize_obs=True, gradient_steps=9)
+    agent = make_algorithm(
+        DISCRETE, "bc", validation_share=share, normalize_obs=True, gradient_steps=9
+    )
     agent = with_expert(agent, expert)
     state = start(agent)
     training, held = map(np.array, agent._split(jax.random.wrap_key_data(state.split)))
@@ -87,7 +89,7 @@ def test_a_recurrent_clone_recalls_a_cue_from_before_its_sequence():
     obs = ((2 * cue - 1) * (time == 0)).astype("float32")[:, None]
     expert = Demonstrations(obs, np.int32(cue), time == 0, time == 5, time < 0)
     values = {"core": "gru", "core_size": 8, "sequence_length": 4, "lr": 0.02, "batch_size": 64}
-    agent = with_expert(make_agent(EnvSpec(Box((1,)), Discrete(2)), "bc", **values), expert)
+    agent = with_expert(make_algorithm(EnvSpec(Box((1,)), Discrete(2)), "bc", **values), expert)
     state = start(agent)
     for _ in range(4):
         state, metrics = learn(agent, state, None)
@@ -108,7 +110,7 @@ def test_scrambling_the_envs_reward_changes_no_bit_but_the_score(monkeypatch):
 
 @pytest.mark.parametrize("generator", ["ppo", "trpo", "a2c"])
 def test_no_generator_ever_reads_the_reward(generator):
-    agent = make_agent(DISCRETE, "gail", generator=generator, normalize_reward=True)
+    agent = make_algorithm(DISCRETE, "gail", generator=generator, normalize_reward=True)
     state = jax.eval_shape(start, agent)
     rollout = jax.eval_shape(rollout_of, agent, state)
     hidden = rollout._replace(steps=rollout.steps._replace(reward=None, score=None))
@@ -155,8 +157,8 @@ def test_where_ending_early_is_good_only_absorbing_states_keep_gail_from_stallin
 def test_the_generator_brings_its_own_defaults_preset_and_settings():
     expert = write_expert("expert.npz", np.zeros((2, 2)), np.zeros(2), 2)
     for generator in ("ppo", "trpo", "a2c"):
-        alone = plan_for("MountainCarContinuous-v0", generator).config.settings
-        wrapped = plan_for(
+        alone = experiment_for("MountainCarContinuous-v0", generator).config.settings
+        wrapped = experiment_for(
             "MountainCarContinuous-v0", "gail", generator=generator, expert=expert
         ).config.settings
         differing = {name for name in alone if alone[name] != wrapped.get(name)}
@@ -166,7 +168,7 @@ def test_the_generator_brings_its_own_defaults_preset_and_settings():
         ({"clip_rewards": True}, "it needs an algorithm that learns from rewards"),
     ):
         with pytest.raises(jaxrl.UsageError, match=message):
-            plan_for("MountainCarContinuous-v0", "gail", expert=expert, **given)
+            experiment_for("MountainCarContinuous-v0", "gail", expert=expert, **given)
 
 
 @pytest.mark.slow

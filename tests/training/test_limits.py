@@ -5,9 +5,9 @@ import resource
 import pytest
 
 import jaxrl
-from jaxrl import xla
 from jaxrl.envs.envpool import PoolEnv, Pools
-from jaxrl.training.plan import Planner
+from jaxrl.runtime import xla
+from jaxrl.training.resolve import ConfigResolver
 from tests import toys
 from tests.support import train
 
@@ -28,13 +28,13 @@ def floats(count):
     ],
 )
 def test_a_population_past_a_limit_is_refused_before_it_is_planned(
-    given, message, plans, monkeypatch
+    given, message, experiments, monkeypatch
 ):
-    made, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda *x: made.append(x) or plan(*x))
+    made, experiment = [], ConfigResolver.experiment
+    monkeypatch.setattr(ConfigResolver, "experiment", lambda *x: made.append(x) or experiment(*x))
     with pytest.raises(jaxrl.UsageError, match=message):
         train(**given)
-    assert len(made) == plans
+    assert len(made) == experiments
 
 
 def test_a_limit_on_the_process_counts_as_its_memory(monkeypatch):

@@ -13,8 +13,8 @@ import jaxrl
 from jaxrl.cli import eval as eval_command
 from jaxrl.cli import main
 from jaxrl.envs.gymnasium import Crews
-from jaxrl.runs.events import EventFile
-from jaxrl.training import console
+from jaxrl.loggers import console
+from jaxrl.loggers.events import EventFile
 from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.loops import DeviceLoop
 from tests import toys

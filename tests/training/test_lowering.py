@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl import keys, xla
-from jaxrl.layout import Layout
+from jaxrl.core import keys
+from jaxrl.runtime import xla
+from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import make_loop
-from tests.support import plan_for
+from tests.support import experiment_for
 
 PLATFORMS = pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
 
@@ -17,23 +18,23 @@ PLATFORMS = pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), (
 def plan_on(backend, env, **values):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "platform", lambda: backend)
-        return plan_for(env, **values)
+        return experiment_for(env, **values)
 
 
-def lowered(platform, plan, members=1, early=False):
+def lowered(platform, experiment, members=1, early=False):
     """The text of each program that trains `members` copies of the plan, by name."""
 
     def lower(function, *examples, **options):
         return jax.jit(function, **options).trace(*examples).lower(lowering_platforms=(platform,))
 
-    agents = jax.tree.map(lambda x: np.full(members, x, np.float32), plan.agent)
+    agents = jax.tree.map(lambda x: np.full(members, x, np.float32), experiment.algorithm)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "lower", lower)
-        patch.setattr(xla, "platform", lambda: plan.agent.job.platform)
+        patch.setattr(xla, "platform", lambda: experiment.algorithm.context.platform)
         loop = make_loop(
-            plan.env,
-            Layout(jax.devices()[:1]),
-            (agents, keys.roots([0] * members), plan.agent.job.expert),
+            experiment.env,
+            DeviceMesh(jax.devices()[:1]),
+            (agents, keys.roots([0] * members), experiment.algorithm.context.expert),
             early,
         )
     texts = [program.as_text() for program in loop.lowered]
@@ -50,18 +51,18 @@ def convolution_dtypes(text):
     [("Pong-v5", 1, {"bf16"}), ("Pong-v5", 2, {"bf16"}), ("HalfCheetah-v4", 2, set())],
 )
 def test_the_host_path_lowers(backend, platform, env, members, dtypes):
-    plan = plan_on(backend, env, num_envs=32)
-    assert plan.env.groups == 2
-    programs = lowered(platform, plan, members)
+    experiment = plan_on(backend, env, num_envs=32)
+    assert experiment.env.groups == 2
+    programs = lowered(platform, experiment, members)
     assert convolution_dtypes(programs["step"]) == convolution_dtypes(programs["learn"]) == dtypes
     assert "optimization_barrier" not in programs["learn"]
 
 
 def test_the_compiled_rollout_of_the_main_job_lowers_for_cuda(monkeypatch):
-    plan = plan_on("gpu", "Pong-v5", num_envs=4, env_groups=2, env_loop="compiled")
+    experiment = plan_on("gpu", "Pong-v5", num_envs=4, env_groups=2, env_loop="compiled")
     rollouts = []
     monkeypatch.setattr(xla, "compile_uncached", rollouts.append)
-    programs = lowered("cuda", plan, early=True)
+    programs = lowered("cuda", experiment, early=True)
     (text,) = (program.as_text() for program in rollouts)
     calls = re.findall(r"custom_call @\w+_(\d+)_(send|recv)", text)
     assert len(set(calls)) == 4, "each of two pools has a send and a recv"
@@ -87,8 +88,8 @@ def test_the_device_path_lowers(backend, platform, env, env_kwargs, dtypes):
 
 @PLATFORMS
 def test_pooling_and_a_memory_lower(backend, platform):
-    plan = plan_on(backend, "Breakout-MinAtar", encoder="impala", core="ln-lstm")
-    assert convolution_dtypes(lowered(platform, plan)["chunk"]) == {"bf16"}
+    experiment = plan_on(backend, "Breakout-MinAtar", encoder="impala", core="ln-lstm")
+    assert convolution_dtypes(lowered(platform, experiment)["chunk"]) == {"bf16"}
 
 
 @pytest.mark.slow
@@ -107,7 +108,7 @@ def test_teams_structured_actions_and_imagination_lower(backend, platform, env, 
 
 def test_a_budget_a_hundred_times_larger_runs_the_same_program():
     def program(steps):
-        return lowered("cpu", plan_for("CartPole-v1", steps=steps))
+        return lowered("cpu", experiment_for("CartPole-v1", steps=steps))
 
     assert program(10**5) == program(10**7)
 

@@ -12,9 +12,17 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.training import monitor
+from jaxrl.training import evaluator
 from tests import probes, toys
-from tests.support import lose_the_end, plan_for, population_for, rows, sha, train, untimed_metrics
+from tests.support import (
+    experiment_for,
+    lose_the_end,
+    population_for,
+    rows,
+    sha,
+    train,
+    untimed_metrics,
+)
 
 
 def evaluations(run):
@@ -142,7 +150,7 @@ def test_a_nan_in_an_evaluation_leaves_an_empty_row_and_the_run_goes_on(backend,
 
 @pytest.mark.parametrize("log_every", [64, 10**6])
 def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_every):
-    values, play = {"eval_every": 128, "stop_return": 1, "log_every": log_every}, monitor.play
+    values, play = {"eval_every": 128, "stop_return": 1, "log_every": log_every}, evaluator.play
 
     def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGINT)
@@ -150,7 +158,7 @@ def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_ever
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(monitor, "play", interrupted)
+        patch.setattr(evaluator, "play", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train(out="run", **values)
     signal.signal(signal.SIGINT, handler)
@@ -171,7 +179,7 @@ def test_a_member_that_no_evaluation_has_scored_has_no_best_policy():
 
 
 def test_the_number_of_envs_and_of_games_follow_each_other():
-    assert plan_for("CartPole-v1", eval_every=9, eval_envs=16).run.monitor.eval_episodes == 16
+    assert experiment_for("CartPole-v1", eval_every=9, eval_envs=16).run.monitor.eval_episodes == 16
     stored = {"eval_every": 9, "eval_envs": 10, "eval_episodes": 10}
     assert population_for(stored=stored, eval_episodes=5).run.monitor.eval_envs == 5
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import xla
 from jaxrl.cli import main
-from jaxrl.runs import checkpoints
+from jaxrl.runtime import xla
+from jaxrl.storage import checkpoints
 from jaxrl.training import placement
-from jaxrl.training.cohort import Cohort
+from jaxrl.training.member_group import MemberGroup
 from tests import probes
 from tests.support import (
     NORMALIZE_ALL,
@@ -51,9 +51,9 @@ def test_sweeps_make_a_grid_and_only_shapes_split_it_into_programs():
         (4, (8, 8), 1e-3, 1),
         (3, (8, 8), 1e-3, 2),
     ]
-    assert population.members[-1].plan.agent.network.hidden == ()
-    assert population.cohorts() == [list(range(first, first + 8)) for first in (0, 8, 16)]
-    assert population_for(sweep={"target_kl": [0.1, None, 0.2]}).cohorts() == [[0, 2], [1]]
+    assert population.members[-1].experiment.algorithm.network.hidden == ()
+    assert population.groups() == [list(range(first, first + 8)) for first in (0, 8, 16)]
+    assert population_for(sweep={"target_kl": [0.1, None, 0.2]}).groups() == [[0, 2], [1]]
 
 
 @pytest.mark.parametrize(
@@ -95,13 +95,13 @@ def test_a_setting_need_only_matter_to_some_members_and_flags_override_a_files_s
     assert population.config.settings["weight_decay"] == 0.3
     stored = {"seeds": "0:4", "sweep": {"lr": [1, 2], "env_kwargs": {"gravity": [3, 4]}}}
     members = population_for(stored=stored, seed=9, lr=5).members
-    assert [(m.seed, m.settings, m.plan.agent.optimizer.lr) for m in members] == [
+    assert [(m.seed, m.settings, m.experiment.algorithm.optimizer.lr) for m in members] == [
         (9, {"env_kwargs.gravity": 3}, 5),
         (9, {"env_kwargs.gravity": 4}, 5),
     ]
     assert len(population_for(stored={"seed": 3}, seeds="0:2").members) == 2
     (winner,) = population_for(stored=population.config.settings, optimizer="adam").members
-    assert "weight_decay" not in winner.plan.config.settings
+    assert "weight_decay" not in winner.experiment.config.settings
 
 
 def test_the_number_of_cores_changes_no_bit(monkeypatch):
@@ -122,7 +122,7 @@ def test_the_number_of_cores_changes_no_bit(monkeypatch):
     ],
 )
 def test_after_one_iteration_a_member_equals_the_lone_run(env, values, monkeypatch):
-    monkeypatch.setattr(placement, "_most_at_once", lambda plan, members: 4)  # 4, and 2 of 4
+    monkeypatch.setattr(placement, "_most_at_once", lambda experiment, members: 4)  # 4, and 2 of 4
     values = {**NORMALIZE_ALL, **values, "steps": 64}
     run = train(env, seeds=[5, 2, 9], sweep={"lr": [1e-4, 3e-4]}, **values)
     assert len({sha(run, member) for member in range(6)}) == 6
@@ -204,7 +204,7 @@ def test_members_in_other_envs_and_networks_get_their_own_scores_files_and_rank(
 
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_member_that_diverges_stops_alone(backend, capsys, monkeypatch):
-    monkeypatch.setattr(placement, "_most_at_once", lambda plan, members: 2)
+    monkeypatch.setattr(placement, "_most_at_once", lambda experiment, members: 2)
     values = {"env": "Pendulum-v1", "backend": backend, "log_every": 64}
     run = train(sweep={"lr": [1e30, 1e-3]}, **values)
     assert "member 0 (seed=0 lr=1e+30) has stopped: the loss" in capsys.readouterr().err
@@ -219,18 +219,18 @@ def test_a_member_that_diverges_stops_alone(backend, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkeypatch, capsys):
-    sizes, start = [], Cohort.start
+    sizes, start = [], MemberGroup.start
 
     def noted(self, *where, **how):
         sizes.append((self.size, max(map(xla.footprint, xla.compile_all(*self.loop.lowered)))))
         start(self, *where, **how)
 
-    monkeypatch.setattr(Cohort, "start", noted)
-    monkeypatch.setattr(placement, "_most_at_once", lambda plan, members: members)
+    monkeypatch.setattr(MemberGroup, "start", noted)
+    monkeypatch.setattr(placement, "_most_at_once", lambda experiment, members: members)
     whole = train(seeds="0:7", steps=128)
     memory = sizes[0][1]
     monkeypatch.setattr(xla, "device_memory", lambda: memory)
-    monkeypatch.setattr(placement.Site, "must_park", lambda self, **sizes: True)
+    monkeypatch.setattr(placement.DeviceResources, "must_offload", lambda self, **sizes: True)
     split = jaxrl.train(whole.path / "config.toml")
     assert sizes[0][0] == 7 > sizes[1][0] > 1
     assert sizes[1][1] <= 0.6 * memory
@@ -241,7 +241,7 @@ def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkey
 
 def test_states_that_no_memory_could_hold_are_refused_before_anything_is_written(monkeypatch):
     monkeypatch.setattr(xla, "device_memory", lambda: 10**6)
-    monkeypatch.setattr(placement, "_most_at_once", lambda plan, members: 1)
+    monkeypatch.setattr(placement, "_most_at_once", lambda experiment, members: 1)
     with pytest.raises(jaxrl.UsageError, match="Train fewer members"):
         train(seeds="0:1000")
     assert not Path("runs").exists()

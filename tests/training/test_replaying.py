@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl import xla
-from jaxrl.replay import experience
+from jaxrl.replay import replay_state
+from jaxrl.runtime import xla
+from jaxrl.runtime.multihost import ProcessGroup
 from jaxrl.training import budget, placement
-from jaxrl.training.cohort import Cohort
-from jaxrl.training.hosts import Hosts
-from jaxrl.training.placement import Site
-from jaxrl.training.plan import known_settings
+from jaxrl.training.member_group import MemberGroup
+from jaxrl.training.placement import DeviceResources
+from jaxrl.training.resolve import known_settings
 from tests import probes
-from tests.support import lose_the_end, plan_for, population_for, rows, sha, train
+from tests.support import experiment_for, lose_the_end, population_for, rows, sha, train
 
 
 def column(run, name):
@@ -69,8 +69,10 @@ def test_the_buffers_of_members_that_take_turns_carry_on(monkeypatch):
     ],
 )
 def test_a_run_says_what_it_rounds_and_if_it_will_never_replay(given, said):
-    plan = plan_for("CartPole-v1", "dqn", **{"target_period": 500, "train_freq": 4, **given})
-    found = budget.warnings(known_settings("dqn"), plan.config.settings, plan.steps)
+    experiment = experiment_for(
+        "CartPole-v1", "dqn", **{"target_period": 500, "train_freq": 4, **given}
+    )
+    found = budget.warnings(known_settings("dqn"), experiment.config.settings, experiment.steps)
     assert all(re.search(*pair) for pair in zip(said, found, strict=True))
 
 
@@ -115,6 +117,6 @@ def test_a_large_buffer_is_written_in_place(algo, env, more, monkeypatch):
     sizes, footprint = [], xla.footprint
     monkeypatch.setattr(xla, "footprint", lambda x: sizes.append(footprint(x)) or sizes[-1])
     members = population_for(env, algo=algo, buffer_size="400k", **more).members
-    cohort = Cohort(list(range(len(members))), members, Site.find(1, Hosts()))
-    buffer = cohort.resting_bytes(experience.within) / cohort.turns
+    group = MemberGroup(list(range(len(members))), members, DeviceResources.find(1, ProcessGroup()))
+    buffer = group.resting_bytes(replay_state.within) / group.turns
     assert buffer < max(sizes) < 1.2 * buffer

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.layout import shapes
-from jaxrl.runs import checkpoints
+from jaxrl.runtime.mesh import shapes
+from jaxrl.storage import checkpoints
 from jaxrl.training import budget
 from jaxrl.training.loops import DeviceProgram
 from tests.support import (
     NORMALIZE_ALL,
     SMALL,
+    experiment_for,
     flags,
     lose_the_end,
-    plan_for,
     rows,
     sha,
     train,
@@ -81,11 +81,14 @@ def test_a_leg_beyond_the_budget_gives_a_warning(capsys):
 
 def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
     run = train(log_every=64, lr=1e-3, lr_schedule="linear")
-    plan, folder = plan_for("CartPole-v1", **SMALL), run.path / "checkpoints"
-    like = shapes(jax.eval_shape(DeviceProgram(plan.env).init, plan.agent, jax.random.key(0)), 1)
+    experiment, folder = experiment_for("CartPole-v1", **SMALL), run.path / "checkpoints"
+    like = shapes(
+        jax.eval_shape(DeviceProgram(experiment.env).init, experiment.algorithm, jax.random.key(0)),
+        1,
+    )
     record, (state,) = checkpoints.read(folder / "256", [like])
     done = 2**32 // 64 - 1
-    report = state.report._replace(iteration=np.int32([done]), transitions=np.uint32([done * 64]))
+    report = state.stats._replace(iteration=np.int32([done]), transitions=np.uint32([done * 64]))
     record.update(iterations=[done], transitions=done * 64)
     checkpoints.save(
         folder, done * 64, checkpoints.Checkpoint(record, [state._replace(report=report)]), keep=1

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.agents import AGENTS
-from jaxrl.agents.ppo import PPO
+from jaxrl.algorithms import ALGORITHMS
+from jaxrl.algorithms.ppo import PPO
 from jaxrl.cli import main
-from jaxrl.settings import setting
+from jaxrl.config.fields import setting
 from jaxrl.training import request
 from tests.support import SMALL, sha, train
 
@@ -134,7 +134,7 @@ def test_algo_picks_a_section_which_overrides_the_top_and_all_are_checked(monkey
     other = dataclasses.make_dataclass(
         "Other", [("tau", float, setting(0.1, ""))], bases=(PPO,), frozen=True
     )
-    monkeypatch.setitem(AGENTS, "other", other)
+    monkeypatch.setitem(ALGORITHMS, "other", other)
     text = "env: A\nlr: 1\nseed: 3\nPPO: &x\n  lr: 2\n"
     text += "other:\n  <<: *x\n  tau: 4\n  seeds: 0:2\n  env: B"
     first, second = read("a.yaml", text, "ppo", gamma=0), read("a.yaml", text, "Other")

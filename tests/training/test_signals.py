@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.runs import checkpoints
-from jaxrl.training import interrupts, monitor, placement, rescue
+from jaxrl.runtime import interrupts
+from jaxrl.storage import checkpoints
+from jaxrl.training import evaluator, placement, rescue
 from jaxrl.training.loops import DeviceLoop
 from tests import toys
 from tests.support import ROOT, SMALL, flags, rows, sha, train, untimed_metrics
@@ -81,7 +82,7 @@ def test_members_that_were_ahead_of_an_env_that_hangs_go_back_with_it(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (monitor, "play", 128)]
+    ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (evaluator, "play", 128)]
 )
 def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monkeypatch):
     monkeypatch.setattr(rescue, "_SLOW_SECONDS", 0)

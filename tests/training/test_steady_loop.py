@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from jax._src.array import ArrayImpl
 
-from jaxrl.collect.host import HostCollector
-from jaxrl.layout import Layout
-from jaxrl.training.driver import Driver
+from jaxrl.rollout.host import HostCollector
+from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import DeviceLoop, HostLoop
+from jaxrl.training.trainer import Trainer
 from tests.support import train
 
 
@@ -54,7 +54,7 @@ def watched():
     try:
         with pytest.MonkeyPatch.context() as patch, jax.transfer_guard("disallow"):
             patch.setattr(jax, "device_get", counted(jax.device_get))
-            patch.setattr(Layout, "get_local", counted(Layout.get_local))
+            patch.setattr(DeviceMesh, "get_local", counted(DeviceMesh.get_local))
             patch.setattr(jax, "device_put", device_put)
             patch.setattr(ArrayImpl, "_value", property(noting(value.fget)))
             for name in ("asarray", "array", "asanyarray"):
@@ -96,15 +96,15 @@ def test_an_iteration_compiles_nothing_and_reads_no_more_than_it_needs(
     env, env_loop, groups, reads, pixels, monkeypatch
 ):
     seen, chunks, loop = [], [], HostLoop if groups else DeviceLoop
-    steady, advance = Driver._train, loop.advance
+    steady, advance = Trainer._train, loop.advance
 
     def watch(*args):
         with watched() as counts:
             steady(*args)
         seen.append(+counts)
 
-    monkeypatch.setattr(Driver, "_train", watch)
-    monkeypatch.setattr(Layout, "hand_over", Layout.put_local)  # as on several devices
+    monkeypatch.setattr(Trainer, "_train", watch)
+    monkeypatch.setattr(DeviceMesh, "hand_over", DeviceMesh.put_local)  # as on several devices
     monkeypatch.setattr(loop, "advance", lambda *args: chunks.append(advance(*args)))
     host = {"env_groups": groups, "env_loop": env_loop} if groups else {}
     train(env, steps=6 * 64, log_every=3 * 64, **host)
@@ -130,7 +130,7 @@ def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
     donated, advance = [], DeviceLoop.advance
 
     def noted(self, batch, *bounds):
-        before = jax.tree.leaves(batch.state.agent)
+        before = jax.tree.leaves(batch.state.algorithm)
         advance(self, batch, *bounds)
         donated.extend(x.is_deleted() for x in before)
 

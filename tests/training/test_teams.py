@@ -82,7 +82,7 @@ def test_a_policy_names_what_is_wrong_with_its_arguments(policy, obs, more, mess
 
 
 def test_a_policy_refuses_another_team():
-    shutil.unpack_archive(ROOT / "tests/runs/samples/v5.zip", ".")
+    shutil.unpack_archive(ROOT / "tests/storage/samples/v5.zip", ".")
     with pytest.raises(
         jaxrl.UsageError, match=r"players .*_2, but .* players predator_0, predator_1\.$"
     ):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.support import plan_for, write_expert
+from tests.support import experiment_for, write_expert
 from tests.units import Coins, Unit
 
 # The steps in which each learns the task in plain units, and whether its actions are continuous.
@@ -127,10 +127,10 @@ def test_a_clone_takes_the_experts_actions_in_the_envs_units():
 
 
 def test_a_wrapper_turns_the_scaling_on_and_a_tuned_env_goes_without():
-    scaled = plan_for(
+    scaled = experiment_for(
         "Pendulum-v1",
         wrapper=("RescaleAction", {"min_action": np.float32(5), "max_action": np.float32(35)}),
     )
     assert scaled.env.spec.action.to_env(np.zeros(1)) == 20
     assert scaled.config.settings["normalize_reward"]
-    assert not plan_for("Pendulum-v1").env.spec.action.scaled
+    assert not experiment_for("Pendulum-v1").env.spec.action.scaled

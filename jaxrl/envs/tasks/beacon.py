@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
+from jaxrl.config.fields import setting
 from jaxrl.envs.gymnax_styles import Moved
 from jaxrl.envs.tasks import options
-from jaxrl.settings import setting
 
 NO_OP, SELECT, MOVE, MOVE_MINIMAP = range(4)
 _ZOOM = 4  # screen cells along a side of one of the minimap's
@@ -34,9 +34,9 @@ class Beacon:
     screen or the minimap, and walks on until it is there.
     """
 
-    size: int = setting(16, "the side of the screen", least=8, most=256)
-    speed: int = setting(8, "the cells that the unit walks in a step", least=1, most=256)
-    max_steps: int = setting(32, "in an episode", least=1, most=2**24)
+    size: int = setting(16, "the side of the screen", ge=8, le=256)
+    speed: int = setting(8, "the cells that the unit walks in a step", ge=1, le=256)
+    max_steps: int = setting(32, "in an episode", ge=1, le=2**24)
 
     action_functions = {  # noqa: RUF012
         "no_op": [],

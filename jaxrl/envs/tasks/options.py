@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from jaxrl import settings
-from jaxrl.errors import Mistakes
+from jaxrl.config import fields
+from jaxrl.errors import ErrorCollector
 
 
 def check(task: Any) -> None:
     """Also reads those that were given as text, or as whole floats."""
-    mistakes = Mistakes()
-    known = settings.declared(type(task))
-    vars(task).update(settings.parse_sound(known, vars(task), mistakes, "env_kwargs: "))
-    mistakes.report()
+    mistakes = ErrorCollector()
+    known = fields.declared(type(task))
+    vars(task).update(fields.parse_valid(known, vars(task), mistakes, "env_kwargs: "))
+    mistakes.raise_if_any()

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
+from jaxrl.config.fields import setting
 from jaxrl.envs.gymnax_styles import Moved
 from jaxrl.envs.tasks import options
 from jaxrl.errors import UsageError
-from jaxrl.settings import setting
 
 _MOVES = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)], np.int32)
 _UNSEEN, _SEEN, _PREDATOR, _PREY = (40, 40, 40), (235, 235, 235), (214, 39, 40), (44, 160, 44)
@@ -29,15 +29,13 @@ class State(NamedTuple):
 class PredatorPrey:
     """A capture pays 1, which its catchers share, and the prey starts again somewhere else."""
 
-    predators: int = setting(4, "players", least=1, most=256)
-    view_radius: int = setting(1, "cells that each sees in every direction", least=0, most=64)
-    size: int = setting(9, "the side of the grid", least=3, most=256)
-    prey: int = setting(2, "which walk at random", least=1, most=256)
-    catchers: int = setting(2, "predators on or next to a prey's cell that capture it", least=1)
-    danger: float = setting(
-        0.0, "the chance that a free prey kills one on its cell", least=0, most=1
-    )
-    max_steps: int = setting(50, "in an episode", least=1, most=2**24)
+    predators: int = setting(4, "players", ge=1, le=256)
+    view_radius: int = setting(1, "cells that each sees in every direction", ge=0, le=64)
+    size: int = setting(9, "the side of the grid", ge=3, le=256)
+    prey: int = setting(2, "which walk at random", ge=1, le=256)
+    catchers: int = setting(2, "predators on or next to a prey's cell that capture it", ge=1)
+    danger: float = setting(0.0, "the chance that a free prey kills one on its cell", ge=0, le=1)
+    max_steps: int = setting(50, "in an episode", ge=1, le=2**24)
 
     def __post_init__(self) -> None:
         options.check(self)

@@ -1,0 +1,1 @@
+"""The parts that algorithms are built from."""

@@ -1,0 +1,1 @@
+"""Imagination-augmented agents."""

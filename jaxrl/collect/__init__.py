@@ -1,1 +1,0 @@
-"""Playing a policy in envs, on the device or from the host."""

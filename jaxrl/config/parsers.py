@@ -1,0 +1,132 @@
+"""Reads the value of a setting from text, from a file or from Python."""
+
+import ast
+import functools
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config import literals
+from jaxrl.config.tables import merged, nested
+
+_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
+
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def _is_none(text: str) -> bool:
+    return text.strip().lower() in ("none", "null")
+
+
+def count(given: Any) -> int:
+    """Reads 1000000, 1e6, 1_000_000 and 1M alike."""
+    text = str(given).strip().lower()
+    if text[-1:] in _SUFFIXES:
+        text = text[:-1] + _SUFFIXES[text[-1]]
+    try:
+        number = Decimal(text)
+        if number.copy_abs() < 2**63 and number == number.to_integral_value():
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError("a whole number, such as 64, 1e6 or 1M")
+
+
+def number(given: Any) -> float:
+    try:
+        if not isinstance(given, bool) and math.isfinite(float(given)):
+            return float(given)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("a finite number, such as 0.5 or 3e-4")
+
+
+def _switch(given: Any) -> bool:
+    value = _WORDS.get(given.strip().lower()) if isinstance(given, str) else given
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError("true or false")
+    return bool(value)
+
+
+def _choice(given: Any, choices: tuple[str, ...]) -> str:
+    if (text := str(given).strip().lower()) not in choices:
+        raise ValueError(f"one of {', '.join(choices)}")
+    return text
+
+
+def sizes(given: Any) -> tuple[int, ...]:
+    """Reads 64, "64,64", "64x64", "[64,64]", ["64", "64"] and (64, 64)."""
+    parts = given if isinstance(given, list | tuple) else [given]
+    words = [word for part in parts for word in re.findall(r"[^][,x\s]+", str(part))]
+    try:
+        found = tuple(count(word) for word in words)
+        if all(size > 0 for size in found):
+            return found
+    except ValueError:
+        pass
+    raise ValueError("a list of layer widths above 0, such as 64,64")
+
+
+def _path(given: Any) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given) or "\0" in os.fspath(given):
+        raise ValueError("a path, as text")
+    return os.path.expanduser(given)
+
+
+def names(given: Any) -> tuple[str, ...]:
+    """Reads "a,b", "a b", ["a", "b"] and "none"."""
+    parts = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(part, str) for part in parts):
+        raise ValueError("a list of names")
+    words = [word for part in parts for word in part.replace(",", " ").split()]
+    return tuple(word for word in dict.fromkeys(words) if not _is_none(word))
+
+
+def _keywords(given: Any) -> dict[str, Any]:
+    """Reads a mapping, or the `name=value` and `table.name=value` words of a flag."""
+    if given is None:  # a table with nothing in it, in YAML
+        return {}
+    if isinstance(given, Mapping):
+        return {str(name): literals.restored(plain(value)) for name, value in given.items()}
+    words = given if isinstance(given, list | tuple) else [given]
+    pairs = [str(word).partition("=") for word in words]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise ValueError("name=value pairs, such as max_episode_steps=200")
+    return functools.reduce(merged, (nested(name, literal(text)) for name, _, text in pairs), {})
+
+
+def plain(value: Any) -> Any:
+    """NumPy's scalars as Python's, which files can hold."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def literal(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        try:
+            return json.loads(text) if text.startswith(("{", "[")) else text
+        except ValueError:
+            return text
+    return value if isinstance(value, numbers.Real | str | list | tuple | dict) else text
+
+
+_PARSERS: dict[Any, Callable[[Any], Any]] = {
+    int: count,
+    float: number,
+    str: _path,
+    tuple[str, ...]: names,
+    bool: _switch,
+    tuple[int, ...]: sizes,
+    dict[str, Any]: _keywords,
+}

@@ -1,0 +1,1 @@
+"""The data and the protocols that envs, algorithms and the trainer share."""

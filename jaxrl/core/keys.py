@@ -1,0 +1,85 @@
+"""Every random number of a run derives from one root key, by purpose."""
+
+import enum
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl.runtime.xla import computed_once
+
+
+class Purpose(enum.IntEnum):
+    """What a derived key is for. The numbers decide the bits of every run: only add to them."""
+
+    INIT = 0
+    ENVS = 1
+    ACT = 2
+    LEARN = 3
+    EVALUATE = 4
+    MONITOR = 5
+
+
+def derive(key: Array, purpose: Purpose, iteration: ArrayLike = 0) -> Array:
+    """The key for one purpose at one iteration."""
+    return computed_once(jax.random.fold_in(jax.random.fold_in(key, int(purpose)), iteration))
+
+
+def per_env(key: Array, num_envs: int) -> Array:
+    """One key for each env. Env i's key does not depend on how many envs there are."""
+    return computed_once(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(num_envs)))
+
+
+def per_step(key: Array, length: int, num_envs: int) -> Array:
+    """One key for each row of a rollout, `[T, N]`."""
+    return jax.vmap(lambda k: jax.random.split(k, length), out_axes=1)(per_env(key, num_envs))
+
+
+def roots(seeds: Sequence[int]) -> np.ndarray:
+    """The data of each seed's root key. The host keeps keys as data, `[..., 2]`."""
+    return np.asarray(_roots(np.array(seeds, np.uint32)))
+
+
+def derived(roots: np.ndarray, purpose: Purpose, iteration: int = 0) -> np.ndarray:
+    """`derive` for the data of several keys."""
+    return np.asarray(_derived(roots, purpose, np.int32(iteration)))
+
+
+def for_envs(roots: np.ndarray, num_envs: int, iteration: int) -> np.ndarray:
+    """The data of the keys of each root's envs, `[M, N, 2]`, when they start at `iteration`."""
+    return np.asarray(_for_envs(roots, num_envs, np.int32(iteration)))
+
+
+def integer_seeds(data: np.ndarray) -> list[int]:
+    """Unrelated 31-bit seeds, for envs that take integers."""
+    return (np.asarray(_words(data)) >> 1).tolist()
+
+
+@jax.jit
+@jax.vmap
+def _roots(seed: Array) -> Array:
+    return jax.random.key_data(jax.random.key(seed))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _derived(roots: Array, purpose: Purpose, iteration: Array) -> Array:
+    made = jax.vmap(lambda root: derive(root, purpose, iteration))(jax.random.wrap_key_data(roots))
+    return jax.random.key_data(made)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _for_envs(roots: Array, num_envs: int, iteration: Array) -> Array:
+    def one(root: Array) -> Array:
+        return per_env(derive(root, Purpose.ENVS, iteration), num_envs)
+
+    return jax.random.key_data(jax.vmap(one)(jax.random.wrap_key_data(roots)))
+
+
+@jax.jit
+@jax.vmap
+def _words(data: Array) -> Array:
+    return jax.random.bits(jax.random.wrap_key_data(data), dtype=jnp.uint32)

@@ -1,0 +1,1 @@
+"""Recorded episodes: our own dataset format, and the formats of other tools."""

@@ -1,0 +1,68 @@
+"""Recorded episodes as a `.npz` file. docs/formats.md describes its arrays."""
+
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl import spaces
+from jaxrl.core.types import PyTree
+from jaxrl.errors import UsageError
+from jaxrl.spaces import Space
+from jaxrl.storage import files
+
+FORMAT_VERSION = 3
+_TREES = {"observations": "observation", "actions": "action"}  # and their spaces in the spec
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Episodes, one after another. Each has one observation more than it has transitions."""
+
+    description: dict[str, Any]
+    observations: PyTree
+    actions: PyTree
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    episode_lengths: np.ndarray
+    game_returns: np.ndarray
+
+
+def save(path: Path, dataset: Dataset) -> None:
+    arrays = {name: x for name, x in vars(dataset).items() if name != "description"}
+    for name, space in _spaces(dataset.description).items():
+        parts = spaces.values(space, arrays.pop(name))
+        arrays |= dict(zip(spaces.leaves(space, name), parts, strict=True))
+    text = json.dumps(dataset.description, sort_keys=True, default=repr)
+    about = {"format_version": FORMAT_VERSION, "description": text}
+    with files.replacing(path) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **arrays, **about, sha256=files.sha256(arrays, text))  # type: ignore[arg-type]
+
+
+def read(path: Path) -> Dataset:
+    """Runs no code: arrays of objects are refused."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
+            files.check_version(path, stored["format_version"].item(), FORMAT_VERSION)
+            arrays = dict(stored)
+        del arrays["format_version"]
+        text, checksum = str(arrays.pop("description")), str(arrays.pop("sha256"))
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{path} is damaged, or not a jaxrl dataset: {error}.") from None
+    if checksum != files.sha256(arrays, text):
+        raise UsageError(f"{path} is damaged: its contents do not match its checksum.")
+    description = json.loads(text)
+    for name, space in _spaces(description).items():
+        arrays[name] = spaces.assemble(space, [arrays.pop(x) for x in spaces.leaves(space, name)])
+    return Dataset(description, **arrays)
+
+
+def _spaces(description: dict[str, Any]) -> dict[str, Space]:
+    return {name: spaces.from_json(description["spec"][key]) for name, key in _TREES.items()}

@@ -1,0 +1,78 @@
+"""The setting `wrapper`: how a list of wrappers with their arguments is written."""
+
+import ast
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import literals, user_code
+from jaxrl.config.user_code import NOT_STORED, ObjectRef
+
+_FORM = (
+    "a list of wrappers, each written as Name, file.py:Name or package.module:Name, with any "
+    "arguments as in ResizeObservation(shape=(84, 84))"
+)
+_CALL = re.compile(r"(?P<name>(?:.*?\.py:|[\w.]+:)?[\w.]+)\s*(?P<arguments>\(.*\))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A name without a module is one of `gymnasium.wrappers`."""
+
+    code: ObjectRef
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.code.name.startswith(NOT_STORED) or not literals.is_literal(self.options):
+            return NOT_STORED + self.code.short_name
+        arguments = ", ".join(f"{name}={x!r}" for name, x in self.options.items())
+        return f"{self.code}({arguments})" if arguments else str(self.code)
+
+    def with_absolute_path(self, folder: Path) -> "Wrapper":
+        return Wrapper(self.code.with_absolute_path(folder), self.options)
+
+
+def read(given: Any) -> tuple[Wrapper, ...]:
+    """Reads text, callables, `(wrapper, options)` pairs and tables. It imports nothing."""
+    parts = given if isinstance(given, list | tuple) and not _is_pair(given) else [given]
+    return tuple(_one(part) for part in parts if str(part).lower() != "none")
+
+
+def _is_pair(part: Any) -> bool:
+    return isinstance(part, tuple) and len(part) == 2 and isinstance(part[1], Mapping)
+
+
+def _one(part: Any) -> Wrapper:
+    if isinstance(part, Wrapper):
+        return part
+    if isinstance(part, Mapping) and "name" in part:
+        part = part["name"], {name: x for name, x in part.items() if name != "name"}
+    elif isinstance(part, Mapping) and len(part) == 1:  # as the RL Zoo's files have it
+        part = next((name, {} if x is None else x) for name, x in part.items())
+    if _is_pair(part):
+        inner = _one(part[0])
+        if not all(str(name).isidentifier() for name in part[1]):
+            raise ValueError(_FORM)
+        return Wrapper(inner.code, inner.options | literals.restored(dict(part[1])))
+    if callable(part) or (isinstance(part, str) and part.startswith(NOT_STORED)):
+        return Wrapper(ObjectRef.of(part))
+    if not isinstance(part, str) or not (found := _CALL.fullmatch(part.strip())):
+        raise ValueError(_FORM)
+    name = found["name"] if ":" in found["name"] else ":".join(found["name"].rsplit(".", 1))
+    if not name.isidentifier() and not user_code.is_reference(name):
+        raise ValueError(_FORM)
+    return Wrapper(ObjectRef(name), _arguments(found["arguments"] or "()"))
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    try:
+        call = ast.parse(f"f{text}", mode="eval").body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
+            options = {word.arg: ast.literal_eval(word.value) for word in call.keywords if word.arg}
+            if len(options) == len(call.keywords):
+                return options
+    except (SyntaxError, ValueError, TypeError):
+        pass
+    raise ValueError(f"{_FORM}. Arguments need their names, and text needs quotes")

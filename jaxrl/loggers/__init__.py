@@ -1,0 +1,1 @@
+"""Where the metrics, evaluations and episodes of a run are written."""

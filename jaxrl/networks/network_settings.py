@@ -1,0 +1,316 @@
+"""The settings that shape the network."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxrl import spaces
+from jaxrl.config import conditions, user_code
+from jaxrl.config.fields import Condition, pytree, setting
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.errors import UsageError
+from jaxrl.networks import encoders, pretrained, resnet
+from jaxrl.networks.encoders import Layer
+from jaxrl.networks.multi_agent import TeamSettings
+from jaxrl.ops.distributions import LOG_STD_RANGE
+from jaxrl.spaces import Box, Leaf, Space, StructuredAction
+from jaxrl.spaces.env_spec import EnvSpec
+
+_CNNS = ("nature", "light", "impala", "cnn", "fullyconv")
+_ENCODERS = ("mlp", *_CNNS, *resnet.BLOCKS)
+_MODULE = "a Flax module, written as file.py:Name or package.module:Name"
+_LAYERS = ("hidden", "actor_hidden", "critic_hidden", "communication", "central_critic")
+_SMALL = (3, 1)  # the size and stride of layers after Nature's, and of all for small images
+
+
+def has_large_images(space: Space) -> bool:
+    """Whether the default encoder is a CNN."""
+    return _longest_side(space) >= encoders.smallest_side(encoders.NATURE)
+
+
+def _longest_side(space: Space) -> int:
+    """Of the shorter sides of the images."""
+    return max((min(map(image.side, "HW")) for image in spaces.images(space)), default=0)
+
+
+def read_module(given: Any, form: str = _MODULE) -> ObjectRef:
+    code = ObjectRef.of(given)
+    if not (callable(code.value) or code.is_unresolved or user_code.is_reference(code.name)):
+        raise ValueError(form)
+    return code
+
+
+def _encoder(given: Any) -> str | ObjectRef:
+    if isinstance(given, str) and given.strip().lower() in _ENCODERS:
+        return given.strip().lower()
+    return read_module(given, f"one of {', '.join(_ENCODERS)}, or {_MODULE}")
+
+
+def _built_in(description: str, test: Callable[[Mapping[str, Any]], Any]) -> Condition:
+    return Condition(f"{description}, and no network", lambda s: not s["network"] and bool(test(s)))
+
+
+def _with(*names: str) -> Condition:
+    return _built_in(f"encoder = {' or '.join(map(repr, names))}", lambda s: s["encoder"] in names)
+
+
+_NO_NETWORK = Condition("no network", lambda s: not s["network"])
+_ENCODER = _built_in("an encoder other than mlp", lambda s: s["encoder"] != "mlp")
+
+
+@pytree
+@dataclass(frozen=True)
+class NetworkSettings:
+    """Encoder, hidden layers, core, and then the actor's and the critic's own layers."""
+
+    title = "Network"
+    team: TeamSettings = dataclasses.field(default_factory=TeamSettings)
+    encoder: str | ObjectRef | None = setting(
+        None,
+        "mlp flattens the observation. nature, light, impala, cnn and fullyconv convolve its "
+        "images, and FILE.py:NAME is your own Flax module. Default: fullyconv for actions with "
+        "points, else nature for images of 36x36 or more",
+        parser=_encoder,
+        metavar="NAME",
+        shapes_policy=True,
+        needs=_NO_NETWORK,
+    )
+    channels: tuple[int, ...] | None = setting(
+        None,
+        "of each convolution, or of each of impala's stages. Default: 32,64,64, for impala "
+        "16,32,32, and for fullyconv 16,32",
+        shapes_policy=True,
+        needs=_with("cnn", "impala", "fullyconv"),
+    )
+    kernels: tuple[int, ...] | None = setting(
+        None,
+        "the side of each convolution. Default: 8,4,3,3..., for small images 3, and for fullyconv "
+        "5,3,3...",
+        shapes_policy=True,
+        needs=_with("cnn", "fullyconv"),
+    )
+    strides: tuple[int, ...] | None = setting(
+        None,
+        "the stride of each convolution. Default: 4,2,1,1... or for small images 1",
+        shapes_policy=True,
+        needs=_with("cnn"),
+    )
+    pretrained: str | None = setting(
+        None,
+        "the encoder's first weights: a timm ResNet on the Hugging Face hub or in a folder, or a "
+        "file for your own module",
+        metavar="ID|PATH",
+        shapes_policy=True,
+        needs=_NO_NETWORK,
+    )
+    freeze_encoder: bool = setting(
+        False,
+        "keep the encoder's weights. Without replay, it then runs once per observation",
+        needs=_ENCODER,
+    )
+    pixel_stride: int = setting(
+        1,
+        "the mlp encoder sees every n-th row and column of an image",
+        ge=1,
+        shapes_policy=True,
+        needs=_built_in(
+            "images, encoder = 'mlp'",
+            lambda s: s["encoder"] == "mlp" and spaces.images(s["spec"].observation),
+        ),
+    )
+    hidden: tuple[int, ...] = setting(
+        (64, 64),
+        "widths of the dense layers after the encoder",
+        shapes_policy=True,
+        needs=_NO_NETWORK,
+    )
+    core: Literal["lstm", "ln-lstm", "gru"] | None = setting(
+        None,
+        "a memory after the hidden layers; ln-lstm has layer normalisation. Default: none",
+        shapes_policy=True,
+        needs=_NO_NETWORK,
+    )
+    core_size: int = setting(
+        128,
+        "its width",
+        ge=1,
+        shapes_policy=True,
+        needs=_built_in("a core", lambda s: s["core"]),
+    )
+    shared_trunk: bool | None = setting(
+        None,
+        "actor and critic share the encoder, hidden layers and core. Default: on, but for mlp and "
+        "with critic_keys or central_critic; in DQN on, and in TRPO off. In SAC they share only "
+        "the encoder",
+        shapes_policy=True,
+        needs=_built_in(
+            "a CNN, a core, communication or hidden layers",
+            lambda s: s["encoder"] != "mlp" or s["hidden"] or s["core"] or s["communication"],
+        ),
+    )
+    actor_hidden: tuple[int, ...] = setting(
+        (), "widths of further layers for the actor alone", shapes_policy=True, needs=_NO_NETWORK
+    )
+    critic_hidden: tuple[int, ...] = setting(
+        (), "widths of further layers for the critic alone", shapes_policy=True, needs=_NO_NETWORK
+    )
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
+        "tanh",
+        "the nonlinearity of the encoder and the dense layers",
+        shapes_policy=True,
+        needs=_built_in(
+            "a CNN or a hidden layer", lambda s: s["encoder"] in _CNNS or any(map(s.get, _LAYERS))
+        ),
+    )
+    network: ObjectRef | None = setting(
+        None,
+        "your own Flax module in place of all of the above",
+        parser=read_module,
+        metavar="FILE.py:NAME",
+        shapes_policy=True,
+    )
+    autoregressive: bool = setting(
+        True,
+        "an action's arguments depend on its function and on those before them",
+        shapes_policy=True,
+        needs=Condition(
+            "structured actions", lambda s: isinstance(s["spec"].action, StructuredAction)
+        ),
+    )
+    log_std_init: float = setting(
+        0.0,
+        "log of the first deviation of continuous actions",
+        ge=LOG_STD_RANGE[0],
+        le=LOG_STD_RANGE[1],
+        needs=Condition(
+            "continuous actions and no init_from",
+            lambda s: conditions.CONTINUOUS.test(s) and not s["init_from"],
+        ),
+    )
+    precision: Literal["float32", "bfloat16"] | None = setting(
+        None,
+        "bfloat16 for a CNN's convolutions, or full float32 in every product. Default: on a CPU "
+        "float32; on accelerators bfloat16, and the device's fast mode for other products",
+        needs=Condition(
+            "a built-in CNN",
+            lambda s: (
+                s["precision"] == "float32" or (s["encoder"] in _ENCODERS[1:] and not s["network"])
+            ),
+        ),
+    )
+
+    def validate(self, context: AlgorithmContext, shared: bool | None = None) -> "NetworkSettings":
+        """These settings with their defaults chosen, and the user's modules imported.
+
+        `shared` is an algorithm's own default for `shared_trunk`.
+        """
+        encoder, team = (
+            self._chosen_encoder(context.spec),
+            self.team.validate(context.spec, not self.network),
+        )
+        if shared is None:
+            shared = encoder != "mlp" and not context.spec.critic_keys and not team.central_critic
+        has_cnn = encoder in _ENCODERS[1:] and not self.network
+        usual: Any = "float32" if context.platform == "cpu" else "bfloat16"
+        made = dataclasses.replace(
+            self,
+            team=team,
+            encoder=encoder,
+            network=self.network and self.network.loaded(),
+            shared_trunk=shared if self.shared_trunk is None else self.shared_trunk,
+            precision=self.precision or (usual if has_cnn else None),
+        )._with_layers(_longest_side(context.spec.observation))
+        made._refuse_misfits(context.spec)
+        return made
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """Those of an encoder that is a plain stack of convolutions."""
+        if self.encoder in ("cnn", "fullyconv"):
+            channels = self.channels or ()
+            strides = self.strides if self.encoder == "cnn" else (1,) * len(channels)
+            return tuple(zip(channels, self.kernels or (), strides or (), strict=True))
+        return {"nature": encoders.NATURE, "light": encoders.LIGHT}.get(str(self.encoder), ())
+
+    def convolves(self, leaf: Leaf) -> bool:
+        """Whether a built-in CNN takes this part of the observation. Others are flattened."""
+        if self.encoder not in _ENCODERS[1:] or not isinstance(leaf, Box) or not leaf.layout:
+            return False
+        return min(map(leaf.side, "HW")) >= self._smallest_side
+
+    @property
+    def _smallest_side(self) -> int:
+        return 1 if self.encoder == "fullyconv" else encoders.smallest_side(self.layers)
+
+    def _refuse_misfits(self, spec: EnvSpec) -> None:
+        if self.network and spec.critic_keys:
+            raise UsageError(
+                "critic_keys cannot be kept from the actor of your own network. Leave it out, or "
+                "give your module as encoder."
+            )
+        if self.network and isinstance(spec.action, StructuredAction):
+            raise UsageError(
+                "network cannot give the arguments of structured actions, which depend on their "
+                "function. Give your module as encoder."
+            )
+        if self.team.central_critic and self.shared_trunk:
+            raise UsageError("central_critic has a trunk of its own. Turn shared_trunk off.")
+        leaves, side = spaces.leaves(spec.observation).values(), self._smallest_side
+        convolves = self.encoder in _ENCODERS[1:] and not self.network
+        if convolves and not any(map(self.convolves, leaves)):
+            shapes = " and ".join(str(leaf.shape) for leaf in leaves)
+            raise UsageError(
+                f"encoder = {self.encoder!r} needs images of {side}x{side} or more, but "
+                f"observations have shape {shapes}. Use encoder = 'mlp', or 'cnn' with smaller "
+                "kernels."
+            )
+
+    def _chosen_encoder(self, spec: EnvSpec) -> str | ObjectRef:
+        if self.network:
+            return self.encoder or "mlp"
+        if isinstance(self.encoder, ObjectRef):
+            return self.encoder.loaded()
+        if self.encoder and bool(self.pretrained) != (self.encoder in resnet.BLOCKS):
+            raise UsageError(
+                f"encoder = {self.encoder!r} and pretrained = {self.pretrained!r} do not go "
+                "together. pretrained takes a ResNet, such as timm/resnet18.a1_in1k, and then "
+                "chooses the encoder itself."
+            )
+        if self.pretrained:
+            return self.encoder or pretrained.architecture(self.pretrained)
+        if isinstance(spec.action, StructuredAction) and spec.action.points:
+            return self.encoder or "fullyconv"
+        return self.encoder or ("nature" if has_large_images(spec.observation) else "mlp")
+
+    def _with_layers(self, side: int) -> "NetworkSettings":
+        if self.encoder not in ("impala", "cnn", "fullyconv"):
+            return self
+        if () in (self.channels, self.kernels, self.strides):
+            raise UsageError("channels, kernels and strides need at least one number.")
+        if self.encoder == "impala":
+            return dataclasses.replace(self, channels=self.channels or encoders.IMPALA_CHANNELS)
+        keeps_size = self.encoder == "fullyconv"
+        known = encoders.FULLYCONV if keeps_size else encoders.NATURE
+        channels = self.channels or tuple(layer[0] for layer in known)
+        small = [(0, *_SMALL)] * len(channels)
+        usual = [*known, *small][: len(channels)]
+        fits = keeps_size or side >= max(map(encoders.smallest_side, (usual, known)))
+        _, kernels, strides = zip(*usual if fits else small, strict=True)
+        kernels = self.kernels or kernels
+        strides = strides if keeps_size else self.strides or strides
+        if keeps_size and not all(size % 2 for size in kernels):
+            raise UsageError(
+                f"kernels = {kernels}: fullyconv needs odd ones, to keep an image's size."
+            )
+        if not len(channels) == len(kernels) == len(strides):
+            rest = (
+                f" and kernels = {kernels}"
+                if keeps_size
+                else f", kernels = {kernels} and strides = {strides}"
+            )
+            raise UsageError(
+                f"channels = {channels}{rest} must have one number for each convolution."
+            )
+        return dataclasses.replace(self, channels=channels, kernels=kernels, strides=strides)

@@ -1,0 +1,1 @@
+"""A trained policy, which acts on raw observations without its env."""

@@ -1,1 +1,0 @@
-"""The run folder: config, logs, checkpoints and saved policies."""

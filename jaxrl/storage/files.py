@@ -1,0 +1,123 @@
+"""What the stored formats share: whole writes, versions, checksums and named arrays."""
+
+import contextlib
+import errno
+import hashlib
+import itertools
+import os
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.core.types import PyTree
+from jaxrl.errors import DiskFullError, UsageError
+
+NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces `path` in one step, never to be seen half written."""
+    partial = partial_of(path)
+    partial.unlink(missing_ok=True)  # one that was left behind could be a link
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or the list of a folder's entries, would survive a power cut."""
+    if os.name != "posix":  # Windows syncs only what is open for writing
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems do not sync folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def watching_room(path: Path, advice: Callable[[], str] = str) -> Iterator[None]:
+    """Names a full disk as such, in whatever error a library has wrapped it."""
+    try:
+        yield
+    except Exception as error:
+        if cause := cause_among(error, NO_ROOM):
+            raise DiskFullError(f"cannot write to {path}: {cause}. {advice()}".strip()) from error
+        raise
+
+
+def cause_among(error: Exception, causes: list[str]) -> str | None:
+    """The first of these texts that an error, or one that it wraps, holds."""
+    told = "".join(traceback.format_exception(error))
+    return next((text for text in causes if text in told), None)
+
+
+def check_target(name: str, path: Path, suffixes: tuple[str, ...]) -> None:
+    """Makes sure, before any work is done, that the file which a setting names can be written."""
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"{name} = '{path}': it must end in {' or '.join(suffixes)}.")
+    existing = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.is_dir() or not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"{name} = '{path}' cannot be written. Choose another place.")
+
+
+def unused(path: Path) -> Path:
+    """`path`, or if that is taken the first free one of `NAME-2.EXT`, `NAME-3.EXT` and so on."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(x for x in itertools.chain([path], numbered) if not os.path.lexists(x))
+
+
+def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def check_version(path: Path, found: Any, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise UsageError(f"{path}: format_version = {found!r} is not a version.")
+    if found > newest:
+        raise UsageError(
+            f"{path} has format version {found}, but this jaxrl reads up to {newest}. Upgrade it."
+        )
+
+
+def named(tree: PyTree) -> dict[str, Any]:
+    """The leaves of a pytree by their paths, such as `weights/value/kernel`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def from_named(arrays: Mapping[str, np.ndarray], like: PyTree, source: Path) -> PyTree:
+    """The inverse of `named`. `like` gives the structure and the shapes."""
+    wanted = named(like)
+    for name in sorted(wanted.keys() | arrays.keys()):
+        found, needed = (tuple(x[name].shape) if name in x else "absent" for x in (arrays, wanted))
+        if found != needed:
+            raise UsageError(
+                f"{source} does not fit its settings: {name} is {found}, and should be {needed}."
+            )
+    leaves = [np.asarray(arrays[name], x.dtype) for name, x in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)

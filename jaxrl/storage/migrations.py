@@ -1,0 +1,100 @@
+"""Brings what earlier releases stored up to today's formats, without changing what it means."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl import spaces
+from jaxrl.config.tables import Values
+from jaxrl.config.user_code import ObjectRef
+
+_HAD_NO_CONTACT_FORCES = ("Ant-v4", "Humanoid-v4", "HumanoidStandup-v4")
+_LIKE_ATARI = re.compile(r"(ALE/)?\w+-v[045]")
+# Version 5 of the checkpoint gave these fields the names that they have in the code today. The
+# patterns start at the root, since the names below `collector/env` are those of the env's state.
+_REPLAY = r"\d+/algorithm/replay_state/contents"
+_TIMESTEP = rf"(?:\d+/collector/step|{_REPLAY}/buffer/steps)"
+_RENAMED_IN_CHECKPOINTS = (
+    (r"\d+", "agent", "algorithm"),
+    (r"\d+/algorithm", "experience", "replay_state"),
+    (rf"\d+/algorithm|{_REPLAY}", "owed", "pending_steps"),
+    (_REPLAY, "stored", "buffer"),
+    (_REPLAY, "ranked", "priority_state"),
+    (_TIMESTEP, "game_first", "episode_first"),
+    (_TIMESTEP, "game_last", "episode_last"),
+    (r"\d+", "report", "stats"),
+    (r"\d+/stats", "fault", "status"),
+    (r"\d+/stats", "window", "sums"),
+    (r"\d+/stats/sums", "games", "episodes"),
+    (r"\d+/stats/sums/episodes", "games", "episodes"),
+    (r"\d+/stats/sums/episodes", "info_games", "info_episodes"),
+    (rf"\d+/stats/sums/episodes|{_TIMESTEP}", "score", "episode_return"),
+)
+
+
+def settings(algo: str, env: str, stored: Values) -> Values:
+    """Those of a config before version 3, or of a policy before version 5, as plain values.
+
+    Such a run did without the settings that have been added since, which a preset may turn on.
+    """
+    added = {"rescale": False} | ({} if algo == "bc" else {"center_rewards": False})
+    return added | _of_env(env, stored)
+
+
+def _of_env(env: str, stored: Values) -> Values:
+    """With what keeps the env's observations as they were."""
+    backend, options = stored.get("backend"), stored.get("env_kwargs", {})
+    if backend == "gymnasium" and _LIKE_ATARI.fullmatch(ObjectRef(env).short_name):
+        return {"atari_protocol": False} | stored
+    if backend == "envpool" and env in _HAD_NO_CONTACT_FORCES and isinstance(options, dict):
+        return stored | {"env_kwargs": {"post_constraint": False} | options}
+    return stored
+
+
+def description(stored: dict[str, Any]) -> dict[str, Any]:
+    """That of a policy before version 5."""
+    values, spec = settings(stored["algo"], stored["env"], stored["settings"]), stored["spec"]
+    # The masks of a vector env, which only code can make, were not asked for.
+    is_code = values.get("backend") == "gymnasium" and ":" in stored["env"]
+    if is_code and not spec.get("mask") and spaces.choices(spaces.from_json(spec["action"])):
+        values = {"action_mask": False} | values
+    return stored | {"settings": values}
+
+
+def variances(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays of a policy before version 5, or of a checkpoint before version 4.
+
+    Their normalisers added 1e-8 to each variance whenever they used it. Here it is added once.
+    """
+    counted = (name.removesuffix("count") for name in arrays if name.endswith("/count"))
+    names = {f"{normalizer}var" for normalizer in counted}
+    return {name: x + np.float32(1e-8) if name in names else x for name, x in arrays.items()}
+
+
+def checkpoint(
+    version: int, record: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns the record and the arrays of a checkpoint as the latest version has them."""
+    if version == 1:  # It holds one member, and has no axis for members.
+        record = dict(record)
+        record["iterations"] = [record.pop("iteration")]
+        arrays = {f"0/{name}": np.asarray(x)[None] for name, x in arrays.items()}
+    if version < 4:
+        arrays = _with_info_counts(variances(arrays))
+    if version < 5:
+        for parent, old, new in _RENAMED_IN_CHECKPOINTS:
+            pattern = re.compile(rf"^({parent})/{old}(?=/|$)")
+            arrays = {pattern.sub(rf"\1/{new}", name): x for name, x in arrays.items()}
+    return record, arrays
+
+
+def _with_info_counts(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Before version 4, every episode counted in the mean of every key of the env's info."""
+    counts = {}
+    for name, totals in arrays.items():
+        if name.endswith("/report/window/games/info"):
+            episodes = arrays[name.removesuffix("info") + "games"]
+            counts[f"{name}_games"] = np.broadcast_to(episodes[:, None], totals.shape)
+    return arrays | counts

@@ -1,0 +1,157 @@
+"""`policy.safetensors` and `best.safetensors`, which hold members' policies without any code."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxrl.config import trust as trusting
+from jaxrl.config.tables import Values
+from jaxrl.config.trust import Trusted
+from jaxrl.core.context import policy_shapes
+from jaxrl.core.types import PyTree
+from jaxrl.errors import UsageError
+from jaxrl.policy.policy import Policy, algorithm_of, algorithm_settings
+from jaxrl.storage import files, migrations
+
+FORMAT_VERSION = 5
+FILE_NAME = "policy.safetensors"
+BEST = "best.safetensors"
+
+
+class Stack(NamedTuple):
+    """The parameters of members of one shape, along a leading axis, in NumPy."""
+
+    members: Sequence[int]
+    params: PyTree
+
+
+def save(
+    path: Path,
+    stacks: Sequence[Stack],
+    descriptions: Sequence[str],
+    default: int,
+    absent: Sequence[int] = (),
+) -> None:
+    """`descriptions` has one for each member, and `default` is the one that `load` takes.
+
+    The rows of `absent` members are there only to fill their stacks.
+    """
+    distinct = {text: index for index, text in enumerate(dict.fromkeys(descriptions))}
+    tensors: dict[str, np.ndarray] = {}
+    places: dict[int, list[int]] = {}
+    for number, stack in enumerate(stacks):
+        # safetensors scrambles an array that is not C-contiguous.
+        named = files.named(stack.params).items()
+        tensors |= {_prefix(number) + name: np.ascontiguousarray(x) for name, x in named}
+        places |= {
+            m: [number, row, distinct[descriptions[m]]] for row, m in enumerate(stack.members)
+        }
+    index = {
+        "default": default,
+        "places": [places[member] for member in range(len(descriptions))],
+        "descriptions": [json.loads(text) for text in distinct],
+    } | ({"absent": absent} if absent else {})
+    metadata = {"description": descriptions[default], "members": json.dumps(index)}
+    metadata["sha256"] = files.sha256(tensors, metadata["description"] + metadata["members"])
+    metadata["format_version"] = str(FORMAT_VERSION)
+    files.write_whole(path, safetensors.numpy.save(tensors, metadata))
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    """The checked contents of a file."""
+
+    file: Path
+    tensors: dict[str, np.ndarray]
+    default: int
+    places: list[list[int]]  # each member's stack, row and description
+    descriptions: list[dict[str, Any]]
+    absent: Sequence[int] = ()
+
+    def policy(
+        self,
+        member: int | None = None,
+        trust: bool = False,
+        given: Values | None = None,
+        known: Trusted = Trusted(),  # noqa: B008
+    ) -> Policy:
+        """Its own modules come from `given`, from `known`, or with `trust` from where it says."""
+        size = len(self.places)
+        member = self.default if member is None else member
+        whole = isinstance(member, int | np.integer) and not isinstance(member, bool)
+        if not whole or not 0 <= member < size:
+            held = f"members 0 to {size - 1}" if size > 1 else "only member 0"
+            raise UsageError(f"member = {member!r}, but {self.file} holds {held}.")
+        if member in self.absent:
+            raise UsageError(f"member {member} has no best policy: no evaluation has scored it.")
+        described = self.places[member][-1]
+        description = json.dumps(self.descriptions[described], sort_keys=True)
+        stored = algorithm_settings(self.descriptions[described])
+        modules = trusting.modules(str(self.file), stored, given or {}, trust, known)
+        trusted = Trusted(modules, known.env)
+        like = policy_shapes(algorithm_of(Policy(None, description, trusted)))
+        params = files.from_named(self.arrays(member), like, self.file)
+        return Policy(jax.device_put(params, may_alias=False), description, trusted)
+
+    def arrays(self, member: int) -> dict[str, np.ndarray]:
+        stack, row, _ = self.places[member]
+        own = {name: x for name, x in self.tensors.items() if _stack_of(name) == stack}
+        return {name.removeprefix(_prefix(stack)): x[row] for name, x in own.items()}
+
+
+def read(path: str | os.PathLike[str], best: bool = False) -> PolicyFile:
+    file = _locate(Path(path), best)
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            metadata = stored.metadata() or {}
+            if not metadata.get("format_version", "").isdecimal():
+                raise UsageError(f"{file} is damaged, or not a jaxrl policy: it has no version.")
+            files.check_version(file, int(metadata["format_version"]), FORMAT_VERSION)
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:  # the second for a foreign dtype
+        raise UsageError(f"{file} is damaged, or not a policy: {error}.") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error}.") from None
+    text = metadata.get("description", "") + metadata.get("members", "")
+    if metadata.get("sha256") != files.sha256(tensors, text):
+        raise UsageError(f"{file} is damaged: its contents do not match its checksum.")
+    if "members" in metadata:
+        index = json.loads(metadata["members"])
+    else:  # version 1 holds one member
+        described = json.loads(metadata["description"])
+        index = {"default": 0, "places": [[0, 0, 0]], "descriptions": [described]}
+    if int(metadata["format_version"]) < 5:
+        tensors = migrations.variances(tensors)
+        index["descriptions"] = list(map(migrations.description, index["descriptions"]))
+    return PolicyFile(file, tensors, **index)
+
+
+def _locate(path: Path, best: bool) -> Path:
+    file = path / (BEST if best else FILE_NAME) if path.is_dir() else path
+    if best and path.is_dir() and not file.is_file():
+        raise UsageError(
+            f"{path} has no {BEST}, which a run writes once it has evaluated. Train with "
+            "eval_every, or leave out best."
+        )
+    if not file.is_file():
+        raise UsageError(f"no policy at {file}. Give a run's folder, or its {FILE_NAME}.")
+    if best and file.name != BEST:
+        raise UsageError(f"best would have no effect: {file} is one file. Give the run's folder.")
+    return file
+
+
+def _prefix(stack: int) -> str:
+    return f"{stack}/" if stack else ""
+
+
+def _stack_of(name: str) -> int:
+    head = name.partition("/")[0]
+    return int(head) if head.isdecimal() else 0

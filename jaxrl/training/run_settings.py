@@ -1,0 +1,256 @@
+"""The settings of a run as a whole, and how seeds and sweeps are written."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config.fields import Condition, setting
+from jaxrl.config.parsers import count
+from jaxrl.config.tables import by_path
+from jaxrl.envs.env_settings import HOST
+from jaxrl.errors import UsageError
+from jaxrl.training import callbacks
+from jaxrl.training.limits import MAX_CHOICES, MAX_MEMBERS
+
+MAX_EVAL_ENVS = 32
+EPISODE_CAP = 100_000
+_SEEDS = 2**32
+_EVALUATES = Condition(
+    "eval_every or stop_return", lambda s: (s["eval_every"], s["stop_return"]) != (None, None)
+)
+
+
+def _budget(given: Any) -> int | float:
+    endless = str(given).strip().lower() in ("inf", "+inf", ".inf", "infinity")
+    return math.inf if endless else count(given)
+
+
+def _seeds(given: Any) -> Sequence[int]:
+    """Reads "0:32", "1,5,10:20", a range or a list."""
+    form = "a range such as 0:8, which leaves out its end, or a list such as 1,5,9"
+    if isinstance(given, range) and given.step == 1:
+        given = f"{given.start}:{given.stop}"
+    listed = isinstance(given, list | tuple | range) or np.ndim(given) == 1
+    parts = list(given[: MAX_MEMBERS + 1]) if listed else [given]
+    words = [word for part in parts for word in str(part).replace(",", " ").split()]
+    try:
+        bounds = [[count(end) for end in word.split(":", 1)] for word in words]
+    except ValueError:
+        raise ValueError(form) from None
+    if [len(ends) for ends in bounds] == [1] and (not listed or isinstance(parts[0], str)):
+        raise UsageError(
+            f"seeds = {words[0]} could be a count or a seed. Write seeds = 0:{words[0]} or "
+            f"seed = {words[0]}."
+        )
+    spans = [range(*ends) if len(ends) == 2 else range(ends[0], ends[0] + 1) for ends in bounds]
+    if not spans or not all(spans):
+        raise ValueError(form)
+    if any(span.start < 0 or span.stop > _SEEDS for span in spans):
+        raise ValueError(f"seeds from 0 to {_SEEDS - 1}")
+    if sum(map(len, spans)) > MAX_MEMBERS:
+        raise ValueError(f"at most {MAX_MEMBERS:,} seeds")
+    seeds = tuple(seed for span in spans for seed in span)
+    seed, times = Counter(seeds).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"a list without repeats, but it holds {seed} more than once")
+    return spans[0] if len(spans) == 1 else seeds
+
+
+def _sweep(given: Any) -> dict[str, list[Any]]:
+    """Reads a mapping, or the `name=a,b` words of a flag. The values are not checked yet."""
+    form = "name=value,value pairs, such as lr=1e-3,3e-3"
+    pairs: list[tuple[Any, Any]]
+    if isinstance(given, Mapping):
+        pairs = list(by_path(given).items())
+    else:
+        words = given if isinstance(given, list | tuple) else [given]
+        pairs = [str(word).partition("=")[::2] for word in words]
+    sweep: dict[str, list[Any]] = {}
+    for written, values in pairs:
+        head, dot, option = str(written).strip().partition(".")
+        name = head.lstrip("-").replace("-", "_") + dot + option
+        if isinstance(values, str):  # commas inside brackets belong to one value
+            values = [x.strip() for x in re.findall(r"(?:\[[^]]*\]|[^,])+", values) if x.strip()]
+        elif hasattr(values, "tolist"):
+            values = values.tolist()
+        if not name or not isinstance(values, list | tuple | range) or not values:
+            raise ValueError(form)
+        if name in sweep:
+            raise UsageError(f"sweep names {name} twice. Give all its values at once: {name}=a,b.")
+        if len(values[: MAX_CHOICES + 1]) > MAX_CHOICES:
+            raise ValueError(f"at most {MAX_CHOICES:,} values for a setting")
+        sweep[name] = list(values)
+    return sweep
+
+
+def _devices(given: Any) -> int | str:
+    if str(given).strip().lower() == "all":
+        return "all"
+    try:
+        if 1 <= (number := count(given)) <= 1024:
+            return number
+    except ValueError:
+        pass
+    raise ValueError("a number of devices from 1 to 1024, or all")
+
+
+def _address(given: Any) -> str:
+    found = re.fullmatch(r"\S+:(\d{1,5})", str(given).strip())
+    if not found or not 0 < int(found[1]) < 2**16:
+        raise ValueError("a host and a port, such as node0:7777")
+    return found[0]
+
+
+@dataclass(frozen=True)
+class PeriodicEvalSettings:
+    """When and how a run scores its policies on envs of their own."""
+
+    title = "Evaluation during training"
+    eval_every: int | None = setting(
+        None,
+        "steps between evaluations. Default: none, or with stop_return a twentieth of the budget",
+        ge=1,
+    )
+    stop_return: float | None = setting(
+        None, "a member stops when the mean of an evaluation reaches this"
+    )
+    eval_episodes: int | None = setting(
+        None,
+        "whole games in each. Default: 10, or eval_envs if that is more",
+        ge=1,
+        le=2**20,
+        needs=_EVALUATES,
+    )
+    eval_envs: int | None = setting(
+        None,
+        f"envs that share those games. Default: one for each, up to {MAX_EVAL_ENVS}",
+        ge=1,
+        le=2**16,
+        needs=_EVALUATES,
+    )
+    eval_seed: int | None = setting(
+        None,
+        "play the games of `jaxrl eval --seed N` each time. Default: new ones from the run's seed",
+        ge=0,
+        le=_SEEDS - 1,
+        needs=_EVALUATES,
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "options for these envs, over env_kwargs", needs=_EVALUATES
+    )
+    eval_stochastic: bool = setting(
+        False, "sample actions, in place of taking the most likely", needs=_EVALUATES
+    )
+    eval_max_steps: int = setting(
+        EPISODE_CAP,
+        "cut a game short after so many steps, with a warning",
+        ge=1,
+        le=2**24,
+        needs=_EVALUATES,
+    )
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The budget, the members, the devices, and how often to log and save."""
+
+    title = "Run"
+    monitor: PeriodicEvalSettings
+    steps: int = setting(
+        1_000_000,
+        "env steps that each member takes, rounded up to whole iterations; or inf, to go on until "
+        "stop_return or a callback ends the run",
+        ge=1,
+        parser=_budget,
+    )
+    seed: int = setting(
+        0,
+        "decides every random number",
+        ge=0,
+        le=_SEEDS - 1,
+        replaces="seeds",
+        needs=Condition("no seeds", lambda s: s["seeds"] is None),
+    )
+    seeds: tuple[int, ...] | None = setting(
+        None,
+        "train a member for each seed: 0:32 (which ends at 31) or 1,5,9",
+        replaces="seed",
+        parser=_seeds,
+        metavar="FROM:TO",
+    )
+    sweep: dict[str, Any] = setting(
+        {},
+        "train members for each value: lr=1e-3,3e-3 or hidden=64x64,256. Several make a grid",
+        parser=_sweep,
+        metavar="NAME=A,B",
+    )
+    devices: int = setting(
+        1,
+        "devices of each process, over which members or envs are spread; or all",
+        parser=_devices,
+        metavar="N|all",
+    )
+    log_every: int | None = setting(
+        None,
+        "steps between rows of metrics. Default: a hundredth of the budget, and fewer early on",
+        ge=1,
+    )
+    checkpoint_every: int | None = setting(
+        None, "steps between checkpoints. Default: every five minutes", ge=1
+    )
+    keep_checkpoints: int = setting(3, "how many of the latest checkpoints are kept", ge=1)
+    exact_resume: bool = setting(
+        False,
+        "log the actions, so that a resumed run can replay them and keep its bits",
+        needs=Condition(f"{HOST.description} (gymnax envs always resume exactly)", HOST.test),
+    )
+    init_from: str | None = setting(
+        None, "start from the policy of this run or .safetensors file", metavar="PATH"
+    )
+    init_member: int | None = setting(
+        None,
+        "which of its members. Default: the best",
+        ge=0,
+        needs=Condition("init_from", lambda s: s["init_from"] is not None),
+    )
+    callbacks: tuple[Any, ...] = setting(
+        (),
+        "functions to call with the step, the metrics and the policy at each row of metrics",
+        parser=callbacks.read,
+        metavar="FILE.py:NAME",
+    )
+    deterministic: bool = setting(True, "on a GPU, use only operations that repeat exactly")
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    """What holds for one start of a run, and so is not stored with it."""
+
+    title = "Launch (not stored in the config)"
+    profile: bool = setting(False, "write a JAX trace of three iterations to the folder profile/")
+    coordinator: str | None = setting(
+        None,
+        "where process 0 listens, to span hosts without mpirun or srun",
+        parser=_address,
+        metavar="HOST:PORT",
+    )
+    processes: int | None = setting(
+        None, "how many processes share the run; 1 keeps this one apart from any others", ge=1
+    )
+    process_id: int | None = setting(None, "this process's number, from 0", ge=0)
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """Where a new run writes, and how much it says."""
+
+    title = "Output (not stored in the config)"
+    out: str | None = setting(
+        None, "the run's folder, new or empty. Default: runs/ALGO-ENV-N", metavar="DIR"
+    )
+    quiet: bool = setting(False, "show only warnings and errors")

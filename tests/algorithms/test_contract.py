@@ -1,0 +1,297 @@
+"""What every registered agent owes the driver."""
+
+import dataclasses
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.algorithms import ALGORITHMS
+from jaxrl.config import fields, schedules
+from jaxrl.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, StructuredAction, Tuple
+from jaxrl.spaces.env_spec import EnvSpec
+from jaxrl.training.resolve import known_settings
+from tests.support import (
+    CONTINUOUS,
+    DISCRETE,
+    IMAGES,
+    NORMALIZE_ALL,
+    SQUASHED,
+    learn,
+    make_algorithm,
+    rollout_of,
+    start,
+)
+
+MASKED = Dict.of({"action_mask": MultiBinary((5,)), "a": Discrete(3, -1), "b": Box((2,))})
+BOX = Box((1,), low=(0.0,), high=(4.0,), squashed=True)
+PARTS = EnvSpec(MASKED, Tuple((MultiDiscrete.of([2, 3]), BOX)), critic_keys=("b",), mask="inside")
+CHOICE = EnvSpec(MASKED, Discrete(5), critic_keys=("b",), mask="inside")
+MEMORY = {"core": "ln-lstm", "core_size": 4}
+PLACED = Dict.of({"position": MultiDiscrete.of([2, 3]), "b": Box((2,))})
+TEAM = EnvSpec(PLACED, CONTINUOUS.action, players=("a", "b", "c"))
+TALKING = {"communication": "commnet", "message_size": 4, "message_rounds": 2, "player_id": True}
+MAPPING = {"communication": "map", "message_size": 4, "reconstruction": True, **MEMORY}
+ARGUMENTS = {"function": Discrete(3), "at": MultiDiscrete.of([4, 5]), "force": BOX}
+COMMANDS = EnvSpec(
+    Dict.of({"screen": Box((4, 5, 2), layout="HWC"), "action_mask": MultiBinary((3,))}),
+    StructuredAction(Dict.of(ARGUMENTS).items, ((), ("at",), ("at", "force")), (("at", "screen"),)),
+    mask="inside",
+)
+IMAGINING = {"imagination_size": 4, "model_channels": 4, "imagination_depth": 2}
+ON_POLICY = {
+    "vectors": (CONTINUOUS, {}),
+    "images": (IMAGES, {}),
+    "parts": (PARTS, MEMORY),
+}
+CASES = {
+    "ppo": {
+        **ON_POLICY,
+        "discrete": (DISCRETE, {}),
+        "map": (TEAM, MAPPING),
+        "commands": (COMMANDS, {"channels": (2,)}),
+    },
+    "a2c": ON_POLICY | {"commnet": (TEAM, TALKING | {"central_critic": True})},
+    "i2a": {
+        "vectors": (DISCRETE, IMAGINING),
+        "images": (IMAGES, IMAGINING | {"imagination_input": "frames"}),
+        "parts": (CHOICE, IMAGINING | MEMORY | {"learner": "ppo"}),
+    },
+    "trpo": ON_POLICY,
+    "bc": {
+        **ON_POLICY,
+        "vectors": (CONTINUOUS, {"validation_share": 0.5, "least_std": 1.5}),
+        "parts": (PARTS, MEMORY | {"sequence_length": 4}),
+    },
+    "gail": {
+        "vectors": (CONTINUOUS, {"generator": "a2c", "discriminator_penalty": 1.0}),
+        "images": (IMAGES, {"generator": "ppo", "discriminator_penalty": 1.0}),
+        "parts": (PARTS, MEMORY),
+    },
+    "acer": {"vectors": (DISCRETE, {}), "images": (IMAGES, {}), "parts": (CHOICE, MEMORY)},
+    "dqn": {
+        "vectors": (DISCRETE, {"prioritized": True, "n_step": 2, "target_period": 8}),
+        "images": (IMAGES, {}),
+        "parts": (CHOICE, {"dueling": True}),
+    },
+    "sac": {
+        "vectors": (SQUASHED, {}),
+        "images": (dataclasses.replace(IMAGES, action=BOX), {}),
+        "parts": (EnvSpec(MASKED, Tuple((BOX, SQUASHED.action)), ("b",)), {"prioritized": True}),
+    },
+}
+# Floats and switches that the first case of an algorithm does not use, or that only shape a policy.
+IDLE = {"adaptive_kl", "weight_decay", "hindsight_share", "reconstruction_coef"}
+IDLE_IN = {
+    "acer": {"log_std_init"},
+    "i2a": {"log_std_init"},
+    "dqn": {"log_std_init"},
+    "sac": {"priority_alpha", "priority_beta"},
+}
+SIZES = {
+    "a2c": {"optimizer": "rmsprop", "normalize_advantage": False},
+    "trpo": {"cg_iters": 2, "vf_iters": 1, "minibatches": 1, "shared_trunk": True},
+    "acer": {"replay_ratio": 0, "trust_region": False, "buffer_size": 40, "learning_starts": 64},
+    "dqn": {
+        "double": False,
+        "dueling": True,
+        "n_step": 1,
+        "prioritized": False,
+        "batch_size": 8,
+        "target_period": 16,
+        "train_freq": 8,
+        "gradient_steps": 2,
+        "learning_starts": 16,
+    },
+    "sac": {"n_step": 2, "prioritized": True, "critic_hidden": (4,), "actor_hidden": (4,)},
+    "bc": {"gradient_steps": 1, "batch_size": 8, "normalize_obs": False},
+    "i2a": {
+        "learner": "ppo",
+        "imagination_depth": 1,
+        "imagination_input": "frames",
+        "imagination_size": 3,
+        "model_channels": 3,
+        "model_batch_size": 8,
+    },
+    "gail": {
+        "generator": "ppo",
+        "generator_steps": 2,
+        "absorbing": False,
+        "discriminator_steps": 1,
+        "discriminator_batch_size": 4,
+        "discriminator_hidden": (3,),
+        "discriminator_reward": "logit",
+    },
+}
+
+
+def built(algo, name="vectors", **changes):
+    spec, values = CASES[algo][name]
+    values = (
+        values | {"discriminator_batch_size": 16} | {"gradient_steps": 3 if algo == "bc" else 1}
+    )
+    values = {"epochs": 2, "lr": 0.01, **NORMALIZE_ALL, "center_rewards": True} | values
+    return make_algorithm(spec, algo, **values | changes)
+
+
+@functools.cache
+def prepared(algo, name):
+    algorithm = built(algo, name)
+    state = start(algorithm)
+    return algorithm, state, rollout_of(algorithm, state)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((algo, name), marks=[pytest.mark.slow] * (algo != "ppo" and name != "vectors"))
+        for algo in ALGORITHMS
+        for name in CASES[algo]
+    ],
+    ids="-".join,
+)
+def case(request):
+    return prepared(*request.param)
+
+
+def changed(steps, **fields):
+    """With these fields of whoever acts."""
+    own = steps.per_agent._replace(**fields)
+    return steps._replace(players=own) if steps.players else own
+
+
+def test_learning_keeps_shapes_and_dtypes_without_implicit_broadcasting(case):
+    algorithm, state, rollout = case
+    with jax.numpy_rank_promotion("raise"):
+        new, metrics = jax.eval_shape(learn, algorithm, state, rollout)
+    chex.assert_trees_all_equal_shapes_and_dtypes(new, state)
+    assert not any(x.weak_type for x in jax.tree.leaves(new))
+    assert {(x.shape, x.dtype.name) for x in jax.tree.leaves(metrics)} == {((), "float32")}
+
+
+def test_garbage_in_filler_rows_changes_nothing(case):
+    algorithm, state, rollout = case
+    filler = rollout.steps.per_agent.last[:-1]
+    assert filler.any()
+
+    def spoil(x):
+        return x.at[filler].set(jnp.nan if x.dtype.kind == "f" else 99)
+
+    reward, extras = rollout.steps.per_agent.reward, rollout.extras
+    log_prob, logits = jax.tree.map(spoil, (extras.log_prob, extras.logits))
+    spoilt = rollout._replace(
+        steps=changed(rollout.steps, reward=jnp.concatenate([reward[:1], spoil(reward[1:])])),
+        action=jax.tree.map(spoil, rollout.action),
+        extras=extras._replace(log_prob=log_prob, logits=logits),
+    )
+    learnt = learn(algorithm, state, rollout)
+    chex.assert_trees_all_equal(learn(algorithm, state, spoilt), learnt)
+    before, after = (algorithm.policy_params(x).weights for x in (state, learnt[0]))
+    if isinstance(algorithm, ALGORITHMS["bc"]):  # which has nothing to teach a critic
+        before, after = (algorithm.actor.network.by_owner(x)[0] for x in (before, after))
+    before, after = jax.tree.leaves(before), jax.tree.leaves(after)
+    assert not any(map(np.array_equal, before, after)), "a layer has not learnt"
+
+
+@pytest.mark.parametrize("valid_rows", [0, 1])
+def test_a_rollout_with_hardly_a_valid_row_leaves_everything_finite(case, valid_rows):
+    algorithm, state, rollout = case
+    truncated = jnp.ones_like(rollout.steps.per_agent.truncated).at[0, :valid_rows].set(False)
+    rollout = rollout._replace(steps=changed(rollout.steps, truncated=truncated))
+    chex.assert_tree_all_finite(learn(algorithm, state, rollout))
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_other_numbers_need_no_second_trace(algo):
+    algorithm, state, rollout = prepared(algo, "vectors")
+    traces = []
+
+    @jax.jit
+    def counted(algorithm):
+        traces.append(None)
+        return algorithm.update(state, jax.random.key(0), rollout)
+
+    counted.trace(algorithm)
+    counted.trace(jax.tree.map(lambda x: x / 2 if isinstance(x, float) else x, algorithm))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_vmapped_sweep_equals_a_loop(algo):
+    slow = built(algo, lr=3e-4)
+    fast = built(algo, lr=3e-3, vf_lr=3e-3, gamma=0.9)
+    states = [start(slow, seed) for seed in (0, 1)]
+    members = [(a, s, rollout_of(a, s)) for a, s in zip((slow, fast), states, strict=True)]
+
+    def stack(trees):
+        return jax.tree.map(lambda *x: jnp.stack(x), *trees)
+
+    looped = stack([learn(*member) for member in members])
+    atol = 1e-3 if algo == "trpo" else 1e-5  # conjugate gradient magnifies rounding
+    chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=atol, rtol=1e-4)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_float32_means_full_precision_in_every_product_on_an_accelerator(algo):
+    def products(precision):
+        algorithm = built(algo, "images", platform="gpu", precision=precision)
+        state = jax.eval_shape(start, algorithm)
+        rollout = jax.eval_shape(rollout_of, algorithm, state)
+        lines = learn.lower(algorithm, state, rollout).as_text().splitlines()
+        return [x for x in lines if "stablehlo.dot_general" in x or "stablehlo.convolution" in x]
+
+    assert {"HIGHEST" in line for line in products("float32")} == {True}
+    assert not all("HIGHEST" in line for line in products(None))
+
+
+def outcome(algo, **changes):
+    """The acting parameters after two rollouts."""
+    algorithm = built(algo, **changes)
+    state, rollout = start(algorithm), prepared(algo, "vectors")[2]
+    for iteration in range(2):
+        state = learn(algorithm, state, rollout, iteration)[0]
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(algorithm.policy_params(state))])
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_number_changes_something(algo):
+    usual, values = outcome(algo), fields.flatten(built(algo))
+    numbers = {name for name, x in values.items() if isinstance(x, float)}
+    idle = {
+        name
+        for name in numbers
+        if np.array_equal(outcome(algo, **{name: 0.003 + values[name] / 1000}), usual)
+    }
+    assert idle == numbers & (IDLE | IDLE_IN.get(algo, set()))
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_schedule_moves_its_number(algo):
+    names = [name for name in fields.flatten(built(algo)) if name.endswith(schedules.SUFFIX)]
+    numbers = dict.fromkeys((name.removesuffix(schedules.SUFFIX) for name in names), 0.5)
+    algorithm = built(algo, **numbers, **dict.fromkeys(names, "linear"))
+    halfway = fields.flatten(schedules.applied(algorithm, jnp.int32(5), 10.0, 1))
+    assert {float(halfway[name]) for name in numbers} == {0.25}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algo", "name"), [(a, name) for a in SIZES for name in SIZES[a]])
+def test_every_size_and_switch_changes_something(algo, name):
+    assert not np.array_equal(outcome(algo, **{name: SIZES[algo][name]}), outcome(algo))
+
+
+def test_no_size_or_switch_is_left_out():
+    """Those that PPO has too are in tests/training/test_every_setting.py."""
+    own = {
+        name
+        for algo in ALGORITHMS
+        for name, x in known_settings(algo).items()
+        if x.kind is not float and not name.endswith(schedules.SUFFIX)
+    }
+    tested = {name for changes in SIZES.values() for name in changes}
+    assert own - tested - known_settings("ppo").keys() == {
+        *("hindsight", "save_replay", "expert", "expert_sha256", "expert_time_limit"),
+        *("max_trajectories", "clip_expert", "model_from"),
+    }
