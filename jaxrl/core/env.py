@@ -1,109 +1,255 @@
-"""The protocols that the collectors require of envs."""
+"""The interfaces between envs and the rest of jaxrl.
 
-from collections.abc import Callable
-from typing import Any, Literal, Protocol, runtime_checkable
+An author writes a `JaxEnv`, or a `HostEnv` for a simulator that JAX cannot trace. The collectors
+step a `DeviceEnv`, which jaxrl builds from a `JaxEnv`, or the `RunningEnvs` of a `HostEnv`.
+"""
 
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 from jax import Array
 
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
+from jaxrl.errors import UsageError
 from jaxrl.spaces.env_spec import EnvSpec
 
 EnvLoop = Literal["compiled", "stepwise"]
 
-
-# From batches of achieved and desired goals to their rewards and, if the env says, terminations.
+# Maps `[B]` achieved and desired goals to `[B]` rewards, and to `[B]` terminations if the env
+# defines those.
 GoalReward = Callable[[PyTree, PyTree], tuple[Array, Array | None]]
+
+# Receives one RGB picture, `[height, width, 3]` in uint8.
+PictureSink = Callable[[np.ndarray], None]
+
+
+class EnvStep(NamedTuple):
+    """Holds what one step of an env returns.
+
+    In an env with P agents, `obs` and `action_mask` have a first axis of P. The reward and the two
+    flags are then `[P]`, or one value that holds for every agent.
+
+    Attributes:
+        obs: The observation after the step. On an episode's last step it is the real final
+            observation, and not the first one of the next episode.
+        reward: The raw reward, a scalar.
+        terminated: Whether the episode has reached a terminal state, whose value is zero.
+        truncated: Whether the episode was cut short for another reason, so that the algorithm
+            bootstraps from `obs`. jaxrl sets this flag itself at the time limit.
+        action_mask: Which actions are allowed next, or None if all are. It has one entry for each
+            value of each discrete part of the action.
+        info: Scalars by name, which the setting `log_info` can log. It may nest.
+    """
+
+    obs: PyTree
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+    action_mask: Any = None
+    info: Mapping[str, Any] | None = None
+
+
+class JaxEnv(abc.ABC):
+    """Describes one env as two pure functions, which jaxrl compiles and vmaps.
+
+    The env does not reset itself and does not count steps. jaxrl adds the resets, the time limit,
+    preprocessing, the scaling of actions, reward clipping and episode statistics.
+
+    A subclass may also implement `GoalEnv`, and may declare `action_functions` and
+    `action_points` to have structured actions.
+
+    Attributes:
+        observation_space: The space of one agent's observation. It is a space of `jaxrl.spaces`
+            or of Gymnasium, or a dict or tuple of such spaces.
+        action_space: The space of one agent's action, in the same form.
+        time_limit: The number of steps after which jaxrl truncates an episode, or None for no
+            limit. The setting `time_limit` replaces it.
+        possible_agents: The names of the agents, if there are several. Observations and actions
+            then have a first axis over them.
+    """
+
+    observation_space: Any
+    action_space: Any
+    time_limit: int | None = None
+    possible_agents: Sequence[str] = ()
+
+    @abc.abstractmethod
+    def reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        """Starts an episode.
+
+        Args:
+            key: A PRNG key, which must be the only source of randomness.
+
+        Returns:
+            The state, which is any pytree of arrays and PRNG keys, and the first observation. An
+            env with action masks returns `EnvStep(obs, action_mask=mask)` as the second value.
+        """
+
+    @abc.abstractmethod
+    def step(self, key: Array, state: PyTree, action: PyTree) -> tuple[PyTree, EnvStep]:
+        """Takes one action.
+
+        jaxrl also calls this once on the state in which an episode ended, and discards the result.
+
+        Args:
+            key: A new PRNG key.
+            state: The state that `reset` or the previous step returned.
+            action: A value of `action_space`, in the env's own units and inside its bounds.
+
+        Returns:
+            The next state, with the structure and shapes of `state`, and an `EnvStep`.
+        """
+
+    def draw_observation(self, obs: PyTree) -> np.ndarray | None:
+        """Draws an observation for a video.
+
+        Args:
+            obs: One observation in NumPy arrays, after `greyscale` and `resize`.
+
+        Returns:
+            An RGB picture, `[height, width, 3]`, or None to let jaxrl draw the numbers.
+        """
+        return None
+
+
+@runtime_checkable
+class GoalEnv(Protocol):
+    """Lets hindsight replay ask what a step would have paid under another goal.
+
+    The observation must be a dict with the keys `achieved_goal` and `desired_goal`. The env may
+    also have `compute_terminated`, which takes the same arguments and returns a flag.
+    """
+
+    def compute_reward(self, achieved_goal: PyTree, desired_goal: PyTree, info: Any) -> Any:
+        """Returns the scalar reward for one pair of goals. `info` is always empty."""
 
 
 @runtime_checkable
 class DeviceEnv(Protocol):
-    """One env as pure functions. Its state holds its own key."""
+    """Steps one env on the device, resets included. Its state holds its own PRNG key.
+
+    The attributes mean what they do in `HostEnv`.
+    """
 
     spec: EnvSpec
     info_keys: tuple[str, ...]
     goal_reward: GoalReward | None
-    size: None  # it runs any number of times
+    size: None
+    can_fail: bool
 
-    def draw(self, obs: Any) -> Any:
-        """An RGB picture of one observation, in NumPy."""
+    def draw(self, obs: PyTree) -> np.ndarray:
+        """Returns an RGB picture of one observation, which is given in NumPy arrays."""
 
-    def reset(self, key: Array) -> tuple[PyTree, TimeStep]: ...
+    def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
+        """Returns the state and the first timestep of the first episode."""
 
-    def step(
-        self, state: PyTree, previous: TimeStep, action: PyTree
-    ) -> tuple[PyTree, TimeStep]: ...
+    def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
+        """Returns the next state and timestep. It resets if `previous` ended an episode."""
 
 
 class RunningEnvs(Protocol):
-    """Envs outside JAX, in equal groups that step in the background."""
+    """Steps live host envs, in equal groups of N that may step in the background.
 
-    first: list[TimeStep]  # each group's first rows
+    On the step after an episode's last, an env ignores its action and resets.
 
-    def send(self, group: int, action: Any) -> None:
-        """Starts a step of one group, and returns at once."""
+    Attributes:
+        first: The first timestep of each group, whose fields are `[N]` NumPy arrays.
+    """
+
+    first: list[TimeStep]
+
+    def send(self, group: int, action: PyTree) -> None:
+        """Starts a step of one group with `[N]` actions, which are in the env's own units."""
 
     def recv(self, group: int) -> TimeStep:
-        """Waits for that step."""
+        """Waits for the step that `send` started, and returns the group's `[N]` timesteps."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the envs. A group may be in the middle of a step."""
 
 
 class TracedEnvs(Protocol):
-    """`RunningEnvs` for use inside a compiled program. Their `traced()` gives these.
+    """Steps host envs from inside a compiled program.
 
-    Calls happen in the order in which they pass the token on. `games` is an array that holds a
-    group's `episode_last`, `score`, `length` and `info` exactly, which a row's float32s do not.
+    A `HostEnv` that allows the compiled loop returns `RunningEnvs` whose method `traced()` gives
+    one of these.
+
+    A timestep on the device is float32, which would round episode returns. So each group also has
+    an opaque `stats` array, which holds its `episode_last`, `episode_return`, `length` and `info`
+    exactly.
+
+    Attributes:
+        token: The first token. Calls run in the order in which they pass the token on.
+        stats_shape: The shape and dtype of one group's `stats`.
     """
 
     token: Any
-    game_shapes: Any
+    stats_shape: Any
 
     def send(self, group: int, token: Array, action: PyTree) -> Array:
-        """Starts a step of one group. No action can harm the envs."""
+        """Starts a step of one group, and returns the token. No action can harm the envs."""
 
     def recv(
-        self, group: int, token: Array, previous: TimeStep, games: Array
+        self, group: int, token: Array, previous: TimeStep, stats: Array
     ) -> tuple[Array, TimeStep, Array]:
-        """Waits for that step, and returns the token, the next rows and their `games`."""
+        """Waits for that step, and returns the token, the next timesteps and their `stats`."""
 
-    def games(self, step: TimeStep) -> Any:
-        """The `games` of rows that `RunningEnvs` gave."""
+    def pack_stats(self, step: TimeStep) -> Any:
+        """Returns the `stats` of timesteps that `RunningEnvs` gave."""
 
-    def read(self, games: Any) -> tuple[Any, ...]:
-        """The four fields of `games`, in NumPy, behind any leading axes."""
+    def unpack_stats(self, stats: Any) -> tuple[Any, ...]:
+        """Returns the four fields of `stats` in NumPy, keeping any leading axes."""
 
 
-class HostEnv(Protocol):
-    """A kind of env that steps outside JAX."""
+class HostEnv(abc.ABC):
+    """Describes envs that step outside JAX, and starts batches of them.
 
-    @property
-    def spec(self) -> EnvSpec: ...
+    A subclass sets `spec` and implements `start`. `EnvContext.timestep_builder` gives it the spec
+    and the timesteps, with the run's settings applied.
 
-    @property
-    def groups(self) -> int: ...
+    Attributes:
+        spec: What the algorithm knows about the env.
+        groups: The number of groups that step in turn.
+        env_loop: The loop that must step the envs, or None if either may.
+        info_keys: The names of the entries of a timestep's `info`.
+        size: The number of envs if that is fixed, or None if `num_envs` decides.
+        is_ready: Whether the user has built the env, so that there can be no second one.
+        goal_reward: The reward function for hindsight replay, if the env has goals.
+        can_fail: Whether a step may raise or hang. The trainer then looks for a failure after
+            every iteration, and keeps a state that it can save.
+    """
 
-    @property
-    def env_loop(self) -> EnvLoop | None:
-        """The loop that must step it. With None, either may."""
+    spec: EnvSpec
+    groups: int = 1
+    env_loop: EnvLoop | None = "stepwise"
+    info_keys: tuple[str, ...] = ()
+    size: int | None = None
+    is_ready: bool = False
+    goal_reward: GoalReward | None = None
+    can_fail: bool = False
 
-    @property
-    def info_keys(self) -> tuple[str, ...]: ...
+    @abc.abstractmethod
+    def start(self, keys: np.ndarray) -> RunningEnvs:
+        """Builds and resets an env for each key.
 
-    @property
-    def size(self) -> int | None:
-        """How many envs it is, if that is not for jaxrl to choose."""
+        A run calls this several times: for each batch of members, and for each evaluation.
 
-    @property
-    def goal_reward(self) -> GoalReward | None: ...
+        Args:
+            keys: The data of PRNG keys, `[groups, N, 2]` in uint32. An env's randomness must
+                depend on its own key alone.
 
-    def filmed(self, camera: Callable[[Any], None]) -> "HostEnv":
-        """The same envs, which give `camera` an RGB picture of the first of them at every row."""
+        Returns:
+            The envs, ready for their first actions.
+        """
 
-    def start(self, keys: Any) -> RunningEnvs:
-        """Builds and resets an env for each key. `keys` is key data, `[groups, envs, 2]`."""
+    def with_rendering(self, sink: PictureSink) -> "HostEnv":
+        """Returns the same envs, which give `sink` a picture of env 0 at every timestep."""
+        raise UsageError(f"{type(self).__name__} draws no pictures: it has no with_rendering().")
 
 
 def info_columns(env: DeviceEnv | HostEnv, prefix: str = "info_") -> list[str]:
-    """What the logs call the entries of its rows' `info`."""
+    """Returns the names under which the logs show the entries of a timestep's `info`."""
     return [prefix + key for key in env.info_keys] + [f"return_{x}" for x in env.spec.players]

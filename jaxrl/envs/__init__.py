@@ -1,1 +1,7 @@
-"""The env suites. This file imports nothing, because worker processes must not start JAX."""
+"""Finds, builds and steps envs.
+
+`suites` is the entry: it finds an env in the suites of the `registry`, and builds it. A `JaxEnv`
+then runs through `autoreset`, and a Python env through `workers`.
+
+This file imports nothing, because worker processes must not start JAX.
+"""

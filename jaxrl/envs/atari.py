@@ -1,22 +1,24 @@
-"""Atari's ids, and the protocol that a run asks of Gymnasium's games."""
+"""Reads Atari's ids, and sets up the preprocessing protocol for Gymnasium's games."""
 
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl.envs import envpool_options
 from jaxrl.envs.env_settings import EnvId, EnvSettings
-from jaxrl.envs.workers.atari import Protocol
+from jaxrl.envs.workers.atari import AtariProtocol
 
-# Each form of id, and the chance of a sticky action that it stands for.
+# Each form of id, and the probability of a sticky action that it stands for.
 _FORMS = (
     (re.compile(r"ALE/(\w+)-v5"), 0.25),
     (re.compile(r"(\w+?)(?:NoFrameskip|Deterministic)?-v4"), 0.0),
     (re.compile(r"(\w+?)(?:NoFrameskip|Deterministic)?-v0"), 0.25),
     (re.compile(r"(\w+)-v5"), 0.0),
 )
-_NEED_RAW_FRAMES = (
+# The options and the wrappers that need the raw game.
+_RAW_OPTIONS = ("obs_type", "continuous")
+_RAW_WRAPPERS = (
     "AtariPreprocessing",
     "FrameStackObservation",
     "GrayscaleObservation",
@@ -24,37 +26,51 @@ _NEED_RAW_FRAMES = (
 )
 
 
-def read_id(name: str) -> tuple[str, float] | None:
-    """The game and the chance of a sticky action, if `name` is of the form of an Atari id."""
-    found = ((form.fullmatch(name), sticky) for form, sticky in _FORMS)
-    return next(((match[1], sticky) for match, sticky in found if match), None)
+class AtariId(NamedTuple):
+    """Holds what an Atari id says: the game, and the probability of a sticky action."""
+
+    game: str
+    sticky: float
 
 
-def as_chosen(env: EnvId, chosen: Mapping[str, Any]) -> EnvId:
-    """One of Gymnasium's games, under envpool's id and preset unless it is left raw."""
-    follows = chosen.get("atari_protocol")
-    if follows is None:
+def parse_id(name: str) -> AtariId | None:
+    """Returns the parts of `name`, or None if it does not have the form of an Atari id."""
+    for form, sticky in _FORMS:
+        if found := form.fullmatch(name):
+            return AtariId(found[1], sticky)
+    return None
+
+
+def with_protocol_choice(env: EnvId, chosen: Mapping[str, Any]) -> EnvId:
+    """Decides from the user's settings whether one of Gymnasium's games gets the protocol.
+
+    Returns:
+        The game under envpool's id, so that it gets the same preset, or as a custom env if it is
+        left raw.
+    """
+    use_protocol = chosen.get("atari_protocol")
+    if use_protocol is None:
         wrappers = {x.code.short_name for x in chosen.get("wrapper", ())}
         options = chosen.get("env_kwargs", {}).keys()
-        follows = wrappers.isdisjoint(_NEED_RAW_FRAMES) and not options & {"obs_type", "continuous"}
-    if not follows:
-        remark = "the game gets neither the Atari protocol nor its preset (see atari_protocol)"
-        return dataclasses.replace(env, family="custom", remark=remark)
-    game, _ = read_id(env.id) or (env.id, None)
-    return dataclasses.replace(env, id=f"{game}-v5")
+        use_protocol = wrappers.isdisjoint(_RAW_WRAPPERS) and options.isdisjoint(_RAW_OPTIONS)
+    if not use_protocol:
+        notice = "the game gets neither the Atari protocol nor its preset (see atari_protocol)"
+        return dataclasses.replace(env, family="custom", notice=notice)
+    parsed = parse_id(env.id)
+    return dataclasses.replace(env, id=f"{parsed.game if parsed else env.id}-v5")
 
 
-def protocol(env: EnvId, settings: EnvSettings) -> tuple[Protocol, dict[str, Any]]:
-    """Also returns the options that are left for ale-py."""
+def make_protocol(env: EnvId, settings: EnvSettings) -> tuple[AtariProtocol, dict[str, Any]]:
+    """Splits the run's `env_kwargs` into the protocol and the options that are left for ale-py."""
     options = dict(settings.env_kwargs)
     if "frameskip" in options:
         options["frame_skip"] = options.pop("frameskip")
-    own = {
-        field.name: envpool_options.value(field.name, options.pop(field.name), field.default)
-        for field in dataclasses.fields(Protocol)
-        if field.name in options and field.default is not dataclasses.MISSING
+    fields = {
+        x.name: envpool_options.checked_value(x.name, options.pop(x.name), x.default)
+        for x in dataclasses.fields(AtariProtocol)
+        if x.name in options and x.default is not dataclasses.MISSING
     }
     if settings.time_limit:
-        own["max_episode_steps"] = settings.time_limit * settings.view.action_repeat
-    made = Protocol(settings.view.frames(env), settings.episodic_life, **own)
-    return made, made.game_options | options
+        fields["max_episode_steps"] = settings.time_limit * settings.view.action_repeat
+    protocol = AtariProtocol(settings.view.frames(env), settings.episodic_life, **fields)
+    return protocol, protocol.game_options | options

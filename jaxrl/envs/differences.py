@@ -1,4 +1,4 @@
-"""Where envpool's env and Gymnasium's share an id, and do not give the same observations."""
+"""Lists the ids for which envpool's env and Gymnasium's give different observations."""
 
 import re
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ ATARI = (
     "the policy sees stacks of small grey frames, and gymnasium.make gives raw ones. With "
     "--backend gymnasium, jaxrl preprocesses those in the same way"
 )
-# The first pattern that fits an id holds.
-_REMARKS = {
+# The first pattern that matches an id applies.
+_DIFFERENCES = {
     r"Blackjack-v1": "gives the hand as an array of three numbers, and Gymnasium's as a tuple",
     r"tabular/CliffWalking-v0": "takes and gives single numbers, and Gymnasium's arrays of one",
     r"CarRacing-v3": "draws the car and the dashboard with other pixels than Gymnasium's",
@@ -24,17 +24,20 @@ _REMARKS = {
 }
 
 
-def remark(env_id: str) -> str:
-    """What the first lines of a run on envpool say, or "" where the two agree."""
-    if re.fullmatch(r"(MiniGrid|BabyAI)-.*", env_id):  # as the run says on Gymnasium too
+def notice(env_id: str) -> str:
+    """Returns the difference for the first lines of a run on envpool, or "" if there is none."""
+    if re.fullmatch(r"(MiniGrid|BabyAI)-.*", env_id):  # A run on Gymnasium says so too.
         return "the observation's mission is text, and left out"
-    found = (text for ids, text in _REMARKS.items() if re.fullmatch(ids, env_id))
+    found = (text for ids, text in _DIFFERENCES.items() if re.fullmatch(ids, env_id))
     text = next(found, None)
     return f"envpool's {env_id} {text}. --backend gymnasium trains on the latter" if text else ""
 
 
-def options_to_agree(env_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Without `post_constraint`, envpool's MuJoCo v4 envs give zeros for the contact forces."""
+def gymnasium_options(env_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that make envpool's env give the same observations as Gymnasium's.
+
+    Without `post_constraint`, envpool's MuJoCo v4 envs give zeros for the contact forces.
+    """
     sees_forces = env_id in ("Humanoid-v4", "HumanoidStandup-v4") or (
         env_id == "Ant-v4" and given.get("use_contact_force")
     )

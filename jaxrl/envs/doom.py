@@ -1,4 +1,4 @@
-"""What ViZDoom needs before it starts several games from several threads."""
+"""Prepares ViZDoom for starting several copies of the game from several threads."""
 
 import functools
 import os
@@ -9,11 +9,12 @@ from pathlib import Path
 
 
 def launcher(program: str | Path) -> str:
-    """A script that starts the game `program` in a temporary folder, where it leaves its files."""
+    """Returns a script that starts `program` in a temporary folder, where it leaves its files."""
     return str(Path(_folder(os.path.abspath(program)).name, "vizdoom"))
 
 
 def prepare() -> None:
+    """Makes it safe for several threads to fork at once. Call it before the games start."""
     # OpenBLAS stops its threads before a fork, and deadlocks if two forks do so at once. This lone
     # one leaves none to stop. Without `group`, it would be a vfork, which OpenBLAS does not see.
     subprocess.run(["true"], group=os.getgid(), check=True)
@@ -21,12 +22,13 @@ def prepare() -> None:
 
 @functools.cache
 def _folder(program: str) -> tempfile.TemporaryDirectory[str]:
-    """It is removed when the process exits."""
+    """Creates the folder with the launcher in it, which is removed when the process exits."""
     folder = tempfile.TemporaryDirectory(prefix="jaxrl-doom-", ignore_cleanup_errors=True)
     # Games that start together would race to make this one, and the loser would exit.
     Path(folder.name, "_vizdoom").mkdir()
     script = Path(folder.name, "vizdoom")
-    place, game = shlex.quote(folder.name), shlex.quote(program)
+    place = shlex.quote(folder.name)
+    game = shlex.quote(program)
     script.write_text(f'#!/bin/sh\ncd {place} && exec {game} "$@"\n')
     script.chmod(0o700)
     return folder

@@ -1,4 +1,4 @@
-"""Pictures of gymnax's envs, drawn from an observation alone, without a display."""
+"""Draws pictures of device envs from an observation alone, without a display."""
 
 import colorsys
 import math
@@ -9,17 +9,19 @@ from PIL import Image, ImageDraw
 
 from jaxrl.spaces import Discrete, Space
 
-_SIDE = 400
-_FINER = 2  # shapes are drawn larger and then shrunk, which smooths their edges
-_INK, _BODY, _LIMB = "#333333", "#1f77b4", "#d9822b"
+_PIXELS = 400
+_OVERSAMPLING = 2  # Shapes are drawn larger and then shrunk, which smooths their edges.
+_INK = "#333333"
+_BODY = "#1f77b4"
+_LIMB = "#d9822b"
 Point = tuple[float, float]
 
 
 class _Canvas:
-    """A square from -1 to 1, with y upwards."""
+    """Draws on a square from -1 to 1, with y upwards."""
 
     def __init__(self) -> None:
-        self.image = Image.new("RGB", (_FINER * _SIDE,) * 2, "white")
+        self.image = Image.new("RGB", (_OVERSAMPLING * _PIXELS,) * 2, "white")
         self._pen = ImageDraw.Draw(self.image)
 
     def line(self, points: list[Point], colour: str, width: float) -> None:
@@ -32,7 +34,7 @@ class _Canvas:
         self._pen.circle((half * (1 + centre[0]), half * (1 - centre[1])), half * radius, colour)
 
     def limb(self, joint: Point, angle: float, length: float, width: float = 0.07) -> Point:
-        """`angle` is clockwise from upright. Returns the far end."""
+        """Draws a limb at `angle`, clockwise from upright, and returns its far end."""
         end = joint[0] + length * math.sin(angle), joint[1] + length * math.cos(angle)
         self.line([joint, end], _LIMB, width)
         self.disc(end, _LIMB, width / 2)
@@ -75,16 +77,27 @@ _SCENES: dict[str, Callable[[_Canvas, list[float]], None]] = {
 }
 
 
-def picture(env_class: str, space: Space, obs: np.ndarray) -> np.ndarray:
-    """Classic control as a scene, a grid with a colour for each channel, and a vector as bars."""
+def draw_scene(env_class: str, obs: np.ndarray) -> np.ndarray | None:
+    """Draws one of gymnax's classic control envs by its class's name, or returns None."""
+    if env_class not in _SCENES or not isinstance(obs, np.ndarray):
+        return None
+    return _draw(_SCENES[env_class], np.nan_to_num(obs.astype(float)))
+
+
+def draw_values(space: Space, obs: np.ndarray) -> np.ndarray:
+    """Draws an image as a grid with a colour for each channel, and anything else as bars."""
     values = np.nan_to_num(obs.astype(float))
     if isinstance(space, Discrete):
         values = (np.arange(space.n) == obs - space.start).astype(float)
     elif values.ndim in (2, 3) and min(values.shape[:2]) > 1:
         return _grid(np.atleast_3d(values / 255 if obs.dtype == np.uint8 else values))
+    return _draw(_bars, values)
+
+
+def _draw(scene: Callable[[_Canvas, list[float]], None], values: np.ndarray) -> np.ndarray:
     canvas = _Canvas()
-    _SCENES.get(env_class, _bars)(canvas, values.ravel().tolist())
-    return np.asarray(canvas.image.reduce(_FINER))
+    scene(canvas, values.ravel().tolist())
+    return np.asarray(canvas.image.reduce(_OVERSAMPLING))
 
 
 def _bars(canvas: _Canvas, obs: list[float]) -> None:
@@ -97,12 +110,14 @@ def _bars(canvas: _Canvas, obs: list[float]) -> None:
 
 def _grid(cells: np.ndarray) -> np.ndarray:
     channels = cells.shape[-1]
-    colours = [colorsys.hsv_to_rgb(c / channels, 0.7 * (channels > 1), 1) for c in range(channels)]
+    saturation = 0.7 if channels > 1 else 0.0
+    colours = [colorsys.hsv_to_rgb(c / channels, saturation, 1) for c in range(channels)]
     if channels == 3:
         colours = [(1, 0, 0), (0, 1, 0), (0, 0, 1)]
-    return enlarged((255 * (np.abs(cells) @ np.array(colours)).clip(0, 1)).astype(np.uint8))
+    return enlarge((255 * (np.abs(cells) @ np.array(colours)).clip(0, 1)).astype(np.uint8))
 
 
-def enlarged(pixels: np.ndarray) -> np.ndarray:
-    zoom = max(1, _SIDE // max(pixels.shape[:2]))
+def enlarge(pixels: np.ndarray) -> np.ndarray:
+    """Repeats the pixels of a small picture, so that it has about the size of the others."""
+    zoom = max(1, _PIXELS // max(pixels.shape[:2]))
     return pixels.repeat(zoom, 0).repeat(zoom, 1)

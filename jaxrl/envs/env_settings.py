@@ -1,4 +1,4 @@
-"""Which env a run uses, and the settings that every back end reads."""
+"""Identifies the env of a run, and declares the settings that every suite reads."""
 
 import dataclasses
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxrl import spaces
-from jaxrl.config import conditions
+from jaxrl.config import conditions, user_code
 from jaxrl.config.fields import Condition, setting
 from jaxrl.config.parsers import sizes
 from jaxrl.config.tables import merged
@@ -14,61 +14,87 @@ from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import EnvLoop
 from jaxrl.envs.workers import wrappers
 from jaxrl.errors import UsageError, suggest
+from jaxrl.spaces.arithmetic import ceil_div
 
-Backend = Literal["gymnax", "envpool", "gymnasium"]
+# The name of a suite, or a suite that the user gave as code.
+Backend = str | ObjectRef
 
-# Settings that mean nothing to another env than the one that they were written for.
-OF_ONE_ENV = ("backend", "env_kwargs", "wrapper", "eval_env_kwargs", "log_info", "atari_protocol")
-STACKS_ITSELF = ("atari", "vizdoom")  # the families whose envs stack their own frames
-HOST = Condition("an envpool or Gymnasium env", lambda s: s["backend"] != "gymnax")
+STACKS_ITSELF = ("atari", "vizdoom")  # The families whose envs stack their own frames.
+HOST = Condition("a host env, such as envpool's or Gymnasium's", lambda s: not s["on_device"])
 _GYMNASIUM = Condition("a Gymnasium env", lambda s: s["backend"] == "gymnasium")
 _WORKERS = Condition("workers above 0", lambda s: s["backend"] == "gymnasium" and s["workers"] > 0)
 _IMAGES = Condition("images", lambda s: bool(spaces.images(s["spec"].steps.raw)))
+_MAX_SIDE = 4096
 
 
 @dataclass(frozen=True)
 class EnvId:
-    """An env that a back end has. An old Atari id also fixes the chance of a sticky action."""
+    """Identifies an env that has been found, and not yet built.
 
-    backend: str
+    Attributes:
+        backend: The suite that builds the env.
+        id: The env's id in that suite.
+        family: The group of similar envs to which it belongs, which selects the preset.
+        sticky: The probability of a sticky action, if the id is an Atari id that fixes one.
+        source: The env's code or registration, if the suite needs more than the id.
+        notice: A sentence about the env for the first lines of a run, or "".
+    """
+
+    backend: Backend
     id: str
     family: str
     sticky: float | None = None
-    source: ObjectRef | None = field(
-        default=None, compare=False
-    )  # if the id is not all that it needs
-    remark: str = field(default="", compare=False)  # for the first lines of a run
+    source: ObjectRef | None = field(default=None, compare=False)
+    notice: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         sticky = "" if self.sticky is None else f", sticky actions {self.sticky}"
-        return f"{self.id} ({self.backend}{sticky})"
+        return f"{self.id} ({self.backend_name}{sticky})"
+
+    @property
+    def backend_name(self) -> str:
+        """The name of the suite, without the path of its file."""
+        return ObjectRef.of(self.backend).short_name
 
 
-def _sides(given: Any) -> tuple[int, ...]:
+def parse_backend(given: Any) -> Backend:
+    """Reads the setting `backend`, and imports nothing. Names are checked when they are used."""
+    if isinstance(given, str) and ":" not in given and given.strip():
+        return given.strip().lower()
+    code = ObjectRef.of(given)
+    if hasattr(code.value, "make") or code.is_unresolved or user_code.is_reference(code.name):
+        return code
+    raise ValueError("the name of a suite such as gymnax, file.py:Name, or in Python an EnvSuite")
+
+
+def _parse_sides(given: Any) -> tuple[int, ...]:
+    """Reads a height and a width, or one number for both."""
     try:
-        if 1 <= len(found := sizes(given)) <= 2 and max(found) <= 4096:
-            return (found * 2)[:2]
+        sides = sizes(given)
     except ValueError:
-        pass
-    raise ValueError("a height and a width of at most 4096, such as 84x84")
+        sides = ()
+    if not 1 <= len(sides) <= 2 or max(sides) > _MAX_SIDE:
+        raise ValueError(f"a height and a width of at most {_MAX_SIDE}, such as 84x84")
+    return sides[0], sides[-1]
 
 
 @dataclass(frozen=True)
-class ViewSettings:
-    """What the agent gets of an env's observations, and how its actions are bounded."""
+class PreprocessingSettings:
+    """Says how observations are preprocessed, and how actions are masked, bounded and scaled."""
 
     title = "Observations and actions"
     frame_stack: int | None = setting(
         None,
-        "frames in one observation. Default: 4 on Atari and ViZDoom, else 1",
+        "the number of frames in one observation. Default: 4 on Atari and ViZDoom, else 1",
         ge=1,
         le=256,
         shapes_policy=True,
+        stored_if_set=True,
     )
     resize: tuple[int, ...] | None = setting(
         None,
         "the height and width to which images are resized",
-        parser=_sides,
+        parser=_parse_sides,
         metavar="SIDE",
         needs=_IMAGES,
         shapes_policy=True,
@@ -76,8 +102,8 @@ class ViewSettings:
     greyscale: bool = setting(False, "turn RGB images grey", needs=_IMAGES, shapes_policy=True)
     image_layout: Literal["hw", "hwc", "chw", "shwc", "schw", "flat"] | None = setting(
         None,
-        "the axes of images, with s for a stack; flat says that they are no images. Default: told "
-        "from their shapes",
+        "the order of an image's axes, where s is a stack of frames; flat treats the array as "
+        "plain numbers. Default: inferred from the shape",
         needs=Condition(
             "observations with two or more axes",
             lambda s: any(len(x.shape) > 1 for x in spaces.boxes(s["spec"].steps.raw)),
@@ -89,17 +115,18 @@ class ViewSettings:
         "parts of a Dict or Tuple observation that only the critic sees, such as state or arm.pose",
         metavar="KEY",
         shapes_policy=True,
+        stored_if_set=True,
     )
     action_mask: bool | None = setting(
         None,
-        "obey the action_mask in the observation, action_masks(), or else the one in the info. "
-        "Default: the first two, where there",
+        "obey the env's action mask. Default: on, unless the env gives the mask only in its info",
         needs=Condition("discrete actions", lambda s: spaces.choices(s["spec"].action) > 0),
         shapes_policy=True,
+        stored_if_set=True,
     )
     action_bound: Literal["clip", "tanh"] = setting(
         "clip",
-        "what keeps continuous actions inside their bounds",
+        "how continuous actions are kept inside their bounds",
         needs=conditions.CONTINUOUS,
         shapes_policy=True,
     )
@@ -110,7 +137,7 @@ class ViewSettings:
     )
     action_repeat: int = setting(
         1,
-        "env steps for each action, which count as one step",
+        "repeat each action for this many env steps, which count as one step",
         ge=1,
         le=1024,
         needs=_GYMNASIUM,
@@ -118,72 +145,91 @@ class ViewSettings:
     )
 
     def frames(self, env: EnvId) -> int:
+        """Returns the number of frames in one observation of `env`."""
         return self.frame_stack or (4 if env.family in STACKS_ITSELF else 1)
 
 
 @dataclass(frozen=True)
 class EnvSettings:
-    """How the envs are built and stepped."""
+    """Says how the envs are built and stepped."""
 
     title = "Env"
-    view: ViewSettings = field(default_factory=ViewSettings)
+    view: PreprocessingSettings = field(default_factory=PreprocessingSettings)
     backend: Backend | None = setting(
-        None, "where to look the id up. Default: your own ids, then gymnax, envpool and Gymnasium"
+        None,
+        "the suite that has the env: gymnax, envpool, gymnasium, an installed one or file.py:Name. "
+        "Default: ids that you have registered, and then those suites in that order",
+        parser=parse_backend,
+        metavar="SUITE",
+        env_specific=True,
+        sweepable=False,
     )
     env_kwargs: dict[str, Any] = setting(
-        {}, "the env's own options, as name=value or table.name=value"
+        {},
+        "the env's own options, as name=value or table.name=value",
+        env_specific=True,
+        sweepable=False,
     )
     wrapper: tuple[Any, ...] = setting(
         (),
         "Gymnasium wrappers, innermost first: Name, file.py:Name or 'module:Name(size=3)'",
-        parser=wrappers.read,
+        parser=wrappers.parse,
         metavar="NAME",
         needs=_GYMNASIUM,
+        env_specific=True,
+        sweepable=False,
     )
-    num_envs: int = setting(16, "envs that step side by side", ge=1, le=2**24)
+    num_envs: int = setting(
+        16, "the number of envs that step in parallel", ge=1, le=2**24, affects_memory=True
+    )
     workers: int = setting(
         0,
-        "processes that share those envs; with 0, they step in the main one",
+        "the number of processes that step the envs; with 0, they step in the main process",
         ge=0,
         le=4096,
         needs=_GYMNASIUM,
     )
     worker_restarts: int = setting(
-        3, "how often each worker starts again after a failure", ge=0, needs=_WORKERS
+        3, "how many times each worker process is restarted after a failure", ge=0, needs=_WORKERS
     )
     step_timeout: float | None = setting(
-        60.0, "seconds after which a worker's step has failed, or none", gt=0, needs=_WORKERS
+        60.0,
+        "the seconds after which a worker's step counts as failed, or none to wait for ever",
+        gt=0,
+        needs=_WORKERS,
     )
     env_groups: int | None = setting(
         None,
-        "one group steps while another's actions are computed. Default: 2 for envpool on an "
-        "accelerator from 32 envs up, else 1",
+        "split the envs into groups, so that one steps while another's actions are computed. "
+        "Default: 2 for envpool on an accelerator from 32 envs up, else 1",
         ge=1,
         needs=HOST,
     )
     env_threads: int | None = setting(
         None,
-        "threads per group; changes no result. Default: one per core, less an eighth with "
-        "several groups",
+        "the threads that step each group of envs; it changes no result. Default: one per core, "
+        "less an eighth if there are several groups",
         ge=1,
         le=1024,
         needs=Condition("an envpool env", lambda s: s["backend"] == "envpool"),
     )
     env_loop: EnvLoop | None = setting(
         None,
-        "run a whole rollout as one compiled program, or step the envs from Python; changes no "
+        "run a whole rollout as one compiled program, or step the envs from Python; it changes no "
         "result. Default: compiled for training on envpool with one CPU device, else stepwise",
         needs=HOST,
+        stored_if_set=True,
     )
     time_limit: int | None = setting(
         None,
-        "steps after which an episode is cut short, in place of the env's registered limit",
+        "the steps after which an episode is truncated, in place of the env's own limit",
         ge=1,
         le=2**30,
+        stored_if_set=True,
     )
     atari_protocol: bool | None = setting(
         None,
-        "preprocess Gymnasium's Atari games as envpool does. Default: unless a wrapper or an "
+        "preprocess Gymnasium's Atari games as envpool does. Default: on, unless a wrapper or an "
         "option needs the raw game",
         needs=Condition(
             "an Atari game on Gymnasium",
@@ -192,28 +238,35 @@ class EnvSettings:
                 and (s["family"] == "atari" or s["atari_protocol"] is False)
             ),
         ),
+        env_specific=True,
+        stored_if_set=True,
     )
     clip_rewards: bool = setting(
         False,
-        "learn from rewards clipped to [-1, 1]; scores stay raw",
+        "learn from rewards clipped to [-1, 1]; the logged returns stay raw",
         needs=Condition("an algorithm that learns from rewards", lambda s: "expert" not in s),
     )
     episodic_life: bool = setting(
         False,
-        "a lost life ends the learner's episode; scores stay whole games",
+        "treat each lost life as terminal when learning; the logged returns cover all lives",
         needs=Condition("an Atari game", lambda s: s["family"] == "atari"),
     )
     episode_end: Literal["all", "any"] = setting(
-        "all", "an episode ends when all players are done, or any one", needs=conditions.TEAM
+        "all",
+        "whether an episode ends when all players are done, or when any one is",
+        needs=conditions.TEAM,
     )
     log_info: tuple[str, ...] = setting(
         (),
-        "keys of the env's info, such as is_success, to log at the end of each game",
+        "keys of the env's info, such as is_success, to log at the end of each episode",
         metavar="KEY",
+        env_specific=True,
+        sweepable=False,
+        stored_if_set=True,
     )
 
-    def for_playing(self, num_envs: int, env_kwargs: dict[str, Any]) -> "EnvSettings":
-        """Envs like these for a policy that does not learn."""
+    def for_evaluation(self, num_envs: int, env_kwargs: dict[str, Any]) -> "EnvSettings":
+        """Returns the settings of `num_envs` evaluation envs, with `env_kwargs` over these."""
         return dataclasses.replace(
             self,
             num_envs=num_envs,
@@ -224,11 +277,12 @@ class EnvSettings:
         )
 
     def workers_for(self, num_envs: int) -> int:
-        """As many as keep the number of envs in each."""
-        return min(num_envs, -(-num_envs * self.workers // self.num_envs))
+        """Returns the number of workers for `num_envs` envs that keeps the envs per worker."""
+        return min(num_envs, ceil_div(num_envs * self.workers, self.num_envs))
 
-    def groups(self, usual: int = 1) -> int:
-        groups = self.env_groups or usual
+    def groups(self, default: int = 1) -> int:
+        """Returns the number of env groups, after checking that it divides `num_envs`."""
+        groups = self.env_groups or default
         if self.num_envs % groups:
             raise UsageError(
                 f"num_envs = {self.num_envs} does not divide into env_groups = {groups} equal "
@@ -237,7 +291,11 @@ class EnvSettings:
         return groups
 
     def loop(self, obstacle: str | None) -> EnvLoop | None:
-        """The loop that must run, if any. `obstacle` is why the compiled one cannot."""
+        """Returns the env loop that must run, or None if either may.
+
+        Args:
+            obstacle: The reason why the compiled loop cannot run, or None if it can.
+        """
         if obstacle and self.env_loop == "compiled":
             raise UsageError(
                 f"env_loop = 'compiled' cannot run here: {obstacle}. Leave env_loop out, or use "
@@ -247,7 +305,7 @@ class EnvSettings:
 
 
 def check_info(asked: Collection[str], offered: Collection[str]) -> None:
-    """`offered` are the keys of an env's info that hold one number."""
+    """Checks the keys of `log_info` against those under which the env's info holds a scalar."""
     for key in asked:
         if key not in offered:
             raise UsageError(

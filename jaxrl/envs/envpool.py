@@ -1,4 +1,4 @@
-"""envpool's C++ envs, which step on the host's threads."""
+"""Runs envpool's C++ envs, which step on the host's threads."""
 
 import contextlib
 import dataclasses
@@ -12,15 +12,16 @@ from envpool.registration import registry
 
 from jaxrl import spaces
 from jaxrl.core.convention import first_timestep, next_timestep
-from jaxrl.core.env import EnvLoop, GoalReward
+from jaxrl.core.env import EnvLoop, GoalReward, HostEnv, PictureSink
 from jaxrl.core.keys import integer_seeds
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.envs import atari, differences, doom, envpool_options, goals
 from jaxrl.envs.env_settings import STACKS_ITSELF, EnvId, EnvSettings, check_info
-from jaxrl.envs.envpool_limit import OBEYING, LimitedPool
-from jaxrl.envs.envpool_multi_agent import LEGAL, TeamPool
-from jaxrl.envs.envpool_xla import TracedPools, obstacle
+from jaxrl.envs.envpool_limit import OBEYS_TIME_LIMIT, TimeLimitPool
+from jaxrl.envs.envpool_multi_agent import LEGAL_ACTIONS, MultiAgentPool
+from jaxrl.envs.envpool_xla import TracedPools, find_obstacle
+from jaxrl.envs.suite import EnvContext, EnvSuite
 from jaxrl.envs.view import make_spec
 from jaxrl.envs.workers.info import value_at
 from jaxrl.errors import UsageError
@@ -28,217 +29,256 @@ from jaxrl.runtime import xla
 from jaxrl.spaces import Box, Dict, Leaf, convert
 from jaxrl.spaces.env_spec import EnvSpec, with_mask
 
-_RENAMED = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
+# The families whose names differ from those of envpool's modules.
+_FAMILIES = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
 
 
-def catalogue() -> list[EnvId]:
-    last_names = {name: spec[0].rpartition(".")[2] for name, spec in registry.specs.items()}
-    return [
-        EnvId("envpool", name, _RENAMED.get(family, family))
-        for name, family in last_names.items()
-        if not _refusal(name)
-    ]
+class EnvPoolSuite(EnvSuite):
+    """Offers envpool's ids, and the older ids of its Atari games."""
 
+    name = "envpool"
 
-def find(name: str) -> EnvId | None:
-    known = {env.id: env for env in catalogue()}
-    if name in known:
-        return dataclasses.replace(known[name], remark=differences.remark(name))
-    games = {env.id.lower(): env for env in known.values() if env.family == "atari"}
-    if (old := atari.read_id(name)) and (game := games.get(f"{old[0].lower()}-v5")):
-        return dataclasses.replace(game, sticky=old[1], remark=differences.ATARI)
-    if name in registry.specs:
-        raise UsageError(
-            f"{name} of {registry.specs[name][0]} cannot be trained: {_refusal(name)}."
-        )
-    return None
+    def ids(self) -> list[str]:
+        return [name for name in registry.specs if "AutoReset" not in name]
 
+    def preset_for(self, env_id: str) -> str:
+        module = registry.specs[env_id][0].rpartition(".")[2]
+        return _FAMILIES.get(module, module)
 
-def options(env: EnvId) -> set[str]:
-    with _quietly(), contextlib.suppress(UsageError):  # `make` says what is wrong
-        return set(_described(env).config._fields)
-    return set()
-
-
-def make(env: EnvId, settings: EnvSettings) -> "PoolEnv":
-    num_envs = settings.num_envs
-    # On a CPU, acting takes its cores from the envs, so a second group only adds calls.
-    overlaps = xla.platform() != "cpu" and num_envs >= 32 and num_envs % 2 == 0
-    groups, view = settings.groups(2 if overlaps else 1), settings.view
-    with _quietly():
-        options = envpool_options.validate(env, settings, _defaults(env, settings.env_kwargs))
-        described = _described(env, **options)
-        raw = convert.observations(
-            described.gymnasium_observation_space,
-            view.image_layout or ("chw" if env.family in STACKS_ITSELF else None),
-        )
-        action = convert.actions(described.gymnasium_action_space)
-    has_masks, seats = env.family == "pgx", described.config.max_num_players
-    players = tuple(f"player_{n}" for n in range(seats)) if seats > 1 else ()
-    if env.family == "minigrid":  # its mission is text
-        raw = Dict.of({key: x for key, x in spaces.children(raw).items() if key != "mission"})
-    if env.family in STACKS_ITSELF:
-        view = dataclasses.replace(view, frame_stack=1)
-    spec = make_spec(raw, action, view, has_masks or None, players)
-    states = described.state_array_spec
-    numbers = [
-        name for name, x in states.items() if "players." not in name and x.shape in ([], [-1])
-    ]
-    check_info(settings.log_info, [name[5:] for name in numbers if name.startswith("info:")])
-    limit = None if env.family in OBEYING else settings.time_limit
-
-    def pool(seeds: list[int], **more: Any) -> Any:
-        # Acting runs beside the other groups' envs, and is slower if it must wait for a core.
-        spare = xla.cores() // 8 if groups > 1 else 0
-        threads = min(settings.env_threads or xla.cores() - spare, len(seeds))
-        if env.family == "vizdoom":
-            doom.prepare()
-        with _quietly():
-            made = envpool.make_gymnasium(
-                env.id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
+    def find(self, name: str) -> EnvId | None:
+        found = super().find(name)
+        if found:
+            return dataclasses.replace(found, notice=differences.notice(name))
+        if name in registry.specs:
+            raise UsageError(
+                f"{name} of {registry.specs[name][0]} cannot be trained: it drops each episode's "
+                f"final observation. Use {name.replace('-AutoReset', '')}."
             )
-        if players:
-            return TeamPool(made, len(seeds), seats, settings.episode_end, limit)
-        return LimitedPool(made, limit) if limit else made
+        parsed = atari.parse_id(name)
+        if not parsed:
+            return None
+        for env_id in self.ids():
+            if env_id.lower() == f"{parsed.game}-v5".lower() and self.preset_for(env_id) == "atari":
+                return EnvId(self.name, env_id, "atari", parsed.sticky, notice=differences.ATARI)
+        return None
 
-    config, judge = described.config, None
-    if env.id.startswith("Fetch"):
-        judge = goals.Fetch(config.reward_type != "sparse", config.distance_threshold)
-    rules = settings.clip_rewards, settings.log_info, judge, settings.episode_end
-    cuts = "jaxrl must apply time_limit to this env between its steps" if limit else None
-    return PoolEnv(pool, spec, groups, *rules, settings.loop(obstacle(spec, states) or cuts))
+    def option_names(self, env: EnvId) -> set[str]:
+        with _quietly(), contextlib.suppress(UsageError):  # `make` will say what is wrong.
+            return set(_pool_spec(env).config._fields)
+        return set()
+
+    def make(self, env_id: str, options: dict[str, Any], context: EnvContext) -> "PoolEnv":
+        env = context.env
+        settings = context.settings
+        # On a CPU, the policy takes its cores from the envs, so a second group only adds calls.
+        can_overlap = xla.platform() != "cpu" and settings.num_envs % 2 == 0
+        groups = settings.groups(2 if can_overlap and settings.num_envs >= 32 else 1)
+        with _quietly():
+            options = envpool_options.validate(env, settings, _default_options(env, options))
+            pool_spec = _pool_spec(env, **options)
+            spec = _read_spec(env, pool_spec, settings)
+        check_info(settings.log_info, _scalar_info_keys(pool_spec))
+        time_limit = None if env.family in OBEYS_TIME_LIMIT else settings.time_limit
+
+        def make_pool(seeds: list[int], **more: Any) -> Any:
+            # The policy runs beside the other groups' envs, and is slower if it waits for a core.
+            spare = xla.cores() // 8 if groups > 1 else 0
+            threads = min(settings.env_threads or xla.cores() - spare, len(seeds))
+            if env.family == "vizdoom":
+                doom.prepare()
+            with _quietly():
+                pool = envpool.make_gymnasium(
+                    env_id, num_envs=len(seeds), seed=seeds, num_threads=threads, **options, **more
+                )
+            if spec.players:
+                agents = len(spec.players)
+                return MultiAgentPool(pool, len(seeds), agents, settings.episode_end, time_limit)
+            return TimeLimitPool(pool, time_limit) if time_limit else pool
+
+        goal_reward = None
+        if env_id.startswith("Fetch"):
+            dense = pool_spec.config.reward_type != "sparse"
+            goal_reward = goals.FetchGoalReward(dense, pool_spec.config.distance_threshold)
+        obstacle = find_obstacle(spec, pool_spec.state_array_spec)
+        if time_limit and not obstacle:
+            obstacle = "jaxrl must apply time_limit to this env between its steps"
+        return PoolEnv(
+            make_pool,
+            spec,
+            groups,
+            clip_rewards=settings.clip_rewards,
+            info_keys=settings.log_info,
+            goal_reward=goal_reward,
+            episode_end=settings.episode_end,
+            env_loop=settings.loop(obstacle),
+        )
 
 
-@dataclasses.dataclass(frozen=True)
-class PoolEnv:
-    """`make_pool` builds a synchronous pool with an env for each integer seed."""
+@dataclasses.dataclass
+class PoolEnv(HostEnv):
+    """Starts envpool's envs, and turns their results into timesteps.
+
+    Attributes:
+        make_pool: Builds a synchronous pool with one env for each of a list of integer seeds.
+    """
 
     make_pool: Callable[..., Any]
     spec: EnvSpec
-    groups: int
-    clip_rewards: bool
+    groups: int = 1
+    clip_rewards: bool = False
     info_keys: tuple[str, ...] = ()
     goal_reward: GoalReward | None = None
     episode_end: str = "all"
     env_loop: EnvLoop | None = "stepwise"
-    camera: Callable[[np.ndarray], None] | None = None
-    size = None
+    picture_sink: PictureSink | None = None
 
-    def filmed(self, camera: Callable[[np.ndarray], None]) -> "PoolEnv":
-        return dataclasses.replace(self, camera=camera, env_loop="stepwise")
+    def with_rendering(self, sink: PictureSink) -> "PoolEnv":
+        return dataclasses.replace(self, picture_sink=sink, env_loop="stepwise")
 
     def start(self, keys: np.ndarray) -> "Pools":
-        drawn = {"render_mode": "rgb_array"} if self.camera else {}
-        return Pools([self.make_pool(integer_seeds(group), **drawn) for group in keys], self)
+        render = {"render_mode": "rgb_array"} if self.picture_sink else {}
+        return Pools([self.make_pool(integer_seeds(group), **render) for group in keys], self)
 
     def next_timestep(self, previous: TimeStep, result: Any) -> TimeStep:
-        """The row for a result of a pool's `recv`, in NumPy or JAX arrays."""
+        """Returns the timestep for a result of a pool's `recv`, in NumPy or JAX arrays."""
         obs, reward, terminated, truncated, info = result
+        has_lives = "lives" in info and "terminated" in info
         return next_timestep(
             previous,
             self.observe(obs, info, previous),
             reward.astype(np.float64),
             terminated,
             truncated,
-            game_over=info["terminated"] != 0 if "lives" in info and "terminated" in info else True,
+            game_over=info["terminated"] != 0 if has_lives else True,
             clip_rewards=self.clip_rewards,
             info=[value_at(info, name) for name in self.info_keys],
             episode_end=self.episode_end,
         )
 
     def observe(self, obs: PyTree, info: dict[str, Any], previous: TimeStep | None) -> PyTree:
-        """What the agent sees of a pool's observation."""
-        spec, steps = self.spec, self.spec.steps
-        obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), steps.raw, obs)
+        """Preprocesses a pool's observations. `previous` is None after the first reset."""
+        spec = self.spec
+        preprocessing = spec.steps
+        obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), preprocessing.raw, obs)
         if not spec.preprocessing:
             return obs
-        history = (
-            () if previous is None else (spec.without_mask(previous.obs), previous.per_agent.last)
-        )
-        obs = steps.stacked(steps.frame(obs), *history)
-        return with_mask(obs, info[LEGAL].astype("int8")) if spec.mask == "beside" else obs
+        frame = preprocessing.frame(obs)
+        if previous is None:
+            obs = preprocessing.stacked(frame)
+        else:
+            history = spec.without_mask(previous.obs)
+            obs = preprocessing.stacked(frame, history, previous.per_agent.last)
+        return with_mask(obs, info[LEGAL_ACTIONS].astype("int8")) if spec.mask == "beside" else obs
 
 
 class Pools:
-    """One synchronous pool per group, so that rows always arrive in the same order."""
+    """Implements `RunningEnvs` with one synchronous pool for each group.
+
+    An asynchronous pool returns whichever envs finish first, so one seed would not give one result.
+    """
 
     def __init__(self, pools: list[Any], env: PoolEnv) -> None:
-        self._pools, self.spec, self._env = pools, env.spec, env
+        self._pools = pools
+        self._env = env
+        self.spec = env.spec
         self._stepping: set[int] = set()
         with _quietly():
             resets = [pool.reset() for pool in pools]
-        first = [env.observe(obs, info, None) for obs, info in resets]
-        self._size = len(next(spaces.values(env.spec.observation, first[0])))
+        first_obs = [env.observe(obs, info, None) for obs, info in resets]
+        self._size = len(next(spaces.values(env.spec.observation, first_obs[0])))
         absent = np.zeros((self._size, *env.spec.agent_shape), bool) if env.spec.players else None
         self.first = [
-            first_timestep(x, np.zeros(self._size), len(env.info_keys), absent) for x in first
+            first_timestep(x, np.zeros(self._size), len(env.info_keys), absent) for x in first_obs
         ]
-        self._rows = list(self.first)
-        self._film(0)
+        self._latest = list(self.first)
+        self._render(0)
 
     def send(self, group: int, action: PyTree) -> None:
-        spaces.apply(self._check, self.spec.action, action)
+        spaces.apply(self._check_action, self.spec.action, action)
         self._pools[group].send(action)
         self._stepping.add(group)
 
     def recv(self, group: int) -> TimeStep:
         result = self._pools[group].recv()
         self._stepping.discard(group)
-        self._rows[group] = self._env.next_timestep(self._rows[group], result)
-        self._film(group)
-        return self._rows[group]
+        self._latest[group] = self._env.next_timestep(self._latest[group], result)
+        self._render(group)
+        return self._latest[group]
 
     def traced(self) -> TracedPools:
+        """Returns the same pools for the compiled loop."""
         return TracedPools(
             self._pools, self.spec, len(self._env.info_keys), self._env.next_timestep
         )
 
     def close(self) -> None:
-        while self._stepping:  # a pool must not be freed while its threads write to it
+        while self._stepping:  # A pool must not be freed while its threads write to it.
             self._pools[self._stepping.pop()].recv()
         while self._pools:
             self._pools.pop().close()
 
-    def _film(self, group: int) -> None:
-        if self._env.camera and group == 0:
-            try:
-                picture = self._pools[0].render()[0]
-            except RuntimeError as error:
-                raise UsageError(
-                    f"envpool cannot draw this env: {error}. Without a GPU, MuJoCo needs Mesa's "
-                    "software renderer (Debian and Ubuntu: libegl-mesa0 libgl1-mesa-dri)."
-                ) from None
-            self._env.camera(picture)
+    def _render(self, group: int) -> None:
+        if not self._env.picture_sink or group != 0:
+            return
+        try:
+            picture = self._pools[0].render()[0]
+        except RuntimeError as error:
+            raise UsageError(
+                f"envpool cannot draw this env: {error}. Without a GPU, MuJoCo needs Mesa's "
+                "software renderer (Debian and Ubuntu: libegl-mesa0 libgl1-mesa-dri)."
+            ) from None
+        self._env.picture_sink(picture)
 
-    def _check(self, space: Leaf, action: np.ndarray) -> None:
-        """envpool crashes on some bad actions, and plays others in silence."""
-        if action.shape != (shape := (self._size, *self.spec.agent_shape, *space.shape)):
+    def _check_action(self, space: Leaf, action: np.ndarray) -> None:
+        """Refuses a bad action, on which envpool would crash or carry on in silence."""
+        shape = (self._size, *self.spec.agent_shape, *space.shape)
+        if action.shape != shape:
             raise ValueError(f"actions have shape {action.shape}, not {shape}")
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise ValueError("actions must be finite")
         if not isinstance(space, Box):
-            low, high = space.lowest, space.highest
+            low = space.lowest
+            high = space.highest
             if action.dtype.kind not in "iu" or ((action < low) | (action > high)).any():
                 raise ValueError(f"actions must be integers from {low} to {high}")
 
 
-def _refusal(name: str) -> str | None:
-    if "AutoReset" in name:
-        return f"it drops each episode's final observation. Use {name.replace('-AutoReset', '')}"
-    return None
+def _read_spec(env: EnvId, pool_spec: Any, settings: EnvSettings) -> EnvSpec:
+    """Returns jaxrl's spec of an env, from envpool's."""
+    view = settings.view
+    layout = view.image_layout
+    if env.family in STACKS_ITSELF:
+        view = dataclasses.replace(view, frame_stack=1)
+        layout = layout or "chw"
+    raw = convert.observations(pool_spec.gymnasium_observation_space, layout)
+    if env.family == "minigrid":  # Its mission is text.
+        raw = Dict.of({key: x for key, x in spaces.children(raw).items() if key != "mission"})
+    action = convert.actions(pool_spec.gymnasium_action_space)
+    agents = pool_spec.config.max_num_players
+    players = tuple(f"player_{n}" for n in range(agents)) if agents > 1 else ()
+    return make_spec(raw, action, view, True if env.family == "pgx" else None, players)
 
 
-def _defaults(env: EnvId, given: dict[str, Any]) -> dict[str, Any]:
+def _scalar_info_keys(pool_spec: Any) -> list[str]:
+    """Returns the keys of a pool's info that hold one number for each env."""
+    return [
+        name.removeprefix("info:")
+        for name, array in pool_spec.state_array_spec.items()
+        if name.startswith("info:") and "players." not in name and array.shape in ([], [-1])
+    ]
+
+
+def _default_options(env: EnvId, given: dict[str, Any]) -> dict[str, Any]:
     try:
-        return _described(env).config._asdict()
-    except UsageError:  # some need an option, such as the file of a map
-        return _described(env, **given).config._asdict()
+        return _pool_spec(env).config._asdict()
+    except UsageError:  # Some envs need an option, such as the file of a map.
+        return _pool_spec(env, **given).config._asdict()
 
 
-def _described(env: EnvId, **options: Any) -> Any:
+def _pool_spec(env: EnvId, **options: Any) -> Any:
     try:
         return envpool.make_spec(env.id, **options)
-    except Exception as error:  # a family's own libraries or assets may be missing
+    except Exception as error:  # A family's own libraries or assets may be missing.
         raise UsageError(f"envpool cannot run {env.id}: {' '.join(str(error).split())}") from error
 
 

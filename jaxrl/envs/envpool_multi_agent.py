@@ -1,4 +1,4 @@
-"""envpool's envs with several players, as pools whose rows are in order and have a player axis."""
+"""Gives envpool's multi-agent envs an agent axis, and a fixed order of envs."""
 
 from typing import Any
 
@@ -7,63 +7,80 @@ import numpy as np
 from jaxrl.spaces.env_spec import is_over
 
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-LEGAL = "legal_action_mask"
+LEGAL_ACTIONS = "legal_action_mask"
 
 
-class TeamPool:
-    """In a board game all players act at each step, and those who wait have one action to take."""
+class MultiAgentPool:
+    """Wraps a pool of N envs with P agents, so that actions and results are `[N, P]`.
+
+    In a board game every agent acts at each step. The mask of an agent whose turn it is not allows
+    only action 0, and that action is not sent.
+    """
 
     def __init__(
-        self, pool: Any, size: int, players: int, episode_end: str, time_limit: int | None = None
+        self, pool: Any, size: int, agents: int, episode_end: str, time_limit: int | None = None
     ) -> None:
+        self._pool = pool
+        self._agents = agents
+        self._episode_end = episode_end
         self._limit = time_limit or np.inf
-        self._pool, self._players, self._episode_end = pool, players, episode_end
         self._envs = np.arange(size, dtype=np.int32)
-        self._out = np.zeros((size, players), bool)
-        self._over = self._left_running = np.zeros(size, bool)
-        self.render, self.close = pool.render, pool.close
+        self._done = np.zeros((size, agents), bool)
+        self._over = np.zeros(size, bool)
+        # The envs whose episodes have ended for jaxrl, but which envpool would not reset.
+        self._to_reset = np.zeros(size, bool)
+        self.render = pool.render
+        self.close = pool.close
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
         obs, self._info = self._sorted(*self._pool.reset())
         return obs, self._info
 
     def send(self, action: np.ndarray) -> None:
-        # Such a pool answers only for all its envs at once, so its `reset` of a few would hang.
-        anew, envs = self._envs[self._left_running], self._envs[~self._left_running]
-        if anew.size:
-            self._pool._reset(anew)
-        if envs.size and LEGAL in self._info:
+        if self._to_reset.any():
+            # Such a pool answers only for all its envs at once, so its `reset` of a few would hang.
+            self._pool._reset(self._envs[self._to_reset])
+        envs = self._envs[~self._to_reset]
+        if not envs.size:
+            return
+        if LEGAL_ACTIONS in self._info:
             self._pool.send(action[envs, self._info["current_player"][envs]], envs)
-        elif envs.size:  # the pool reads these arrays while it steps, and makes no copy of them
-            chosen = action[envs].astype(np.int32).ravel()
-            each = {"env_id": envs.repeat(self._players), "action": chosen}
-            self._sent = {"env_id": envs, "players": each}
-            self._pool.send(self._sent)
+            return
+        players = {
+            "env_id": envs.repeat(self._agents),
+            "action": action[envs].astype(np.int32).ravel(),
+        }
+        # The pool reads these arrays while it steps and makes no copy, so they must stay alive.
+        self._sent = {"env_id": envs, "players": players}
+        self._pool.send(self._sent)
 
     def recv(self) -> Result:
         obs, reward, terminated, truncated, info = self._pool.recv()
-        ends = {"terminated": terminated, "truncated": truncated}
-        obs, info = self._sorted(
-            obs, info | ends | {"players": info["players"] | {"reward": reward}}
-        )
-        done = info.get("players.done", info.get("players.crashed", self._out & False))
-        terminated = done.astype(bool) | info["terminated"][:, None]
-        cut = info["truncated"] | (info["elapsed_step"] >= self._limit)
-        truncated = cut[:, None] & ~terminated
-        acted, self._out = ~self._out & ~self._over[:, None], terminated | truncated
-        self._over, self._info = is_over(acted, self._out, self._episode_end), info
-        # Episodes that have ended for jaxrl alone.
-        self._left_running = self._over & ~(info["terminated"] | info["truncated"])
+        players = info["players"] | {"reward": reward}
+        info = info | {"terminated": terminated, "truncated": truncated, "players": players}
+        obs, info = self._sorted(obs, info)
+        dead = info.get("players.done", info.get("players.crashed", np.zeros_like(self._done)))
+        terminated = dead.astype(bool) | info["terminated"][:, None]
+        at_limit = info["truncated"] | (info["elapsed_step"] >= self._limit)
+        truncated = at_limit[:, None] & ~terminated
+
+        acted = ~self._done & ~self._over[:, None]
+        self._done = terminated | truncated
+        self._over = is_over(acted, self._done, self._episode_end)
+        self._to_reset = self._over & ~(info["terminated"] | info["truncated"])
+        self._info = info
         return obs, info["players.reward"], terminated, truncated, info
 
     def _sorted(self, obs: np.ndarray, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
-        """Envs arrive in the order in which they finished, even from a synchronous pool."""
-        envs, rows = (np.argsort(x["env_id"], kind="stable") for x in (info, info["players"]))
-        rows = rows.reshape(len(envs), self._players)
-        made = {name: x[envs] for name, x in info.items() if name != "players"}
-        made |= {f"players.{name}": x[rows] for name, x in info["players"].items()}
-        if LEGAL in made:
-            waits = np.arange(self._players) != made["current_player"][:, None]
-            one = np.arange(made[LEGAL].shape[-1]) == 0
-            made[LEGAL] = np.where(waits[..., None], one, made[LEGAL][:, None])
-        return obs[rows], made
+        """Sorts results by env, since even a synchronous pool returns them as they finish."""
+        envs = np.argsort(info["env_id"], kind="stable")
+        agents = np.argsort(info["players"]["env_id"], kind="stable")
+        agents = agents.reshape(len(envs), self._agents)
+        result = {name: x[envs] for name, x in info.items() if name != "players"}
+        result |= {f"players.{name}": x[agents] for name, x in info["players"].items()}
+        if LEGAL_ACTIONS in result:
+            legal = result[LEGAL_ACTIONS]
+            waits = np.arange(self._agents) != result["current_player"][:, None]
+            only_first = np.arange(legal.shape[-1]) == 0
+            result[LEGAL_ACTIONS] = np.where(waits[..., None], only_first, legal[:, None])
+        return obs[agents], result

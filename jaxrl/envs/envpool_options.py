@@ -10,11 +10,11 @@ from typing import Any
 
 from jaxrl.envs import differences, doom
 from jaxrl.envs.env_settings import STACKS_ITSELF, EnvId, EnvSettings
-from jaxrl.envs.envpool_limit import OBEYING
+from jaxrl.envs.envpool_limit import OBEYS_TIME_LIMIT
 from jaxrl.errors import UsageError, suggest
 
 # Options that jaxrl sets, and the setting that decides each.
-_OURS = {
+_SET_BY_JAXRL = {
     "num_envs": "num_envs",
     "batch_size": "env_groups",
     "num_threads": "env_threads",
@@ -25,6 +25,7 @@ _OURS = {
     "zero_discount_on_life_loss": "episodic_life",
     "reward_clip": "clip_rewards",
 }
+# Options that a user may not change.
 _FIXED = (
     "max_num_players",
     "thread_affinity_offset",
@@ -41,9 +42,10 @@ _AT_LEAST_ONE = [
     "img_height",
     "img_width",
 ]
+# Options that the rules here check fully. Any other is first tried in a child process.
 _HARMLESS = {"max_episode_steps", "repeat_action_probability", "post_constraint"}
 _TRIAL_SECONDS = 120
-_TRIAL = """
+_TRIAL_SCRIPT = """
 import json, sys, envpool, numpy
 pool = envpool.make_gymnasium(sys.argv[1], num_envs=1, **json.loads(sys.argv[2]))
 info = pool.reset()[1]
@@ -54,32 +56,40 @@ for _ in range(8):
 
 
 def validate(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `envpool.make`. `defaults` holds every option that the env has."""
-    options = differences.options_to_agree(env.id, settings.env_kwargs)
+    """Returns the keyword arguments of `envpool.make`, or raises a `UsageError`.
+
+    Args:
+        env: The env.
+        settings: The run's env settings, which hold the user's options.
+        defaults: Every option that the env has, with its default.
+    """
+    options = differences.gymnasium_options(env.id, settings.env_kwargs)
     if env.family in STACKS_ITSELF:
         options["stack_num"] = settings.view.frames(env)
     if env.family == "atari":
         options["episodic_life"] = settings.episodic_life
-    if env.family == "vizdoom":  # or its buttons would be a Box with false bounds
+    if env.family == "vizdoom":  # Otherwise its buttons would be a Box with false bounds.
         options["use_combined_action"] = True
     if env.sticky is not None:
         options["repeat_action_probability"] = env.sticky
-    offered = {k: v for k, v in defaults.items() if k not in _OURS and k not in _FIXED}
+    offered = {k: v for k, v in defaults.items() if k not in _SET_BY_JAXRL and k not in _FIXED}
     for name, given in settings.env_kwargs.items():
-        if name in _OURS and name in defaults:
+        if name in _SET_BY_JAXRL and name in defaults:
             raise UsageError(
-                f"env_kwargs: jaxrl sets {name} itself. Use the setting {_OURS[name]}."
+                f"env_kwargs: jaxrl sets {name} itself. Use the setting {_SET_BY_JAXRL[name]}."
             )
         if name not in offered:
             raise UsageError(
                 f"env_kwargs: {env.id} has no option {name!r}.{suggest(name, offered)} "
                 f"It has: {', '.join(sorted(offered))}."
             )
-        options[name] = value(name, given, offered[name])
+        options[name] = checked_value(name, given, offered[name])
     if "n_agents" in options:
         options["max_num_players"] = options["n_agents"]
-    if limit := settings.time_limit:  # where jaxrl cuts episodes, envpool's limit must come later
-        options["max_episode_steps"] = limit + (env.family not in OBEYING)
+    if settings.time_limit:
+        options["max_episode_steps"] = settings.time_limit
+        if env.family not in OBEYS_TIME_LIMIT:  # jaxrl truncates, so envpool must do so later.
+            options["max_episode_steps"] += 1
     if env.family == "vizdoom":
         options |= _doom_paths(defaults | options)
     if settings.env_kwargs.keys() - _HARMLESS:
@@ -87,8 +97,8 @@ def validate(env: EnvId, settings: EnvSettings, defaults: dict[str, Any]) -> dic
     return options
 
 
-def value(name: str, given: Any, default: Any) -> Any:
-    """The checked value of one option."""
+def checked_value(name: str, given: Any, default: Any) -> Any:
+    """Returns the value of one option in the type of its default, or raises a `UsageError`."""
     kind = type(default)
     if kind is float and type(given) is int:
         given = float(given)
@@ -106,7 +116,7 @@ def value(name: str, given: Any, default: Any) -> Any:
 
 
 def _doom_paths(options: dict[str, Any]) -> dict[str, str]:
-    """The game runs in a folder of its own, so the paths that it gets must be absolute."""
+    """Returns ViZDoom's paths as absolute ones, since it runs in a folder of its own."""
     given = (name for name in ("cfg_path", "wad_path", "lmp_save_dir") if options[name])
     program = os.path.join(options["base_path"], options["vzd_path"])
     paths = {name: os.path.abspath(options[name]) for name in given}
@@ -114,8 +124,8 @@ def _doom_paths(options: dict[str, Any]) -> dict[str, str]:
 
 
 def _try_in_a_child(env: EnvId, options: dict[str, Any], given: dict[str, Any]) -> None:
-    """Catches what no rule foresees, such as a mode that the game lacks or a missing file."""
-    command = [sys.executable, "-P", "-c", _TRIAL, env.id, json.dumps(options)]
+    """Steps the env in a child process, to catch what no rule foresees, such as a missing file."""
+    command = [sys.executable, "-P", "-c", _TRIAL_SCRIPT, env.id, json.dumps(options)]
     try:
         child = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TRIAL_SECONDS

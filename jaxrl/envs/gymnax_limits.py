@@ -14,11 +14,11 @@ _NAME = re.compile(
     r"|(time|step)_?limit|max_time|max_t|t_max|(time_)?horizon)",
     re.IGNORECASE,
 )
-_LARGEST = 2**31 - 1
+_MAX = 2**31 - 1
 
 
-def found(holder: Any) -> dict[str, Any]:
-    """The numbers in an env or its parameters that are named as a limit on an episode's steps."""
+def find_limits(holder: Any) -> dict[str, Any]:
+    """Returns the numbers in an env or its parameters whose names say that they limit steps."""
     if isinstance(holder, Mapping):
         named = {name: x for name, x in holder.items() if _NAME.fullmatch(str(name))}
     else:
@@ -29,9 +29,10 @@ def found(holder: Any) -> dict[str, Any]:
     return {name: x for name, x in named.items() if isinstance(x, kinds) and not np.ndim(x)}
 
 
-def changed(holder: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy with `change` applied to each limit, or `holder` itself if it has none."""
-    if not (limits := {name: change(x) for name, x in found(holder).items()}):
+def map_limits(holder: Any, change: Callable[[Any], Any]) -> Any:
+    """Returns a copy with `change` applied to each limit, or `holder` itself if it has none."""
+    limits = {name: change(x) for name, x in find_limits(holder).items()}
+    if not limits:
         return holder
     if isinstance(holder, Mapping):
         return {**holder, **limits}
@@ -39,10 +40,10 @@ def changed(holder: Any, change: Callable[[Any], Any]) -> Any:
         return holder._replace(**limits)  # type: ignore[attr-defined]
     made = copy.copy(holder)
     for name, limit in limits.items():
-        object.__setattr__(made, name, limit)  # it may be frozen
+        object.__setattr__(made, name, limit)  # It may be frozen.
     return made
 
 
-def postponed(holder: Any) -> Any:
-    """With limits that an episode does not reach where it would have reached the real ones."""
-    return changed(holder, lambda x: 2 * x if isinstance(x, jax.Array) else min(2 * x, _LARGEST))
+def double_limits(holder: Any) -> Any:
+    """Returns a copy in which an episode at the real limit has not yet reached any limit."""
+    return map_limits(holder, lambda x: 2 * x if isinstance(x, jax.Array) else min(2 * x, _MAX))

@@ -1,6 +1,6 @@
-"""Checks the values that Python envs return, a batch at a time."""
+"""Checks the values that Python envs return against their spaces, a batch at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,59 +9,72 @@ from jaxrl.envs.workers.pool import WorkerPool
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.spaces import Box, Leaf, Space, convert
 
-_FINITE = float(np.finfo(np.float32).max)
-_SLACK = 1e-6  # of a bound, for rounding to float32
+_MAX_FINITE = float(np.finfo(np.float32).max)
+_TOLERANCE = 1e-6  # It is relative to a bound, and allows for rounding to float32.
 
 
-class Inspector:
-    """A discrete value outside its space is final. Many good envs leave a Box, so that only warns.
+class _Limits(NamedTuple):
+    low: Any
+    high: Any
 
-    A NaN goes on to the agent, whose divergence ends that member alone.
+
+class ValueChecker:
+    """Reports the observations that lie outside their space, and values that are not finite.
+
+    A discrete value outside its space is a final failure. Many good envs leave a Box, so that only
+    warns, once. A NaN goes on to the algorithm, whose divergence stops that member alone.
     """
 
     def __init__(
-        self, space: Space, bounds: list[tuple[Any, Any] | None], env_resources: EnvResources
+        self, space: Space, bounds: list[tuple[Any, Any] | None], resources: EnvResources
     ) -> None:
-        self._env_resources, self._leaves = env_resources, list(spaces.leaves(space).items())
+        """Takes the space of one frame, and the declared bounds of its parts from `EnvInfo`."""
+        self._resources = resources
+        self._leaves = list(spaces.leaves(space).items())
         self._limits = [_limits(x, own) for (_, x), own in zip(self._leaves, bounds, strict=True)]
 
-    def inspect(self, parts: list[np.ndarray], crew: WorkerPool) -> None:
+    def check(self, parts: list[np.ndarray], pool: WorkerPool) -> None:
+        """Checks the `[N, ...]` parts of a pool's observations, and the rewards in its table."""
         for index, (x, limits) in enumerate(zip(parts, self._limits, strict=True)):
-            if limits and not (inside := (x >= limits[0]) & (x <= limits[1])).all():
-                self._report(index, x, inside, crew)
-        if not (finite := np.isfinite(crew.table["reward"])).all():
-            env = int(np.argwhere(~finite)[0, 0])
-            self._not_finite(f"{crew.where(env)}: the reward is NaN or infinite")
+            if limits:
+                inside = (x >= limits.low) & (x <= limits.high)
+                if not inside.all():
+                    self._report(index, x, inside, pool)
+        finite = np.isfinite(pool.table["reward"])
+        if not finite.all():
+            slot = int(np.argwhere(~finite)[0, 0])
+            self._report_not_finite(f"{pool.where(slot)}: the reward is NaN or infinite")
 
-    def _report(self, index: int, x: np.ndarray, inside: np.ndarray, crew: WorkerPool) -> None:
+    def _report(self, index: int, x: np.ndarray, inside: np.ndarray, pool: WorkerPool) -> None:
         path, leaf = self._leaves[index]
         finite = np.isfinite(x)
         place = tuple(np.argwhere(~inside if finite.all() else ~finite)[0].tolist())
-        entry = f" at index {list(place[1:])}" if x.ndim > 1 else ""
-        text = (
-            f"{crew.where(place[0])}: {convert.where('observation', path)} holds {x[place]}{entry}"
-        )
+        slot, *entry = place
+        text = f"{pool.where(slot)}: {convert.where('observation', path)} holds {x[place]}"
+        if entry:
+            text += f" at index {entry}"
         limits = self._limits[index]
         assert limits
         low, high = (np.broadcast_to(bound, x.shape)[place] for bound in limits)
         outside = f"{text}, and its space goes from {low:.5g} to {high:.5g}."
         if not finite.all():
-            self._not_finite(text)
+            self._report_not_finite(text)
         elif isinstance(leaf, Box):
-            self._env_resources.tell(f"{outside} It is used as it is.", topic=f"bounds of {path}")
+            self._resources.warn(f"{outside} It is used as it is.", topic=f"bounds of {path}")
             self._limits[index] = _limits(leaf, None)
         else:
-            crew.give_up(outside)
+            pool.fail(outside)
 
-    def _not_finite(self, text: str) -> None:
-        self._env_resources.first_nan = self._env_resources.first_nan or text
-        self._env_resources.tell(f"{text}.", topic="not finite")
+    def _report_not_finite(self, text: str) -> None:
+        self._resources.first_nan = self._resources.first_nan or text
+        self._resources.warn(f"{text}.", topic="not finite")
 
 
-def _limits(leaf: Leaf, bounds: tuple[Any, Any] | None) -> tuple[Any, Any] | None:
+def _limits(leaf: Leaf, bounds: tuple[Any, Any] | None) -> _Limits | None:
+    """Returns the range in which a part's values should lie, or None if any value is fine."""
     if not isinstance(leaf, Box):
-        return leaf.lowest, leaf.highest
+        return _Limits(leaf.lowest, leaf.highest)
     if bounds is None:
-        return None if leaf.dtype == "uint8" else (-_FINITE, _FINITE)
-    low, high = (np.clip(np.asarray(bound, float), -_FINITE, _FINITE) for bound in bounds)
-    return low - _SLACK * abs(low), high + _SLACK * abs(high)
+        return None if leaf.dtype == "uint8" else _Limits(-_MAX_FINITE, _MAX_FINITE)
+    low, high = (np.clip(np.asarray(bound, float), -_MAX_FINITE, _MAX_FINITE) for bound in bounds)
+    return _Limits(low - _TOLERANCE * abs(low), high + _TOLERANCE * abs(high))

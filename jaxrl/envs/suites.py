@@ -1,92 +1,114 @@
-"""Finds envs by id or by their code. A back end's package is imported only when it is asked."""
+"""Finds an env by its id or its code, and builds it with the suite that has it."""
 
+import contextlib
 import dataclasses
-import importlib
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from types import ModuleType
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxrl.config import literals
 from jaxrl.config.user_code import ObjectRef
-from jaxrl.core.env import DeviceEnv, HostEnv
-from jaxrl.envs.env_settings import EnvId, EnvSettings
+from jaxrl.core.env import DeviceEnv, HostEnv, JaxEnv
+from jaxrl.envs import jax_envs, registry
+from jaxrl.envs.autoreset import AutoResetEnv
+from jaxrl.envs.env_settings import Backend, EnvId, EnvSettings
+from jaxrl.envs.suite import EnvContext, EnvSuite
 from jaxrl.envs.workers.resources import EnvResources
-from jaxrl.errors import UsageError, suggest
-
-BACKENDS = ("gymnax", "envpool", "gymnasium")
+from jaxrl.errors import EnvError, UsageError, suggest
 
 # No id built into gymnax looks like this, which spares Atari and MuJoCo runs its slow import.
 NOT_GYMNAX = re.compile(r".*-v[2-9]|.*NoFrameskip-v0")
 
+# The folders of jaxrl, JAX and NumPy. An error is reported at its last line outside these.
+_LIBRARIES = (Path(__file__).parents[1], Path(jax.__file__).parent, Path(np.__file__).parent)
+
 
 def read(given: Any) -> ObjectRef:
-    """What the user gave as an env. It imports nothing."""
-    first = given[0] if isinstance(given, tuple) and len(given) == 2 else given
+    """Returns a reference to what the user gave as an env. It imports nothing."""
     if isinstance(given, str) and given.strip():
         return ObjectRef(given.strip())
-    if isinstance(given, ObjectRef) or callable(first) or hasattr(first, "step"):
-        return (
-            ObjectRef(ObjectRef.of(first).name, given)
-            if first is not given
-            else ObjectRef.of(given)
-        )
+    if isinstance(given, ObjectRef):
+        return given
+    is_gymnax_pair = isinstance(given, tuple) and len(given) == 2
+    env = given[0] if is_gymnax_pair else given
+    if callable(env) or hasattr(env, "step"):
+        return ObjectRef(ObjectRef.of(env).name, given)
     raise UsageError(
         f"env = {given!r:.200}: it must be an id such as CartPole-v1, file.py:Name, or in Python "
         "a class, a factory or an env."
     )
 
 
-def find(given: Any, backend: str | None = None) -> EnvId:
-    """The env of this name, or a `UsageError` with the nearest ids.
+def find(given: Any, backend: Backend | None = None) -> EnvId:
+    """Finds an env, and imports any code that names it.
 
-    It is the one that the user has registered, or else the first back end's. It imports the code
-    that `given` names.
+    An id is looked up among the user's own registrations, then in the built-in suites, and only
+    then in the outside ones. So installing a suite never changes what an existing id trains.
+
+    Args:
+        given: An id, `file.py:Name`, a class, a factory or an env.
+        backend: The only suite to look in, if any.
+
+    Raises:
+        UsageError: If no suite has the id, or several outside suites do.
     """
     env = read(given)
     if env.is_code or env.is_unresolved or env.value is not None:
         return _find_code(env, backend)
-    name = env.name
-    backends: list[str] = []
-    failures: list[str] = []
-    for candidate, adapter in _adapters((backend,) if backend else _order(name), failures):
-        if found := adapter.find(name):
-            return dataclasses.replace(found, remark=" ".join(failures) or found.remark)
-        backends.append(candidate)
-    known = [env.id for candidate in backends for env in _adapter(candidate).catalogue()]
-    raise UsageError(
-        f"unknown env {name!r} in {', '.join(sorted(backends))}.{suggest(name, known)} "
-        f"`jaxrl envs` lists the ids. For one that a package registers, write PACKAGE:{name}, and "
-        f"for your own class file.py:Name. {' '.join(failures)}".rstrip()
-    )
+    if backend:
+        suite = registry.load(backend)
+        found = _find_in(backend, suite, env.name)
+        if not found:
+            raise _unknown(env.name, [suite], [])
+        return found
+    return _find_anywhere(env.name)
 
 
 def choose(given: Any, chosen: Mapping[str, Any]) -> EnvId:
-    """The env that `find` gives, on the back end that the `chosen` settings ask for or need."""
-    implied = "gymnasium" if "workers" in chosen or chosen.get("wrapper") else None
-    backend = chosen.get("backend") or implied
+    """Finds an env in the suite that the user's settings, `chosen`, ask for or imply.
+
+    `workers` and `wrapper` imply Gymnasium, and so does an option that only its env has.
+    """
+    backend = chosen.get("backend")
+    if not backend and ("workers" in chosen or chosen.get("wrapper")):
+        backend = "gymnasium"
     env = find(given, backend)
     options = {*chosen.get("env_kwargs", ()), *chosen.get("eval_env_kwargs", ())}
-    may_move = options and not backend and not env.source and env.family != "custom"
-    if may_move and not options <= _adapter(env.backend).options(env):
-        other = _adapter("gymnasium").find(read(given).name)
-        env = other if other and options <= _adapter("gymnasium").options(other) else env
-    if (env.backend, env.family) == ("gymnasium", "atari"):
-        from jaxrl.envs import atari  # which imports Gymnasium
+    may_move = not backend and not env.source and env.family != "custom"
+    if options and may_move and not options <= registry.load(env.backend).option_names(env):
+        gymnasium = registry.load("gymnasium")
+        other = gymnasium.find(read(given).name)
+        if other and options <= gymnasium.option_names(other):
+            env = other
+    if env.backend == "gymnasium" and env.family == "atari":
+        from jaxrl.envs import atari  # It imports Gymnasium.
 
-        return atari.as_chosen(env, chosen)
+        return atari.with_protocol_choice(env, chosen)
     return env
 
 
-def search(text: str, backend: str | None = None) -> list[EnvId]:
-    """The envs whose id or family holds `text`, in any case."""
-    return [
-        env
-        for _, adapter in _adapters((backend,) if backend else BACKENDS, [])
-        for env in adapter.catalogue()
-        if text.lower() in env.id.lower() or text.lower() in env.family
-    ]
+def search(text: str, backend: Backend | None = None) -> list[EnvId]:
+    """Returns the envs whose id or family contains `text`, in upper or lower case."""
+    if backend:
+        suites = [registry.load(backend)]
+    else:
+        names = [*registry.BUILT_IN, *registry.outside_names()]
+        suites = list(_load_each(names, failures=[]))
+    envs = (EnvId(x.name, env_id, x.preset_for(env_id)) for x in suites for env_id in x.ids())
+    return [env for env in envs if text.lower() in env.id.lower() or text.lower() in env.family]
+
+
+def is_same_backend(given: Backend, stored: Backend | None) -> bool:
+    """Returns whether `given` is a stored run's suite, which the user may give again as code."""
+    if isinstance(given, ObjectRef) and isinstance(stored, ObjectRef):
+        return given.stands_for(stored)
+    return given == stored
 
 
 def make(
@@ -95,60 +117,164 @@ def make(
     env_resources: EnvResources | None = None,
     training: bool = False,
 ) -> DeviceEnv | HostEnv:
-    """Checks the settings and reads the spaces. No host env steps before its `start`.
+    """Builds an env for the collectors, and checks the settings against it.
 
-    Envs that are written in Python join `fleet`, which closes them.
+    Args:
+        env: The result of `find` or `choose`.
+        settings: The run's env settings.
+        env_resources: The run's resources, which close any processes that the env starts.
+        training: Whether the env is for training, and not for evaluation.
+
+    Returns:
+        The env. A host env takes no step before its `start` is called.
     """
-    if lost := list(literals.missing(settings.env_kwargs, "env_kwargs")):
-        raise UsageError(f"{', '.join(lost)} was given in Python, and not stored. Give it again.")
-    if env_resources and env.remark:
-        env_resources.remarks.append(env.remark)
-    extra = [env_resources or EnvResources(0), training] if env.backend == "gymnasium" else []
-    made: DeviceEnv | HostEnv = _adapter(env.backend).make(env, settings, *extra)
+    missing = list(literals.missing(settings.env_kwargs, "env_kwargs"))
+    if missing:
+        names = ", ".join(missing)
+        raise UsageError(f"{names} was given in Python, and not stored. Give it again.")
+    resources = env_resources or EnvResources(0)
+    if env.notice:
+        resources.notices.append(env.notice)
+    suite = registry.load(env.backend)
+    context = EnvContext(env, settings, resources, training)
+    given = f" with env_kwargs = {settings.env_kwargs!r:.300}" if settings.env_kwargs else ""
+    with _as_usage_error(f"{suite.name} cannot run {env.id}{given}"):
+        made = suite.make(env.id, dict(settings.env_kwargs), context)
+        if isinstance(made, JaxEnv):
+            return AutoResetEnv(made, settings)
+    if not isinstance(made, HostEnv):
+        raise UsageError(
+            f"{type(suite).__name__}.make returned {made!r:.100}. It must return a jaxrl.JaxEnv "
+            "or a jaxrl.HostEnv."
+        )
+    _check_host_env(made, settings)
     return made
 
 
-def _order(name: str) -> tuple[str, ...]:
-    """That in which the back ends are asked. Nothing is registered with one not yet imported."""
-    if sys.modules.keys() & {"gymnasium", "gym"}:
-        from jaxrl.envs.workers import registry
+def _find_in(backend: Backend, suite: EnvSuite, name: str) -> EnvId | None:
+    """Looks an id up in one suite, which the result names as `backend`."""
+    with _as_usage_error(f"{suite.name} cannot look up {name!r}"):
+        found = suite.find(name)
+    if not found:
+        return None
+    if backend not in registry.BUILT_IN:
+        registry.check_preset(suite, found.family)
+    return dataclasses.replace(found, backend=backend)
 
-        if (spec := registry.registered(name)) and not registry.family(spec):
-            return ("gymnasium",)
-    if NOT_GYMNAX.fullmatch(name) and "gymnax" not in sys.modules:
-        return ("envpool", "gymnasium", "gymnax")
-    return BACKENDS
 
+def _find_anywhere(name: str) -> EnvId:
+    failures: list[str] = []
+    searched = []
+    for suite in _load_each(_built_in_order(name), failures):
+        found = _find_in(suite.name, suite, name)
+        if found:
+            return dataclasses.replace(found, notice=" ".join(failures) or found.notice)
+        searched.append(suite)
 
-def _adapters(backends: Sequence[str], failures: list[str]) -> Iterator[tuple[str, ModuleType]]:
-    """Of several back ends, it passes over those that cannot be loaded, and notes why."""
-    for backend in backends:
+    candidates = []
+    for suite in _load_each(registry.outside_names(), failures):
         try:
-            yield backend, _adapter(backend)
+            found = _find_in(suite.name, suite, name)
         except UsageError as error:
-            if len(backends) == 1:
-                raise
+            failures.append(str(error))
+            continue
+        searched.append(suite)
+        if found:
+            candidates.append(found)
+    if not candidates:
+        raise _unknown(name, searched, failures)
+    if len(candidates) > 1:
+        owners = " and ".join(env.backend_name for env in candidates)
+        raise UsageError(f"the suites {owners} each have an env {name!r}. Pick one with --backend.")
+    return dataclasses.replace(candidates[0], notice=" ".join(failures))
+
+
+def _built_in_order(name: str) -> list[str]:
+    """Returns the built-in suites in the order in which they are asked for an id.
+
+    The user cannot have registered anything with a library that has not been imported yet.
+    """
+    if sys.modules.keys() & {"gymnasium", "gym"}:
+        from jaxrl.envs.workers import registry as gym_registry
+
+        spec = gym_registry.registered(name)
+        if spec and not gym_registry.family(spec):
+            return ["gymnasium"]
+    if NOT_GYMNAX.fullmatch(name) and "gymnax" not in sys.modules:
+        return sorted(registry.BUILT_IN, key=lambda suite: suite == "gymnax")
+    return list(registry.BUILT_IN)
+
+
+def _load_each(names: Iterable[str], failures: list[str]) -> Iterator[EnvSuite]:
+    """Loads suites one at a time. It skips any that fails, and adds the reason to `failures`."""
+    for name in names:
+        try:
+            yield registry.load(name)
+        except UsageError as error:
             failures.append(str(error))
 
 
-def _find_code(env: ObjectRef, backend: str | None) -> EnvId:
-    if backend == "envpool":
-        raise UsageError(f"backend = 'envpool' takes ids, and {env.short_name} is Python code.")
-    found: EnvId | None = _adapter("gymnasium").find_code(env, backend)
-    return found or _adapter("gymnax").find_code(env)
+def _unknown(name: str, searched: list[EnvSuite], failures: list[str]) -> UsageError:
+    ids = {suite.name: list(suite.ids()) for suite in searched}
+    where = sorted(suite for suite in ids if ids[suite] or len(ids) == 1)
+    hint = suggest(name, (env_id for own in ids.values() for env_id in own))
+    return UsageError(
+        f"unknown env {name!r} in {', '.join(where)}.{hint} `jaxrl envs` lists the ids. For one "
+        f"that a package registers, write PACKAGE:{name}, and for your own class file.py:Name. "
+        f"{' '.join(failures)}".rstrip()
+    )
 
 
-def _adapter(backend: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"jaxrl.envs.{backend}")
-    except (ImportError, OSError) as error:
-        fix = f"Reinstall it: pip install --force-reinstall {backend}"
-        if re.search(r"lib(EGL|OpenGL|GL)\w*\.so", str(error)):
-            fix = (
-                "It needs the system's EGL and OpenGL libraries, even for Atari. "
-                "Debian and Ubuntu: apt-get install libegl1 libopengl0. "
-                "Fedora: dnf install libglvnd-egl libglvnd-opengl"
+def _find_code(env: ObjectRef, backend: Backend | None) -> EnvId:
+    """Finds the built-in suite that runs an env which is given as code."""
+    if backend not in (None, "jax", "gymnasium", "gymnax"):
+        name = registry.load(backend).name
+        raise UsageError(f"backend = {name!r} takes ids, and {env.short_name} is Python code.")
+    if backend == "jax" or jax_envs.is_jax_env(env):
+        if backend not in (None, "jax"):
+            raise UsageError(
+                f"{env.short_name} is a JaxEnv, which {backend} cannot run. Leave out backend, "
+                "workers and wrapper."
             )
-        elif "cannot open shared object" in str(error):
-            fix = "Install the system package that provides this library"
-        raise UsageError(f"{backend} cannot be loaded: {error}. {fix}.") from error
+        return EnvId("jax", env.short_name, "custom", source=env.loaded())
+    found = None
+    if backend != "gymnax":
+        gymnasium: Any = registry.load("gymnasium")
+        found = gymnasium.find_code(env, insist=backend == "gymnasium")
+    if not found:
+        gymnax: Any = registry.load("gymnax")
+        found = gymnax.find_code(env)
+    return found
+
+
+def _check_host_env(env: HostEnv, settings: EnvSettings) -> None:
+    """Checks that a host env is complete, and has not ignored a setting."""
+    name = type(env).__name__
+    if not hasattr(env, "spec"):
+        raise UsageError(f"{name} has no spec. Take it from context.timestep_builder(...).")
+    if settings.env_groups not in (None, env.groups):
+        raise UsageError(f"env_groups = {settings.env_groups}, but {name} has {env.groups}.")
+    if env.info_keys != settings.log_info:
+        raise UsageError(
+            f"log_info = {settings.log_info}, but {name} has info_keys = {env.info_keys}."
+        )
+    if env.env_loop == "stepwise":
+        settings.loop(f"a compiled program cannot step {name}")
+
+
+@contextlib.contextmanager
+def _as_usage_error(attempt: str) -> Iterator[None]:
+    """Reports an exception from a suite's or an env's code in one line, with its place."""
+    try:
+        yield
+    except (UsageError, EnvError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        places = [
+            f" ({frame.filename}, line {frame.lineno})"
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename != contextlib.__file__
+            and not any(map(Path(frame.filename).is_relative_to, _LIBRARIES))
+        ]
+        raise UsageError(f"{attempt}: {cause}{places[-1] if places else ''}") from error

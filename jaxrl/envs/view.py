@@ -1,47 +1,66 @@
-"""From an env's own spaces to what the agent knows of it, alike for every back end."""
+"""Builds the `EnvSpec` from an env's own spaces, in the same way for every suite."""
 
 import dataclasses
 import math
 
 from jaxrl import spaces
-from jaxrl.envs.env_settings import ViewSettings
+from jaxrl.envs.env_settings import PreprocessingSettings
 from jaxrl.errors import UsageError, suggest
 from jaxrl.spaces import Box, Leaf, MultiDiscrete, Space, StructuredAction, convert, structured
 from jaxrl.spaces.env_spec import EnvSpec, space_with_mask, under
 from jaxrl.spaces.preprocessing import MASK, Preprocessing
 
-_MAX_UNORDERED = 32  # a Box of more integers than this is learnt as a range
+_MAX_UNORDERED = 32  # A Box of more integers than this is learnt as a range.
 _MAX_CLASSES = 4096
 
 
 def make_spec(
     raw: Space,
     action: Space,
-    view: ViewSettings,
+    view: PreprocessingSettings,
     masks_beside: bool | None = None,
     players: tuple[str, ...] = (),
 ) -> EnvSpec:
-    """`masks_beside` is whether the env has `action_masks()`, or None if it cannot have any."""
+    """Applies the preprocessing settings to an env's own spaces.
+
+    Args:
+        raw: The space of one agent's raw observation.
+        action: The space of one agent's action.
+        view: The run's preprocessing settings.
+        masks_beside: Whether the env offers a mask beside its observation. It is None if the env
+            has no way to give one, and no way to repeat actions either.
+        players: The names of the agents, if there are several.
+
+    Returns:
+        What the algorithm knows about the env.
+    """
     if not view.rescale:
         raw = spaces.changed(_unscaled, raw)
-    # A mask names each value of an action, and a point each cell of an image.
-    named = _has_mask(raw, view.action_mask, masks_beside) and not isinstance(
-        action, StructuredAction
+    # A mask or a point on an image refers to single values, so those actions must stay discrete.
+    is_masked = _has_mask(raw, view.action_mask, masks_beside)
+    points = {}
+    if isinstance(action, StructuredAction):
+        is_masked = False  # Its mask covers only the choice of function.
+        points = dict(action.points)
+    action = spaces.changed(
+        lambda path, leaf: _policy_action(path, leaf, view, is_masked or path in points), action
     )
-    points = dict(action.points) if isinstance(action, StructuredAction) else {}
-    action = spaces.changed(lambda path, x: _action(path, x, view, named or path in points), action)
-    images, repeats = bool(spaces.images(raw)), masks_beside is not None
-    steps = Preprocessing(
+    has_images = bool(spaces.images(raw))
+    preprocessing = Preprocessing(
         raw,
-        view.greyscale and images,
-        (view.resize or ()) if images else (),
-        view.frame_stack or 1,
-        view.action_repeat if repeats else 1,
+        greyscale=view.greyscale and has_images,
+        resize=(view.resize or ()) if has_images else (),
+        frame_stack=view.frame_stack or 1,
+        action_repeat=1 if masks_beside is None else view.action_repeat,
     )
-    mask = _mask(raw, action, view.action_mask, masks_beside)
-    observation = space_with_mask(steps.space, action) if mask == "beside" else steps.space
-    changed = mask == "beside" or steps != Preprocessing(raw)
-    spec = EnvSpec(observation, action, view.critic_keys, mask, steps if changed else None, players)
+    mask = _mask_source(raw, action, view.action_mask, masks_beside)
+    observation = preprocessing.space
+    if mask == "beside":
+        observation = space_with_mask(observation, action)
+    is_raw = mask != "beside" and preprocessing == Preprocessing(raw)
+    spec = EnvSpec(
+        observation, action, view.critic_keys, mask, None if is_raw else preprocessing, players
+    )
     _check_critic_keys(spec, raw)
     structured.check_points(action, spec.images)
     return spec
@@ -53,12 +72,12 @@ def _unscaled(path: str, leaf: Leaf) -> Leaf:
     return leaf
 
 
-def _action(path: str, leaf: Leaf, view: ViewSettings, values_are_named: bool) -> Leaf:
-    """A part of the action as the policy treats it."""
+def _policy_action(path: str, leaf: Leaf, view: PreprocessingSettings, stay_discrete: bool) -> Leaf:
+    """Returns one part of the action space as the policy treats it."""
     squashed = view.action_bound == "tanh"
     if isinstance(leaf, MultiDiscrete) and leaf.ordered:
         count = max(leaf.counts)
-        if view.rescale and not values_are_named and (squashed or count > _MAX_UNORDERED):
+        if view.rescale and not stay_discrete and (squashed or count > _MAX_UNORDERED):
             bounds = Box.bounded(leaf.shape, leaf.lowest.astype(float), leaf.highest.astype(float))
             leaf = dataclasses.replace(bounds, integer=True, env_dtype=leaf.env_dtype)
         elif count > _MAX_CLASSES:
@@ -81,16 +100,17 @@ def _has_mask(raw: Space, asked: bool | None, beside: bool | None) -> bool:
     return asked is not False and bool(asked or beside or inside)
 
 
-def _mask(raw: Space, action: Space, asked: bool | None, beside: bool | None) -> str | None:
-    if asked is False or not (size := spaces.choices(action)):
+def _mask_source(raw: Space, action: Space, asked: bool | None, beside: bool | None) -> str | None:
+    """Returns whether the mask is "inside" the observation or "beside" it, or None for no mask."""
+    size = spaces.choices(action)
+    if asked is False or not size:
         return None
-    if inside := [leaf for path, leaf in spaces.leaves(raw).items() if under(path, MASK)]:
-        if (found := sum(math.prod(leaf.shape) for leaf in inside)) != size:
-            each = (
-                "function"
-                if isinstance(action, StructuredAction)
-                else "value of each discrete part"
-            )
+    inside = [leaf for path, leaf in spaces.leaves(raw).items() if under(path, MASK)]
+    if inside:
+        found = sum(math.prod(leaf.shape) for leaf in inside)
+        if found != size:
+            is_structured = isinstance(action, StructuredAction)
+            each = "function" if is_structured else "value of each discrete part"
             raise UsageError(
                 f"the observation's {MASK} has {found} entries, and the actions need {size}: one "
                 f"for each {each}. With action_mask = false, it is an input like any other."

@@ -7,8 +7,8 @@ from jaxrl.errors import ErrorCollector
 
 
 def check(task: Any) -> None:
-    """Also reads those that were given as text, or as whole floats."""
-    mistakes = ErrorCollector()
+    """Checks the fields of `task`, and converts any that were given as text or as whole floats."""
+    errors = ErrorCollector()
     known = fields.declared(type(task))
-    vars(task).update(fields.parse_valid(known, vars(task), mistakes, "env_kwargs: "))
-    mistakes.raise_if_any()
+    vars(task).update(fields.parse_valid(known, vars(task), errors, "env_kwargs: "))
+    errors.raise_if_any()

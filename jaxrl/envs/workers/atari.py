@@ -1,4 +1,4 @@
-"""The Atari protocol of envpool, for the games that ale-py registers with Gymnasium."""
+"""Implements envpool's Atari preprocessing for the games that ale-py registers."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -11,13 +11,17 @@ from jaxrl.errors import UsageError
 from jaxrl.spaces import Box
 from jaxrl.spaces.preprocessing import Preprocessing
 
-GAME_OVER = "game_over"  # a key of the info, which is false when only a life was lost
+GAME_OVER = "game_over"  # A key of the info, which is false if only a life has ended.
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Protocol:
-    """The fields after the first two are envpool's options, with its defaults."""
+class AtariProtocol:
+    """Holds the options of the preprocessing.
+
+    `frames` is the size of the stack, and `episodic_life` is the setting of that name. The other
+    fields are envpool's options, with its defaults.
+    """
 
     frames: int
     episodic_life: bool
@@ -31,27 +35,30 @@ class Protocol:
 
     @property
     def game_options(self) -> dict[str, Any]:
-        """Those with which ale-py leaves skipping frames and the time limit to the protocol."""
+        """The options that make ale-py leave frame skipping and the time limit to the wrappers."""
         obs_type = "grayscale" if self.gray_scale else "rgb"
         return {"frameskip": 1, "obs_type": obs_type, "max_num_frames_per_episode": None}
 
 
-class Frames(gymnasium.Wrapper[Any, Any, Any, Any]):
+class AtariFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Starts with no-ops and FIRE, skips frames, and shrinks the maximum of the last two."""
 
-    def __init__(self, env: Any, protocol: Protocol) -> None:
+    def __init__(self, env: Any, protocol: AtariProtocol) -> None:
         super().__init__(env)
-        self._protocol, self._ale = protocol, env.unwrapped.ale
+        self._protocol = protocol
+        self._ale = env.unwrapped.ale
         self._fires = protocol.use_fire_reset and env.unwrapped.get_action_meanings()[1] == "FIRE"
-        screen, size = env.observation_space.shape, (protocol.img_height, protocol.img_width)
+        screen = env.observation_space.shape
+        size = (protocol.img_height, protocol.img_width)
         self._resizing = Preprocessing(Box(screen, layout="HWC"[: len(screen)]), resize=size)
         self.observation_space = gymnasium.spaces.Box(0, 255, (*screen[2:], *size), np.uint8)
-        self._goes_on, self._steps = False, 0
+        self._lives_left = False
+        self._steps = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """After a lost life, the same game goes on."""
-        new_game = seed is not None or not self._goes_on
-        if new_game:
+        """Starts a new episode, or continues the present one if only a life has ended."""
+        new_episode = seed is not None or not self._lives_left
+        if new_episode:
             self.env.reset(seed=seed, options=options)
             self._steps = 0
         noops = int(self.np_random.integers(self._protocol.noop_max))
@@ -59,9 +66,10 @@ class Frames(gymnasium.Wrapper[Any, Any, Any, Any]):
             screen, _, over, _, info = self.env.step(action)
             if over:
                 screen, info = self.env.reset()
-                new_game = True
-        self._goes_on, self._lives = False, self._ale.lives()
-        return self._shrunk(screen), info | {GAME_OVER: new_game}
+                new_episode = True
+        self._lives_left = False
+        self._lives = self._ale.lives()
+        return self._resize(screen), info | {GAME_OVER: new_episode}
 
     def step(self, action: Any) -> Step:
         screens: deque[np.ndarray] = deque(maxlen=2)
@@ -73,24 +81,26 @@ class Frames(gymnasium.Wrapper[Any, Any, Any, Any]):
             if over:
                 break
         self._steps += 1
-        cut = self._steps >= self._protocol.max_episode_steps
-        before, self._lives = self._lives, self._ale.lives()
-        lost = self._protocol.episodic_life and 0 < self._lives < before
-        self._goes_on = lost and not over and not cut
-        frame = self._shrunk(np.maximum(screens[0], screens[-1]))
-        return frame, total, over or lost, cut, info | {GAME_OVER: not self._goes_on}
+        truncated = self._steps >= self._protocol.max_episode_steps
+        lives_before = self._lives
+        self._lives = self._ale.lives()
+        lost_life = self._protocol.episodic_life and 0 < self._lives < lives_before
+        self._lives_left = lost_life and not over and not truncated
+        frame = self._resize(np.maximum(screens[0], screens[-1]))
+        return frame, total, over or lost_life, truncated, info | {GAME_OVER: not self._lives_left}
 
-    def _shrunk(self, screen: np.ndarray) -> np.ndarray:
+    def _resize(self, screen: np.ndarray) -> np.ndarray:
         frame = np.rint(self._resizing.frame(screen.astype(np.float32))).astype(np.uint8)
         return frame if frame.ndim == 2 else frame.transpose(2, 0, 1)
 
 
-class Stack(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """The latest frames, newest last. A new game starts with copies of its first."""
+class AtariStack(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Stacks the latest frames, newest last. An episode starts with copies of its first frame."""
 
-    def __init__(self, env: Any, protocol: Protocol) -> None:
+    def __init__(self, env: Any, protocol: AtariProtocol) -> None:
         super().__init__(env)
-        if not isinstance(frame := env.observation_space, gymnasium.spaces.Box):
+        frame = env.observation_space
+        if not isinstance(frame, gymnasium.spaces.Box):
             raise UsageError(
                 f"the Atari protocol stacks arrays, and the wrappers give {frame!r:.200}. To "
                 "preprocess the game yourself, set atari_protocol = false."

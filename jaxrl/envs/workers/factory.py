@@ -1,4 +1,4 @@
-"""How one env is built, in whichever process it is to run."""
+"""Builds one Python env with its wrappers, in whichever process it is to run."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from gymnasium.wrappers import TimeLimit
 from jaxrl.config import user_code
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs.workers import atari, old_gym
-from jaxrl.envs.workers.parallel import Team, is_pettingzoo
+from jaxrl.envs.workers.parallel import PettingZooEnv, is_pettingzoo
 from jaxrl.envs.workers.registry import registered
 from jaxrl.envs.workers.wrappers import Wrapper
 from jaxrl.errors import UsageError, suggest
@@ -24,73 +24,89 @@ from jaxrl.errors import UsageError, suggest
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """`source` is a reference, a registered spec, a class or factory, or an env that is ready."""
+    """Builds envs of one kind. It is pickled and sent to each worker.
+
+    Attributes:
+        source: A reference to code, a registered spec, a class or a factory, or a built env.
+        options: The run's `env_kwargs`.
+        wrappers: The user's wrappers, innermost first.
+        keep_time_limit: Whether a time limit that is registered with the env still applies.
+        render: Whether to ask the env for RGB pictures.
+        protocol: The Atari protocol, if any. The wrappers see its frames before they are stacked.
+    """
 
     source: ObjectRef
     options: dict[str, Any]
     wrappers: tuple[Wrapper, ...] = ()
-    own_limit: bool = True  # whether a time limit that is registered with the env holds
-    drawn: bool = False
-    protocol: atari.Protocol | None = None  # the wrappers see its frames before they are stacked
+    keep_time_limit: bool = True
+    render: bool = False
+    protocol: atari.AtariProtocol | None = None
 
     def build(self, rank: int, seed: int) -> Any:
-        """A Gymnasium env or vector env."""
-        env, limit = self._construct(find(self.source), {"rank": rank, "seed": seed})
+        """Returns a Gymnasium env with its wrappers, or a vector env.
+
+        Args:
+            rank: Goes to the env's class or factory, if that has a parameter of this name.
+            seed: Goes to it likewise.
+        """
+        env, limit = self._construct(resolve(self.source), {"rank": rank, "seed": seed})
         if hasattr(env, "num_envs") and hasattr(env, "step"):
             return self._checked_vector(env)
-        _check(env, self.source)
+        _check_env(env, self.source)
         try:
-            env = atari.Frames(env, self.protocol) if self.protocol else env
+            if self.protocol:
+                env = atari.AtariFrames(env, self.protocol)
             for wrapper in self.wrappers:
-                wrap = _wrapper(wrapper.code)
-                if not _is_old(wrap) and not is_pettingzoo(env):
-                    env, limit = _modern(env, limit), None
+                wrap = _load_wrapper(wrapper.code)
+                # The wrappers of the old gym and of PettingZoo need the env as it is.
+                if not _is_old_gym(wrap) and not is_pettingzoo(env):
+                    env = _as_gymnasium(env, limit)
+                    limit = None
                 env = wrap(env, **_arguments(wrap, wrapper.options, f"wrapper {wrapper.code}"))
-            env = _modern(env, limit)
-            return atari.Stack(env, self.protocol) if self.protocol else env
+            env = _as_gymnasium(env, limit)
+            return atari.AtariStack(env, self.protocol) if self.protocol else env
         except BaseException:
             with contextlib.suppress(Exception):
                 env.close()
             raise
 
     def _construct(self, source: Any, identity: dict[str, int]) -> tuple[Any, int | None]:
-        """Also returns a time limit that is still to be applied."""
+        """Returns the bare env, and the time limit that is still to be applied to it."""
         if is_ready(source):
             if self.options:
                 raise UsageError("env_kwargs would have no effect: this env is built already.")
             return source, None
-        options, limit = dict(self.options), None
+        options = dict(self.options)
+        limit = None
         make: Any
         if isinstance(source, EnvSpec):
-            entry = source.entry_point
-            inspected = load_env_creator(entry) if isinstance(entry, str) else entry
-            given = {"max_episode_steps": options.pop("max_episode_steps", None)}
-            if not self.own_limit and given["max_episode_steps"] is None:
-                given["max_episode_steps"] = -1
+            constructor = _entry_point(source)
+            steps = options.pop("max_episode_steps", None)
+            if steps is None and not self.keep_time_limit:
+                steps = -1  # Gymnasium then adds no limit.
             # jaxrl checks every step itself.
-            make = functools.partial(gymnasium.make, source, disable_env_checker=True, **given)
+            make = functools.partial(
+                gymnasium.make, source, disable_env_checker=True, max_episode_steps=steps
+            )
             options = source.kwargs | options
         elif hasattr(source, "entry_point"):
-            inspected = make = old_gym.constructor(source)
-            limit = source.max_episode_steps if self.own_limit else None
-            limit, options = options.pop("max_episode_steps", limit), make.keywords | options
+            make = old_gym.constructor(source)
+            constructor = make
+            registered_limit = source.max_episode_steps if self.keep_time_limit else None
+            limit = options.pop("max_episode_steps", registered_limit)
+            options = make.keywords | options
         elif callable(source):
-            inspected = make = source
+            make = source
+            constructor = source
         else:
             raise UsageError(
                 f"{self.source} is {source!r:.100}, and not an env's class or factory."
             )
-        named = _parameters(inspected)
-        offered: dict[str, Any] = {name: x for name, x in identity.items() if name in named}
-        offered = {n: x for n, x in offered.items() if n not in getattr(inspected, "keywords", ())}
-        metadata = getattr(inspected, "metadata", None)  # a wrapper's is a property
-        modes = metadata.get("render_modes", ()) if isinstance(metadata, Mapping) else ()
-        draws = "rgb_array" in modes or str(getattr(make, "__module__", "")).startswith(
-            "pettingzoo."
-        )
-        if self.drawn and ("render_mode" in named or (draws and _is_open(named))):
+        unbound = _parameters(constructor).keys() - getattr(constructor, "keywords", {}).keys()
+        offered = {name: x for name, x in identity.items() if name in unbound}
+        if self.render and _takes_render_mode(constructor, make):
             options["render_mode"] = "rgb_array"
-        return make(**_arguments(inspected, offered | options, "env_kwargs")), limit
+        return make(**_arguments(constructor, offered | options, "env_kwargs")), limit
 
     def _checked_vector(self, env: Any) -> Any:
         mode = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -102,13 +118,14 @@ class EnvFactory:
             )
         if self.wrappers:
             raise UsageError("wrapper applies to single envs. Wrap the vector env yourself.")
-        for own in env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ():
-            old_gym.accept_seeds(own)
+        if isinstance(env.unwrapped, SyncVectorEnv):
+            for inner in env.unwrapped.envs:
+                old_gym.accept_seeds(inner)
         return env
 
 
-def find(source: ObjectRef) -> Any:
-    """What `source` names. After a module, an id is looked up where the module registered it."""
+def resolve(source: ObjectRef) -> Any:
+    """Returns the object that `source` names. `module:ID` gives the spec that it registers."""
     if not source.is_code:
         return source.load()
     place, name = source.parts
@@ -122,30 +139,54 @@ def find(source: ObjectRef) -> Any:
     return user_code.load(source.name)
 
 
-def options_of(spec: Any) -> set[str]:
-    """The options that a registered env names, in its class or in those that it builds on."""
-    entry = spec.entry_point
-    entry = load_env_creator(entry) if isinstance(entry, str) else entry
-    makers = getattr(entry, "__mro__", [entry])
-    return {"max_episode_steps"}.union(*map(_parameters, makers)) - {"self"}
+def option_names(spec: Any) -> set[str]:
+    """Returns the options that a registered env takes, in its class or in its base classes."""
+    entry = _entry_point(spec)
+    constructors = getattr(entry, "__mro__", [entry])
+    return {"max_episode_steps"}.union(*map(_parameters, constructors)) - {"self"}
 
 
 def is_ready(source: Any) -> bool:
+    """Returns whether `source` is an env that is built already, and not a way to build one."""
     return not isinstance(source, type) and hasattr(source, "step") and hasattr(source, "reset")
 
 
 def is_for_gymnax(source: Any) -> bool:
-    """Its spaces are methods, as PettingZoo's are too. Of a factory, there is no telling."""
+    """Returns whether an env, its class or an `(env, params)` pair is written for gymnax.
+
+    Such an env has methods as its spaces. A factory cannot be recognised, and gives false.
+    """
     first = source[0] if isinstance(source, tuple) and source else source
     space = getattr(first, "action_space", None)
     return (inspect.isfunction(space) or inspect.ismethod(space)) and not is_pettingzoo(first)
 
 
 def ids_of_gymnax() -> list[str]:
+    """Returns the ids that are registered with gymnax, without importing it."""
     return list(getattr(sys.modules.get("gymnax"), "registered_envs", ()))
 
 
-def _check(env: Any, source: ObjectRef) -> None:
+def _entry_point(spec: Any) -> Any:
+    entry = spec.entry_point
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _takes_render_mode(constructor: Any, make: Any) -> bool:
+    """Returns whether an env names `render_mode`, or can draw and takes any keyword."""
+    parameters = _parameters(constructor)
+    metadata = getattr(constructor, "metadata", None)  # A wrapper's is a property.
+    modes = metadata.get("render_modes", ()) if isinstance(metadata, Mapping) else ()
+    is_from_pettingzoo = str(getattr(make, "__module__", "")).startswith("pettingzoo.")
+    can_draw = "rgb_array" in modes or is_from_pettingzoo
+    return "render_mode" in parameters or (can_draw and _takes_any(parameters))
+
+
+def _check_env(env: Any, source: ObjectRef) -> None:
+    if any(cls.__name__ == "JaxEnv" for cls in type(env).__mro__):  # Its module imports JAX.
+        raise UsageError(
+            f"{source.short_name} makes a JaxEnv. Train it with backend = 'jax', and without "
+            "workers or wrappers."
+        )
     if is_for_gymnax(env):
         raise UsageError(
             f"{source.short_name} makes a gymnax env. Train it with backend = 'gymnax', and "
@@ -156,19 +197,20 @@ def _check(env: Any, source: ObjectRef) -> None:
             raise UsageError(f"{source.short_name} makes {env!r:.100}, which has no {name}.")
 
 
-def _modern(env: Any, limit: int | None) -> Any:
+def _as_gymnasium(env: Any, limit: int | None) -> Any:
+    """Adapts an env of PettingZoo or the old gym, and applies a time limit that is still due."""
     if is_pettingzoo(env):
-        return Team(env)
-    env = env if isinstance(env, gymnasium.Env) else old_gym.OldEnv(env)
+        return PettingZooEnv(env)
+    env = env if isinstance(env, gymnasium.Env) else old_gym.OldGymEnv(env)
     old_gym.accept_seeds(env)
     return TimeLimit(env, limit) if limit else env
 
 
-def _is_old(wrap: Any) -> bool:
+def _is_old_gym(wrap: Any) -> bool:
     return any(cls.__module__.startswith("gym.") for cls in getattr(wrap, "__mro__", ()))
 
 
-def _wrapper(code: ObjectRef) -> Callable[..., Any]:
+def _load_wrapper(code: ObjectRef) -> Callable[..., Any]:
     if code.value is not None or ":" in code.name:
         return code.load()
     if code.name not in gymnasium.wrappers.__all__:
@@ -182,36 +224,41 @@ def _wrapper(code: ObjectRef) -> Callable[..., Any]:
 def _parameters(function: Any) -> dict[str, inspect.Parameter]:
     try:
         # A class's own signature may be that of a generic base's `__new__`.
-        own = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
-        return {} if own is object.__init__ else dict(inspect.signature(own).parameters)
-    except (TypeError, ValueError):
+        call = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+        return {} if call is object.__init__ else dict(inspect.signature(call).parameters)
+    except (TypeError, ValueError):  # A compiled function may have no signature.
         return {"options": inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)}
 
 
-def _is_open(named: dict[str, inspect.Parameter]) -> bool:
+def _takes_any(named: dict[str, inspect.Parameter]) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
 
 
 def _arguments(function: Any, options: dict[str, Any], owner: str) -> dict[str, Any]:
-    """Checks the names. A file has no tuples, so a list becomes one where one is declared."""
-    named, made = _parameters(function), {}
+    """Returns checked keyword arguments for `function`. `owner` names their source in an error.
+
+    A run file has no tuples, so a list becomes a tuple where the parameter declares one.
+    """
+    named = _parameters(function)
+    arguments = {}
     for name, value in options.items():
-        if name not in named and not _is_open(named):
+        if name not in named and not _takes_any(named):
             known = sorted(named.keys() - {"self", "env"})
             raise UsageError(
                 f"{owner}: there is no option {name!r}.{suggest(name, known)} "
                 f"It has: {', '.join(known) or 'none'}."
             )
-        wants = name in named and (
+        wants_tuple = name in named and (
             isinstance(named[name].default, tuple)
             or str(named[name].annotation).removeprefix("typing.").lower().startswith("tuple")
         )
-        made[name] = tuple(value) if wants and type(value) is list else _own_copy(value)
-    return made
+        is_list = type(value) is list
+        arguments[name] = tuple(value) if wants_tuple and is_list else _copy_containers(value)
+    return arguments
 
 
-def _own_copy(value: Any) -> Any:
-    """An env that changes its table of options must change neither the config nor other envs."""
+def _copy_containers(value: Any) -> Any:
+    """Copies dicts and lists, so that an env which changes its options affects nothing else."""
     if type(value) is dict:
-        return {key: _own_copy(part) for key, part in value.items()}
-    return list(map(_own_copy, value)) if type(value) is list else value
+        return {key: _copy_containers(part) for key, part in value.items()}
+    return list(map(_copy_containers, value)) if type(value) is list else value

@@ -1,4 +1,4 @@
-"""Python's and NumPy's global random generators, for envs that draw from them.
+"""Lends Python's and NumPy's global random generators to envs that draw from them.
 
 A process has one of each. Envs borrow them with states of their own, and the program that called
 jaxrl gets its states back. Copying the states takes longer than a cheap env's step, so envs keep
@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Generators:
-    """One owner's states of the two generators."""
+    """Holds one owner's states of the two generators."""
 
     _in_use: "Generators"
 
@@ -20,20 +20,22 @@ class Generators:
         self._states: tuple[Any, Any] | None = None
 
     def use(self) -> None:
-        """Keeps the present states for their owner, and puts these in their place."""
+        """Saves the present states for their owner, and puts this owner's in their place."""
         if Generators._in_use is self:
             return
         Generators._in_use._states = random.getstate(), np.random.get_state(legacy=False)  # noqa: NPY002
         Generators._in_use = self
         if self._states:
-            random.setstate(self._states[0])
-            np.random.set_state(self._states[1])  # noqa: NPY002
+            python_state, numpy_state = self._states
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-Generators._in_use = _CALLER = Generators()
+_CALLER = Generators()
+Generators._in_use = _CALLER
 
 
-def give_back() -> None:
+def restore() -> None:
     """Restores the states that the generators had before envs borrowed them."""
     _CALLER.use()
 

@@ -1,4 +1,4 @@
-"""Asking a goal env's methods about batches, whether they are written for one goal or for many."""
+"""Calls a goal env's methods on batches, whether they are written for one goal or for many."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,46 +12,55 @@ METHODS = ("compute_reward", "compute_terminated")
 
 
 def methods_of(env: Any) -> dict[str, Callable[..., Any]]:
-    """Those that the env has. Of a vector env, those of its first env, if that is in reach."""
-    env = next(iter(getattr(env.unwrapped, "envs", ())), env) if hasattr(env, "num_envs") else env
+    """Returns the `METHODS` that an env has. A vector env lends its first env's, if it can."""
+    if hasattr(env, "num_envs"):
+        env = next(iter(getattr(env.unwrapped, "envs", ())), env)
     if hasattr(env, "has_wrapper_attr"):
         return {name: env.get_wrapper_attr(name) for name in METHODS if env.has_wrapper_attr(name)}
     return {name: getattr(env.unwrapped, name) for name in METHODS if hasattr(env.unwrapped, name)}
 
 
-class Question:
-    """One such method. It gets whole batches if, on the first, that agrees with single goals."""
+class BatchedMethod:
+    """Maps one of the `METHODS` over `[B]` pairs of goals, and returns `[B]` floats.
+
+    Gymnasium-Robotics writes these methods for batches, many other envs write them for one goal,
+    and no env says which. So the first call tries both forms. Later calls pass whole batches,
+    which is much faster, unless that raised or disagreed with the results for single goals. If
+    both forms raise, the error of the single form is reported.
+    """
 
     def __init__(self, method: Callable[..., Any], space: Space) -> None:
-        self._method, self._space = method, space
+        self._method = method
+        self._space = space
         self._takes_batches: bool | None = None
 
     def __call__(self, achieved: Any, desired: Any) -> np.ndarray:
         if self._takes_batches is not None:
-            return (self._at_once if self._takes_batches else self._one_by_one)(achieved, desired)
+            call = self._call_batched if self._takes_batches else self._call_singly
+            return call(achieved, desired)
         try:
-            together = self._at_once(achieved, desired)
+            batched = self._call_batched(achieved, desired)
         except Exception:
             self._takes_batches = False
-            return self._one_by_one(achieved, desired)
+            return self._call_singly(achieved, desired)
         try:
-            apart = self._one_by_one(achieved, desired)
+            single = self._call_singly(achieved, desired)
         except Exception:
-            apart = together
-        self._takes_batches = bool(np.allclose(together, apart, rtol=1e-4, atol=1e-6))
-        return together if self._takes_batches else apart
+            single = batched
+        self._takes_batches = bool(np.allclose(batched, single, rtol=1e-4, atol=1e-6))
+        return batched if self._takes_batches else single
 
-    def _at_once(self, achieved: Any, desired: Any) -> np.ndarray:
+    def _call_batched(self, achieved: Any, desired: Any) -> np.ndarray:
         size = self._size(achieved)
         result = self._method(achieved, desired, np.array([{} for _ in range(size)]))
         return np.asarray(result, np.float32).reshape(size)
 
-    def _one_by_one(self, achieved: Any, desired: Any) -> np.ndarray:
-        def row(goals: Any, index: int) -> Any:
+    def _call_singly(self, achieved: Any, desired: Any) -> np.ndarray:
+        def pick(goals: Any, index: int) -> Any:
             return spaces.apply(lambda _, x: x[index], self._space, goals)
 
         size = self._size(achieved)
-        results = [self._method(row(achieved, i), row(desired, i), {}) for i in range(size)]
+        results = [self._method(pick(achieved, i), pick(desired, i), {}) for i in range(size)]
         return np.asarray(results, np.float32).reshape(size)
 
     def _size(self, goals: Any) -> int:

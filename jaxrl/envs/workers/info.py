@@ -1,4 +1,4 @@
-"""Reading the keys of `log_info` from an env's info."""
+"""Reads the keys of `log_info` from an env's info."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def value_at(info: Any, key: str) -> Any:
-    """What is under `key`, or None. The key "a.b" also stands for `info["a"]["b"]`."""
+    """Returns the value under `key`, or None. "a.b" also stands for `info["a"]["b"]`."""
     if not isinstance(info, Mapping):
         return None
     head, dot, rest = key.partition(".")
@@ -16,7 +16,7 @@ def value_at(info: Any, key: str) -> Any:
 
 
 def number_at(info: Any, key: str) -> float:
-    """NaN unless there is one number or flag under `key`."""
+    """Returns the number or flag under `key` as a float, or NaN if there is not exactly one."""
     value = value_at(info, key)
     try:
         return math.nan if isinstance(value, str | bytes) else float(np.asarray(value).item())
@@ -24,13 +24,13 @@ def number_at(info: Any, key: str) -> float:
         return math.nan
 
 
-def of_env(info: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """One env's part of a vector env's info, in which `_KEY` says which envs have given `KEY`."""
+def info_of_env(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Returns one env's part of a vector env's info, where `_KEY` says which envs gave `KEY`."""
     own: dict[str, Any] = {}
     for key, value in info.items():
         given = info.get(f"_{key}")
         if isinstance(value, Mapping):
-            own[key] = of_env(value, index)
+            own[key] = info_of_env(value, index)
         elif getattr(value, "ndim", isinstance(value, list)) and (given is None or given[index]):
             own[key] = value[index] if index < len(value) else None
     return own

@@ -1,4 +1,4 @@
-"""Envs of the old `gym` package, of any version, and others that only behave like them."""
+"""Adapts envs of the old `gym` package, of any version, and others that behave like them."""
 
 import functools
 import importlib
@@ -13,7 +13,10 @@ from jaxrl.spaces import convert, structured
 
 
 def constructor(spec: Any) -> Callable[..., Any]:
-    """That of a registered env. `gym.make` would add wrappers that need its own version's API."""
+    """Returns the constructor of a registered env, with its registered options.
+
+    `gym.make` is avoided, because it adds wrappers that need the API of the installed version.
+    """
     entry = spec.entry_point
     if isinstance(entry, str):
         module, _, name = entry.partition(":")
@@ -22,13 +25,13 @@ def constructor(spec: Any) -> Callable[..., Any]:
     return functools.partial(entry, **options)
 
 
-class OldEnv(gymnasium.Env[Any, Any]):
-    """Takes `seed()` or `reset(seed=...)`, and four or five values from `step`."""
+class OldGymEnv(gymnasium.Env[Any, Any]):
+    """Wraps an env that has `seed()` or `reset(seed=...)`, and four or five values from `step`."""
 
     def __init__(self, env: Any) -> None:
         self.old = env
-        self.observation_space = _converted(env.observation_space)
-        self.action_space = _converted(env.action_space)
+        self.observation_space = _convert_space(env.observation_space)
+        self.action_space = _convert_space(env.action_space)
         self.render_mode = getattr(env, "render_mode", None)
         self._inner = getattr(env, "unwrapped", env)
         structured.pass_on(env, self)
@@ -37,13 +40,14 @@ class OldEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        return _reset(self.old, self.old.reset, _takes(self._inner.reset, "seed"), seed=seed)
+        takes_seed = _has_parameter(self._inner.reset, "seed")
+        return _reset(self.old, self.old.reset, takes_seed, seed=seed)
 
     def step(self, action: Any) -> Any:
         return _step(self.old.step, action)
 
     def render(self) -> Any:
-        if _takes(self._inner.render, "mode"):
+        if _has_parameter(self._inner.render, "mode"):
             return self.old.render(mode="rgb_array")
         return self.old.render()
 
@@ -55,8 +59,8 @@ class OldEnv(gymnasium.Env[Any, Any]):
 def accept_seeds(env: Any) -> None:
     """Adapts in place each layer of a Gymnasium env whose `reset` takes no `seed` or `options`."""
     named = inspect.signature(env.reset).parameters
-    is_open = any(x.kind is x.VAR_KEYWORD for x in named.values())
-    if not is_open and not {"seed", "options"} <= named.keys():
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in named.values())
+    if not takes_any and not {"seed", "options"} <= named.keys():
         env.reset = functools.partial(_reset, env, env.reset, "seed" in named)
         env.step = functools.partial(_step, env.step)
     if isinstance(env, gymnasium.Wrapper):
@@ -71,40 +75,44 @@ def _reset(
     seed: int | None = None,
     options: Any = None,
 ) -> tuple[Any, dict[str, Any]]:
+    """Seeds and resets an env in whichever way it allows, and returns `(obs, info)`."""
     if seed is not None and not takes_seed:
         inner: Any = env.unwrapped if isinstance(env, gymnasium.Env) else env
         if isinstance(env, gymnasium.Env):
-            gymnasium.Env.reset(inner, seed=seed)  # which only seeds `np_random`
+            gymnasium.Env.reset(inner, seed=seed)  # This only seeds `np_random`.
         if callable(getattr(inner, "seed", None)):
             inner.seed(seed)
     result = reset(seed=seed) if takes_seed else reset()
-    pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-    return result if pair and not _is_observation(env, result[1]) else (result, {})
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    return result if is_pair and not _is_observation(env, result[1]) else (result, {})
 
 
 def _step(step: Callable[[Any], Any], action: Any) -> Any:
+    """Steps an env, and splits a single `done` into `terminated` and `truncated`."""
     result = step(action)
     if len(result) != 4:
         return result
     obs, reward, done, info = result
-    cut = bool(done and (info or {}).get("TimeLimit.truncated"))
-    return obs, reward, bool(done) and not cut, cut, info or {}
+    truncated = bool(done and (info or {}).get("TimeLimit.truncated"))
+    return obs, reward, bool(done) and not truncated, truncated, info or {}
 
 
 def _is_observation(env: Any, last: dict[str, Any]) -> bool:
-    """Whether a dict at the end of a pair belongs to the observation, and is no info."""
+    """Returns whether the dict at the end of a pair is part of the observation, and no info."""
     space = env.observation_space
     inner = space.spaces[-1] if convert.kind(space) == "Tuple" and len(space.spaces) == 2 else None
     return inner is not None and convert.kind(inner) == "Dict" and set(last) == set(inner.spaces)
 
 
-def _takes(function: Any, name: str) -> bool:
+def _has_parameter(function: Any, name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
-def _converted(space: Any) -> Any:
-    """Gymnasium's wrappers need Gymnasium's spaces."""
-    match "" if isinstance(space, gymnasium.Space) else convert.kind(space):
+def _convert_space(space: Any) -> Any:
+    """Returns an old space as one of Gymnasium's, which Gymnasium's wrappers need."""
+    if isinstance(space, gymnasium.Space):
+        return space
+    match convert.kind(space):
         case "Box":
             return spaces.Box(space.low, space.high, space.shape, space.dtype)
         case "Discrete":
@@ -114,9 +122,9 @@ def _converted(space: Any) -> Any:
         case "MultiBinary":
             return spaces.MultiBinary(space.shape)
         case "Dict":
-            return spaces.Dict({key: _converted(part) for key, part in space.spaces.items()})
+            return spaces.Dict({key: _convert_space(part) for key, part in space.spaces.items()})
         case "Tuple":
-            return spaces.Tuple(map(_converted, space.spaces))
+            return spaces.Tuple(map(_convert_space, space.spaces))
         case "Text":
             return spaces.Text(space.max_length)
     return space

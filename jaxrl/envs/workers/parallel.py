@@ -1,6 +1,6 @@
-"""PettingZoo's parallel envs, which are told by their classes' names, so that it stays optional."""
+"""Adapts PettingZoo's parallel envs, which it knows by their classes' names and never imports."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -9,9 +9,12 @@ from jaxrl.errors import MismatchError, UsageError
 from jaxrl.spaces import convert, structured
 from jaxrl.spaces.env_spec import player_names
 
+_RESET_RETURNS = ("observations", "infos")
+_STEP_RETURNS = ("observations", "rewards", "terminations", "truncations", "infos")
 
-class Turn(NamedTuple):
-    """One player's part of a step. One who is out is `terminated`, with its last observation."""
+
+class AgentResult(NamedTuple):
+    """Holds one agent's part of a step. An absent agent is `terminated`, with its last `obs`."""
 
     obs: Any
     reward: Any
@@ -21,13 +24,17 @@ class Turn(NamedTuple):
 
 
 def is_pettingzoo(env: Any, base: str = "") -> bool:
-    """Of an env or its class."""
+    """Returns whether an env or a class derives from a PettingZoo class with `base` in its name."""
     bases = (env if isinstance(env, type) else type(env)).__mro__
     return any(x.__module__.startswith("pettingzoo.") and base in x.__name__ for x in bases)
 
 
-class Team(gymnasium.Env[Any, Any]):
-    """Has the spaces of one player, and numbers the players."""
+class PettingZooEnv(gymnasium.Env[Any, Any]):
+    """Presents a parallel env with one agent's spaces, and with a result for every possible agent.
+
+    Attributes:
+        players: The names of the agents. An agent's number is its place here.
+    """
 
     def __init__(self, env: Any) -> None:
         if not is_pettingzoo(env, "ParallelEnv"):
@@ -35,23 +42,27 @@ class Team(gymnasium.Env[Any, Any]):
                 "this PettingZoo env lets its players act in turn, and jaxrl takes parallel ones. "
                 "Name its module's parallel_env."
             )
-        self._env, self._agents = env, list(env.possible_agents)
+        self._env = env
+        self._agents = list(env.possible_agents)
         self.players = player_names(self._agents)
-        self.observation_space = self._shared("observation", convert.observations, "flat")
-        self.action_space = self._shared("action", convert.actions)
+        self.observation_space = self._shared_space(
+            "observation", lambda space: convert.observations(space, "flat")
+        )
+        self.action_space = self._shared_space("action", convert.actions)
         structured.pass_on(env, self)
 
-    def begin(self, seed: int | None) -> list[Turn]:
-        obs, info = _tables(self._env.reset(seed=seed), "reset", "observations, infos")
+    def reset_agents(self, seed: int | None) -> list[AgentResult]:
+        """Resets the env. An agent that has not joined yet borrows another's observation."""
+        obs, info = _checked_dicts(self._env.reset(seed=seed), "reset", _RESET_RETURNS)
         if not self._env.agents:
             raise MismatchError("after reset, the env's agents are empty")
-        self._seen = dict.fromkeys(self._agents, obs.get(self._env.agents[0]))
-        return self._turns(obs, {}, {}, {}, info)
+        self._last_obs = dict.fromkeys(self._agents, obs.get(self._env.agents[0]))
+        return self._results(obs, {}, {}, {}, info)
 
-    def play(self, actions: Mapping[int, Any]) -> list[Turn]:
+    def step_agents(self, actions: Mapping[int, Any]) -> list[AgentResult]:
+        """Steps the env with the actions of the agents that are alive, by their numbers."""
         result = self._env.step({self._agents[number]: x for number, x in actions.items()})
-        names = "observations, rewards, terminations, truncations, infos"
-        return self._turns(*_tables(result, "step", names))
+        return self._results(*_checked_dicts(result, "step", _STEP_RETURNS))
 
     def render(self) -> Any:
         return self._env.render()
@@ -59,28 +70,37 @@ class Team(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self._env.close()
 
-    def _turns(
+    def _results(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
-    ) -> list[Turn]:
-        playing, turns = set(self._env.agents), []
-        if strangers := playing - self._seen.keys():
-            raise MismatchError(f"the player {strangers.pop()!r} is not in possible_agents")
+    ) -> list[AgentResult]:
+        alive = set(self._env.agents)
+        unknown = alive - self._last_obs.keys()
+        if unknown:
+            raise MismatchError(f"the player {unknown.pop()!r} is not in possible_agents")
+        results = []
         for agent in self._agents:
-            cut = bool(truncated.get(agent))
-            dead = bool(terminated.get(agent)) or (agent not in playing and not cut)
+            is_truncated = bool(truncated.get(agent))
+            is_terminated = bool(terminated.get(agent)) or (agent not in alive and not is_truncated)
             if agent in obs:
-                self._seen[agent] = obs[agent]
-            elif not dead and not cut:
-                raise MismatchError(f"the player {agent!r} is in the game, and has no observation")
-            turns.append(
-                Turn(self._seen[agent], reward.get(agent, 0.0), dead, cut, info.get(agent) or {})
+                self._last_obs[agent] = obs[agent]
+            elif not is_terminated and not is_truncated:
+                raise MismatchError(f"the player {agent!r} is alive, and has no observation")
+            results.append(
+                AgentResult(
+                    obs=self._last_obs[agent],
+                    reward=reward.get(agent, 0.0),
+                    terminated=is_terminated,
+                    truncated=is_truncated,
+                    info=info.get(agent) or {},
+                )
             )
-        return turns
+        return results
 
-    def _shared(self, what: str, read: Any, *options: Any) -> Any:
+    def _shared_space(self, what: str, read: Callable[[Any], Any]) -> Any:
+        """Returns the first agent's "observation" or "action" space, which all must share."""
         first, *others = map(getattr(self._env, f"{what}_space"), self._agents)
         for name, space in zip(self.players[1:], others, strict=True):
-            if read(space, *options) != read(first, *options):
+            if read(space) != read(first):
                 fix = "pad_observations_v0" if what == "observation" else "pad_action_space_v0"
                 raise UsageError(
                     f"the players share one network, so they need the same {what} space, but "
@@ -90,8 +110,8 @@ class Team(gymnasium.Env[Any, Any]):
         return first
 
 
-def _tables(result: Any, method: str, names: str) -> Any:
-    fits = isinstance(result, tuple | list) and len(result) == len(names.split())
+def _checked_dicts(result: Any, method: str, names: tuple[str, ...]) -> Any:
+    fits = isinstance(result, tuple | list) and len(result) == len(names)
     if not fits or not all(isinstance(x, Mapping) for x in result):
-        raise MismatchError(f"{method} must return the dicts ({names}): {result!r:.200}")
+        raise MismatchError(f"{method} must return the dicts ({', '.join(names)}): {result!r:.200}")
     return result

@@ -1,4 +1,4 @@
-"""The banks that step one group of envs, and the replacing of those that fail."""
+"""Steps one group of envs across its workers, and replaces the workers that fail."""
 
 import itertools
 import threading
@@ -10,230 +10,303 @@ import numpy as np
 
 from jaxrl.envs.workers.factory import EnvFactory
 from jaxrl.envs.workers.generators import Generators
-from jaxrl.envs.workers.process import Failure, Local, Remote, mapped, scratch_file
+from jaxrl.envs.workers.process import (
+    Failure,
+    LocalRunner,
+    RemoteRunner,
+    anonymous_file,
+    map_table,
+)
 from jaxrl.envs.workers.resources import EnvResources, derived_seed
 from jaxrl.envs.workers.runner import EnvInfo, SharedMemoryLayout
 from jaxrl.errors import EnvError, UsageError
+from jaxrl.spaces.arithmetic import ceil_div
 
-_LEAST_SECONDS_TO_BUILD = 600.0
-_MAX_TOLD = 300  # characters of an error's text, in a warning
+_MIN_BUILD_SECONDS = 600.0
+_MAX_WARNING_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
-class Rules:
+class PoolOptions:
+    """Says how a pool runs its envs.
+
+    Attributes:
+        remote: Whether the envs run in worker processes, and not in this one.
+        restarts: How many times each worker is restarted before a failure is final.
+        timeout: The seconds that a worker's step may take, or None for no limit.
+        image_layout: The setting of that name, which the workers need to read the spaces.
+    """
+
     remote: bool
-    restarts: int  # of each worker
+    restarts: int
     timeout: float | None
     image_layout: str | None
 
 
 @dataclass
-class _Post:
-    bank: Local | Remote
-    rows: slice = field(default_factory=lambda: slice(0, 1))
-    built: int = 0
+class _Worker:
+    """Tracks one share of the pool's envs. A restart replaces its runner, and keeps its slots."""
+
+    runner: LocalRunner | RemoteRunner
+    slots: slice = field(default_factory=lambda: slice(0, 1))
+    built: int = 0  # The number of envs that the present runner has built.
     restarts: int = 0
 
 
 class WorkerPool:
-    """Starts with one env, whose `facts` tell the spaces. That env stays, as the first of all."""
+    """Steps a group of envs, which it splits evenly between workers.
+
+    A pool is used in this order:
+
+    1. The constructor builds one env, whose `env_info` gives the spaces. That env stays as the
+       first of the group, since a simulator may be too heavy to build twice.
+    2. `grow` builds the other envs and the shared table.
+    3. `reset` starts their episodes. It may be called again later, to reuse the envs.
+    4. Each step writes actions to `table`, calls `send` and `wait`, and reads the results there.
+
+    A worker that raises, dies or hangs is replaced, and its envs start new episodes. A failure is
+    final if there are no restarts left, if the envs run in this process, or if a new env would
+    repeat it. The pool then records it in `EnvResources.failure` and does not raise, so that the
+    run can reach a state to save. `check` raises it.
+
+    Attributes:
+        env_info: The spaces and other properties of the first env.
+        table: The shared table, with one slot for each env. See `SharedMemoryLayout`.
+        ranks: The rank of the env in each slot.
+        size: The number of envs, or 0 before `grow`.
+        steps: The number of steps since the last `reset`.
+    """
 
     table: np.ndarray
 
     def __init__(
-        self, recipe: EnvFactory, rules: Rules, env_resources: EnvResources, ranks: Iterator[int]
+        self,
+        factory: EnvFactory,
+        options: PoolOptions,
+        resources: EnvResources,
+        ranks: Iterator[int],
     ) -> None:
-        self._recipe, self._rules, self._env_resources, self._more_ranks = (
-            recipe,
-            rules,
-            env_resources,
-            ranks,
-        )
-        self._memory, self._judging = scratch_file(), threading.Lock()
-        self.ranks, self.size, self.steps = [next(ranks)], 0, 0
-        self._posts = [post := _Post(self._new_bank(), built=1)]
-        post.bank.ask("add", self.ranks[0], env_resources.seed_of(self.ranks[0]))
+        """Builds the first env, or raises a `UsageError` that says why it cannot."""
+        self._factory = factory
+        self._options = options
+        self._resources = resources
+        self._unused_ranks = ranks
+        self._memory = anonymous_file()
+        self._call_lock = threading.Lock()
+        self.ranks = [next(ranks)]
+        self.size = 0
+        self.steps = 0
+        runner = self._new_runner()
+        self._workers = [_Worker(runner, built=1)]
+        runner.request("add", self.ranks[0], resources.seed_of(self.ranks[0]))
         try:
-            self.facts: EnvInfo = post.bank.answer(self._time_to_build)
+            self.env_info: EnvInfo = runner.result(self._build_timeout)
         except Failure as failure:
-            raise UsageError(_cannot_build(recipe, failure)) from failure
+            raise UsageError(_describe_build_failure(factory, failure)) from failure
 
-    def grow(self, size: int, workers: int, wiring: SharedMemoryLayout) -> None:
-        """Builds the other envs. Neighbours share a worker."""
-        self.size, self._wiring = size, wiring
-        self.ranks += itertools.islice(self._more_ranks, size - 1)
-        self._memory.truncate(size * wiring.row.itemsize)
-        self.table = mapped(self._memory.fileno(), wiring)
-        self._posts[0].built = self.facts.size or 1
-        self._posts += [_Post(self._new_bank()) for _ in range(1, workers)]
-        edges = [-(-size * index // len(self._posts)) for index in range(len(self._posts) + 1)]
-        for post, ends in zip(self._posts, itertools.pairwise(edges), strict=True):
-            post.rows = slice(*ends)
-            self._ask_to_build(post)
-        for post in self._posts:
+    def grow(self, size: int, workers: int, layout: SharedMemoryLayout) -> None:
+        """Builds the remaining envs, in all workers at once.
+
+        Args:
+            size: The number of envs, the first one included.
+            workers: The number of workers. Each gets a range of neighbouring slots.
+            layout: The layout of the shared table.
+        """
+        self.size = size
+        self._layout = layout
+        self._seeds: Sequence[int] = [0] * size  # For a restart that comes before `reset`.
+        self.ranks += itertools.islice(self._unused_ranks, size - 1)
+        self._memory.truncate(size * layout.slot.itemsize)
+        self.table = map_table(self._memory.fileno(), layout)
+        self._workers[0].built = self.env_info.size or 1
+        self._workers += [_Worker(self._new_runner()) for _ in range(1, workers)]
+        count = len(self._workers)
+        edges = [ceil_div(size * index, count) for index in range(count + 1)]
+        for worker, (start, stop) in zip(self._workers, itertools.pairwise(edges), strict=True):
+            worker.slots = slice(start, stop)
+            self._request_next_env(worker)
+        for worker in self._workers:
             try:
-                self._hear_of_building(post)
+                self._finish_building(worker)
             except Failure as failure:
-                self._seeds: Sequence[int] = [0] * size  # `reset` follows
-                self._replace(post, failure)
+                self._restart(worker, failure)
                 self.check()
 
     def reset(self, seeds: Sequence[int]) -> None:
-        """Starts new episodes, and waits for their first observations."""
-        self._seeds, self.steps = seeds, 0
-        for post in self._posts:
-            if isinstance(post.bank, Local):  # it may have shared them before
-                post.bank.generators = Generators()
-            post.bank.ask("rewind", seeds[post.rows])
-            post.bank.ask("step")
-        for post in self._posts:
-            answers = 2
-            while not self._env_resources.failure and not self._hear(
-                post, answers, self._time_to_build
-            ):
-                post.bank.ask("step")
-                answers = 1
+        """Resets each env with its seed, and waits until the table has the first observations."""
+        self._seeds = seeds
+        self.steps = 0
+        for worker in self._workers:
+            if isinstance(worker.runner, LocalRunner):  # Undo any `share_generators`.
+                worker.runner.generators = Generators()
+            worker.runner.request("rewind", seeds[worker.slots])
+            worker.runner.request("step")
+        for worker in self._workers:
+            pending = 2
+            while not self._resources.failure:
+                if self._collect(worker, pending, self._build_timeout):
+                    break
+                worker.runner.request("step")  # The new runner has been rewound already.
+                pending = 1
         self.check()
 
-    def draw_with(self, other: "WorkerPool") -> None:
-        """Groups that step in turn in this process share one state of the global generators."""
-        own, others = self._posts[0].bank, other._posts[0].bank
-        if isinstance(own, Local) and isinstance(others, Local):
-            own.generators = others.generators
+    def share_generators(self, other: "WorkerPool") -> None:
+        """Makes two pools in this process draw from one state of the global random generators.
+
+        Groups step in turn, and would otherwise swap those states at every step.
+        """
+        runner = self._workers[0].runner
+        other_runner = other._workers[0].runner
+        if isinstance(runner, LocalRunner) and isinstance(other_runner, LocalRunner):
+            runner.generators = other_runner.generators
 
     def send(self) -> None:
-        """Starts a step with the actions in the table."""
+        """Starts a step of every env with the actions in the table, and returns at once."""
         self.steps += 1
-        for post in () if self._env_resources.failure else self._posts:
-            post.bank.ask("step")
+        if not self._resources.failure:
+            for worker in self._workers:
+                worker.runner.request("step")
 
     def wait(self) -> list[slice]:
-        """Returns the rows that have no result, since their worker failed."""
-        lost = []
-        for post in self._posts:
-            if not self._env_resources.failure and not self._hear(post, 1, self._rules.timeout):
-                lost.append(post.rows)
-        return [slice(None)] if self._env_resources.failure else lost
+        """Waits for the step that `send` started.
 
-    def render(self) -> np.ndarray:
-        self._posts[0].bank.ask("render")
-        try:
-            picture: np.ndarray = self._posts[0].bank.answer(self._time_to_build)
-        except Failure as failure:
-            raise (UsageError if failure.kind == "usage" else EnvError)(
-                failure.details or failure.text
-            ) from failure
-        return picture
+        Returns:
+            The ranges of slots that hold no result, because their worker failed. The envs in them
+            reset on the next step. After a final failure, the one range is the whole table.
+        """
+        failed = []
+        for worker in self._workers:
+            if not self._resources.failure and not self._collect(worker, 1, self._options.timeout):
+                failed.append(worker.slots)
+        return [slice(None)] if self._resources.failure else failed
 
-    def judge(self, achieved: Any, desired: Any) -> np.ndarray | None:
-        """`SyncEnvRunner.judge`, between steps and from any thread. A failure in it is final."""
-        with self._judging:
-            if self._env_resources.failure:
-                return None
-            self._posts[0].bank.ask("judge", achieved, desired)
-            try:
-                answer: np.ndarray = self._posts[0].bank.answer(self._rules.timeout)
-            except Failure as failure:
-                self.give_up(
-                    f"env {self.ranks[0]}, asked about goals in hindsight with an empty info: "
-                    f"{failure.text}.\n{failure.details}".rstrip()
-                )
-                return None
-            return answer
+    def call(self, method: str, *arguments: Any, is_slow: bool = False) -> Any:
+        """Calls a method of the first worker's `SyncEnvRunner`, between steps and from any thread.
+
+        Args:
+            method: The name of the method.
+            *arguments: Its arguments, which must be picklable.
+            is_slow: Whether it may take as long as building an env, and not only as long as a step.
+
+        Raises:
+            Failure: If the call fails. The worker is not restarted.
+        """
+        with self._call_lock:
+            runner = self._workers[0].runner
+            runner.request(method, *arguments)
+            return runner.result(self._build_timeout if is_slow else self._options.timeout)
 
     def check(self) -> None:
-        if self._env_resources.failure:
-            raise self._env_resources.failure
+        """Raises the run's final failure, if there has been one."""
+        if self._resources.failure:
+            raise self._resources.failure
 
-    def give_up(self, text: str) -> None:
-        """From now on no env of the run steps."""
-        self._env_resources.failure = self._env_resources.failure or EnvError(text)
+    def fail(self, text: str) -> None:
+        """Records a final failure, unless there is one. No env of the run steps after it."""
+        self._resources.failure = self._resources.failure or EnvError(text)
 
-    def where(self, row: int) -> str:
-        return f"env {self.ranks[row]}, at its step {self.steps:,}"
+    def where(self, slot: int) -> str:
+        """Returns the words with which a message names the env in `slot` and its present step."""
+        return f"env {self.ranks[slot]}, at its step {self.steps:,}"
 
     @property
-    def _time_to_build(self) -> float | None:
-        return self._rules.timeout and max(_LEAST_SECONDS_TO_BUILD, self._rules.timeout)
+    def _build_timeout(self) -> float | None:
+        timeout = self._options.timeout
+        return None if timeout is None else max(_MIN_BUILD_SECONDS, timeout)
 
-    def _new_bank(self) -> Local | Remote:
-        kind = Remote if self._rules.remote else Local
+    def _new_runner(self) -> LocalRunner | RemoteRunner:
+        cls = RemoteRunner if self._options.remote else LocalRunner
         try:
-            bank = kind(self._recipe, self._rules.image_layout, self._memory.fileno())
+            runner = cls(self._factory, self._options.image_layout, self._memory.fileno())
         except OSError as error:
             raise UsageError(
-                f"worker {len(self._env_resources.banks) + 1:,} cannot start: {error}. Each member has "
-                "workers of its own. Lower workers, or raise the limit with ulimit."
+                f"worker {len(self._resources.runners) + 1:,} cannot start: {error}. Each member "
+                "has workers of its own. Lower workers, or raise the limit with ulimit."
             ) from error
-        self._env_resources.banks.append(bank)
-        return bank
+        self._resources.runners.append(runner)
+        return runner
 
-    def _ask_to_build(self, post: _Post) -> None:
-        """Asks for one env only, since the answers to many could fill the line."""
-        if ranks := self.ranks[post.rows][post.built :]:
-            post.bank.ask("add", ranks[0], self._env_resources.seed_of(ranks[0]))
+    def _request_next_env(self, worker: _Worker) -> None:
+        """Asks for one more env, and no more, since many unread replies could fill the socket."""
+        ranks = self.ranks[worker.slots][worker.built :]
+        if ranks:
+            worker.runner.request("add", ranks[0], self._resources.seed_of(ranks[0]))
 
-    def _hear_of_building(self, post: _Post) -> None:
-        while post.built < len(self.ranks[post.rows]):
-            facts = post.bank.answer(self._time_to_build)
-            if facts[:3] != self.facts[:3]:
-                text = f"its spaces, {facts[:3]}, differ from the first env's, {self.facts[:3]}"
-                raise Failure("mismatch", text, at=post.built)
-            post.built += 1
-            self._ask_to_build(post)
-        post.bank.ask("join", self._wiring, post.rows)
-        post.bank.answer(self._time_to_build)
+    def _finish_building(self, worker: _Worker) -> None:
+        """Builds a worker's envs one by one, checks their spaces, and gives it its slots."""
+        expected = self.env_info.spaces
+        while worker.built < len(self.ranks[worker.slots]):
+            found = worker.runner.result(self._build_timeout).spaces
+            if found != expected:
+                text = f"its spaces, {found}, differ from the first env's, {expected}"
+                raise Failure("mismatch", text, env_index=worker.built)
+            worker.built += 1
+            self._request_next_env(worker)
+        worker.runner.request("map_slots", self._layout, worker.slots)
+        worker.runner.result(self._build_timeout)
 
-    def _hear(self, post: _Post, answers: int, timeout: float | None) -> bool:
-        """Whether the step came to an end. If not, the next one resets the post's envs."""
+    def _collect(self, worker: _Worker, pending: int, timeout: float | None) -> bool:
+        """Reads `pending` replies and returns true, or restarts the worker and returns false."""
         try:
-            for _ in range(answers):
-                for note in post.bank.answer(timeout) or ():
-                    self._env_resources.tell(note, topic=note)
+            for _ in range(pending):
+                for warning in worker.runner.result(timeout) or ():
+                    self._resources.warn(warning, topic=warning)
         except Failure as failure:
-            self._replace(post, failure)
+            self._restart(worker, failure)
             return False
         return True
 
-    def _replace(self, post: _Post, failure: Failure) -> None:
+    def _restart(self, worker: _Worker, failure: Failure) -> None:
+        """Replaces a worker's runner until a new one has built its envs, or the failure is final.
+
+        The new envs get new seeds, since the old ones might lead to the same failure.
+        """
+        allowed = self._options.restarts
         while True:
-            what = self._describe(post, failure)
-            if failure.kind in ("usage", "mismatch"):
-                return self.give_up(f"{what}.")
-            if not self._rules.remote or post.restarts >= self._rules.restarts:
-                spent = f" Its worker_restarts = {post.restarts} are spent." * self._rules.remote
-                return self.give_up(f"{what}.{spent}\n{failure.details}".rstrip())
-            post.restarts += 1
-            self._env_resources.tell(
-                f"{what:.{_MAX_TOLD}}. The worker's episodes are cut short, and it starts again "
-                f"({post.restarts} of {self._rules.restarts}).\n{failure.details}".rstrip()
+            what = self._describe(worker, failure)
+            if failure.is_permanent:
+                self.fail(f"{what}.")
+                return
+            if not self._options.remote:
+                self.fail(f"{what}.\n{failure.details}".rstrip())
+                return
+            if worker.restarts >= allowed:
+                spent = f"Its worker_restarts = {allowed} are spent."
+                self.fail(f"{what}. {spent}\n{failure.details}".rstrip())
+                return
+            worker.restarts += 1
+            self._resources.warn(
+                f"{what:.{_MAX_WARNING_CHARACTERS}}. The worker's episodes are cut short, and it "
+                f"starts again ({worker.restarts} of {allowed}).\n{failure.details}".rstrip()
             )
-            self._env_resources.dismiss(post.bank)
-            post.bank, post.built = self._new_bank(), 0
+            self._resources.close_runners(worker.runner)
+            worker.runner = self._new_runner()
+            worker.built = 0
             try:
-                self._ask_to_build(post)
-                self._hear_of_building(post)
-                seeds = [derived_seed(seed, post.restarts) for seed in self._seeds[post.rows]]
-                post.bank.ask("rewind", seeds)
-                post.bank.answer(self._time_to_build)
+                self._request_next_env(worker)
+                self._finish_building(worker)
+                seeds = [derived_seed(seed, worker.restarts) for seed in self._seeds[worker.slots]]
+                worker.runner.request("rewind", seeds)
+                worker.runner.result(self._build_timeout)
+                return
             except Failure as again:
                 failure = again
-            else:
-                return None
 
-    def _describe(self, post: _Post, failure: Failure) -> str:
-        ranks = self.ranks[post.rows]
-        if failure.at is None and len(ranks) > 1:
+    def _describe(self, worker: _Worker, failure: Failure) -> str:
+        """Returns a sentence that says which env or worker failed, when and how."""
+        ranks = self.ranks[worker.slots]
+        if failure.env_index is None and len(ranks) > 1:
             who = f"the worker of envs {', '.join(map(str, ranks))}, at their step {self.steps:,}"
         else:
-            who = self.where(post.rows.start + min(failure.at or 0, len(ranks) - 1))
-        return f"{who}{':' if failure.kind in ('usage', 'mismatch') else ','} {failure.text}"
+            who = self.where(worker.slots.start + min(failure.env_index or 0, len(ranks) - 1))
+        return f"{who}{':' if failure.is_permanent else ','} {failure.text}"
 
 
-def _cannot_build(recipe: EnvFactory, failure: Failure) -> str:
+def _describe_build_failure(factory: EnvFactory, failure: Failure) -> str:
+    """Returns one line about a failure to build the first env, with its place in the env's code."""
     if failure.kind == "usage":
         return failure.text
     places = [line.strip() for line in failure.details.splitlines() if line.startswith('  File "')]
     place = f" ({places[-1]})" if places and failure.kind == "raised" else ""
-    given = f" with env_kwargs = {recipe.options!r:.300}" if recipe.options else ""
-    return f"building {recipe.source.short_name}{given} {' '.join(failure.text.split())}{place}"
+    given = f" with env_kwargs = {factory.options!r:.300}" if factory.options else ""
+    return f"building {factory.source.short_name}{given} {' '.join(failure.text.split())}{place}"

@@ -1,8 +1,14 @@
-"""A bank of envs in a process of its own, and both ends of the line to it.
+"""Runs a `SyncEnvRunner` in a worker process, and implements both ends of the socket to it.
 
-A worker is a fresh interpreter that imports nothing of its parent's main script. It leads a
-process group, which keeps Ctrl-C from it and holds whatever its envs start. A guard in that group
-waits on a pipe from the parent, and kills the group when the pipe closes, as it does on SIGKILL.
+The main process sends `(method, arguments)`, and the worker replies with the method's result or
+with a `Failure`. Replies come in the order of the requests.
+
+A worker is a fresh interpreter, and not a fork, since forking after JAX has started its threads is
+unsafe. It imports nothing of its parent's main script.
+
+A worker leads a process group. That keeps Ctrl-C away from it, and holds any processes that its
+envs start. A small shell in the group, the guard, waits on a pipe from the main process. The pipe
+closes however that process ends, even by SIGKILL, and the guard then kills the whole group.
 """
 
 import contextlib
@@ -20,7 +26,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import cloudpickle
 import numpy as np
@@ -30,56 +36,85 @@ from jaxrl.envs.workers.factory import EnvFactory
 from jaxrl.envs.workers.runner import EnvInfo, SharedMemoryLayout, SyncEnvRunner
 from jaxrl.errors import MismatchError, UsageError
 
+FailureKind = Literal["usage", "mismatch", "raised", "hung", "died"]
+
 _POLL_SECONDS = 0.2
-_GUARD = "trap '' HUP INT TERM; read line; sleep 1; kill -s KILL 0"  # a second for envs to close
-_START = """
+# The guard waits a second before it kills, which lets the envs close first.
+_GUARD_SCRIPT = "trap '' HUP INT TERM; read line; sleep 1; kill -s KILL 0"
+_WORKER_SCRIPT = """
 import sys
 sys.path[:] = sys.argv[4:]
 from jaxrl.envs.workers.process import serve
 serve(*map(int, sys.argv[1:4]))
 """
-_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_STEP = pickle.dumps(("step", ()))
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_STEP_MESSAGE = pickle.dumps(("step", ()))
+# The methods that leave the global random generators alone. They may be called from another
+# thread, while other envs in this process are stepping.
+_CALLED_FROM_ANY_THREAD = ("compute_goal_reward",)
 
 
 class Failure(Exception):
-    """What a call of a bank came to. `at` is the env that was running, if that is known."""
+    """Describes why a call to a runner gave no result. It can be pickled.
 
-    def __init__(self, kind: str, text: str, details: str = "", at: int | None = None) -> None:
-        super().__init__(kind, text, details, at)
-        self.kind, self.text, self.details, self.at = kind, text, details, at
+    Attributes:
+        kind: "usage" for a `UsageError`, "mismatch" for a `MismatchError`, "raised" for any other
+            exception, "hung" for a timeout, and "died" for a worker that has exited.
+        text: A short account, which continues a sentence that names the env.
+        details: The traceback, or "".
+        env_index: The env that was running, counted within its runner, or None if unknown.
+    """
+
+    def __init__(
+        self, kind: FailureKind, text: str, details: str = "", env_index: int | None = None
+    ) -> None:
+        super().__init__(kind, text, details, env_index)
+        self.kind = kind
+        self.text = text
+        self.details = details
+        self.env_index = env_index
 
     @classmethod
-    def of(cls, error: BaseException, at: int) -> "Failure":
-        if isinstance(error, UsageError | MismatchError):
-            return cls("usage" if isinstance(error, UsageError) else "mismatch", str(error), at=at)
+    def from_exception(cls, error: BaseException, env_index: int) -> "Failure":
+        """Returns the failure for an exception that an env has raised."""
+        if isinstance(error, UsageError):
+            return cls("usage", str(error), env_index=env_index)
+        if isinstance(error, MismatchError):
+            return cls("mismatch", str(error), env_index=env_index)
         details = "".join(traceback.format_exception(error)).rstrip()
-        return cls("raised", f"raised {type(error).__name__}: {error}", details, at)
+        return cls("raised", f"raised {type(error).__name__}: {error}", details, env_index)
+
+    @property
+    def is_permanent(self) -> bool:
+        """Whether a new env would fail in the same way, so that a restart is of no use."""
+        return self.kind in ("usage", "mismatch")
 
 
-def scratch_file() -> IO[bytes]:
-    """A file without a name, so that no kill leaves it behind and /dev/shm's size is no limit."""
+def anonymous_file() -> IO[bytes]:
+    """Opens a file without a name, which no kill leaves behind and /dev/shm does not limit."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("jaxrl"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 
-def mapped(descriptor: int, wiring: SharedMemoryLayout) -> np.ndarray:
-    return np.frombuffer(mmap.mmap(descriptor, 0), wiring.row)
+def map_table(descriptor: int, layout: SharedMemoryLayout) -> np.ndarray:
+    """Maps an open file as a structured array, with one element for each env."""
+    return np.frombuffer(mmap.mmap(descriptor, 0), layout.slot)
 
 
-class Shared(SyncEnvRunner):
-    """A bank whose table is in a file that it shares with its owner.
+class SharedMemoryRunner(SyncEnvRunner):
+    """Steps envs whose table is in a file that it shares with its pool.
 
-    It seeds the global generators, which must be its own while it runs.
+    It also seeds the global random generators, which must be its own while it runs.
     """
 
-    def __init__(self, recipe: EnvFactory, image_layout: str | None, memory: int) -> None:
-        super().__init__(recipe, image_layout)
+    def __init__(self, factory: EnvFactory, image_layout: str | None, memory: int) -> None:
+        super().__init__(factory, image_layout)
         self._memory = memory
 
-    def join(self, wiring: SharedMemoryLayout, rows: slice) -> None:
-        self.attach(wiring, mapped(self._memory, wiring)[rows])
+    def map_slots(self, layout: SharedMemoryLayout, slots: slice) -> None:
+        """Attaches the runner to its own slots of the shared table."""
+        self.attach(layout, map_table(self._memory, layout)[slots])
 
     def add(self, rank: int, seed: int) -> EnvInfo:
         if not self._envs:
@@ -91,155 +126,191 @@ class Shared(SyncEnvRunner):
         super().rewind(seeds)
 
 
-class Local:
-    """A bank in this process, behind the methods of `Remote`."""
+class LocalRunner:
+    """Runs envs in this process, behind the methods of `RemoteRunner`.
 
-    def __init__(self, recipe: EnvFactory, image_layout: str | None, memory: int) -> None:
-        self._bank = Shared(recipe, image_layout, memory)
-        self._asked: list[tuple[str, tuple[Any, ...]]] = []
+    A request is only queued, and runs when its result is asked for. No timeout applies.
+
+    Attributes:
+        generators: The states that the global random generators have while these envs run.
+    """
+
+    def __init__(self, factory: EnvFactory, image_layout: str | None, memory: int) -> None:
+        self._runner = SharedMemoryRunner(factory, image_layout, memory)
+        self._requests: list[tuple[str, tuple[Any, ...]]] = []
         self.generators = generators.Generators()
 
-    def ask(self, method: str, *arguments: Any) -> None:
-        self._asked.append((method, arguments))
+    def request(self, method: str, *arguments: Any) -> None:
+        self._requests.append((method, arguments))
 
-    def answer(self, timeout: float | None = None) -> Any:
-        method, arguments = self._asked.pop(0)
-        if method != "judge":  # which comes from another thread, while any envs may be stepping
+    def result(self, timeout: float | None = None) -> Any:
+        method, arguments = self._requests.pop(0)
+        borrows_generators = method not in _CALLED_FROM_ANY_THREAD
+        if borrows_generators:
             self.generators.use()
         try:
-            return getattr(self._bank, method)(*arguments)
+            return getattr(self._runner, method)(*arguments)
         except (Exception, SystemExit) as error:
-            self._asked.clear()
-            raise Failure.of(error, self._bank.at) from error
+            self._requests.clear()
+            raise Failure.from_exception(error, self._runner.env_index) from error
         finally:
-            if method not in ("judge", "step"):
-                generators.give_back()
+            if borrows_generators and method != "step":  # A step keeps them for the next one.
+                generators.restore()
 
-    def hang_up(self) -> None:
-        """There is no line."""
+    def request_close(self) -> None:
+        """Does nothing, because `close` does the work itself."""
 
-    def end(self, deadline: float) -> None:
+    def close(self, deadline: float) -> None:
         self.generators.use()
         try:
-            self._bank.close()
-        except Exception:  # it must not hide why the run is ending
+            self._runner.close()
+        except Exception:  # Raising here would hide the reason why the run is ending.
             traceback.print_exc()
         finally:
-            generators.give_back()
+            generators.restore()
 
 
-class Remote:
-    """Calls go out with `ask`, and their results come back in order from `answer`."""
+class RemoteRunner:
+    """Starts a worker process, and calls the methods of the `SharedMemoryRunner` in it."""
 
-    def __init__(self, recipe: EnvFactory, image_layout: str | None, memory: int) -> None:
-        message = _pickled(recipe, image_layout)
-        ours, theirs = socket.socketpair()
-        self._line, self._trace = Connection(ours.detach()), scratch_file()
-        self._ready = select.poll()
-        self._ready.register(self._line, select.POLLIN)
-        shared = theirs.fileno(), memory, self._trace.fileno()
+    def __init__(self, factory: EnvFactory, image_layout: str | None, memory: int) -> None:
+        """Starts the worker and its guard, and does not wait for them.
+
+        Args:
+            factory: Builds the worker's envs. It is sent with cloudpickle.
+            image_layout: The setting of that name.
+            memory: The descriptor of the file that will hold the shared table.
+        """
+        first_message = _pickle_factory(factory, image_layout)
+        our_end, worker_end = socket.socketpair()
+        self._connection = Connection(our_end.detach())
+        self._stack_file = anonymous_file()  # The worker writes its stack here on a crash or hang.
+        self._poller = select.poll()
+        self._poller.register(self._connection, select.POLLIN)
+        descriptors = (worker_end.fileno(), memory, self._stack_file.fileno())
         paths = [os.path.abspath(path) for path in sys.path]
-        with theirs:
+        with worker_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, shared), *paths],
+                [sys.executable, "-c", _WORKER_SCRIPT, *map(str, descriptors), *paths],
                 stdin=subprocess.DEVNULL,
-                pass_fds=shared,
+                pass_fds=descriptors,
                 process_group=0,
-                env=dict.fromkeys(_THREADS, "1") | dict(os.environ),
+                env=dict.fromkeys(_THREAD_VARIABLES, "1") | dict(os.environ),
             )
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD],
+            ["/bin/sh", "-c", _GUARD_SCRIPT],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             process_group=self._process.pid,
         )
-        self._send(message)
+        self._send(first_message)
 
-    def ask(self, method: str, *arguments: Any) -> None:
-        self._send(_STEP if method == "step" else pickle.dumps((method, arguments)))
+    def request(self, method: str, *arguments: Any) -> None:
+        """Starts a call in the worker, and returns at once. Any failure shows in `result`."""
+        self._send(_STEP_MESSAGE if method == "step" else pickle.dumps((method, arguments)))
 
-    def answer(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits for the result of the oldest request that has not been read yet.
+
+        Args:
+            timeout: The seconds after which the worker is killed, or None to wait for ever.
+
+        Raises:
+            Failure: If the call raised, or the worker died or timed out.
+        """
         began = time.monotonic()
-        # A process that the env has forked may hold the line open after the worker's death.
-        while not self._ready.poll(1000 * min(_POLL_SECONDS, timeout or _POLL_SECONDS)):
+        # A process that the env has forked may keep the socket open after the worker has died, so
+        # the wait must also watch the worker itself.
+        while not self._poller.poll(1000 * min(_POLL_SECONDS, timeout or _POLL_SECONDS)):
             if self._process.poll() is not None:
                 raise self._death()
             if timeout and time.monotonic() - began > timeout:
-                self._process.send_signal(signal.SIGUSR1)
+                self._process.send_signal(signal.SIGUSR1)  # It writes down where it is stuck.
                 time.sleep(_POLL_SECONDS)
                 self._process.kill()
-                raise Failure("hung", f"did not answer within {timeout:g} s", self._traced())
+                raise Failure("hung", f"did not answer within {timeout:g} s", self._read_stack())
         try:
-            result = pickle.loads(self._line.recv_bytes())
+            result = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             raise self._death() from None
         if isinstance(result, Failure):
             raise result
         return result
 
-    def hang_up(self) -> None:
-        """On this the worker closes its envs and exits."""
-        self._line.close()
+    def request_close(self) -> None:
+        """Closes the socket, upon which the worker closes its envs and exits."""
+        self._connection.close()
 
-    def end(self, deadline: float) -> None:
-        """Waits until the worker has left or `deadline` has passed, and kills what is left."""
-        self.hang_up()
+    def close(self, deadline: float) -> None:
+        """Waits for the worker to exit until `deadline`, and then kills its process group."""
+        self.request_close()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(max(0, deadline - time.monotonic()))
         finally:
+            # The guard is still in the group, so no other process can have taken the group's id.
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # the guard keeps the number in use
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._guard.communicate()
-            self._trace.close()
+            self._stack_file.close()
 
     def _send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):  # `answer` finds out why
-            self._line.send_bytes(message)
+        with contextlib.suppress(OSError):  # The worker has died, which `result` will report.
+            self._connection.send_bytes(message)
 
     def _death(self) -> Failure:
+        """Returns the failure for a worker that has exited, with its signal or exit status."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         code = self._process.returncode or 0
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Failure("died", f"died ({how})", self._traced())
+        return Failure("died", f"died ({how})", self._read_stack())
 
-    def _traced(self) -> str:
-        return os.pread(self._trace.fileno(), 2**16, 0).decode(errors="replace").rstrip()
+    def _read_stack(self) -> str:
+        return os.pread(self._stack_file.fileno(), 2**16, 0).decode(errors="replace").rstrip()
 
 
-def serve(descriptor: int, memory: int, trace: int) -> None:
-    """A worker's main function. It returns when the parent hangs up."""
-    for own in (descriptor, memory, trace):
-        os.set_inheritable(own, False)
-    faulthandler.enable(trace)
-    faulthandler.register(signal.SIGUSR1, trace)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # its group may write to the terminal
-    del sys.argv[1:]  # an env may parse them
-    line, bank = Connection(descriptor), None
+def serve(descriptor: int, memory: int, stack_file: int) -> None:
+    """Answers requests in a worker process, until the main process closes the socket.
+
+    Args:
+        descriptor: The descriptor of the worker's end of the socket.
+        memory: The descriptor of the file that holds the shared table.
+        stack_file: The descriptor of the file that gets the stack on a crash or on SIGUSR1.
+    """
+    for inherited in (descriptor, memory, stack_file):
+        os.set_inheritable(inherited, False)
+    faulthandler.enable(stack_file)
+    faulthandler.register(signal.SIGUSR1, stack_file)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A background group may write to the terminal.
+    del sys.argv[1:]  # An env may parse them.
+    connection = Connection(descriptor)
+    runner = None
     try:
-        first = line.recv_bytes()
+        first_message = connection.recv_bytes()
         while True:
-            method, arguments = pickle.loads(line.recv_bytes())
+            method, arguments = pickle.loads(connection.recv_bytes())
             try:
-                bank = bank or Shared(*pickle.loads(first), memory=memory)  # type: ignore[misc]
-                result = getattr(bank, method)(*arguments)
+                if runner is None:  # Unpickling imports the user's code, which may fail too.
+                    factory, image_layout = pickle.loads(first_message)
+                    runner = SharedMemoryRunner(factory, image_layout, memory)
+                result = getattr(runner, method)(*arguments)
             except (Exception, SystemExit) as error:
-                result = Failure.of(error, bank.at if bank else 0)
-            line.send_bytes(pickle.dumps(result))
+                result = Failure.from_exception(error, runner.env_index if runner else 0)
+            connection.send_bytes(pickle.dumps(result))
     except (EOFError, OSError):
         pass
     finally:
-        if bank:
-            bank.close()
+        if runner:
+            runner.close()
 
 
-def _pickled(recipe: EnvFactory, image_layout: str | None) -> bytes:
+def _pickle_factory(factory: EnvFactory, image_layout: str | None) -> bytes:
     try:
-        with _by_value([recipe.source.value, *(x.code.value for x in recipe.wrappers)]):
-            return cloudpickle.dumps((recipe, image_layout))
+        with _by_value([factory.source.value, *(x.code.value for x in factory.wrappers)]):
+            return cloudpickle.dumps((factory, image_layout))
     except Exception as error:
         raise UsageError(
             f"the env or its env_kwargs cannot be sent to a worker: {error}. Create that object "
@@ -248,14 +319,14 @@ def _pickled(recipe: EnvFactory, image_layout: str | None) -> bytes:
 
 
 @contextlib.contextmanager
-def _by_value(things: Sequence[Any]) -> Iterator[None]:
-    """Has cloudpickle send the code of modules that were loaded by their paths, not their names."""
-    inner = [getattr(x, "entry_point", getattr(x, "func", x)) for x in things if x is not None]
-    names = {getattr(x, "__module__", "") for x in inner} & sys.modules.keys() - {"__main__"}
+def _by_value(objects: Sequence[Any]) -> Iterator[None]:
+    """Makes cloudpickle send the code of these objects' modules, if a worker cannot import them."""
+    code = [getattr(x, "entry_point", getattr(x, "func", x)) for x in objects if x is not None]
+    names = {getattr(x, "__module__", "") for x in code} & sys.modules.keys() - {"__main__"}
     with contextlib.ExitStack() as stack:
         for name in names - cloudpickle.list_registry_pickle_by_value():
-            top = name.partition(".")[0]
-            if not any(finder.find_spec(top, None) for finder in sys.meta_path):
+            package = name.partition(".")[0]
+            if not any(finder.find_spec(package, None) for finder in sys.meta_path):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         yield

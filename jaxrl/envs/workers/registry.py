@@ -1,4 +1,4 @@
-"""The ids that are registered with Gymnasium or the old gym, and who has registered them."""
+"""Looks up the ids of Gymnasium and the old gym, and tells a library's from the user's."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-# Packages that register their ids when they are imported, and what those look like.
+# Packages that register their ids when they are imported, and the form of those ids.
 PACKAGES = {
     "minigrid": r"(MiniGrid|BabyAI)-.*",
     "highway_env": r"(exit|highway|intersection|lane|merge|parking|r[a-z]+|two|u)-([\w-]+-)?v\d",
@@ -28,14 +28,19 @@ _FAMILIES = {
 
 
 def registered(name: str, old_first: bool = False) -> Any:
-    """The spec of an id, if Gymnasium has it or the old gym, once something has imported that."""
+    """Returns the spec of an id, or None. The old gym is asked only if it has been imported.
+
+    Args:
+        name: The id.
+        old_first: Whether the old gym's spec wins if both libraries have the id.
+    """
     old = getattr(getattr(sys.modules.get("gym"), "envs", None), "registry", {})
     specs = gymnasium.registry.get(name), getattr(old, "env_specs", old).get(name)
     return next(filter(None, specs[::-1] if old_first else specs), None)
 
 
 def family(spec: Any) -> str | None:
-    """None for an id that the user has registered, even with a library's env behind it."""
+    """Returns the family of a library's id, or None for any id that the user has registered."""
     module = _module(spec)
     package = module.partition(".")[0]
     if package == "gymnasium":
@@ -50,8 +55,9 @@ def family(spec: Any) -> str | None:
 
 @functools.cache
 def _built_in() -> dict[str, tuple[Any, ...]]:
-    """Gymnasium's own registrations, made afresh, since a user may have replaced some."""
-    in_use, registration.registry = registration.registry, {}
+    """Returns Gymnasium's own registrations, made afresh since a user may have replaced some."""
+    in_use = registration.registry
+    registration.registry = {}
     try:
         runpy.run_path(gymnasium.envs.__file__, run_name=gymnasium.envs.__name__)
         return {name: _definition(spec) for name, spec in registration.registry.items()}

@@ -1,37 +1,70 @@
-"""What the Python envs of one run share: their ranks, their news and their end."""
+"""Holds what the host envs of one run share: ranks, seeds, warnings and clean-up."""
 
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
+from jaxrl.envs.workers import generators
 from jaxrl.errors import EnvError
 
 CLOSING_SECONDS = 10.0
 
 
-class EnvResources:
-    """`seed` decides the seeds that factories get. The process is number `index` of `count`.
+class Closable(Protocol):
+    """Is closed in two steps, so that many workers can close their envs at the same time."""
 
-    `drawn` asks for envs that can be filmed.
+    def request_close(self) -> None:
+        """Asks for the envs to be closed, and returns at once."""
+
+    def close(self, deadline: float) -> None:
+        """Waits for that until `deadline`, a value of `time.monotonic()`, and frees the rest."""
+
+
+class EnvResources:
+    """Gives each env a rank and a seed, gathers what the envs report, and closes them.
+
+    A rank is a number that no other env of the run has, in any process. An env may use it to pick
+    a port or a folder of its own.
+
+    Attributes:
+        render: Whether envs are built so that they can draw pictures.
+        members: The number of members that the run trains, each with its own envs.
+        runners: The runners that are open. `close` closes them.
+        failure: The first failure that could not be recovered from. No env steps after it.
+        first_nan: Where an env first gave a value that is not finite, or "".
+        notices: Sentences about the envs, for the first lines of the run.
     """
 
-    def __init__(self, *seed: int, index: int = 0, count: int = 1, drawn: bool = False) -> None:
-        self.drawn, self._seed = drawn, (index, *seed)
+    def __init__(self, *seed: int, index: int = 0, count: int = 1, render: bool = False) -> None:
+        """Starts with no envs.
+
+        Args:
+            *seed: The numbers from which the seeds of the envs' factories are derived.
+            index: The number of this process among the run's processes.
+            count: The number of the run's processes.
+            render: Whether the envs are for a video.
+        """
+        self.render = render
+        self.members = 1
+        self.runners: list[Closable] = []
+        self.failure: EnvError | None = None
+        self.first_nan = ""
+        self.notices: list[str] = []
+        self._seed = (index, *seed)
         self._ranks: Iterator[int] = itertools.count(index, count)
         self._seeds: dict[int, int] = {}
-        self._news: list[str] = []
-        self._told: set[str] = set()
-        self.members = 1
-        self.banks: list[Any] = []  # those that are running
-        self.failure: EnvError | None = None  # the first one that was final
-        self.first_nan = ""
-        self.remarks: list[str] = []  # on the envs as they are built
+        self._warnings: list[str] = []
+        self._topics: set[str] = set()
 
     def ranks(self, num_envs: int, training: bool) -> Iterator[int]:
-        """Ranks that no other env has. Evaluation changes neither training's, nor their seeds."""
+        """Yields unused ranks, which it reserves in blocks of `num_envs` for every member.
+
+        The training envs reserve their block first, so their ranks and seeds are the same with
+        and without evaluation.
+        """
         numbers = itertools.count()
         while True:
             for rank in list(itertools.islice(self._ranks, num_envs * self.members)):
@@ -39,35 +72,44 @@ class EnvResources:
                 yield rank
 
     def skip_ranks(self, count: int) -> None:
+        """Leaves the next `count` ranks unused."""
         self._ranks = itertools.islice(self._ranks, count, None)
 
     def seed_of(self, rank: int) -> int:
+        """Returns the seed that the factory of the env with this rank gets."""
         return self._seeds[rank]
 
-    def tell(self, text: str, topic: str | None = None) -> None:
-        """Keeps news for the user. Of each `topic`, only the first is kept."""
-        if topic not in self._told:
-            self._news.append(text)
-        self._told.update([topic] if topic else [])
+    def warn(self, text: str, topic: str | None = None) -> None:
+        """Keeps a warning for the user. Only the first warning on each `topic` is kept."""
+        if topic not in self._topics:
+            self._warnings.append(text)
+        if topic:
+            self._topics.add(topic)
 
-    def news(self) -> list[str]:
-        """What has been told since the last call."""
-        news, self._news = self._news, []
-        return news
+    def take_warnings(self) -> list[str]:
+        """Returns the warnings that have been added since the last call."""
+        warnings = self._warnings
+        self._warnings = []
+        return warnings
 
-    def dismiss(self, *banks: Any) -> None:
-        """Lets them close their envs side by side, for some seconds at most."""
+    def restore_generators(self) -> None:
+        """Gives the global random generators, which envs may have borrowed, back to the caller."""
+        generators.restore()
+
+    def close_runners(self, *runners: Closable) -> None:
+        """Closes some runners at the same time, within `CLOSING_SECONDS`."""
         deadline = time.monotonic() + CLOSING_SECONDS
-        for bank in banks:
-            bank.hang_up()
-        for bank in banks:
-            self.banks.remove(bank)
-            bank.end(deadline)
+        for runner in runners:
+            runner.request_close()
+        for runner in runners:
+            self.runners.remove(runner)
+            runner.close(deadline)
 
     def close(self) -> None:
-        self.dismiss(*self.banks)
+        """Closes every env of the run. It is safe to call again."""
+        self.close_runners(*self.runners)
 
 
 def derived_seed(*numbers: int) -> int:
-    """31 bits that are unrelated to those of any other numbers."""
+    """Returns a 31-bit seed that is independent of the seed for any other list of numbers."""
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 1)

@@ -1,4 +1,4 @@
-"""Envs that one process steps in turn, reading actions from a table and writing results to it."""
+"""Steps several envs in turn in one process, with their actions and results in a table."""
 
 import contextlib
 import functools
@@ -13,145 +13,235 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from jaxrl import spaces
 from jaxrl.envs.workers import goals
 from jaxrl.envs.workers.atari import GAME_OVER
-from jaxrl.envs.workers.factory import EnvFactory, find, is_ready
-from jaxrl.envs.workers.info import number_at, of_env
-from jaxrl.envs.workers.parallel import Team
+from jaxrl.envs.workers.factory import EnvFactory, is_ready, resolve
+from jaxrl.envs.workers.info import info_of_env, number_at
+from jaxrl.envs.workers.parallel import PettingZooEnv
 from jaxrl.errors import MismatchError, UsageError
 from jaxrl.spaces import Box, Discrete, Leaf, Space, convert, structured
 from jaxrl.spaces.env_spec import ACHIEVED, is_over
 from jaxrl.spaces.preprocessing import MASK, Preprocessing
 
-Seat = int | tuple[int, int]  # an env, or an env and a player
+# An index into a column of the table: the env's slot, and the agent if there are several.
+Index = int | tuple[int, int]
+
+_RESET_RETURNS = ("obs", "info")
+_STEP_RETURNS = ("obs", "reward", "terminated", "truncated", "info")
 
 
 class EnvInfo(NamedTuple):
-    """What an env says of itself, before its first reset."""
+    """Holds what can be read from an env before its first reset.
+
+    Attributes:
+        observation: The space of one agent's raw observation.
+        action: The space of one agent's action.
+        players: The names of the agents, or () if there is one.
+        bounds: For each part of the observation, its declared `(low, high)` if it is a Box that is
+            no image, and otherwise None.
+        left_out: The paths of the parts of the observation that are text or empty.
+        has_masks: Whether the env has the method `action_masks`.
+        goal_methods: The names in `goals.METHODS` that the env has.
+        size: The number of envs that the object is, or None if `num_envs` decides.
+        is_vector: Whether it is a Gymnasium vector env.
+        is_ready: Whether the user has built it, so that there can be no second one.
+    """
 
     observation: Space
     action: Space
     players: tuple[str, ...]
-    bounds: list[tuple[Any, Any] | None]  # those of each Box of the observation
+    bounds: list[tuple[Any, Any] | None]
     left_out: list[str]
-    has_masks: bool  # whether it has the method `action_masks`
-    goal_methods: tuple[str, ...]  # which of `goals.METHODS` it has
-    size: int | None  # how many envs it is, if that is not for jaxrl to choose
+    has_masks: bool
+    goal_methods: tuple[str, ...]
+    size: int | None
     is_vector: bool
-    is_ready: bool  # whether the user has built it, so that there is no second one
+    is_ready: bool
+
+    @property
+    def spaces(self) -> tuple[Space, Space, tuple[str, ...]]:
+        """The fields in which all envs of a run must agree."""
+        return self.observation, self.action, self.players
 
 
 @dataclass(frozen=True)
 class SharedMemoryLayout:
-    """What crosses between the envs and the agent. `steps.raw` is the env's own space."""
+    """Describes the table that a pool shares with its workers, and how they fill it.
 
-    steps: Preprocessing
+    The table is a structured array with one slot for each env. The main process writes the columns
+    `action0`, `action1` and so on, one for each part of the action. The workers write the others:
+
+    - `obs0`, `obs1` and so on hold the parts of the observation, greyed and resized but not
+      stacked.
+    - `mask` holds the action mask, and has no entries if the run uses none.
+    - `info` holds a float for each of `info_keys`, which is NaN where the env gave none.
+    - `reward`, `terminated` and `truncated` are the env's own.
+    - `lives_left` is true where only a life has ended, and the episode goes on.
+
+    There is no lock. The two sides take turns, which the requests and replies keep in order.
+
+    Attributes:
+        preprocessing: The preprocessing of observations, which includes their raw space.
+        action: The space of one agent's action.
+        masks: Whether an action mask comes beside the observation.
+        info_keys: The keys of the info that the run logs.
+        time_limit: The steps after which the runner truncates an episode, or None.
+        agent_shape: The shape of the agent axis that every column has, which is () for one agent.
+        episode_end: The setting of that name.
+        episodic_life: Whether the env reports each lost life as a termination.
+    """
+
+    preprocessing: Preprocessing
     action: Space
-    masks: bool  # whether a mask comes beside the observation
+    masks: bool
     info_keys: tuple[str, ...]
     time_limit: int | None
-    team: tuple[int, ...]  # the shape of the player axis
+    agent_shape: tuple[int, ...]
     episode_end: str
-    episodic_life: bool = False  # whether a game may go on after an episode has terminated
+    episodic_life: bool = False
 
     @property
-    def row(self) -> np.dtype[Any]:
-        """One env's row of the table."""
-        seen = enumerate(spaces.leaves(self.steps.frame_space).values())
-        done = enumerate(spaces.leaves(self.action).values())
-        fields: list[Any] = [(f"obs{i}", leaf.dtype, leaf.shape) for i, leaf in seen]
-        fields += [(f"action{i}", leaf.dtype, leaf.shape) for i, leaf in done]
-        fields += [("mask", "int8", (self.masks * spaces.choices(self.action),))]
-        fields += [("info", float, (len(self.info_keys),)), ("reward", float, ())]
-        fields += [("terminated", bool, ()), ("truncated", bool, ()), ("goes_on", bool, ())]
-        return np.dtype([(*field, self.team + shape) for *field, shape in fields], align=True)
+    def slot(self) -> np.dtype[Any]:
+        """The dtype of one env's slot."""
+        obs = enumerate(spaces.leaves(self.preprocessing.frame_space).values())
+        action = enumerate(spaces.leaves(self.action).values())
+        mask_size = spaces.choices(self.action) if self.masks else 0
+        columns: list[tuple[str, Any, tuple[int, ...]]] = [
+            *((f"obs{i}", leaf.dtype, leaf.shape) for i, leaf in obs),
+            *((f"action{i}", leaf.dtype, leaf.shape) for i, leaf in action),
+            ("mask", "int8", (mask_size,)),
+            ("info", float, (len(self.info_keys),)),
+            ("reward", float, ()),
+            ("terminated", bool, ()),
+            ("truncated", bool, ()),
+            ("lives_left", bool, ()),
+        ]
+        fields = [(name, dtype, self.agent_shape + shape) for name, dtype, shape in columns]
+        return np.dtype(fields, align=True)
 
     def columns(self, table: np.ndarray, prefix: str) -> list[np.ndarray]:
+        """Returns views of the columns for the parts of "obs" or of "action", in order."""
         return [table[name] for name in table.dtype.names or () if name.startswith(prefix)]
 
 
 class SyncEnvRunner:
-    """An env resets on the step after its episode's end. `at` is the one that is running."""
+    """Builds envs, and steps them one after another.
 
-    def __init__(self, recipe: EnvFactory, image_layout: str | None) -> None:
-        self._recipe, self._layout = recipe, image_layout
+    Call `add` for each env, then `attach`, then `rewind`, and then `step` any number of times. An
+    env resets on the step after its episode's last, and ignores that step's action.
+
+    An env is a single Gymnasium env, a `PettingZooEnv`, or one vector env that fills every slot.
+    An env that returns what its spaces rule out causes a `MismatchError`.
+
+    Attributes:
+        env_index: The env that is running or ran last, so that a failure can name it.
+    """
+
+    def __init__(self, factory: EnvFactory, image_layout: str | None) -> None:
+        self._factory = factory
+        self._image_layout = image_layout
         self._envs: list[Any] = []
-        self._notes: list[str] = []
-        self._vector = self._ready = False
-        self._questions: list[goals.Question] = []
-        self.at = 0
+        self._warnings: list[str] = []
+        self._is_vector = False
+        self._goal_methods: list[goals.BatchedMethod] = []
+        self.env_index = 0
 
     def add(self, rank: int, seed: int) -> EnvInfo:
-        self.at = len(self._envs)
-        self._envs.append(env := self._recipe.build(rank, seed))
-        self._ready = is_ready(find(self._recipe.source))
-        self._vector = vector = isinstance(env, VectorEnv)
-        seen = env.single_observation_space if vector else env.observation_space
-        done = env.single_action_space if vector else env.action_space
-        observation, action = convert.observations(seen, self._layout), convert.actions(done)
+        """Builds one more env and describes it. Its factory may take the `rank` and the `seed`."""
+        self.env_index = len(self._envs)
+        env = self._factory.build(rank, seed)
+        self._envs.append(env)
+        self._is_vector = isinstance(env, VectorEnv)
+        ready = is_ready(resolve(self._factory.source))
+        if self._is_vector:
+            declared_obs = env.single_observation_space
+            declared_action = env.single_action_space
+            size = env.num_envs
+        else:
+            declared_obs = env.observation_space
+            declared_action = env.action_space
+            size = 1 if ready else None
+
+        observation = convert.observations(declared_obs, self._image_layout)
+        action = convert.actions(declared_action)
         action = structured.declared(action, functools.partial(_attribute, env))
-        self._dtypes = [np.dtype(part.dtype) for part in spaces.values(action, done)]
-        parts = zip(
-            spaces.leaves(observation).values(), spaces.values(observation, seen), strict=True
-        )
+        self._action_dtypes = [np.dtype(x.dtype) for x in spaces.values(action, declared_action)]
+        leaves = spaces.leaves(observation).values()
+        bounds = [
+            (declared.low, declared.high) if isinstance(leaf, Box) and not leaf.layout else None
+            for leaf, declared in zip(leaves, spaces.values(observation, declared_obs), strict=True)
+        ]
+        has_goals = ACHIEVED in spaces.children(observation)
         return EnvInfo(
-            observation,
-            convert.inside_float32(action),
-            env.players if isinstance(env, Team) else (),
-            [
-                (x.low, x.high) if isinstance(own, Box) and not own.layout else None
-                for own, x in parts
-            ],
-            convert.left_out(seen),
-            bool(_mask_method(env)),
-            tuple(goals.methods_of(env)) if ACHIEVED in spaces.children(observation) else (),
-            env.num_envs if vector else 1 if self._ready else None,
-            vector,
-            self._ready,
+            observation=observation,
+            action=convert.inside_float32(action),
+            players=env.players if isinstance(env, PettingZooEnv) else (),
+            bounds=bounds,
+            left_out=convert.left_out(declared_obs),
+            has_masks=bool(_mask_method(env)),
+            goal_methods=tuple(goals.methods_of(env)) if has_goals else (),
+            size=size,
+            is_vector=self._is_vector,
+            is_ready=ready,
         )
 
-    def attach(self, wiring: SharedMemoryLayout, table: np.ndarray) -> None:
-        """`table` has a row for each env."""
-        self._wiring, self._table = wiring, table
-        self._obs, self._actions = wiring.columns(table, "obs"), wiring.columns(table, "action")
-        self._reward, self._terminated = table["reward"], table["terminated"]
+    def attach(self, layout: SharedMemoryLayout, table: np.ndarray) -> None:
+        """Gives the runner its part of the table, which has a slot for each of its envs."""
+        self._layout = layout
+        self._table = table
+        # The views are kept, so that a step does not look its columns up by name.
+        self._obs = layout.columns(table, "obs")
+        self._actions = layout.columns(table, "action")
+        self._reward = table["reward"]
+        self._terminated = table["terminated"]
         self._truncated = table["truncated"]
-        self._seen = list(spaces.leaves(wiring.steps.raw).items())
-        self._masks = [_mask_method(env) if wiring.masks else None for env in self._envs]
+        self._obs_leaves = list(spaces.leaves(layout.preprocessing.raw).items())
+        self._mask_methods = [_mask_method(env) if layout.masks else None for env in self._envs]
         self._vector_masks: Sequence[Any] | None = None
-        self._absent: set[str] = set()
+        self._missing_keys: set[str] = set()
 
     def rewind(self, seeds: Sequence[int]) -> None:
-        """The next step resets every env with its seed."""
+        """Makes the next `step` reset every env with its seed. Later resets get no seed."""
         self._seeds: list[int | None] = list(seeds)
-        self._ended, self._lengths = [True] * len(seeds), [0] * len(seeds)
+        self._ended = [True] * len(seeds)
+        self._lengths = [0] * len(seeds)
 
     def step(self) -> list[str]:
-        """Returns what the user should be warned of."""
-        if self._vector:
+        """Steps or resets every env, fills the table, and returns any new warnings."""
+        if self._is_vector:
             self._step_vector(self._envs[0])
         else:
-            step = self._step_team if self._wiring.team else self._step_one
-            for self.at, env in enumerate(self._envs):  # noqa: B020
-                step(self.at, env)
-        notes, self._notes = self._notes, []
-        return notes
+            step = self._step_multi_agent if self._layout.agent_shape else self._step_single
+            for slot, env in enumerate(self._envs):
+                self.env_index = slot
+                step(slot, env)
+        warnings = self._warnings
+        self._warnings = []
+        return warnings
 
-    def judge(self, achieved: Any, desired: Any) -> np.ndarray:
-        """The first env's rewards for batches of goals, and its terminations or zeros: `[2, B]`."""
-        self.at, space = 0, spaces.children(self._wiring.steps.raw)[ACHIEVED]
-        self._questions = self._questions or [
-            goals.Question(method, space) for method in goals.methods_of(self._envs[0]).values()
-        ]
-        reward, *ended = (question(achieved, desired) for question in self._questions)
+    def compute_goal_reward(self, achieved: Any, desired: Any) -> np.ndarray:
+        """Asks the first env about B pairs of goals.
+
+        Returns:
+            A `[2, B]` array of rewards and terminations. The terminations are zero if the env has
+            no `compute_terminated`.
+        """
+        self.env_index = 0
+        if not self._goal_methods:
+            space = spaces.children(self._layout.preprocessing.raw)[ACHIEVED]
+            methods = goals.methods_of(self._envs[0]).values()
+            self._goal_methods = [goals.BatchedMethod(method, space) for method in methods]
+        reward, *terminated = (method(achieved, desired) for method in self._goal_methods)
         if not np.isfinite(reward).all():
             raise MismatchError(f"compute_reward gave {reward[~np.isfinite(reward)][0]}")
-        return np.stack([reward, *(ended or [np.zeros_like(reward)])])
+        return np.stack([reward, terminated[0] if terminated else np.zeros_like(reward)])
 
     def render(self) -> np.ndarray:
+        """Returns the first env's picture, `[height, width, 3]` in uint8."""
         try:
             picture = self._envs[0].render()
         except NotImplementedError:
             picture = None
-        picture = picture[0] if self._vector and picture is not None else picture
+        if self._is_vector and picture is not None:
+            picture = picture[0]
         if np.ndim(picture) != 3:
             raise UsageError(
                 "the env draws no picture. For a video, it must take render_mode='rgb_array' and "
@@ -160,82 +250,111 @@ class SyncEnvRunner:
         return np.array(np.asarray(picture)[..., :3], np.uint8)
 
     def close(self) -> None:
-        """Closes every env that it has built, even if one fails to."""
+        """Closes every env, even if one raises. An env that the user has built stays open."""
+        envs = self._envs
+        self._envs = []
+        if is_ready(self._factory.source.value):
+            return
         with contextlib.ExitStack() as stack:
-            envs, self._envs = self._envs, []
-            for env in () if is_ready(self._recipe.source.value) else envs:
+            for env in envs:
                 stack.callback(env.close)
 
-    def _step_one(self, i: int, env: Any) -> None:
-        wiring, reward = self._wiring, 0.0
-        if self._ended[i]:
-            obs, info = _values(env.reset(seed=self._seeds[i]), 2, "reset")
-            self._seeds[i], self._lengths[i], terminated, truncated = None, 0, False, False
+    def _step_single(self, slot: int, env: Any) -> None:
+        """Resets an env with one agent, or repeats its action and adds up the rewards."""
+        layout = self._layout
+        reward = 0.0
+        if self._ended[slot]:
+            obs, info = _checked_result(env.reset(seed=self._seeds[slot]), "reset", _RESET_RETURNS)
+            self._seeds[slot] = None
+            self._lengths[slot] = 0
+            terminated = False
+            truncated = False
         else:
-            for _ in range(wiring.steps.action_repeat):
-                result = env.step(self._action(i))
-                obs, gained, terminated, truncated, info = _values(result, 5, "step")
-                reward += _number(gained)
+            for _ in range(layout.preprocessing.action_repeat):
+                result = _checked_result(env.step(self._action(slot)), "step", _STEP_RETURNS)
+                obs, step_reward, terminated, truncated, info = result
+                reward += _as_reward(step_reward)
                 if terminated or truncated:
                     break
-            self._lengths[i] += 1
-            truncated = truncated or self._lengths[i] == wiring.time_limit
-        self._ended[i] = bool(terminated or truncated)
-        if wiring.episodic_life:
-            self._table["goes_on"][i] = not info.get(GAME_OVER, True)
-        self._write(i, obs, reward, bool(terminated), bool(truncated), info, self._ended[i])
-        if wiring.info_keys:
-            self._note_info(i, info, self._ended[i])
+            self._lengths[slot] += 1
+            truncated = truncated or self._lengths[slot] == layout.time_limit
+        ended = bool(terminated or truncated)
+        self._ended[slot] = ended
+        if layout.episodic_life:
+            self._table["lives_left"][slot] = not info.get(GAME_OVER, True)
+        self._write(slot, obs, reward, bool(terminated), bool(truncated), info, ended)
+        if layout.info_keys:
+            self._write_info(slot, info, ended)
 
-    def _step_team(self, i: int, env: Team) -> None:
-        acted = ~(self._terminated[i] | self._truncated[i] | self._ended[i])
-        if self._ended[i]:
-            turns = env.begin(self._seeds[i])
-            self._seeds[i], self._lengths[i], self._table["info"][i] = None, 0, np.nan
+    def _step_multi_agent(self, slot: int, env: PettingZooEnv) -> None:
+        """Resets a multi-agent env, or steps it with the actions of the agents that are alive."""
+        acted = ~(self._terminated[slot] | self._truncated[slot] | self._ended[slot])
+        if self._ended[slot]:
+            results = env.reset_agents(self._seeds[slot])
+            self._seeds[slot] = None
+            self._lengths[slot] = 0
+            self._table["info"][slot] = np.nan
         else:
-            turns = env.play({p: self._action((i, p)) for p in np.flatnonzero(acted).tolist()})
-            self._lengths[i] += 1
-        cut = self._lengths[i] == self._wiring.time_limit
-        out = np.array([turn.terminated or turn.truncated or cut for turn in turns])
-        self._ended[i] = over = bool(is_over(acted, out, self._wiring.episode_end))
-        for p, (obs, reward, terminated, truncated, info) in enumerate(turns):
-            ended = bool(acted[p] and (over or out[p]))
-            self._write((i, p), obs, _number(reward), terminated, truncated or cut, info, ended)
-            if acted[p]:
-                self._note_info((i, p), info, ended)
+            agents = np.flatnonzero(acted).tolist()
+            results = env.step_agents({agent: self._action((slot, agent)) for agent in agents})
+            self._lengths[slot] += 1
+        at_limit = self._lengths[slot] == self._layout.time_limit
+        done = np.array([x.terminated or x.truncated or at_limit for x in results])
+        over = bool(is_over(acted, done, self._layout.episode_end))
+        self._ended[slot] = over
+        for agent, result in enumerate(results):
+            ended = bool(acted[agent] and (over or done[agent]))
+            self._write(
+                (slot, agent),
+                result.obs,
+                _as_reward(result.reward),
+                result.terminated,
+                result.truncated or at_limit,
+                result.info,
+                ended,
+            )
+            if acted[agent]:
+                self._write_info((slot, agent), result.info, ended)
 
     def _step_vector(self, env: Any) -> None:
-        rows, raw = range(len(self._table)), self._wiring.steps.raw
+        """Steps a vector env, which resets its own envs after the first time."""
+        size = len(self._table)
+        space = self._layout.preprocessing.raw
         if self._seeds:
-            each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-            obs, info = env.reset(seed=self._seeds if each else self._seeds[0])
-            self._seeds, results = [], np.zeros((3, len(rows)))
+            takes_list = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+            obs, info = env.reset(seed=self._seeds if takes_list else self._seeds[0])
+            self._seeds = []
+            reward, terminated, truncated = np.zeros((3, size))
         else:
-            parts = (x.astype(dtype) for x, dtype in zip(self._actions, self._dtypes, strict=True))
-            obs, *results, info = env.step(spaces.assemble(self._wiring.action, parts))
-        self._vector_masks = self._masks[0]() if self._masks[0] else None
-        wanted = self._wiring.masks or self._wiring.info_keys
-        for self.at in rows:
-            i = self.at
-            own = spaces.assemble(raw, (x[i] for x in spaces.values(raw, obs)))
-            told = of_env(info, i) if wanted else {}
-            ends = bool(results[1][i]), bool(results[2][i])
-            self._write(i, own, results[0][i], *ends, told, any(ends))
-            self._note_info(i, told, any(ends))
+            columns = zip(self._actions, self._action_dtypes, strict=True)
+            action = spaces.assemble(self._layout.action, (x.astype(dtype) for x, dtype in columns))
+            obs, reward, terminated, truncated, info = env.step(action)
+        mask_method = self._mask_methods[0]
+        self._vector_masks = mask_method() if mask_method else None
+        reads_info = self._layout.masks or self._layout.info_keys
+        for slot in range(size):
+            self.env_index = slot
+            env_obs = spaces.assemble(space, (x[slot] for x in spaces.values(space, obs)))
+            env_info = info_of_env(info, slot) if reads_info else {}
+            flags = (bool(terminated[slot]), bool(truncated[slot]))
+            self._write(slot, env_obs, reward[slot], *flags, env_info, any(flags))
+            self._write_info(slot, env_info, any(flags))
 
-    def _action(self, i: Seat) -> Any:
-        if isinstance(self._wiring.action, Discrete):
-            return self._dtypes[0].type(self._actions[0][i])
-        leaves = spaces.leaves(self._wiring.action).values()
+    def _action(self, index: Index) -> Any:
+        """Copies one action out of the table, in the dtypes that the env declares."""
+        space = self._layout.action
+        if isinstance(space, Discrete):
+            return self._action_dtypes[0].type(self._actions[0][index])
+        leaves = spaces.leaves(space).values()
         parts = (
-            dtype.type(x[i]) if isinstance(leaf, Discrete) else np.array(x[i], dtype)
-            for leaf, x, dtype in zip(leaves, self._actions, self._dtypes, strict=True)
+            dtype.type(x[index]) if isinstance(leaf, Discrete) else np.array(x[index], dtype)
+            for leaf, x, dtype in zip(leaves, self._actions, self._action_dtypes, strict=True)
         )
-        return spaces.assemble(self._wiring.action, parts)
+        return spaces.assemble(space, parts)
 
     def _write(
         self,
-        i: Seat,
+        index: Index,
         obs: Any,
         reward: float,
         terminated: bool,
@@ -243,56 +362,70 @@ class SyncEnvRunner:
         info: Any,
         ended: bool,
     ) -> None:
-        """`ended` says that this is the last step of an episode, or of a player in it."""
-        wiring = self._wiring
+        """Writes one agent's result. `ended` says that it is the agent's last in the episode."""
+        preprocessing = self._layout.preprocessing
         try:
-            parts = list(spaces.values(wiring.steps.raw, obs))
+            parts = list(spaces.values(preprocessing.raw, obs))
         except (KeyError, IndexError, TypeError):
             raise MismatchError(
                 f"the observation is {obs!r:.200}, but its space has the parts "
-                f"{', '.join(path for path, _ in self._seen)}"
+                f"{', '.join(path for path, _ in self._obs_leaves)}"
             ) from None
-        for (path, leaf), part, column in zip(self._seen, parts, self._obs, strict=True):
-            column[i] = wiring.steps.frame_part(leaf, _fitted(part, leaf, path))
-        self._reward[i], self._terminated[i], self._truncated[i] = reward, terminated, truncated
-        if wiring.masks:
-            self._table["mask"][i] = 1
-            # At a time limit, a mask says which actions' values count, if the env still has one.
-            with contextlib.suppress(*[Exception] * (ended or truncated)):
-                if not terminated:
-                    self._table["mask"][i] = self._mask(info)
+        for (path, leaf), part, column in zip(self._obs_leaves, parts, self._obs, strict=True):
+            column[index] = preprocessing.frame_part(leaf, _checked_part(part, leaf, path))
+        self._reward[index] = reward
+        self._terminated[index] = terminated
+        self._truncated[index] = truncated
+        if not self._layout.masks:
+            return
+        self._table["mask"][index] = 1
+        if terminated:
+            return
+        try:
+            self._table["mask"][index] = self._mask(info)
+        except Exception:
+            # On a last step the mask only says which actions' values to bootstrap from, and many
+            # envs have none to give by then.
+            if not ended and not truncated:
+                raise
 
     def _mask(self, info: Any) -> np.ndarray:
-        given: Any = self._masks[0 if self._vector else self.at]
+        """Returns the running env's flat mask, from `action_masks()` or else from its info."""
         if self._vector_masks is not None:
-            given = self._vector_masks[self.at]
-        if given is None and MASK not in info:
-            raise MismatchError(
-                f"action_mask is on, but the env has no method action_masks(), and neither its "
-                f"observation nor its info has the key {MASK!r}"
-            )
-        mask = _flat(info[MASK] if given is None else given() if callable(given) else given)
-        if len(mask) != (size := spaces.choices(self._wiring.action)):
+            given = self._vector_masks[self.env_index]
+        else:
+            given = self._mask_methods[0 if self._is_vector else self.env_index]
+        if given is None:
+            if MASK not in info:
+                raise MismatchError(
+                    "action_mask is on, but the env has no method action_masks(), and neither its "
+                    f"observation nor its info has the key {MASK!r}"
+                )
+            given = info[MASK]
+        mask = _flatten_mask(given() if callable(given) else given)
+        size = spaces.choices(self._layout.action)
+        if len(mask) != size:
             raise MismatchError(f"the action mask has {len(mask)} entries, and should have {size}")
         return mask
 
-    def _note_info(self, i: Seat, info: Any, ended: bool) -> None:
-        """At every step, since an evaluation may cut a game short at any."""
-        for column, key in enumerate(self._wiring.info_keys):
-            self._table["info"][i][column] = value = number_at(info, key)
-            if ended and math.isnan(value) and key not in self._absent:
-                self._absent.add(key)
-                self._notes.append(
-                    f"log_info: a game ended without one number under {key!r} in the env's info, "
-                    "so its cell is empty."
+    def _write_info(self, index: Index, info: Any, ended: bool) -> None:
+        """Writes the logged keys at every step, since an evaluation may cut an episode short."""
+        for column, key in enumerate(self._layout.info_keys):
+            value = number_at(info, key)
+            self._table["info"][index][column] = value
+            if ended and math.isnan(value) and key not in self._missing_keys:
+                self._missing_keys.add(key)
+                self._warnings.append(
+                    f"log_info: an episode ended without one number under {key!r} in the env's "
+                    "info, so its cell is empty."
                 )
 
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:
-    """The env's `action_masks`. That of a vector env gives a mask for each of its envs."""
+    """Returns the env's `action_masks`, which for a vector env gives a mask for each env."""
     name = "action_masks"
     if not isinstance(env, VectorEnv):
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+        return _attribute(env, name)
     while isinstance(env, VectorWrapper) and not hasattr(env, name):
         env = env.env
     if hasattr(env, name):
@@ -300,50 +433,53 @@ def _mask_method(env: Any) -> Callable[[], Any] | None:
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", name)):
         if isinstance(env, AsyncVectorEnv):
             return functools.partial(env.call, name)
-        # Not yet called, since an env may have no mask to give at the end of an episode.
-        return lambda: [own.get_wrapper_attr(name) for own in env.envs]
+        # `_mask` calls these, since an env may have no mask to give at the end of an episode.
+        return lambda: [inner.get_wrapper_attr(name) for inner in env.envs]
     return None
 
 
 def _attribute(env: Any, name: str) -> Any:
+    """Returns an attribute of an env, its wrappers or a vector env's first env, or None."""
     if not isinstance(env, VectorEnv):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    if isinstance(inner := env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-        has = inner.call("has_wrapper_attr", name)[0]
-        return inner.get_attr(name)[0] if has else None
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        return inner.get_attr(name)[0] if inner.call("has_wrapper_attr", name)[0] else None
     return getattr(env, name, getattr(inner, name, None))
 
 
-def _values(result: Any, count: int, method: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != count:
-        names = "obs, info" if count == 2 else "obs, reward, terminated, truncated, info"
-        raise MismatchError(f"{method} of a Gymnasium env must return ({names}): {result!r:.200}")
+def _checked_result(result: Any, method: str, names: tuple[str, ...]) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise MismatchError(
+            f"{method} of a Gymnasium env must return ({', '.join(names)}): {result!r:.200}"
+        )
     return result
 
 
-def _number(reward: Any) -> float:
+def _as_reward(reward: Any) -> float:
     try:
         return float(reward if isinstance(reward, float | int) else np.asarray(reward).item())
     except (TypeError, ValueError):
         raise MismatchError(f"the reward is {reward!r:.200}, and not one number") from None
 
 
-def _flat(mask: Any) -> np.ndarray:
+def _flatten_mask(mask: Any) -> np.ndarray:
+    """Joins the parts of a mask in the order of the action's parts, and skips any that is None."""
     if isinstance(mask, Mapping):
         mask = [mask[key] for key in sorted(mask) if mask[key] is not None]
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        return np.concatenate([_flat(part) for part in mask if part is not None])
+        return np.concatenate([_flatten_mask(part) for part in mask if part is not None])
     return np.ravel(mask) != 0
 
 
-def _fitted(part: Any, leaf: Leaf, path: str) -> np.ndarray:
-    """In the leaf's shape and dtype, where that loses no more than a float's precision."""
+def _checked_part(part: Any, leaf: Leaf, path: str) -> np.ndarray:
+    """Casts a part of an observation to its space, if that loses at most a float's precision."""
     if type(part) is np.ndarray and part.shape == leaf.shape and part.dtype == leaf.dtype:
         return part
     what = convert.where("observation", path)
     try:
         x = np.asarray(part)
-    except ValueError:  # ragged
+    except ValueError:  # It is ragged.
         x = np.asarray(None)
     if x.dtype.kind not in "fiub":
         raise MismatchError(f"{what} is {part!r:.200}, and not an array of numbers")
@@ -351,8 +487,10 @@ def _fitted(part: Any, leaf: Leaf, path: str) -> np.ndarray:
         raise MismatchError(f"{what} has shape {x.shape}, but its space declares {leaf.shape}")
     with np.errstate(invalid="ignore", over="ignore"):
         cast = x.astype(leaf.dtype).reshape(leaf.shape)
-    if cast.dtype.kind != "f" and (wrong := cast.ravel() != x.ravel()).any():
-        raise MismatchError(
-            f"{what} holds {x.ravel()[wrong][0]}, but its space declares {leaf.dtype} integers"
-        )
+    if cast.dtype.kind != "f":
+        changed = x.ravel()[cast.ravel() != x.ravel()]
+        if changed.size:
+            raise MismatchError(
+                f"{what} holds {changed[0]}, but its space declares {leaf.dtype} integers"
+            )
     return cast

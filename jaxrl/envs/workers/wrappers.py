@@ -1,4 +1,4 @@
-"""The setting `wrapper`: how a list of wrappers with their arguments is written."""
+"""Parses the setting `wrapper`, which is a list of wrappers with their arguments."""
 
 import ast
 import re
@@ -19,7 +19,7 @@ _CALL = re.compile(r"(?P<name>(?:.*?\.py:|[\w.]+:)?[\w.]+)\s*(?P<arguments>\(.*\
 
 @dataclass(frozen=True)
 class Wrapper:
-    """A name without a module is one of `gymnasium.wrappers`."""
+    """Names one wrapper and its keyword arguments. A bare name is one of `gymnasium.wrappers`."""
 
     code: ObjectRef
     options: dict[str, Any] = field(default_factory=dict)
@@ -31,34 +31,40 @@ class Wrapper:
         return f"{self.code}({arguments})" if arguments else str(self.code)
 
     def with_absolute_path(self, folder: Path) -> "Wrapper":
+        """Returns the wrapper with the absolute path of its file, which may lie in `folder`."""
         return Wrapper(self.code.with_absolute_path(folder), self.options)
 
 
-def read(given: Any) -> tuple[Wrapper, ...]:
-    """Reads text, callables, `(wrapper, options)` pairs and tables. It imports nothing."""
+def parse(given: Any) -> tuple[Wrapper, ...]:
+    """Reads wrappers from text, callables, `(wrapper, options)` pairs or tables.
+
+    It imports nothing, and raises a `ValueError` that describes the forms which it takes.
+    """
     parts = given if isinstance(given, list | tuple) and not _is_pair(given) else [given]
-    return tuple(_one(part) for part in parts if str(part).lower() != "none")
+    return tuple(_parse_one(part) for part in parts if str(part).lower() != "none")
 
 
 def _is_pair(part: Any) -> bool:
     return isinstance(part, tuple) and len(part) == 2 and isinstance(part[1], Mapping)
 
 
-def _one(part: Any) -> Wrapper:
+def _parse_one(part: Any) -> Wrapper:
     if isinstance(part, Wrapper):
         return part
     if isinstance(part, Mapping) and "name" in part:
         part = part["name"], {name: x for name, x in part.items() if name != "name"}
-    elif isinstance(part, Mapping) and len(part) == 1:  # as the RL Zoo's files have it
+    elif isinstance(part, Mapping) and len(part) == 1:  # The RL Zoo's files use this form.
         part = next((name, {} if x is None else x) for name, x in part.items())
     if _is_pair(part):
-        inner = _one(part[0])
-        if not all(str(name).isidentifier() for name in part[1]):
+        wrapper, options = part
+        inner = _parse_one(wrapper)
+        if not all(str(name).isidentifier() for name in options):
             raise ValueError(_FORM)
-        return Wrapper(inner.code, inner.options | literals.restored(dict(part[1])))
+        return Wrapper(inner.code, inner.options | literals.restored(dict(options)))
     if callable(part) or (isinstance(part, str) and part.startswith(NOT_STORED)):
         return Wrapper(ObjectRef.of(part))
-    if not isinstance(part, str) or not (found := _CALL.fullmatch(part.strip())):
+    found = _CALL.fullmatch(part.strip()) if isinstance(part, str) else None
+    if not found:
         raise ValueError(_FORM)
     name = found["name"] if ":" in found["name"] else ":".join(found["name"].rsplit(".", 1))
     if not name.isidentifier() and not user_code.is_reference(name):
@@ -67,6 +73,7 @@ def _one(part: Any) -> Wrapper:
 
 
 def _arguments(text: str) -> dict[str, Any]:
+    """Reads literal keyword arguments, such as "(size=3)", without running any code."""
     try:
         call = ast.parse(f"f{text}", mode="eval").body
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:

@@ -1,0 +1,184 @@
+"""Turns a `JaxEnv` into the endless stream of timesteps that the collectors read."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.core.env import EnvStep, GoalEnv, GoalReward, JaxEnv
+from jaxrl.core.timestep import TimeStep
+from jaxrl.core.types import PyTree
+from jaxrl.envs import declared_spaces, goals
+from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.envs.timesteps import TimeStepBuilder, checked_array
+from jaxrl.errors import UsageError
+from jaxrl.spaces import structured
+from jaxrl.spaces.env_spec import player_names
+
+
+class AutoResetEnv:
+    """Implements `DeviceEnv` for a `JaxEnv`.
+
+    The env resets on the step after an episode's last, so the last timestep holds the real final
+    observation. Under `vmap` a branch costs as much as both of its sides, so every step computes
+    a reset and a step, and selects one.
+
+    The state is the pair `(key, env state)`, with each PRNG key held as its integers. Checkpoints
+    store it in that form.
+
+    The constructor traces one reset and one step, so a wrong shape or dtype raises a `UsageError`
+    before the run starts.
+    """
+
+    size = None
+    can_fail = False
+
+    def __init__(self, env: JaxEnv, settings: EnvSettings) -> None:
+        for name in ("observation_space", "action_space"):
+            if getattr(env, name, None) is None:
+                raise UsageError(
+                    f"{type(env).__name__} has no {name}. Set it in the class or in __init__."
+                )
+        self._env = env
+        self._has_masks = jax.eval_shape(self._first_mask, jax.random.key(0)) is not None
+        action = declared_spaces.actions(env.action_space)
+        self._builder = TimeStepBuilder(
+            declared_spaces.observations(env.observation_space, settings.view.image_layout),
+            structured.declared(action, lambda name: getattr(env, name, None)),
+            settings,
+            time_limit=env.time_limit,
+            has_masks=self._has_masks,
+            players=player_names(env.possible_agents) if len(env.possible_agents) else (),
+        )
+        self.spec = self._builder.spec
+        self.info_keys = self._builder.info_keys
+        self.goal_reward: GoalReward | None = None
+        if isinstance(env, GoalEnv):
+            self.goal_reward = goals.DeviceGoalReward(env)
+        jax.eval_shape(self._reset_and_step, jax.random.key(0))
+
+    def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
+        key, reset_key = jax.random.split(key)
+        env_state, start = self._reset_env(reset_key)
+        timestep = self._builder.first(*self._obs_and_mask(start, "reset"))
+        return _unwrap_keys((key, env_state)), timestep
+
+    def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
+        key_data, env_state = state
+        # Only the reset or the step takes effect, so one key serves both.
+        key, env_key = jax.random.split(jax.random.wrap_key_data(key_data))
+        reset_state, start = self._reset_env(env_key)
+        next_state, step = self._step_env(env_key, _wrap_keys(env_state, reset_state), action)
+
+        reset_state = _unwrap_keys(reset_state)
+        next_state = _checked_state(_unwrap_keys(next_state), reset_state)
+        env_state, (obs, mask) = jax.tree.map(
+            lambda reset, stepped: jnp.where(previous.last, reset, stepped),
+            (reset_state, self._obs_and_mask(start, "reset")),
+            (next_state, self._obs_and_mask(step, "step")),
+        )
+        timestep = self._builder.next(previous, step._replace(obs=obs, action_mask=mask))
+        return (jax.random.key_data(key), env_state), timestep
+
+    def draw(self, obs: PyTree) -> np.ndarray:
+        """Returns the env's own picture, or else one of the first agent's first image or part."""
+        from jaxrl.envs import drawing  # Pillow is slow to import.
+
+        space = self.spec.steps.frame_space
+        agent_axes = len(self.spec.agent_shape)
+
+        def newest(leaf: spaces.Leaf, x: np.ndarray) -> np.ndarray:
+            is_stacked = x.ndim > agent_axes + len(leaf.shape)
+            return x.take(-1, agent_axes) if is_stacked else x
+
+        frame = spaces.apply(newest, space, self.spec.without_mask(obs))
+        picture = self._env.draw_observation(frame)
+        if picture is not None:
+            return drawing.enlarge(np.asarray(picture, np.uint8))
+        parts = zip(spaces.leaves(space).values(), spaces.values(space, frame), strict=True)
+        leaf, x = max(parts, key=lambda part: bool(spaces.images(part[0])))
+        return drawing.draw_values(leaf, x[0] if agent_axes else x)
+
+    def _reset_env(self, key: Array) -> tuple[PyTree, EnvStep]:
+        """Calls the env's `reset`, and makes an array of each Python number in its state."""
+        state, start = self._pair(self._env.reset(key), "reset", "(state, obs)")
+        state = jax.tree.map(
+            lambda x: x if _is_key(x) else jnp.asarray(x, jnp.result_type(x)), state
+        )
+        return state, start if isinstance(start, EnvStep) else EnvStep(start)
+
+    def _step_env(self, key: Array, state: PyTree, action: PyTree) -> tuple[PyTree, EnvStep]:
+        name = type(self._env).__name__
+        state, step = self._pair(self._env.step(key, state, action), "step", "(state, EnvStep)")
+        if not isinstance(step, EnvStep):
+            raise UsageError(
+                f"{name}.step must return (state, EnvStep), but its second value is "
+                f"{type(step).__name__}."
+            )
+        if (step.action_mask is not None) != self._has_masks:
+            raise UsageError(
+                f"{name} must give an action_mask in both reset and step, or in neither. From "
+                "reset, return (state, EnvStep(obs, action_mask=mask))."
+            )
+        return state, step
+
+    def _pair(self, result: Any, method: str, form: str) -> Any:
+        """Checks that one of the env's methods has returned two values."""
+        if not isinstance(result, tuple) or len(result) != 2:
+            found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+            raise UsageError(
+                f"{type(self._env).__name__}.{method} must return {form}, but it returned {found}."
+            )
+        return result
+
+    def _obs_and_mask(self, step: EnvStep, method: str) -> tuple[PyTree, Array | None]:
+        scalar = jnp.zeros(())
+        obs = self._builder.checked_obs(step.obs, scalar, method)
+        return obs, self._builder.checked_mask(step.action_mask, scalar, method)
+
+    def _first_mask(self, key: Array) -> Any:
+        _, start = self._reset_env(key)
+        return start.action_mask
+
+    def _reset_and_step(self, key: Array) -> tuple[PyTree, TimeStep]:
+        action = spaces.zeros(self.spec.action, jnp, *self.spec.agent_shape)
+        return self.step(*self.reset(key), spaces.to_env(self.spec.action, action))
+
+
+def _checked_state(stepped: PyTree, reset: PyTree) -> PyTree:
+    """Returns the state from `step` in the dtypes of the one from `reset`, which it must match."""
+    if jax.tree.structure(stepped) != jax.tree.structure(reset):
+        raise UsageError(
+            f"the state from step has the structure {jax.tree.structure(stepped)!s:.300}, but "
+            f"the one from reset has {jax.tree.structure(reset)!s:.300}."
+        )
+
+    def check(path: Any, value: Any, like: Array) -> Array:
+        what = f"state{jax.tree_util.keystr(path)} from step"
+        try:
+            return checked_array(jnp, value, like.shape, like.dtype, what)
+        except UsageError as error:
+            raise UsageError(f"{error} The state must stay as reset returns it.") from None
+
+    return jax.tree.map_with_path(check, stepped, reset)
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _unwrap_keys(tree: PyTree) -> PyTree:
+    """Replaces each PRNG key with its integers, which checkpoints store like any array."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+
+
+def _wrap_keys(tree: PyTree, like: PyTree) -> PyTree:
+    """Undoes `_unwrap_keys`, wherever `like` has a key."""
+
+    def wrap(x: Array, model: Array) -> Array:
+        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(model)) if _is_key(model) else x
+
+    return jax.tree.map(wrap, tree, like)

@@ -1,0 +1,98 @@
+"""Defines `EnvSuite`, the interface of a named collection of envs."""
+
+import abc
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrl.core.env import HostEnv, JaxEnv
+from jaxrl.envs import declared_spaces
+from jaxrl.envs.env_settings import EnvId, EnvSettings
+from jaxrl.envs.timesteps import TimeStepBuilder
+from jaxrl.envs.workers.resources import EnvResources
+
+
+@dataclass(frozen=True)
+class EnvContext:
+    """Tells a suite about the run for which it makes an env.
+
+    Attributes:
+        env: The env as the suite's `find` returned it.
+        settings: The run's env settings, such as `num_envs` and `time_limit`.
+        resources: What the host envs of the run share: ranks, warnings and clean-up.
+        training: Whether the env is for training, and not for evaluation.
+    """
+
+    env: EnvId
+    settings: EnvSettings
+    resources: EnvResources
+    training: bool
+
+    def timestep_builder(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        time_limit: int | None = None,
+        has_masks: bool = False,
+    ) -> TimeStepBuilder:
+        """Returns the object that gives a `HostEnv` with one agent its spec and its timesteps.
+
+        Args:
+            observation_space: The space of one env's observation, in any form that `JaxEnv` takes.
+            action_space: The space of one env's action.
+            time_limit: The env's own time limit, which the setting `time_limit` replaces.
+            has_masks: Whether the env gives an action mask with each observation.
+        """
+        return TimeStepBuilder(
+            declared_spaces.observations(observation_space, self.settings.view.image_layout),
+            declared_spaces.actions(action_space),
+            self.settings,
+            time_limit=time_limit,
+            has_masks=has_masks,
+        )
+
+
+class EnvSuite(abc.ABC):
+    """Makes the envs of one library by their ids.
+
+    A subclass sets `name`, and implements `ids` and `make`. A run gets the suite as its `backend`,
+    from `register_suite`, or from an entry point in the group `jaxrl.suites`.
+
+    Attributes:
+        name: The value of `backend` that selects the suite, in lower case.
+        preset: The family of envs whose tuned settings suit these, such as "mujoco". The default
+            is for envs of which nothing is known, and normalises observations and rewards.
+    """
+
+    name: str
+    preset: str = "custom"
+
+    @abc.abstractmethod
+    def ids(self) -> Iterable[str]:
+        """Returns the ids of the envs that the suite can make."""
+
+    @abc.abstractmethod
+    def make(self, env_id: str, options: dict[str, Any], context: EnvContext) -> JaxEnv | HostEnv:
+        """Makes one env.
+
+        Args:
+            env_id: One of `ids()`.
+            options: The run's `env_kwargs`. An unknown option should raise an error.
+            context: The run's other env settings. Most suites do not need it.
+
+        Returns:
+            The env. A `HostEnv` must not start its simulators before its `start` is called.
+        """
+
+    def preset_for(self, env_id: str) -> str:
+        """Returns the preset of one env. A suite with several kinds of env overrides this."""
+        return self.preset
+
+    def find(self, name: str) -> EnvId | None:
+        """Returns the env that `name` stands for, or None. Built-in suites add aliases here."""
+        return EnvId(self.name, name, self.preset_for(name)) if name in self.ids() else None
+
+    def option_names(self, env: EnvId) -> set[str]:
+        """Returns the options that an env is known to take, to choose between built-in suites."""
+        return set()
