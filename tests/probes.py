@@ -11,7 +11,7 @@ from gymnax.environments import environment, spaces
 
 from jaxrl.envs import envpool as envpool_adapter
 from jaxrl.envs import gymnax as gymnax_adapter
-from jaxrl.envs.env_settings import EnvId, ViewSettings
+from jaxrl.envs.env_settings import EnvId, PreprocessingSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.envs.workers import registry
 from jaxrl.spaces import Box, Discrete
@@ -142,27 +142,28 @@ def install(monkeypatch):
         gymnax.register(ID, Probe)
     monkeypatch.setitem(gymnasium.registry, ID, gymnasium.envs.registration.EnvSpec(ID, ProbeEnv))
     monkeypatch.setitem(gymnax_adapter._FAMILIES, ID, "test")
-    find, make, family = envpool_adapter.find, envpool_adapter.make, registry.family
+    suite = envpool_adapter.EnvPoolSuite
+    find, make, family = suite.find, suite.make, registry.family
     monkeypatch.setattr(registry, "family", lambda spec: "test" if spec.id == ID else family(spec))
 
-    def make_probe(env, settings):
-        if env.id != ID:
-            return make(env, settings)
-        params = dataclasses.replace(Params(), **settings.env_kwargs)
+    def make_probe(self, env_id, options, context):
+        if env_id != ID:
+            return make(self, env_id, options, context)
+        settings = context.settings
+        params = dataclasses.replace(Params(), **options)
         action = Box.bounded((1,), -1.0, 1.0) if params.continuous else SPEC.action
+        view = PreprocessingSettings(action_bound=settings.view.action_bound)
         return pools(
             lambda size: ProbePool(size, params),
-            make_spec(
-                SPEC.observation, action, ViewSettings(action_bound=settings.view.action_bound)
-            ),
+            make_spec(SPEC.observation, action, view),
             groups=settings.env_groups or 1,
             clip_rewards=settings.clip_rewards,
             info_keys=settings.log_info,
         )
 
-    monkeypatch.setattr(envpool_adapter, "make", make_probe)
+    monkeypatch.setattr(suite, "make", make_probe)
     monkeypatch.setattr(
-        envpool_adapter,
+        suite,
         "find",
-        lambda name: EnvId("envpool", ID, "test") if name == ID else find(name),
+        lambda self, name: EnvId("envpool", ID, "test") if name == ID else find(self, name),
     )

@@ -9,7 +9,7 @@ import pytest
 import jaxrl
 from jaxrl import spaces
 from jaxrl.config import fields
-from jaxrl.envs.env_settings import ViewSettings
+from jaxrl.envs.env_settings import PreprocessingSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.networks.inputs import as_floats
 from jaxrl.policy.policy import describe
@@ -20,7 +20,7 @@ from tests.support import make_algorithm, start
 LOW = (5.0, 0.0, 5.0, -np.inf, -np.inf, -1e9, 2e8, 3.0)
 HIGH = (35.0, np.inf, 1e9, -5.0, np.inf, 1e9, 4e8, 3.0)
 MIXED = Box((8,), low=LOW, high=HIGH, scaled=True)
-RESCALE = ViewSettings(rescale=True)
+RESCALE = PreprocessingSettings(rescale=True)
 
 
 def test_each_entry_is_scaled_by_its_own_bounds():
@@ -63,7 +63,7 @@ def test_a_wide_box_of_integers_is_a_range_and_a_narrow_or_masked_one_has_classe
     endless = actions_of(gymnasium.spaces.Box(0, np.inf, (2,), int))
     assert endless.to_env(jnp.float32([np.log(7), 99])).tolist() == [7, 2**31 - 128]
     with pytest.raises(jaxrl.UsageError, match=r"over 4,096 values.*rescale"):
-        actions_of(gymnasium.spaces.Box(0, 9999, (2,), int), ViewSettings())
+        actions_of(gymnasium.spaces.Box(0, 9999, (2,), int), PreprocessingSettings())
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_wide_box_of_integers_is_a_range_and_a_narrow_or_masked_one_has_classe
 )
 def test_a_board_is_scaled_by_its_bounds(high, rescale, white):
     raw = convert.observations(gymnasium.spaces.Box(0, high, (16, 16), np.uint8))
-    view = ViewSettings(rescale=rescale, frame_stack=2)
+    view = PreprocessingSettings(rescale=rescale, frame_stack=2)
     space = make_spec(raw, spaces.Discrete(2), view).observation
     floats = jax.jit(as_floats, static_argnums=0)(space, np.ones(space.shape, np.uint8))
     np.testing.assert_allclose(floats, 1 / white)

@@ -117,7 +117,7 @@ def _rows(match: EvalSetup, asked: RecordSettings) -> Generator[Row, None, None]
     env = match.env
     pictures: deque[np.ndarray] = deque()
     if asked.video and not isinstance(env, DeviceEnv):
-        env = env.filmed(pictures.append)
+        env = env.with_rendering(pictures.append)
     player = match.player(env)
     for attempt in itertools.count():
         pictures.clear()

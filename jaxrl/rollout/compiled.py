@@ -53,7 +53,7 @@ class CompiledCollector(HostCollector):
         tape, params, rows = shapes(
             (self._one_tape, self._like, self._recorder.row_shapes()), self._members
         )
-        groups = [Group(rows, envs.game_shapes)] * self._env.groups
+        groups = [Group(rows, envs.stats_shape)] * self._env.groups
 
         def rollout(*arguments: Any) -> PyTree:
             return self._rollout(envs, *arguments)
@@ -69,7 +69,7 @@ class CompiledCollector(HostCollector):
     def _wait_at(self, playing: HostCollectorState, steps: list[TimeStep]) -> None:
         assert isinstance(playing, CompiledCollectorState)
         super()._wait_at(playing, steps)
-        playing.scores = self._mesh.put_local([playing.traced.games(step) for step in steps])
+        playing.scores = self._mesh.put_local([playing.traced.pack_stats(step) for step in steps])
 
     def _record(
         self,
@@ -91,7 +91,7 @@ class CompiledCollector(HostCollector):
 
     def _read_games(self, playing: HostCollectorState, iteration: int) -> None:
         assert isinstance(playing, CompiledCollectorState)
-        ended, episode_return, length, info = playing.traced.read(
+        ended, episode_return, length, info = playing.traced.unpack_stats(
             self._mesh.get_local(playing.running)
         )
         # The program has no clock, so the rollout's time is spread evenly over its steps.

@@ -234,7 +234,7 @@ def _prepare(
             "the processes have read different files as expert. Copy one to all hosts."
         )
     _announce(population, console)
-    for remark in dict.fromkeys(env_resources.remarks):
+    for remark in dict.fromkeys(env_resources.notices):
         console.say(remark)
     return Ready(population, start, functions, env_resources)
 

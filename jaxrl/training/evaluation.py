@@ -63,7 +63,7 @@ class PlaySettings:
         None, "envpool: compiled pays off in long evaluations; changes no result. Default: stepwise"
     )
     wrapper: tuple[Any, ...] = setting(
-        (), "in place of the run's; or none", parser=wrappers.read, metavar="NAME"
+        (), "in place of the run's; or none", parser=wrappers.parse, metavar="NAME"
     )
     workers: int | None = setting(
         None, "processes for Gymnasium envs. Default: the run's number for each env", ge=0
@@ -156,13 +156,13 @@ def playing(
 ) -> Iterator[EnvResources]:
     """A fleet for a `EvalSetup`, which is closed at the end."""
     with contextlib.closing(
-        EnvResources(asked.seed, Purpose.EVALUATE, drawn=drawn)
+        EnvResources(asked.seed, Purpose.EVALUATE, render=drawn)
     ) as env_resources:
         env_resources.skip_ranks(asked.first_rank)
         try:
             yield env_resources
         finally:
-            for text in env_resources.news():
+            for text in env_resources.take_warnings():
                 warn(text.partition("\n")[0])
 
 
@@ -257,4 +257,4 @@ class EvalSetup:
         if idle and found.backend != "gymnasium":
             raise UsageError(f"{idle[0]} would have no effect: it needs a Gymnasium env.")
         of_run: EnvSettings = fields.build(EnvSettings, values | {"backend": found.backend})
-        return found, of_run.for_playing(num_envs, asked.env_kwargs)
+        return found, of_run.for_evaluation(num_envs, asked.env_kwargs)

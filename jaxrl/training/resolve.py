@@ -237,7 +237,7 @@ class ConfigResolver:
             with mistakes.noted():
                 loaded = self._load(fields.build(Expert, values), env.spec)
                 expert, values["expert_sha256"] = loaded.rows, loaded.sha256
-                self.env_resources.remarks.append(loaded.remark)
+                self.env_resources.notices.append(loaded.remark)
         return AlgorithmContext(
             env.spec,
             xla.platform(),
@@ -269,7 +269,7 @@ class ConfigResolver:
             )
         options = values["eval_env_kwargs"]
         try:
-            env = self._make(env_id, of_training.for_playing(num_envs, options))
+            env = self._make(env_id, of_training.for_evaluation(num_envs, options))
         except UsageError as error:
             raise UsageError(str(error).replace("env_kwargs", "eval_env_kwargs")) from None
         values.update(eval_episodes=games, eval_envs=_size(env, "eval_envs", num_envs, values))

@@ -17,7 +17,6 @@ import numpy as np
 
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import DeviceEnv, info_columns
-from jaxrl.envs.workers import generators
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import DivergenceError, EnvError
 from jaxrl.loggers.console import Console
@@ -235,7 +234,7 @@ class Trainer:
         stop = min(group.iteration + most, log_at, eval_at, save_at)
         with self._guard.waiting():
             transitions = group.advance(stop, clear_window=stop == log_at)
-        generators.give_back()  # so that a callback does not draw from the envs' streams
+        self._env_resources.restore_generators()  # A callback must not draw from the envs'.
         self._rescue.timed(group, time.monotonic() - began)
         self._totals.transitions += transitions
         self._totals.seconds = time.monotonic() - self._clock_zero
@@ -263,7 +262,7 @@ class Trainer:
         """Passes on what has happened to the Python envs of all processes."""
         env_resources = self._env_resources
         said = self._process_group.all_gather(
-            [env_resources.news(), env_resources.failure and str(env_resources.failure)]
+            [env_resources.take_warnings(), env_resources.failure and str(env_resources.failure)]
         )
         news = [text for own, _ in said for text in own]
         failures = [failure for _, failure in said if failure]

@@ -12,7 +12,7 @@ from jaxrl.core import keys
 from jaxrl.core.context import AlgorithmContext
 from jaxrl.core.timestep import Rollout
 from jaxrl.envs import suites
-from jaxrl.envs.env_settings import EnvSettings, ViewSettings
+from jaxrl.envs.env_settings import EnvSettings, PreprocessingSettings
 from jaxrl.replay.circular import CircularBuffer, Indices
 from jaxrl.replay.sampling import Buffer
 from jaxrl.spaces import Box, Discrete
@@ -90,7 +90,7 @@ def played(name, length, **given):
         ("Breakout-v5", {"episodic_life": True, "env_kwargs": {"max_episode_steps": 50}}),
         ("Breakout-v5", {"episodic_life": True, "env_kwargs": {"gray_scale": False}}),
         ("D1Basic-v1", {"env_kwargs": {"max_episode_steps": 50}}),
-        ("MiniGrid-LavaGapS5-v0", {"view": ViewSettings(frame_stack=4)}),
+        ("MiniGrid-LavaGapS5-v0", {"view": PreprocessingSettings(frame_stack=4)}),
     ],
 )
 def test_rebuilt_stacks_are_the_envs_across_lives_games_and_the_wrap(name, given):

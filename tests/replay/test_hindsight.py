@@ -15,7 +15,7 @@ from jaxrl.core.context import AlgorithmContext
 from jaxrl.core.timestep import Rollout
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings
-from jaxrl.envs.workers.goals import Question
+from jaxrl.envs.workers.goals import BatchedMethod
 from jaxrl.replay.sampling import Buffer
 from jaxrl.spaces import Box, Dict, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
@@ -113,7 +113,7 @@ def test_fetchs_rewards_are_envpools(name):
     ids=["either", "batches", "single", "single, but the shape of a batch"],
 )
 def test_compute_reward_may_take_one_goal_or_a_batch(method):
-    question = Question(method, Box((2,)))
+    question = BatchedMethod(method, Box((2,)))
     for _ in range(2):
         assert question(np.array([[1, 2], [4, 8]]), np.zeros((2, 2))).tolist() == [3, 12]
 

@@ -15,7 +15,7 @@ import jaxrl
 from jaxrl.algorithms.imitation.expert import Expert
 from jaxrl.data import dataset
 from jaxrl.data.demonstrations import load
-from jaxrl.envs.env_settings import ViewSettings
+from jaxrl.envs.env_settings import PreprocessingSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.runtime import xla
 from jaxrl.spaces import Box, Dict, Discrete, MultiBinary
@@ -26,7 +26,7 @@ OBS = np.arange(15.0).reshape(5, 3)
 ACTIONS = np.linspace(-0.5, 0.5, 10).reshape(5, 2)
 STEPS = {"obs": OBS, "actions": ACTIONS, "rewards": np.arange(5.0)}
 STEPS |= {"episode_starts": np.array([1, 0, 1, 0, 0], bool), "episode_returns": [1.0, 9.0]}
-STACKED = make_spec(Box((3,)), CONTINUOUS.action, ViewSettings(frame_stack=2))
+STACKED = make_spec(Box((3,)), CONTINUOUS.action, PreprocessingSettings(frame_stack=2))
 
 
 def loaded(spec=CONTINUOUS, arrays=STEPS, asked=None, **changes):
@@ -73,7 +73,7 @@ def test_a_stored_dataset_of_ours_keeps_its_final_observations_and_endings():
     np.testing.assert_array_equal(rows.obs, stored.observations)
     np.testing.assert_array_equal(rows.action[~rows.last], stored.actions)
     np.testing.assert_array_equal(rows.terminated[1:][~rows.last[:-1]], stored.terminated)
-    repeating = make_spec(Box((4,)), Discrete(2), ViewSettings(action_repeat=2), masks_beside=False)
+    repeating = make_spec(Box((4,)), Discrete(2), PreprocessingSettings(action_repeat=2), masks_beside=False)
     with pytest.raises(jaxrl.UsageError, match="recorded with action_repeat = 1"):
         load(Expert(str(path)), repeating)
 
@@ -188,7 +188,7 @@ def test_a_missing_damaged_or_huge_file_is_refused_before_it_is_read():
 
 
 def test_raw_observations_get_the_envs_preprocessing_within_each_episode():
-    spec = make_spec(Box((3,)), Discrete(2), ViewSettings(frame_stack=2), masks_beside=True)
+    spec = make_spec(Box((3,)), Discrete(2), PreprocessingSettings(frame_stack=2), masks_beside=True)
     rows = loaded(spec, actions=np.ones(5)).rows
     assert rows.obs["observation"][~rows.last, :, 0].tolist() == [
         [0, 0],

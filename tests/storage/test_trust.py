@@ -20,7 +20,7 @@ from tests.support import train
     [
         {"env_kwargs": {"size": 3, "rate": 0.5, "hard": True, "mode": None, "shape": (1, 2)}},
         {"env_kwargs": {"map_name": "4x4", "desc": ["SF", "FG"], "config": {"type": "Kinematics"}}},
-        {"wrapper": wrappers.read(["ClipAction", "FilterObservation(filter_keys=['a'])"])},
+        {"wrapper": wrappers.parse(["ClipAction", "FilterObservation(filter_keys=['a'])"])},
         {"sweep": {"env_kwargs.gravity": ["9.8", 5], "encoder": ["cnn", "none"], "lr": [0.1]}},
         {"init_from": None},
     ],
@@ -44,8 +44,8 @@ def test_numbers_flags_and_plain_words_need_no_trust(values):
         ({"sweep": {"env_kwargs.map": [{"$python": "('b/c',)"}]}}, "b/c"),
         ({"sweep": {"encoder": ["cnn", "mine.py:Net"]}}, "mine.py:Net"),
         ({"sweep": {"expert": ["a"]}}, "expert"),
-        ({"wrapper": wrappers.read("RecordVideo(video_folder='videos')")}, "RecordVideo"),
-        ({"wrapper": wrappers.read("DtypeObservation(dtype='a.b')")}, "a.b"),
+        ({"wrapper": wrappers.parse("RecordVideo(video_folder='videos')")}, "RecordVideo"),
+        ({"wrapper": wrappers.parse("DtypeObservation(dtype='a.b')")}, "a.b"),
         ({"pretrained": "timm/resnet18.a1_in1k"}, "timm"),
     ],
 )

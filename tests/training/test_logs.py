@@ -12,7 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.cli import eval as eval_command
 from jaxrl.cli import main
-from jaxrl.envs.gymnasium import Crews
+from jaxrl.envs.gymnasium import RunningGymEnvs
 from jaxrl.loggers import console
 from jaxrl.loggers.events import EventFile
 from jaxrl.training.evaluation import Evaluation
@@ -43,14 +43,14 @@ def test_the_logs_keep_a_returns_digits(reward):
 
 
 def test_info_that_is_missing_leaves_an_empty_cell_and_counts_in_no_mean(monkeypatch):
-    receive, events = Crews.recv, {}
+    receive, events = RunningGymEnvs.recv, {}
 
     def with_gaps(self, group):
         row = receive(self, group)
         row.info[1:, 1] = row.info[:, 2] = np.nan
         return row
 
-    monkeypatch.setattr(Crews, "recv", with_gaps)
+    monkeypatch.setattr(RunningGymEnvs, "recv", with_gaps)
     monkeypatch.setattr(EventFile, "write", lambda self, step, values: events.update(values))
     values = {"env_kwargs": {"reward": 1.0}, "log_info": "paid,rare,never", "eval_every": 64}
     run = train(Paying, steps=64, eval_episodes=2, **values)
