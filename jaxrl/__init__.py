@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxrl.core.env import EnvStep, GoalEnv, HostEnv, JaxEnv
+    from jaxrl.envs.registry import register_suite
+    from jaxrl.envs.suite import EnvContext, EnvSuite
     from jaxrl.errors import DivergenceError, EnvError, UsageError
     from jaxrl.policy.loading import load
     from jaxrl.policy.policy import Policy
@@ -18,13 +21,20 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
+    "EnvContext",
     "EnvError",
+    "EnvStep",
+    "EnvSuite",
+    "GoalEnv",
+    "HostEnv",
+    "JaxEnv",
     "Policy",
     "Run",
     "UsageError",
     "evaluate",
     "load",
     "make_train",
+    "register_suite",
     "resume",
     "train",
 ]
@@ -32,13 +42,20 @@ __all__ = [
 # Imported on first use, so that `import jaxrl` starts neither JAX nor an env package.
 _MODULES = {
     "DivergenceError": "errors",
+    "EnvContext": "envs.suite",
     "EnvError": "errors",
+    "EnvStep": "core.env",
+    "EnvSuite": "envs.suite",
+    "GoalEnv": "core.env",
+    "HostEnv": "core.env",
+    "JaxEnv": "core.env",
     "Policy": "policy.policy",
     "Run": "policy.run",
     "UsageError": "errors",
     "evaluate": "training.evaluation",
     "load": "policy.loading",
     "make_train": "training.pure",
+    "register_suite": "envs.registry",
     "resume": "training.api",
     "train": "training.api",
 }

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
+from jaxrl.config.fields import declared
 from jaxrl.envs import suites
+from jaxrl.envs.env_settings import EnvSettings
 
 
 def run(words: Sequence[str]) -> None:
@@ -11,10 +13,12 @@ def run(words: Sequence[str]) -> None:
     parser.add_argument(
         "text", nargs="?", default="", metavar="TEXT", help="part of an id or family"
     )
-    parser.add_argument("--backend", choices=suites.BACKENDS, help="list only this back end's")
+    parser.add_argument("--backend", metavar="SUITE", help="list only the envs of this suite")
     given = parser.read(words)
+    if "backend" in given:
+        given["backend"] = declared(EnvSettings)["backend"].parse(given["backend"])
     # `find` knows the old Atari ids, and offers the nearest ids for anything else.
     found = suites.search(**given) or [suites.find(given["text"], given.get("backend"))]
     width = max(len(env.id) for env in found)
     for env in found:
-        print(f"{env.id:{width}}  {env.backend:9}  {env.family}")
+        print(f"{env.id:{width}}  {env.backend_name:9}  {env.family}")

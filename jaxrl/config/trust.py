@@ -15,7 +15,7 @@ from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
 
 MODULES = ("encoder", "network")
-OF_ENV = ("env", "env_kwargs", "wrapper")
+OF_ENV = ("env", "backend", "env_kwargs", "wrapper")
 ALLOW = "Allow it with --trust (trust=True)"
 OPTIONS = ("env_kwargs", "eval_env_kwargs")
 PATHS = ("expert", "init_from", "model_from", "pretrained")

@@ -106,8 +106,8 @@ def resume(
 
     `steps` is a new total budget, and `devices` a new number of them. `env_loop` and `callbacks`
     replace the run's; code that only the run names is imported only with `trust`.
-    `exact_resume=False` gives up replaying. `env`, `env_kwargs`, `eval_env_kwargs`, `wrapper`,
-    `encoder` and `network` give the run's own again. The other keywords are `profile`,
+    `exact_resume=False` gives up replaying. `env`, `backend`, `env_kwargs`, `eval_env_kwargs`,
+    `wrapper`, `encoder` and `network` give the run's own again. The other keywords are `profile`,
     `coordinator`, `processes` and `process_id`.
     """
     launched, path = time.monotonic(), Path(path)

@@ -23,7 +23,7 @@ from jaxrl.core.keys import Purpose
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.envs import suites
-from jaxrl.envs.env_settings import OF_ONE_ENV, Backend, EnvId, EnvSettings
+from jaxrl.envs.env_settings import Backend, EnvId, EnvSettings, parse_backend
 from jaxrl.envs.workers import wrappers
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import DivergenceError, UsageError
@@ -38,7 +38,7 @@ from jaxrl.training.limits import MAX_HOST_ENVS
 from jaxrl.training.run_settings import EPISODE_CAP, MAX_EVAL_ENVS
 
 _OF_TRAINING = ("env_groups", "env_threads", "env_loop")
-_OVERRIDES = ("episodic_life", "log_info", "wrapper", "env_loop")
+_OVERRIDES = ("backend", "episodic_life", "log_info", "wrapper", "env_loop")
 _OF_GYMNASIUM = ("wrapper", "workers", "first_rank")
 _AGAIN: dict[str, Any] = {"parser": read_module, "metavar": "FILE.py:NAME"}
 Source = Policy | str | os.PathLike[str]
@@ -56,7 +56,9 @@ class PlaySettings:
     max_steps: int = setting(
         EPISODE_CAP, "cut a game short after so many steps, with a warning", ge=1, le=2**24
     )
-    backend: Backend | None = setting(None, "in place of the run's")
+    backend: Backend | None = setting(
+        None, "the env suite, in place of the run's", parser=parse_backend, metavar="SUITE"
+    )
     env_kwargs: dict[str, Any] = setting({}, "the env's own options, over the run's")
     episodic_life: bool | None = setting(None, "Atari: in place of the run's")
     env_loop: EnvLoop | None = setting(
@@ -187,6 +189,8 @@ class EvalSetup:
         self.policy = self._choose(source, given, say)
         self.env_id, self.env_settings = self._find(env, given, num_envs)
         self.env = suites.make(self.env_id, self.env_settings, env_resources)
+        if self._asked.env_loop and isinstance(self.env, DeviceEnv):
+            raise UsageError("env_loop would have no effect: this env steps on the device.")
         made_for = algorithm_of(self.policy).context.spec
         spec, self._regroup = regrouping.for_policy(self.env.spec, made_for)
         if mismatch := spec.mismatch(made_for, str(self.env_id)):
@@ -236,23 +240,24 @@ class EvalSetup:
             values.get("env_kwargs", {}), of_process.pop("env_kwargs", {})
         )
         same = "env" not in over or over["env"].stands_for(values["env"])
-        if not same or asked.backend not in (None, stored.get("backend")):
-            of_process = {name: x for name, x in of_process.items() if name not in OF_ONE_ENV}
-            values = {name: x for name, x in values.items() if name not in (*OF_ONE_ENV, "workers")}
+        if asked.backend and not suites.is_same_backend(asked.backend, values.get("backend")):
+            same = False
+        if not same:
+            dropped = {"workers", *(name for name, x in known.items() if x.env_specific)}
+            of_process = {name: x for name, x in of_process.items() if name not in dropped}
+            values = {name: x for name, x in values.items() if name not in dropped}
         if not asked.trust:
             named = (
                 over | of_process | {"env_kwargs": None if options_are_own else asked.env_kwargs}
             )
             trust.check("the policy", trust.not_given(values, named))
-        values |= of_process | over | ({"backend": asked.backend} if asked.backend else {})
+        values |= of_process | over
         if asked.workers is not None:
             values |= {"workers": asked.workers, "num_envs": num_envs}
 
         found = suites.choose(values["env"], values | {"eval_env_kwargs": asked.env_kwargs})
         if asked.episodic_life is not None and found.family != "atari":
             raise UsageError("episodic_life would have no effect: it needs an Atari game.")
-        if asked.env_loop and found.backend == "gymnax":
-            raise UsageError("env_loop would have no effect: a gymnax env steps on the device.")
         idle = [name for name in _OF_GYMNASIUM if given.get(name) or values.get(name)]
         if idle and found.backend != "gymnasium":
             raise UsageError(f"{idle[0]} would have no effect: it needs a Gymnasium env.")

@@ -171,7 +171,7 @@ def _anchored(values: Values, folder: Path) -> Values:
             values[name] = if_there(values[name])
         if name in values.get("sweep", {}):
             values["sweep"] = values["sweep"] | {name: list(map(if_there, values["sweep"][name]))}
-    for name in values.keys() & {"env", *trust.MODULES}:
+    for name in values.keys() & {"env", "backend", *trust.MODULES}:
         values[name] = (
             values[name].with_absolute_path(folder)
             if isinstance(values[name], ObjectRef)

@@ -37,7 +37,7 @@ class Rescue:
         experiment, alone = groups[0].experiment, process_group.count == 1
         # A Python env may hang after other batches or processes have gone on to their updates.
         in_turns = not alone or any(group.turns > 1 for group in groups)
-        in_turns &= experiment.env_id.backend == "gymnasium"
+        in_turns &= experiment.env.can_fail
         # envpool's ViZDoom waits for other processes, with the update queued behind it.
         self._may_hang = in_turns or experiment.env_id.family == "vizdoom"
         # A replay buffer is too large to copy. Saved as it stands, it holds some later steps too.

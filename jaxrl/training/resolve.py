@@ -21,7 +21,7 @@ from jaxrl.core.env import DeviceEnv, HostEnv
 from jaxrl.core.types import PyTree
 from jaxrl.data import demonstrations
 from jaxrl.envs import suites
-from jaxrl.envs.env_settings import OF_ONE_ENV, STACKS_ITSELF, EnvId, EnvSettings
+from jaxrl.envs.env_settings import STACKS_ITSELF, EnvId, EnvSettings
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import ErrorCollector, UsageError
 from jaxrl.networks.network_settings import has_large_images
@@ -123,7 +123,7 @@ class ConfigResolver:
         """
         known, mistakes = self.known, ErrorCollector()
         if not self.same_env:
-            stored = {name: x for name, x in stored.items() if name not in OF_ONE_ENV}
+            stored = {name: x for name, x in stored.items() if not known[name].env_specific}
             stored = stored if stored.get("workers") else tables.without(stored, "workers")
         chosen = override(known, stored, given)
         env_id = self._find(chosen)
@@ -166,6 +166,7 @@ class ConfigResolver:
             mistakes.lines or jax.tree.leaves(jax.eval_shape(algorithm.actor.initial_carry))
         )
         facts: Values = {"family": env_id.family, "spec": env.spec, "remembers": is_recurrent}
+        facts["on_device"] = isinstance(env, DeviceEnv)
         unused = _unused(known, values, **facts)
         # A file's setting is no mistake if only an override makes it idle.
         facts["remembers"] |= any(map(stored.get, ("core", "network", "communication")))

@@ -12,7 +12,7 @@ from jaxrl.errors import UsageError
 from jaxrl.storage import policy_file
 from jaxrl.training.request import RunRequest
 
-GIVEN_AGAIN = ("env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
+GIVEN_AGAIN = ("backend", "env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
 
 
 def validate(

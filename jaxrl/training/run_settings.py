@@ -141,7 +141,7 @@ class PeriodicEvalSettings:
         needs=_EVALUATES,
     )
     eval_env_kwargs: dict[str, Any] = setting(
-        {}, "options for these envs, over env_kwargs", needs=_EVALUATES
+        {}, "options for these envs, over env_kwargs", needs=_EVALUATES, env_specific=True
     )
     eval_stochastic: bool = setting(
         False, "sample actions, in place of taking the most likely", needs=_EVALUATES
@@ -207,7 +207,7 @@ class RunSettings:
     exact_resume: bool = setting(
         False,
         "log the actions, so that a resumed run can replay them and keep its bits",
-        needs=Condition(f"{HOST.description} (gymnax envs always resume exactly)", HOST.test),
+        needs=Condition(f"{HOST.description} (device envs always resume exactly)", HOST.test),
     )
     init_from: str | None = setting(
         None, "start from the policy of this run or .safetensors file", metavar="PATH"

@@ -198,9 +198,7 @@ class Trainer:
             size = max(
                 1, min(int(fits), _MAX_STEPS_PER_CHUNK // group.experiment.steps_per_iteration)
             )
-            if (
-                group.experiment.env_id.backend == "gymnasium"
-            ):  # so that a failure ends the run soon
+            if group.experiment.env.can_fail:  # so that a failure ends the run soon
                 size = 1
                 self._hear_of_envs()
             wishes = self._caller.requests()
@@ -476,7 +474,7 @@ class Trainer:
             "eval_seconds": round(self._eval_seconds, 3),
             "startup_seconds": round(self._startup_seconds, 3),
             "compile_seconds": round(self._compile_seconds, 3),
-            "versions": hardware.versions(self._groups[0].experiment.env_id.backend),
+            "versions": hardware.versions(self._groups[0].experiment.env_id.backend_name),
             "devices": [hardware.name(device) for device in self._device_resources.devices],
             "processes": self._process_group.count,
         }
