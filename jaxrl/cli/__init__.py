@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxrl import __version__
+from jaxrl.envs import deferred
 from jaxrl.errors import DiskFullError, DivergenceError, EnvError, HostError, UsageError
 
 _COMMANDS = {
@@ -61,7 +62,7 @@ def _collecting_rarely() -> Iterator[None]:
 
 def _reporting_errors(command: Callable[[], None]) -> None:
     try:
-        with _collecting_rarely():
+        with _collecting_rarely(), deferred.allowed():
             command()
     except BrokenPipeError:  # as in `jaxrl envs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
