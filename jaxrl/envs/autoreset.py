@@ -150,10 +150,12 @@ class AutoResetEnv:
 
 def _checked_state(stepped: PyTree, reset: PyTree) -> PyTree:
     """Returns the state from `step` in the dtypes of the one from `reset`, which it must match."""
-    if jax.tree.structure(stepped) != jax.tree.structure(reset):
+    found: Any = jax.tree.structure(stepped)
+    expected = jax.tree.structure(reset)
+    if found != expected:
         raise UsageError(
-            f"the state from step has the structure {jax.tree.structure(stepped)!s:.300}, but "
-            f"the one from reset has {jax.tree.structure(reset)!s:.300}."
+            f"the state from step has the structure {found!s:.300}, but the one from reset has "
+            f"{expected!s:.300}."
         )
 
     def check(path: Any, value: Any, like: Array) -> Array:

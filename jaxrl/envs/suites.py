@@ -106,9 +106,11 @@ def search(text: str, backend: Backend | None = None) -> list[EnvId]:
 
 def is_same_backend(given: Backend, stored: Backend | None) -> bool:
     """Returns whether `given` is a stored run's suite, which the user may give again as code."""
-    if isinstance(given, ObjectRef) and isinstance(stored, ObjectRef):
+    if not isinstance(given, ObjectRef):
+        return given == stored
+    if isinstance(stored, ObjectRef):
         return given.stands_for(stored)
-    return given == stored
+    return registry.load(given).name == stored
 
 
 def make(

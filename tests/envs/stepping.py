@@ -1,4 +1,4 @@
-"""Steps host envs without an agent."""
+"""Steps host envs without an algorithm."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ from jaxrl.envs.workers.resources import EnvResources
 
 @contextlib.contextmanager
 def running(source, num_envs=1, **given):
-    """The started envs, their spec and their fleet."""
+    """Yields the started envs, their spec and their resources."""
     values = fields.parse(fields.declared(EnvSettings), given | {"num_envs": num_envs})
     with contextlib.closing(EnvResources(0)) as env_resources:
         made = fields.build(EnvSettings, values)
@@ -23,11 +23,11 @@ def running(source, num_envs=1, **given):
             yield started, env.spec, env_resources
 
 
-def rows_of(source, actions, num_envs=1, **given):
-    """`[T + 1, N]` rows, in which all envs take the same discrete actions."""
+def timesteps_of(source, actions, num_envs=1, **given):
+    """Returns `[T + 1, N]` timesteps, in which all envs take the same discrete actions."""
     with running(source, num_envs, **given) as (started, _, _):
-        rows = [started.first[0]]
+        timesteps = [started.first[0]]
         for action in actions:
             started.send(0, np.full(num_envs, action, np.int32))
-            rows.append(jax.tree.map(np.array, started.recv(0)))
-    return jax.tree.map(lambda *x: np.stack(x), *rows)
+            timesteps.append(jax.tree.map(np.array, started.recv(0)))
+    return jax.tree.map(lambda *x: np.stack(x), *timesteps)

@@ -3,30 +3,31 @@
 import numpy as np
 import pytest
 
-from tests.envs.stepping import rows_of, running
+from tests.envs.stepping import running, timesteps_of
 from tests.support import experiment_for
 
 pytest.importorskip("ale_py")
 PACKED = {"num_envs": 2, "minibatches": 1}
 
 
-def test_frames_rewards_lives_and_scores_are_envpools():
+def test_frames_rewards_lives_and_returns_are_envpools():
     actions = np.random.default_rng(0).integers(0, 4, 260)
     given = {"episodic_life": True, "frame_stack": 3, "env_kwargs": {"noop_max": 1}}
     ours, its = (
-        rows_of("Breakout-v5", actions, backend=backend, **given)
+        timesteps_of("Breakout-v5", actions, backend=backend, **given)
         for backend in ("gymnasium", "envpool")
     )
     end = np.flatnonzero(its.episode_last)[0] + 1
     assert its.terminated[:end].sum() == 5
-    for name in ("reward", "terminated", "first", "game_first", "game_last", "score", "length"):
+    flags = ("terminated", "first", "episode_first", "episode_last")
+    for name in ("reward", "episode_return", "length", *flags):
         np.testing.assert_array_equal(getattr(ours, name)[:end], getattr(its, name)[:end])
     np.testing.assert_allclose(ours.obs[: end - 1], its.obs[: end - 1], atol=1)
     assert (ours.obs[end] == ours.obs[end][:, :1]).all()
 
 
-def test_time_limit_counts_a_games_steps_across_lives():
-    steps = rows_of("Breakout-v5", [1] * 44, workers=0, episodic_life=True, time_limit=40)
+def test_time_limit_counts_an_episodes_steps_across_lives():
+    steps = timesteps_of("Breakout-v5", [1] * 44, workers=0, episodic_life=True, time_limit=40)
     (end,) = np.flatnonzero(steps.episode_last)
     assert steps.terminated[:end].any()
     assert (steps.truncated[end, 0], steps.length[end, 0]) == (True, 40)
@@ -35,7 +36,7 @@ def test_time_limit_counts_a_games_steps_across_lives():
 @pytest.mark.parametrize("given", [{"workers": 1}, {"wrapper": "RecordEpisodeStatistics"}])
 def test_workers_and_wrappers_change_neither_the_spaces_nor_the_preset(given):
     usual, experiment = (experiment_for("ALE/Pong-v5", **PACKED, **x) for x in ({}, given))
-    experiment.env.env_resources.close()
+    experiment.env.resources.close()
     assert (experiment.env_id.backend, experiment.env_id.sticky) == ("gymnasium", 0.25)
     assert experiment.env.spec == usual.env.spec
     same = usual.config.settings.keys() - {"backend", "env_threads"}

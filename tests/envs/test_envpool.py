@@ -29,16 +29,16 @@ def started(name, **values):
 
 
 def stream(env, first, actions):
-    """Env 0's rows, without observations."""
-    rows = [first]
+    """Returns env 0's timesteps, without observations."""
+    timesteps = [first]
     for action in actions:
         env.send(0, np.array([action], np.int32))
-        rows.append(env.recv(0)._replace(obs=None))
-    return jax.tree.map(lambda *x: np.stack(x)[:, 0], first._replace(obs=None), *rows[1:])
+        timesteps.append(env.recv(0)._replace(obs=None))
+    return jax.tree.map(lambda *x: np.stack(x)[:, 0], first._replace(obs=None), *timesteps[1:])
 
 
 class ThreeLives:
-    """Scores 7 in each life of two steps, and signals lives as envpool's Atari does."""
+    """Pays 7 in each life of two steps, and signals lives as envpool's Atari does."""
 
     def __init__(self, size):
         self.time = 0
@@ -55,7 +55,7 @@ class ThreeLives:
         return np.zeros((1, 2)), 7.0 * lost, lost, np.array([False]), info
 
 
-def test_a_game_of_three_lives_is_one_score_of_raw_rewards():
+def test_an_episode_of_three_lives_is_one_return_of_raw_rewards():
     env = probes.pools(ThreeLives, clip_rewards=True).start(env_keys(1))
     steps = stream(env, env.first[0], [0] * 18)
     assert steps.episode_return[steps.episode_last].tolist() == [21, 21]
@@ -64,7 +64,7 @@ def test_a_game_of_three_lives_is_one_score_of_raw_rewards():
     assert np.flatnonzero(steps.episode_first).tolist() == [0, 9, 18]
 
 
-def test_real_atari_scores_are_whole_raw_games_under_lives_and_clipping():
+def test_real_atari_returns_are_raw_and_cover_all_lives_under_clipping():
     actions = np.random.default_rng(0).integers(0, 6, 1200)
     with started("SpaceInvaders-v5", episodic_life=True, clip_rewards=True) as (env, first):
         steps = stream(env, first, actions)
@@ -80,7 +80,7 @@ def test_real_atari_scores_are_whole_raw_games_under_lives_and_clipping():
     assert steps.episode_first[end + 1]
 
 
-def test_after_a_time_limit_the_next_game_scores_from_zero():
+def test_after_a_time_limit_the_next_episodes_return_starts_from_zero():
     values = {"episodic_life": True, "env_kwargs": {"max_episode_steps": 300}}
     with started("SpaceInvaders-v5", **values) as (env, first):
         steps = stream(env, first, np.random.default_rng(0).integers(0, 6, 320))
@@ -88,11 +88,8 @@ def test_after_a_time_limit_the_next_game_scores_from_zero():
     assert steps.terminated[:end].any(), "the limit must count across a lost life"
     assert (steps.truncated[end], steps.length[end]) == (True, 300)
     assert steps.episode_return[end] > 0
-    assert (steps.episode_first[end + 1], steps.episode_return[end + 1], steps.length[end + 1]) == (
-        True,
-        0,
-        0,
-    )
+    assert steps.episode_first[end + 1]
+    assert (steps.episode_return[end + 1], steps.length[end + 1]) == (0, 0)
 
 
 @pytest.mark.parametrize(("name", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
@@ -186,14 +183,17 @@ def test_doom_leaves_nothing_in_the_working_directory_and_finds_a_map_in_it():
 )
 def test_time_limit_replaces_envpools_own(name, limit, action):
     with started(name, time_limit=limit) as (env, first):
-        rows = []
+        timesteps = []
         for _ in range(2 * limit + 1):
             env.send(0, np.array([action]))
-            rows.append(env.recv(0))
-    assert [t for t, row in enumerate(rows) if row.truncated[0]] == [limit - 1, 2 * limit]
-    assert not any(row.terminated[0] for row in rows)
+            timesteps.append(env.recv(0))
+    assert [t for t, timestep in enumerate(timesteps) if timestep.truncated[0]] == [
+        limit - 1,
+        2 * limit,
+    ]
+    assert not any(timestep.terminated[0] for timestep in timesteps)
     if name != "Pendulum-v1":  # which starts anywhere
-        chex.assert_trees_all_equal(rows[limit].obs, first.obs)
+        chex.assert_trees_all_equal(timesteps[limit].obs, first.obs)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_missing_system_library_names_its_package(monkeypatch, tmp_path):
         with pytest.raises(UsageError, match=r"libEGL\.so\.1.*apt-get install libegl1 libopengl0"):
             suites.find("CheetahRun-v1", backend)
     assert suites.find("Taxi-v4") == EnvId("gymnasium", "Taxi-v4", "toy_text")
-    assert "envpool cannot be loaded" in suites.find("FrozenLake-v1").remark
+    assert "envpool cannot be loaded" in suites.find("FrozenLake-v1").notice
     assert {env.backend for env in suites.search("CartPole")} == {"gymnax", "gymnasium"}
     with pytest.raises(UsageError, match="Did you mean CartPole-v1"):
         suites.find("CartPol-v1")

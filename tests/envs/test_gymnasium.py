@@ -8,6 +8,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import gymnasium
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -52,11 +53,11 @@ def test_any_number_of_workers_and_groups_gives_the_same_bits():
 
 
 def test_a_worker_starts_no_jax():
-    class Telling(toys.Walk):
+    class ReportsJax(toys.Walk):
         def step(self, action):
             return *super().step(action)[:4], {"jax": "jax" in sys.modules}
 
-    run = train(Telling, workers=1, log_info="jax")
+    run = train(ReportsJax, workers=1, log_info="jax")
     assert {row["jax"] for row in rows(run.path / "monitor.csv")} == {"0"}
 
 
@@ -82,7 +83,8 @@ class Prices:
 
 @pytest.mark.slow
 def test_closures_and_objects_reach_workers_and_are_given_again_to_resume_and_evaluate():
-    bonus, options = 100.0, {"table": {"prices": Prices(np.arange(3.0)), "shape": (1, 2)}}
+    bonus = 100.0
+    options = {"table": {"prices": Prices(np.arange(3.0)), "shape": (1, 2)}}
 
     def market(table):
         assert table["shape"] == (1, 2)
@@ -150,7 +152,8 @@ def test_code_that_a_run_names_runs_only_when_allowed_or_named_again():
 @pytest.mark.parametrize("kind", [gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv])
 def test_a_ready_vector_env_trains_as_its_single_envs_do_and_stays_open(kind):
     options = {"context": "spawn"} if kind is gymnasium.vector.AsyncVectorEnv else {}
-    vector, sizes = kind([toys.Walk] * 4, **options), SMALL | {"steps": 256}
+    vector = kind([toys.Walk] * 4, **options)
+    sizes = SMALL | {"steps": 256}
     del sizes["num_envs"]
     try:
         assert sha(jaxrl.train("ppo", vector, quiet=True, **sizes)) == sha(train(toys.Walk))
@@ -223,7 +226,8 @@ def test_action_repeat_adds_rewards_up_and_time_limit_replaces_the_registered_on
 def test_a_saved_policy_greys_resizes_stacks_and_repeats_as_training_did():
     view = {"greyscale": True, "resize": "20x24", "frame_stack": 3, "action_repeat": 2}
     run = train(toys.Camera, env_kwargs={"length": 12}, encoder="light", core="gru", **view)
-    seen, heard = [], []
+    seen = []
+    heard = []
 
     class Watched(toys.Camera):
         def observe(self):
@@ -235,7 +239,8 @@ def test_a_saved_policy_greys_resizes_stacks_and_repeats_as_training_did():
             return super().step(action)
 
     jaxrl.evaluate(run.path, Watched, episodes=1, env_kwargs={"length": 40})
-    policy, carry = jaxrl.load(run.path), None
+    policy = jaxrl.load(run.path)
+    carry = None
     for obs, expected in zip(seen[:40], heard, strict=False):
         action, carry = policy.step(obs, carry)
         assert action == expected
@@ -252,14 +257,15 @@ def test_a_saved_policy_greys_resizes_stacks_and_repeats_as_training_did():
 def test_a_masked_action_is_never_taken(how, given):
     run = train(toys.Masked, env_kwargs={"how": how}, eval_every=256, **given)
     assert np.isfinite([float(row["entropy"]) for row in rows(run.path / "metrics.csv")]).all()
-    mask, policy = np.int8([0, 1, 0, 0, 1]), jaxrl.load(run.path)
+    mask = np.int8([0, 1, 0, 0, 1])
+    policy = jaxrl.load(run.path)
     if how == "observation":
-        chances = policy.probabilities({"place": np.ones(3), "action_mask": mask})
+        probabilities = policy.probabilities({"place": np.ones(3), "action_mask": mask})
     else:
-        chances = policy.probabilities(np.ones(3), mask=mask)
+        probabilities = policy.probabilities(np.ones(3), mask=mask)
         with pytest.raises(jaxrl.UsageError, match=r"needs a mask of shape \(5,\)"):
             policy.act(np.ones(3))
-    assert (np.asarray(chances) > 0).tolist() == mask.tolist()
+    assert (np.asarray(probabilities) > 0).tolist() == mask.tolist()
     with pytest.raises(jaxrl.EnvError, match="a masked action"):
         train(toys.Masked, env_kwargs={"how": how}, action_mask=False)
 
@@ -296,7 +302,7 @@ def test_a_video_shows_what_the_env_draws():
         ({"critic_keys": "state"}, "no input 'state'"),
     ],
 )
-def test_mistakes_are_named(given, message):
+def test_bad_settings_are_named(given, message):
     with pytest.raises(jaxrl.UsageError, match=message):
         train(WALK, **given)
 
@@ -310,7 +316,19 @@ def test_the_actor_sees_no_critic_key_and_a_module_no_mask_when_masks_come_besid
     options = {"seen": parts, "done": toys.spaces.Discrete(2)}
     run = train(Private, env_kwargs=options, critic_keys="1", steps=64)
     assert run.policy.params.weights["actor_trunk"]["dense0"]["kernel"].shape == (3, 8)
-    assert experiment_for(toys.Masked, env_kwargs={"how": "method"}, encoder=nn.Dense(4)).algorithm
+
+    inputs = []
+
+    class Encoder(nn.Module):
+        def __call__(self, obs):
+            inputs.append(obs)
+            return obs
+
+    algorithm = experiment_for(
+        toys.Masked, env_kwargs={"how": "method"}, encoder=Encoder()
+    ).algorithm
+    jax.eval_shape(algorithm.init, jax.random.key(0))
+    assert {obs.shape[-1] for obs in inputs} == {3}
 
 
 def test_an_env_may_be_a_wrapper_import_its_neighbours_late_and_keep_its_own_seed():
@@ -340,7 +358,8 @@ def test_evaluation_changes_no_rank_or_seed_of_training():
         )
         return got
 
-    alone, evaluated = identities(), identities(eval_every=64, eval_episodes=2)
+    alone = identities()
+    evaluated = identities(eval_every=64, eval_episodes=2)
     assert sorted(alone) == list(range(8))
     assert alone.items() < evaluated.items()
     assert len(set(evaluated.values())) == 12
@@ -356,15 +375,14 @@ def test_a_resume_takes_code_again_but_no_other_settings():
     assert (run.path / "config.toml").read_text() == before
 
 
-def test_a_stored_sequence_length_holds_only_for_members_with_a_memory():
+def test_a_stored_sequence_length_holds_only_for_recurrent_members():
     stored = {"sequence_length": 4, "sweep": {"core": ["none", "gru"]}}
     members = population_for(stored=stored).members
-    assert [member.experiment.algorithm.epochs.sizes.sequence_length for member in members] == [
-        None,
-        4,
-    ]
-    assert population_for(stored={"core": "gru", "sequence_length": 4}, core="none").members
-    with pytest.raises(jaxrl.UsageError, match="needs a network with a memory"):
+    settings = [member.experiment.config.settings for member in members]
+    assert [own.get("sequence_length") for own in settings] == [None, 4]
+    (member,) = population_for(stored={"core": "gru", "sequence_length": 4}, core="none").members
+    assert "sequence_length" not in member.experiment.config.settings
+    with pytest.raises(jaxrl.UsageError, match="sequence_length = 4 would have no effect"):
         population_for(sequence_length=4)
 
 
@@ -391,7 +409,7 @@ def test_envs_of_other_packages_train_unchanged(name):
     assert run.summary["transitions"] > 16
 
 
-def test_scores_are_raw_whole_games_under_clipping_and_start_anew_after_a_time_limit():
+def test_returns_are_raw_under_clipping_and_start_anew_after_a_time_limit():
     paid = (toys.Scaled, {"by": 0, "plus": 7})
     run = train(toys.Walk, wrapper=paid, time_limit=3, clip_rewards=True)
     assert set(returns(run)) == {21}

@@ -44,7 +44,7 @@ def test_bounds_that_agree_as_float32_fit():
 
 
 @pytest.mark.parametrize(
-    ("change", "told"),
+    ("change", "expected"),
     [
         ({"action": Box.bounded((2,), -1.0, [1.0, 1.001])}, "1.001 as the action's high[1], "),
         ({"action": Discrete(2)}, "a Discrete as the action, "),
@@ -53,10 +53,10 @@ def test_bounds_that_agree_as_float32_fit():
         ({"critic_keys": ("arm",)}, "('arm',) as the critic_keys, "),
     ],
 )
-def test_a_mismatch_names_just_the_part_that_differs(change, told):
+def test_a_mismatch_names_just_the_part_that_differs(change, expected):
     spec = EnvSpec(Dict.of({"arm": Box((3,))}), Box.bounded((2,), -1.0, 1.0))
     message = dataclasses.replace(spec, **change).mismatch(spec)
-    assert message.startswith(f"the env has {told}but the policy was made for ")
+    assert message.startswith(f"the env has {expected}but the policy was made for ")
     assert len(message) < 110
 
 

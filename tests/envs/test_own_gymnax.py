@@ -11,7 +11,7 @@ from gymnax.wrappers import FlattenObservationWrapper
 
 import jaxrl
 from jaxrl.envs import suites
-from jaxrl.envs.env_settings import EnvSettings, ViewSettings
+from jaxrl.envs.env_settings import EnvSettings, PreprocessingSettings
 from tests.support import lose_the_end, rows, sha, train
 
 
@@ -65,22 +65,22 @@ def six_values():
     return FlattenObservationWrapper(Modern()), Params()
 
 
-def stream(given, view=ViewSettings(), time_limit=None, **options):  # noqa: B008
+def stream(given, view=PreprocessingSettings(), time_limit=None, **options):  # noqa: B008
     asked = EnvSettings(view, env_kwargs=options, time_limit=time_limit)
     env = suites.make(suites.find(given, "gymnax"), asked)
-    state, row = env.reset(jax.random.key(0))
-    rows = [row]
+    state, timestep = env.reset(jax.random.key(0))
+    timesteps = [timestep]
     for _ in range(5):
-        state, row = env.step(state, row, jnp.int32(0))
-        rows.append(row)
-    return jax.tree.map(lambda *x: jnp.stack(x).squeeze().tolist(), *rows)
+        state, timestep = env.step(state, timestep, jnp.int32(0))
+        timesteps.append(timestep)
+    return jax.tree.map(lambda *x: jnp.stack(x).squeeze().tolist(), *timesteps)
 
 
 @pytest.mark.parametrize("given", [Modern, Old, FiveValues(), six_values])
 def test_every_style_tells_a_time_limit_from_a_terminal(given):
-    cut = stream(given)
-    assert cut.obs == [0, 1, 2, 3, 0, 1]
-    assert (cut.truncated, any(cut.terminated)) == ([0, 0, 0, 1, 0, 0], False)
+    steps = stream(given)
+    assert steps.obs == [0, 1, 2, 3, 0, 1]
+    assert (steps.truncated, any(steps.terminated)) == ([0, 0, 0, 1, 0, 0], False)
     ended = stream(given, goal=2)
     assert (ended.terminated, any(ended.truncated)) == ([0, 0, 1, 0, 0, 1], False)
 
@@ -93,13 +93,14 @@ class Renamed(FiveValues):
 
 
 class OwnLimit(FiveValues):
-    default_params, episode_length = None, 3
+    default_params = None
+    episode_length = 3
 
     def step(self, key, state, action, params):
         return super().step(key, state, action, Params(self.episode_length))
 
 
-class Telling(Base):
+class TruncatesInInfo(Base):
     default_params = None
     reset = FiveValues.reset
 
@@ -107,20 +108,21 @@ class Telling(Base):
         return *at(state.time + 1), 1.0, state.time == 2, {"truncated": state.time == 2}
 
 
-@pytest.mark.parametrize("given", [Renamed, OwnLimit, Telling])
+@pytest.mark.parametrize("given", [Renamed, OwnLimit, TruncatesInInfo])
 def test_a_time_limit_of_another_name_is_no_terminal(given):
-    cut = stream(given)
-    assert cut.obs == [0, 1, 2, 3, 0, 1]
-    assert (cut.truncated, any(cut.terminated)) == ([0, 0, 0, 1, 0, 0], False)
+    steps = stream(given)
+    assert steps.obs == [0, 1, 2, 3, 0, 1]
+    assert (steps.truncated, any(steps.terminated)) == ([0, 0, 0, 1, 0, 0], False)
 
 
 @pytest.mark.parametrize(
-    ("given", "limit"), [(Modern, 4), (Old, 4), (six_values, 4), (OwnLimit, 4), (Telling, 2)]
+    ("given", "limit"),
+    [(Modern, 4), (Old, 4), (six_values, 4), (OwnLimit, 4), (TruncatesInInfo, 2)],
 )
 def test_time_limit_replaces_the_envs_own(given, limit):
-    cut = stream(given, time_limit=limit)
-    assert cut.obs == [t % (limit + 1) for t in range(6)]
-    assert (cut.truncated, any(cut.terminated)) == ([x == limit for x in cut.obs], False)
+    steps = stream(given, time_limit=limit)
+    assert steps.obs == [t % (limit + 1) for t in range(6)]
+    assert (steps.truncated, any(steps.terminated)) == ([x == limit for x in steps.obs], False)
 
 
 class Keyed(Base):
@@ -131,7 +133,8 @@ class Keyed(Base):
 
     def step(self, key, state, action, params):
         rng, own = jax.random.split(state["rng"])
-        state, info = {"rng": rng, "time": state["time"] + 1}, {"a": {"b": 7.0}}
+        state = {"rng": rng, "time": state["time"] + 1}
+        info = {"a": {"b": 7.0}}
         return jax.random.uniform(own, (1,)), state, 1.0, False, state["time"] == 5, info
 
 
@@ -144,7 +147,7 @@ def test_a_key_in_the_state_moves_on_and_comes_through_a_checkpoint():
 
 
 def test_frames_are_stacked_on_the_device():
-    stacks = stream(Modern, ViewSettings(frame_stack=2)).obs
+    stacks = stream(Modern, PreprocessingSettings(frame_stack=2)).obs
     assert stacks == [[0, 0], [0, 1], [1, 2], [2, 3], [0, 0], [0, 1]]
 
 
@@ -164,7 +167,8 @@ class Parts(Modern):
         return self._observe(0), environment.EnvState(time=0)
 
     def step_env(self, key, state, action, params):
-        reward, time = action[0] == state.time % self.size, state.time + 1
+        reward = action[0] == state.time % self.size
+        time = state.time + 1
         return self._observe(time), environment.EnvState(time=time), reward, False, {}
 
     def _observe(self, time):
@@ -181,10 +185,11 @@ def test_nested_spaces_masks_and_critic_keys_on_the_device(shared):
     lose_the_end(run)
     assert sha(jaxrl.resume(run.path, env=Parts, quiet=True)) == sha(run)
 
-    policy, obs = jaxrl.load(run.path), {"a.b": 1, "action_mask": [1, 1, 1, 1]}
-    told = [obs | {"secret": [x]} for x in (0.0, 2.0)]
-    assert len({tuple(policy.step(x)[0][1].tolist()) for x in (obs, *told)}) == 1
-    assert policy.value(told[0]) != policy.value(told[1])
+    policy = jaxrl.load(run.path)
+    obs = {"a.b": 1, "action_mask": [1, 1, 1, 1]}
+    with_secret = [obs | {"secret": [x]} for x in (0.0, 2.0)]
+    assert len({tuple(policy.step(x)[0][1].tolist()) for x in (obs, *with_secret)}) == 1
+    assert policy.value(with_secret[0]) != policy.value(with_secret[1])
     with pytest.raises(jaxrl.UsageError, match="lacks 'secret'"):
         policy.value(obs)
 

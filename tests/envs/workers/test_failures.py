@@ -20,13 +20,15 @@ FAULTY = f"{toys.__file__}:Faulty"
 
 
 def living():
-    """The processes that `Faulty` has noted, but for zombies and this one."""
+    """Returns the processes that `Faulty` has noted, except zombies and this one."""
     found = []
     for pid in {int(file.stem) for file in Path().glob("*.pid")} - {os.getpid()}:
         try:
-            found += [pid] * (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2][1] != "Z")
+            state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2][1]
         except OSError:
             continue
+        if state != "Z":
+            found.append(pid)
     return found
 
 
@@ -38,15 +40,15 @@ def wait_until(condition, seconds=120):
 
 
 @pytest.mark.parametrize(
-    ("how", "told"),
+    ("how", "warning"),
     [("raise", "the wheel came off"), ("die", "died (Killed)"), ("hang", "did not answer")],
 )
-def test_a_worker_that_fails_starts_again_and_its_episodes_are_cut_short(how, told, capsys):
+def test_a_worker_that_fails_starts_again_and_its_episodes_are_cut_short(how, warning, capsys):
     options = {"how": how, "times": 1, "at": 20}
     run = train(FAULTY, workers=2, env_kwargs=options, step_timeout=2 if how == "hang" else 60)
     assert run.summary["steps"] == 256
-    assert told in capsys.readouterr().err
-    assert told in (run.path / "envs.log").read_text()
+    assert warning in capsys.readouterr().err
+    assert warning in (run.path / "envs.log").read_text()
     lengths = [int(row["l"]) for row in rows(run.path / "monitor.csv")]
     assert sorted(length for length in lengths if length != 6) == [2, 2]  # envs 0 and 1
     assert not living()

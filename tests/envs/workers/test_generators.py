@@ -8,7 +8,7 @@ import pytest
 import jaxrl
 from jaxrl.envs.workers import generators
 from tests import toys
-from tests.envs.stepping import rows_of, running
+from tests.envs.stepping import running, timesteps_of
 from tests.support import sha, train
 
 
@@ -32,23 +32,24 @@ def test_one_seed_gives_one_run_and_the_caller_keeps_its_generators():
     generators.seed(1)
     assert draws() == expected[0]  # both now hold half of a pair of normal values
     run = train(Lottery, seeds="0:2")
-    scores = jaxrl.evaluate(run, episodes=2).returns
+    returns = jaxrl.evaluate(run, episodes=2).returns
     assert draws() == expected[1]
 
     evaluated = train(Lottery, seeds="0:2", eval_every=64, eval_episodes=2)
     assert [sha(evaluated, n) for n in (0, 1)] == [sha(run, n) for n in (0, 1)]
-    assert jaxrl.evaluate(run, episodes=2).returns == scores
-    assert jaxrl.evaluate(run, episodes=2, seed=1).returns != scores
+    assert jaxrl.evaluate(run, episodes=2).returns == returns
+    assert jaxrl.evaluate(run, episodes=2, seed=1).returns != returns
 
 
 def test_one_worker_draws_what_the_main_process_does():
-    here, there = (rows_of(toys.Global, [0] * 3, 2, workers=n).obs for n in (0, 1))
+    here, there = (timesteps_of(toys.Global, [0] * 3, 2, workers=n).obs for n in (0, 1))
     np.testing.assert_array_equal(here, there)
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_steps_in_a_row_copy_no_state(groups, monkeypatch):
-    copies, getstate = [], random.getstate
+def test_consecutive_steps_copy_no_state(groups, monkeypatch):
+    copies = []
+    getstate = random.getstate
     monkeypatch.setattr(random, "getstate", lambda: copies.append(1) or getstate())
     with running(Lottery, 2, env_groups=groups) as (started, _, _):
         copies.clear()
