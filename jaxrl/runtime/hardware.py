@@ -1,4 +1,4 @@
-"""Setting JAX up before it starts, and saying what it runs on."""
+"""Sets JAX up before it starts, and describes what it runs on."""
 
 import os
 import platform
@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src.xla_bridge import backends_are_initialized
 
 from jaxrl.errors import UsageError
-from jaxrl.runtime import compilation_cache
+from jaxrl.runtime import compilation_cache, jax_internals
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops"
 # Processes that share the tuning of kernels would wait for one that finds its program in its cache.
@@ -31,21 +30,28 @@ def prepare(
 ) -> None:
     """Turns on the compilation cache and deterministic operations, and starts JAX.
 
-    Flags that the user has set stand. If JAX has not started yet, and the user has not chosen, the
-    CPU counts as `cpu_devices`.
+    Any XLA flags that the user has set are kept.
+
+    Args:
+        deterministic: Whether a GPU may use only operations that repeat exactly.
+        warn: Receives the text of each warning.
+        cpu_devices: How many devices the CPU is split into, unless the user has chosen a number
+            or JAX has already started.
     """
     compilation_cache.turn_on()
-    flags, wanted = _users_flags(), str(deterministic).lower()
-    if not backends_are_initialized():
-        own = {_DETERMINISTIC: wanted}
-        own |= {_SHARED_TUNING: "false"} if jax.distributed.is_initialized() else {}
-        added = [f"{flag}={value}" for flag, value in own.items() if flag not in flags]
-        os.environ["XLA_FLAGS"] = flags = " ".join([flags, *added]).strip()
-        chosen = "device_count" in flags or jax.config.values["jax_num_cpu_devices"] >= 0
-        if cpu_devices > 1 and not chosen:
+    flags = _users_flags()
+    wanted = str(deterministic).lower()
+    if not jax_internals.has_started():
+        defaults = {_DETERMINISTIC: wanted}
+        if jax.distributed.is_initialized():
+            defaults[_SHARED_TUNING] = "false"
+        added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in flags]
+        flags = " ".join([flags, *added]).strip()
+        os.environ["XLA_FLAGS"] = flags
+        user_chose = "device_count" in flags or jax.config.values["jax_num_cpu_devices"] >= 0
+        if cpu_devices > 1 and not user_chose:
             jax.config.update("jax_num_cpu_devices", cpu_devices)
-    *_, value = "false", *re.findall(rf"{_DETERMINISTIC}(?:=(\w+))?", flags)
-    if jax.default_backend() == "gpu" and (value.lower() in ("", "true", "1")) != deterministic:
+    if jax.default_backend() == "gpu" and _asks_for_determinism(flags) != deterministic:
         warn(
             f"deterministic = {deterministic} cannot take effect, since XLA_FLAGS says otherwise "
             f"or JAX had already started. Set XLA_FLAGS={_DETERMINISTIC}={wanted} before Python "
@@ -60,21 +66,28 @@ def prepare(
 
 
 def name(device: Any) -> str:
+    """Returns a device's name for people to read, such as "gpu (NVIDIA H200)"."""
     return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
 
 
 def versions(backend: str) -> dict[str, str]:
+    """Returns the versions of Python, of the main packages and of the env package `backend`."""
     found = {"python": platform.python_version()}
     for package in (*_PACKAGES, backend):
         try:
             found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:  # imported from a folder on PYTHONPATH
+        except metadata.PackageNotFoundError:  # It was imported from a folder on PYTHONPATH.
             found[package] = "not installed"
     return found
 
 
+def _asks_for_determinism(flags: str) -> bool:
+    values = re.findall(rf"{_DETERMINISTIC}(?:=(\w+))?", flags)
+    return bool(values) and values[-1].lower() in ("", "true", "1")
+
+
 def _users_flags() -> str:
-    """XLA takes a value that does not start with a dash for the name of a file of flags."""
+    """Reads XLA_FLAGS, which XLA takes for the name of a file unless it starts with a dash."""
     given = os.environ.get("XLA_FLAGS", "").strip()
     if not given or given.startswith("-"):
         return given

@@ -1,7 +1,8 @@
 """Lets a run save before it obeys Ctrl-C, SIGTERM or a hang-up.
 
-The main thread usually ends its iteration and saves. If it is still waiting after a few seconds,
-for an env that hangs or for a long iteration, a second thread saves in its place.
+Usually the main thread finishes its iteration, sees the signal and saves. If it is still waiting
+after a few seconds, for an env that hangs or for a long iteration, a second thread saves in its
+place and then wakes it with `Abandoned`.
 """
 
 import contextlib
@@ -18,9 +19,9 @@ _CLOSING_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _NOTICE = b"\nsaving and stopping; press Ctrl-C twice more to quit without saving\n"
-_SIGNALS_TO_QUIT = 3  # `timeout` and job schedulers often deliver one signal twice
+_SIGNALS_TO_QUIT = 3  # `timeout` and cluster schedulers often deliver one signal twice.
 
-if hasattr(os, "register_at_fork"):  # a signal to an env's own child is none to the run
+if hasattr(os, "register_at_fork"):  # A signal to an env's own child must not stop the run.
     os.register_at_fork(after_in_child=lambda: Guard.armed and signal.set_wakeup_fd(-1))
 
 
@@ -29,20 +30,32 @@ class Abandoned(BaseException):
 
 
 class Guard:
-    """Tells the second thread when it may read the training state."""
+    """Defers signals, and tells the second thread when it may read the training state.
+
+    Attributes:
+        signals: The numbers of the signals that have arrived.
+        changed: Whether the current wait has begun to change the training state.
+        calls: An entry for each compiled call that holds a donated state right now. It is a list
+            because several threads append and pop at once.
+    """
 
     armed = False
 
     def __init__(self) -> None:
         self.signals: list[int] = []
-        self.changed = False  # whether this wait has begun to change the state
-        self.calls: list[None] = []  # one for each call that is now taking over a state's memory
-        self._waiting = self._abandoned = False
-        self._lock, self._over = threading.Lock(), threading.Event()
+        self.changed = False
+        self.calls: list[None] = []
+        self._waiting = False
+        self._abandoned = False
+        self._lock = threading.Lock()
+        self._over = threading.Event()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """A block that may take long. It changes what a run saves only inside `changing`."""
+        """Marks a block that may take long, during which the second thread may save the run.
+
+        The block must change what a run saves only inside `changing`.
+        """
         self.changed = False
         self._waiting = True
         try:
@@ -55,7 +68,7 @@ class Guard:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """A block that hands a state over to a compiled call, and puts the result in its place."""
+        """Marks a block that donates a state to a compiled call and stores the result."""
         with self._lock:
             if self._abandoned:
                 raise Abandoned
@@ -68,41 +81,43 @@ class Guard:
 
     @contextlib.contextmanager
     def deferring(self, rescue: Callable[[], bool]) -> Iterator[None]:
-        """Puts signals in `signals`, and delivers the first on leaving.
+        """Collects signals in `signals` during the block, and delivers the first at its end.
 
-        The second thread calls `rescue` during a wait, until that says that it has saved.
+        Args:
+            rescue: Saves the run if it can, and returns whether the run must now end. After a
+                signal, the second thread calls it during each wait until it returns True.
         """
         if threading.current_thread() is not threading.main_thread():
             yield
             return
         numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
         handlers = {number: signal.getsignal(number) for number in numbers}
-        self._previous = {
+        self._previous_handlers = {
             n: old for n, old in handlers.items() if old not in (None, signal.SIG_IGN)
         }
-        # Python runs a handler only between its own instructions, but it writes to this line at
+        # Python runs a handler only between its own instructions, but it writes to this socket at
         # once, even while the main thread is stuck in native code.
-        heard, told = socket.socketpair()
-        told.setblocking(False)
-        self._others_line = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
+        receiver, sender = socket.socketpair()
+        sender.setblocking(False)
+        self._previous_wakeup_fd = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
         Guard.armed = True
-        thread = threading.Thread(target=self._stand_by, args=(heard, rescue), daemon=True)
+        thread = threading.Thread(target=self._listen, args=(receiver, rescue), daemon=True)
         thread.start()
-        for number in self._previous:
+        for number in self._previous_handlers:
             signal.signal(number, self._defer)
         try:
             yield
         finally:
             self._restore()
-            signal.set_wakeup_fd(self._others_line)
+            signal.set_wakeup_fd(self._previous_wakeup_fd)
             Guard.armed = False
             self._over.set()
-            told.close()
+            sender.close()
         if self.signals:
             signal.raise_signal(self.signals[0])
 
     def _restore(self) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def _defer(self, number: int, _: Any) -> None:
@@ -113,32 +128,33 @@ class Guard:
             raise Abandoned
         if len(self.signals) == 1:
             with contextlib.suppress(OSError):
-                os.write(2, _NOTICE)  # `print` may be what the signal interrupted
+                os.write(2, _NOTICE)  # The signal may have interrupted a `print`.
         if len(self.signals) == _SIGNALS_TO_QUIT:
             self._restore()
             signal.raise_signal(number)
 
-    def _stand_by(self, line: socket.socket, rescue: Callable[[], bool]) -> None:
-        with line:
-            while message := line.recv(1):
-                if self._others_line >= 0:  # such as that of an event loop
+    def _listen(self, receiver: socket.socket, rescue: Callable[[], bool]) -> None:
+        with receiver:
+            while message := receiver.recv(1):
+                if self._previous_wakeup_fd >= 0:  # An event loop may have set one.
                     with contextlib.suppress(OSError):
-                        os.write(self._others_line, message)
-                if (number := message[0]) not in self._previous:
+                        os.write(self._previous_wakeup_fd, message)
+                number = message[0]
+                if number not in self._previous_handlers:
                     continue
                 if not self._abandoned and not self._take_over(number, rescue):
                     return
-                if self._previous[number] == signal.SIG_DFL and not self._ends_soon():
+                if self._previous_handlers[number] == signal.SIG_DFL and not self._ends_soon():
                     os._exit(128 + number)
 
     def _ends_soon(self) -> bool:
-        """A main thread that has woken gets time to close the envs."""
+        """Waits for the main thread to end, and for longer if it has woken to close the envs."""
         if self._over.wait(_WAKING_SECONDS):
             return True
         return not self._waiting and self._over.wait(_CLOSING_SECONDS)
 
     def _take_over(self, number: int, rescue: Callable[[], bool]) -> bool:
-        """Returns whether it came to that, or else the main thread has stopped by itself."""
+        """Saves in the main thread's place, or returns False if that ends by itself first."""
         patience = GRACE_SECONDS
         while not self._over.wait(patience):
             patience = _POLL_SECONDS

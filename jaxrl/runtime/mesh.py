@@ -1,7 +1,7 @@
 """Where arrays live: on a grid of devices, with members down one axis and envs along the other.
 
 Code above this module is written for one member on one device. `DeviceMesh.lower` maps it over the
-members and spreads it over the grid, so agents hold no collectives.
+members and spreads it over the grid, so algorithms hold no collectives.
 """
 
 import math
@@ -16,27 +16,36 @@ from jax.sharding import PartitionSpec as Spec
 from jax.stages import Lowered
 
 from jaxrl.runtime import xla
+from jaxrl.spaces.arithmetic import ceil_div
 
-SHARED = Spec()  # the same for all members, with no member axis
+# How an array is spread. M counts members, T timesteps and N envs.
+SHARED = Spec()  # It is the same for all members, and has no member axis.
 BY_MEMBER = Spec("members")  # [M, ...]
 BY_ENV = Spec("members", "envs")  # [M, N, ...]
-BY_ROW = Spec("members", None, "envs")  # [M, T, N, ...]
+BY_TIMESTEP = Spec("members", None, "envs")  # [M, T, N, ...]
 
 
 class DeviceMesh:
-    """`devices` in rows of `env_shards`. Each process's devices must form a rectangle."""
+    """A grid of devices, `[member_shards, env_shards]`, that compiles programs and moves arrays.
+
+    Args:
+        devices: The devices of all processes. Those of each process must form a rectangle.
+        env_shards: The number of devices over which each member's envs are spread.
+    """
 
     def __init__(self, devices: Sequence[Any], env_shards: int = 1) -> None:
         grid = np.array(devices).reshape(-1, env_shards)
-        self.size, (self.member_shards, self.env_shards) = grid.size, grid.shape
+        self.size = grid.size
+        self.member_shards, self.env_shards = grid.shape
         self._mesh = Mesh(grid, ("members", "envs"))
-        self._mine = np.vectorize(lambda device: device.process_index == jax.process_index())(grid)
-        self._one_process = bool(self._mine.all())
+        owners = np.vectorize(lambda device: device.process_index)(grid)
+        self._is_local = owners == jax.process_index()
+        self._one_process = bool(self._is_local.all())
         self._shardings: dict[Spec, Sharding] = {
             spec: NamedSharding(self._mesh, spec)
             if grid.size > 1
             else SingleDeviceSharding(*devices)
-            for spec in (SHARED, BY_MEMBER, BY_ENV, BY_ROW)
+            for spec in (SHARED, BY_MEMBER, BY_ENV, BY_TIMESTEP)
         }
 
     def lower(
@@ -47,10 +56,17 @@ class DeviceMesh:
         donate: int | tuple[int, ...] = (),
         envs_interact: bool = True,
     ) -> Lowered:
-        """`function` of one member, for all. Each argument is an example and its specs.
+        """Lowers a function of one member into a program for all members on all devices.
 
-        Where envs interact, XLA partitions the function and adds what communication it needs.
-        Otherwise each device runs it on its own part, and never waits for another.
+        Args:
+            function: Takes one member's arrays, and returns a tuple.
+            *arguments: For each argument of `function`, an example that has the member axis, and
+                the specs that say how it is spread.
+            out: The specs of each result.
+            donate: The positions of the arguments whose memory a call may reuse.
+            envs_interact: Whether the results for one env depend on the other envs. If so, XLA
+                partitions the function and adds the communication that it needs. Otherwise each
+                device runs it on its own part, and never waits for another.
         """
         examples, specs = zip(*arguments, strict=True)
         mapped = over_members(function, specs, out)
@@ -67,7 +83,7 @@ class DeviceMesh:
         )
 
     def lower_whole(self, function: Callable[..., Any], *examples: Any, donate: int) -> Lowered:
-        """`function` of all members at once, for a layout of one device."""
+        """Lowers a function that handles the member axis itself, for a mesh of one device."""
         device = self._shardings[SHARED]
         return xla.lower(
             function,
@@ -78,16 +94,17 @@ class DeviceMesh:
         )
 
     def share(self, members: int) -> int:
-        """How many of `members` fall to one device."""
-        return -(-members // self.member_shards)
+        """Returns how many of `members` members each device trains."""
+        return ceil_div(members, self.member_shards)
 
     def local(self, members: int, envs: int) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of this process's members, and of its envs as `[shard, env]`."""
-        own_members = np.arange(members).reshape(self.member_shards, -1)[self._mine.any(1)]
-        return own_members.ravel(), np.arange(envs).reshape(self.env_shards, -1)[self._mine.any(0)]
+        """Returns the indices of this process's members, and of its envs as `[shard, env]`."""
+        local_members = np.arange(members).reshape(self.member_shards, -1)[self._is_local.any(1)]
+        local_envs = np.arange(envs).reshape(self.env_shards, -1)[self._is_local.any(0)]
+        return local_members.ravel(), local_envs
 
     def put(self, tree: Any, specs: Any) -> Any:
-        """Copies to the devices NumPy arrays of which every process holds the whole."""
+        """Copies NumPy arrays to the devices. Every process must hold the whole arrays."""
         if self._one_process:
             return jax.device_put(tree, self._sharding(specs), may_alias=False)
 
@@ -97,24 +114,27 @@ class DeviceMesh:
         return jax.tree.map(spread, tree, jax.tree.broadcast(self._sharding(specs), tree))
 
     def put_local(self, tree: Any, spec: Spec = BY_ENV) -> Any:
-        """Joins each process's own part of arrays, which it must not write to again."""
+        """Joins the processes' own parts into device arrays. The parts must not change later."""
         sharding = self._shardings[spec]
         if self._one_process:
             return jax.device_put(tree, sharding)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
     def hand_over(self, tree: Any, spec: Spec) -> Any:
-        """`put_local` for the arguments of one call, which on one device does it faster."""
+        """Prepares NumPy arrays to be the arguments of a single call, as `put_local` does.
+
+        On one device they stay as they are, since the call itself transfers them faster.
+        """
         return tree if self.size == 1 else self.put_local(tree, spec)
 
     def get(self, tree: Any) -> Any:
-        """Whole arrays in NumPy. Every process must make the same call."""
+        """Returns whole arrays in NumPy. Every process must make the same call."""
         if self._one_process:
             return jax.device_get(tree)
         return multihost_utils.process_allgather(tree, tiled=True)
 
     def get_local(self, tree: Any) -> Any:
-        """This process's own part of `BY_ENV` arrays."""
+        """Returns this process's own part of `BY_ENV` arrays, in NumPy."""
         if not self._one_process:
             return jax.tree.map(self._own_part, tree)
         # `device_get` starts all copies at once, which for a lone array only costs time.
@@ -122,7 +142,7 @@ class DeviceMesh:
 
     def _own_part(self, x: jax.Array) -> np.ndarray:
         parts = {shard.device: shard.data for shard in x.addressable_shards}
-        grid = self._mesh.devices[np.ix_(self._mine.any(1), self._mine.any(0))]
+        grid = self._mesh.devices[np.ix_(self._is_local.any(1), self._is_local.any(0))]
         return np.concatenate([np.concatenate([parts[d] for d in row], 1) for row in grid])
 
     def _sharding(self, specs: Any) -> Any:
@@ -130,11 +150,13 @@ class DeviceMesh:
 
 
 def shapes(tree: Any, *lead: int) -> Any:
-    """The shapes and dtypes of a pytree, behind further leading axes."""
+    """Returns the shapes and dtypes of a pytree, with the axes `lead` added in front."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype), tree)
 
 
 def size_in_bytes(tree: Any, on_one_device: bool = False) -> int:
+    """Returns the size of a pytree's arrays, or of the shards of them that one device holds."""
+
     def size(x: Any) -> int:
         return math.prod(x.sharding.shard_shape(x.shape) if on_one_device else x.shape)
 
@@ -144,20 +166,21 @@ def size_in_bytes(tree: Any, on_one_device: bool = False) -> int:
 def over_members(
     function: Callable[..., tuple[Any, ...]], specs: tuple[Any, ...], out: tuple[Any, ...]
 ) -> Callable[..., tuple[Any, ...]]:
-    """`function` of one member, for arrays that have a member axis unless they are `SHARED`."""
-    in_axes, out_axes = (tuple(None if s is SHARED else 0 for s in side) for side in (specs, out))
+    """Maps a function of one member over the leading axis of all arrays that are not `SHARED`."""
+    in_axes = tuple(None if spec is SHARED else 0 for spec in specs)
+    out_axes = tuple(None if spec is SHARED else 0 for spec in out)
 
     def where_mapped(change: Any, trees: tuple[Any, ...], axes: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(trees, axes, strict=True)
         return tuple(x if axis is None else jax.tree.map(change, x) for x, axis in pairs)
 
     def mapped(*arguments: Any) -> tuple[Any, ...]:
-        own = [x for x, axis in zip(arguments, in_axes, strict=True) if axis == 0]
-        if len(jax.tree.leaves(own)[0]) > 1:
+        batched = [x for x, axis in zip(arguments, in_axes, strict=True) if axis == 0]
+        if len(jax.tree.leaves(batched)[0]) > 1:
             return jax.vmap(function, in_axes, out_axes)(*arguments)
-        # Under vmap a condition runs both branches, and convolutions become grouped ones.
+        # A lone member skips vmap, which runs both branches of a condition and groups convolutions.
         results = function(*where_mapped(lambda x: x.squeeze(0), arguments, in_axes))
         return where_mapped(lambda x: x[None], results, out_axes)
 
-    mapped.__name__ = getattr(function, "__name__", "mapped")  # what a profile shows
+    mapped.__name__ = getattr(function, "__name__", "mapped")  # A profile shows this name.
     return mapped

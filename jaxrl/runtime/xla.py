@@ -1,4 +1,4 @@
-"""Compiling ahead of time, with the options that suit the platform and a check of its memory."""
+"""Compiles programs ahead of time with options that suit the platform, and measures memory."""
 
 import contextlib
 import math
@@ -9,24 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src.config import persistent_cache_min_compile_time_secs
-from jax._src.interpreters import mlir
-from jax.extend.random import threefry2x32_p
 from jax.stages import Compiled, Lowered
 
-# Leaves only matrix products to YNNPACK. Its convolutions are slower than Eigen's for the shapes
-# of a filter gradient (docs/performance.md).
+from jaxrl.runtime import jax_internals
+
+# This leaves only matrix products to YNNPACK, whose convolutions are slower than Eigen's for the
+# shapes of a filter gradient.
 CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def lower(function: Callable[..., Any], *examples: Any, **jit_options: Any) -> Lowered:
-    """Traces `function` once. A later call with other shapes or dtypes is an error."""
-    # On a CPU, JAX draws random bits in a loop of some seventy small kernels, which costs more
-    # than the step of a small env. The rule of the other platforms gives the same bits in one.
-    rules = ((threefry2x32_p, mlir._lowerings[threefry2x32_p].rule),)
-    parameters = mlir.LoweringParameters(override_lowering_rules=rules if _on_cpu() else None)
-    return jax.jit(function, **jit_options).trace(*examples).lower(_private_parameters=parameters)
+    """Traces and lowers `function`. Calling the result with other shapes or dtypes is an error."""
+    traced = jax.jit(function, **jit_options).trace(*examples)
+    if _on_cpu():
+        return jax_internals.lower_with_unrolled_random_bits(traced)
+    return traced.lower()
 
 
 def computed_once(key: jax.Array) -> jax.Array:
@@ -35,7 +33,7 @@ def computed_once(key: jax.Array) -> jax.Array:
 
 
 def compile_all(*programs: Lowered, meanwhile: Callable[[], Any] = lambda: None) -> list[Compiled]:
-    """Compiles the programs, or reads them from the cache, beside each other and `meanwhile`."""
+    """Compiles the programs in parallel, or reads them from the cache, while `meanwhile` runs."""
     options = _options()
     with ThreadPoolExecutor() as threads:
         compiled = threads.map(lambda program: program.compile(options), programs)
@@ -44,16 +42,16 @@ def compile_all(*programs: Lowered, meanwhile: Callable[[], Any] = lambda: None)
 
 
 def compile_uncached(program: Lowered) -> Future[Compiled]:
-    """Starts to compile a program that calls envs, and keeps it out of the cache.
+    """Starts to compile a program that steps host envs, and keeps it out of the cache.
 
-    No later run could use it. The caller must wait for its results before it frees the envs.
+    The program holds the addresses of its envs, so no later run could use it. JAX does not track
+    its calls, so the caller must wait for their results before it frees the envs.
     """
     options = _options()
-    # JAX would track the calls' side effects for `effects_barrier`, at a millisecond a launch.
-    program._lowering.compile_args["unordered_effects"] = []
+    jax_internals.forget_side_effects(program)
 
     def work() -> Compiled:
-        with persistent_cache_min_compile_time_secs(math.inf):
+        with jax_internals.without_writing_the_cache():
             return program.compile(options)
 
     thread = ThreadPoolExecutor(1)
@@ -63,11 +61,12 @@ def compile_uncached(program: Lowered) -> Future[Compiled]:
 
 
 def compile_for(function: Callable[..., Any], *examples: Any) -> Compiled:
+    """Compiles `function` as a run would, for arguments like `examples`."""
     return compile_all(lower(function, *examples))[0]
 
 
 def footprint(program: Compiled) -> int:
-    """The bytes that one call takes on each device, its arguments included."""
+    """Returns the bytes that one call takes on each device, its arguments included."""
     size = program.memory_analysis()
     if size is None:
         return 0
@@ -76,29 +75,31 @@ def footprint(program: Compiled) -> int:
 
 
 def device_memory() -> float:
-    """The bytes of one accelerator, or those that all CPU devices share. Infinite if unknown."""
+    """Returns the bytes of one accelerator or of the whole host, or infinity if unknown."""
     if not _on_cpu():
         return (local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     return host_memory()
 
 
 def host_memory() -> float:
+    """Returns the bytes that this process may use, within any limit of its user or container."""
     limits = []
     if os.name == "posix":
-        import resource  # Windows has none
+        import resource  # Windows lacks this module.
 
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):  # `ulimit -v` and `ulimit -d`
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limit = resource.getrlimit(kind)[0]
+            if limit != resource.RLIM_INFINITY:
                 limits.append(limit)
     for file in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        with contextlib.suppress(OSError, ValueError):  # The file is absent, or says "max".
             limits.append(int(Path(file).read_text()))
     return min(limits, default=math.inf)
 
 
 def local_devices() -> list[Any]:
-    """This process's devices, starting with the default one."""
+    """Returns this process's devices, starting with the default one."""
     default = jax.config.values["jax_default_device"]
     if isinstance(default, jax.Device):
         own = jax.local_devices(backend=default.platform)
@@ -107,12 +108,12 @@ def local_devices() -> list[Any]:
 
 
 def platform() -> str:
-    """That of the default device: cpu, gpu or tpu."""
+    """Returns the platform of the default device: cpu, gpu or tpu."""
     return local_devices()[0].platform
 
 
 def cores() -> int:
-    """How many cores this process may use."""
+    """Returns how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

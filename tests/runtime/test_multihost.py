@@ -16,7 +16,7 @@ import pytest
 
 import jaxrl
 from jaxrl.loggers.console import Console
-from jaxrl.runtime import multihost
+from jaxrl.runtime import jax_internals, multihost
 from jaxrl.training.run_settings import LaunchSettings
 from tests.support import NORMALIZE_ALL, SMALL, assert_same_policy, flags, rows, small, train
 
@@ -24,6 +24,15 @@ BASE = {**SMALL, **NORMALIZE_ALL, "num_envs": 8, "steps": 128, "lr_schedule": "c
 BASE |= {"clip_schedule": "constant"}  # so that the budget is no part of the result
 TRAIN = ("train", "ppo", "CartPole-v1", "--out=run")
 FOR_EVER = flags({**BASE, "steps": "1e10", "log_every": 640})
+HOOKS = """import jaxrl
+def stop(step, *_):
+    return "stop" if step == 256 else None
+class Steps(jaxrl.Logger):
+    def write(self, table, step, members, columns):
+        if table == "train":
+            with open("steps", "a") as file:
+                print(step, file=file)
+"""
 
 
 def free_port():
@@ -37,19 +46,20 @@ def pair(*words, own=lambda rank: (), slurm=False):
     port, children = free_port(), []
     try:
         for rank in range(2):
-            env, told = dict(os.environ), []
+            env = dict(os.environ)
+            address = []
             if slurm:
                 step = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2, "STEP_NUM_TASKS": 2}
                 step |= {"PROCID": rank, "LOCALID": rank}
                 env |= {f"SLURM_{name}": str(x) for name, x in step.items()}
                 env["JAX_COORDINATOR_PORT"] = str(port)
             else:
-                told = flags(
+                address = flags(
                     {"coordinator": f"127.0.0.1:{port}", "processes": 2, "process_id": rank}
                 )
             Path(f"host{rank}").mkdir(exist_ok=True)
             with Path(f"said{rank}").open("w") as said:
-                command = [sys.executable, "-m", "jaxrl", *words, *told, *own(rank)]
+                command = [sys.executable, "-m", "jaxrl", *words, *address, *own(rank)]
                 children.append(
                     subprocess.Popen(command, cwd=f"host{rank}", env=env, stdout=said, stderr=said)
                 )
@@ -77,7 +87,7 @@ def wait_for_training(children):
         time.sleep(0.1)
 
 
-def games(file):
+def episodes(file):
     return sorted((row["r"], row["l"]) for row in rows(file))
 
 
@@ -107,7 +117,7 @@ def test_two_processes_agree_with_one_and_only_the_first_writes(values, devices,
     for member in range(len(lone.summary["members"])):
         assert_same_policy(jaxrl.load("host0/run", member=member), jaxrl.load(lone, member=member))
     for monitor in lone.path.glob("*monitor.csv"):
-        assert games(Path("host0/run", monitor.name)) == games(monitor) != []
+        assert episodes(Path("host0/run", monitor.name)) == episodes(monitor) != []
     assert not list(Path("host1").iterdir())
     assert "saved" in said(0)
     assert "saved" not in said(1)
@@ -153,7 +163,7 @@ def test_when_the_first_process_cannot_write_both_end():
 
 
 @pytest.mark.slow
-def test_a_mistake_that_only_the_first_process_sees_ends_both():
+def test_an_error_that_only_the_first_process_sees_ends_both():
     Path("host0/run").mkdir(parents=True)
     Path("host0/run/notes").touch()
     finish(*TRAIN, status=2)
@@ -164,7 +174,7 @@ def test_a_mistake_that_only_the_first_process_sees_ends_both():
 
 
 @pytest.mark.slow
-def test_tasks_of_one_job_with_different_commands_train_runs_of_their_own():
+def test_tasks_of_one_launcher_with_different_commands_train_runs_of_their_own():
     finish(*TRAIN, *flags(BASE), own=lambda rank: [f"--seed={rank}"], slurm=True)
     for rank in range(2):
         alone = train(**BASE, seed=rank).summary["members"]
@@ -217,7 +227,7 @@ def test_under_a_launcher_a_process_trains_alone_if_asked_or_if_jax_has_started(
 def test_the_gpus_of_a_hosts_second_process(devices, listed, shown, monkeypatch):
     seen = []
     monkeypatch.setattr(multihost, "_show_gpus", seen.append)
-    monkeypatch.setattr(multihost, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(jax_internals, "has_started", lambda: False)
     monkeypatch.setenv("SLURM_LOCALID", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
     multihost.show_own_gpus(multihost.ProcessGroup(1, 2), devices)
@@ -226,13 +236,17 @@ def test_the_gpus_of_a_hosts_second_process(devices, listed, shown, monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("members", [{}, {"seeds": "0:3"}])
-def test_two_processes_evaluate_call_back_and_resume_exactly(members):
-    Path("hook.py").write_text("def stop(step, *_):\n    return 'stop' if step == 256 else None\n")
+def test_two_processes_evaluate_log_call_back_and_resume_exactly(members):
+    Path("hook.py").write_text(HOOKS)
+    hooks = Path("hook.py").absolute()
     values = BASE | members | {"backend": "envpool", "exact_resume": True, "steps": 512}
     words = flags(values | {"eval_every": 128, "eval_episodes": 2})
-    finish(*TRAIN, *words, "--callbacks", f"{Path('hook.py').absolute()}:stop")
+    finish(*TRAIN, *words, "--callbacks", f"{hooks}:stop", f"--loggers={hooks}:Steps")
     assert json.loads(Path("host0/run/summary.json").read_text())["steps"] == 256
     finish("resume", "run", "--trust")
+    logged = Path("host0/steps").read_text().split()
+    assert logged == list(dict.fromkeys(row["step"] for row in rows("host0/run/metrics.csv")))
+    assert not list(Path("host1").iterdir())
     finish(*TRAIN, *words, "--out=whole")
     resumed, whole = (Path("host0", name, "summary.json").read_text() for name in ("run", "whole"))
     assert json.loads(resumed)["members"] == json.loads(whole)["members"]

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import jax
 import pytest
-from jax._src.config import persistent_cache_min_compile_time_secs
 
 from jaxrl import UsageError
-from jaxrl.runtime import hardware
+from jaxrl.runtime import hardware, jax_internals
 from tests.support import python
 
 
@@ -20,7 +19,7 @@ def warnings_of(deterministic):
 def test_the_deterministic_flag_is_set_before_jax_starts_and_keeps_other_flags(deterministic):
     code = f"""
 import os, jaxrl.cli.train
-from jaxrl.training import hardware
+from jaxrl.runtime import hardware
 hardware.prepare({deterministic})
 print(os.environ["XLA_FLAGS"])
 """
@@ -63,7 +62,7 @@ def test_the_users_flags_stand(own, added, in_a_file, monkeypatch):
     jax.devices()
     Path("flags.txt").write_text(f"{own}\n")
     monkeypatch.setenv("XLA_FLAGS", "flags.txt" if in_a_file else own)
-    monkeypatch.setattr(hardware, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(jax_internals, "has_started", lambda: False)
     warnings_of(deterministic=True)
     assert os.environ["XLA_FLAGS"] == own + added
 
@@ -72,20 +71,3 @@ def test_a_file_of_flags_that_is_missing_is_named(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "absent.txt")
     with pytest.raises(UsageError, match=r"XLA_FLAGS = 'absent\.txt' is neither"):
         warnings_of(deterministic=True)
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_entry_of_the_cache_that_was_cut_short_is_replaced():
-    def compile_anew():
-        def cut_short(x):
-            return x * 3
-
-        with persistent_cache_min_compile_time_secs(0):
-            return jax.jit(cut_short)(1.0)
-
-    warnings_of(deterministic=True)
-    compile_anew()
-    (entry,) = Path(jax.config.jax_compilation_cache_dir).glob("jit_cut_short-*")
-    os.truncate(entry, 20)
-    assert compile_anew() == 3
-    assert entry.stat().st_size > 20

@@ -1,0 +1,92 @@
+"""Every use that jaxrl makes of JAX's private modules.
+
+JAX may change these in any release, so `pyproject.toml` admits only the releases that have been
+tested. Before raising that bound, run `tests/runtime`, including its slow tests.
+"""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+from jax._src import config, distributed, xla_bridge
+from jax._src.clusters import ClusterEnv
+from jax._src.interpreters import mlir
+from jax.extend.random import threefry2x32_p
+from jax.stages import Lowered, Traced
+from jaxlib import _jax
+
+
+def has_started() -> bool:
+    """Returns whether JAX has started its back ends, after which most options have no effect."""
+    return xla_bridge.backends_are_initialized()
+
+
+# Compiling.
+
+
+def lower_with_unrolled_random_bits(traced: Traced) -> Lowered:
+    """Lowers a CPU program with the rule for random bits that the other platforms use.
+
+    On a CPU, JAX draws random bits in a loop of some seventy small kernels, which costs more than
+    the step of a small env. The other rule gives the same bits in one kernel.
+    """
+    rules = ((threefry2x32_p, mlir._lowerings[threefry2x32_p].rule),)
+    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+
+
+def forget_side_effects(program: Lowered) -> None:
+    """Stops JAX from tracking the program's side effects for `jax.effects_barrier`.
+
+    The tracking costs a millisecond a launch. That is half of a whole iteration of A2C on
+    envpool's CartPole, which takes 40 steps at the 20,000 a second of docs/performance.md.
+    """
+    program._lowering.compile_args["unordered_effects"] = []
+
+
+def without_writing_the_cache() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which this thread, and no other, adds nothing to the disk cache."""
+    return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
+# Runs of several processes. JAX has no public form of any of these.
+
+
+def key_value_store() -> Any:
+    """Returns the client of the coordinator's store, through which processes exchange text."""
+    store = distributed.global_state.client
+    assert store
+    return store
+
+
+def process_index_and_count() -> tuple[int, int]:
+    """Returns what `jax.process_index` and `jax.process_count` would, without starting JAX."""
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def leave_cluster() -> None:
+    """Disconnects from the other processes, so that JAX can start as a process of its own."""
+    jax.distributed.shutdown()
+    # The shutdown leaves these two as they were.
+    distributed.global_state.process_id = 0
+    distributed.global_state.num_processes = 1
+
+
+def detect_coordinator(timeout_seconds: int) -> str | None:
+    """Returns the coordinator's address as JAX derives it from the launcher's variables."""
+    address, *_ = ClusterEnv.auto_detect_unset_distributed_params(
+        None, None, None, None, None, timeout_seconds
+    )
+    return address
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Makes gloo listen on `address`. It would otherwise use the address of the host's name."""
+
+    def cpu_client() -> Any:
+        store = distributed.global_state.client
+        if not store or jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+            return xla_bridge.make_cpu_client()
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(store, hostname=address))
+
+    xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
