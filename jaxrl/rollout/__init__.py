@@ -1,1 +1,1 @@
-"""Running a policy in envs, on the device or from the host."""
+"""Runs a policy in envs, on the device or from the host."""

@@ -1,4 +1,4 @@
-"""Rollouts from envs that run inside `lax.scan`."""
+"""Collects rollouts from envs that are written in JAX, inside `lax.scan`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,15 +15,20 @@ from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree
 
 
-class State(NamedTuple):
+class DeviceCollectorState(NamedTuple):
+    """One member's envs between rollouts, `[N]`. A checkpoint stores these fields by name."""
+
     env: PyTree
-    step: TimeStep
+    step: TimeStep  # The latest timestep, on which the policy acts next.
     carry: PyTree
 
 
 @dataclass(frozen=True)
 class DeviceCollector:
-    """Pure functions, for the caller to compile."""
+    """Collects rollouts of T = `length` steps from N = `num_envs` envs for one member.
+
+    Its methods are pure functions, which the caller compiles.
+    """
 
     env: DeviceEnv
     act: Act
@@ -31,31 +36,47 @@ class DeviceCollector:
     num_envs: int
     length: int
 
-    def init(self, key: Array) -> State:
-        def one(key: Array) -> State:
-            return State(*self.env.reset(key), self.initial_carry)
+    def init(self, key: Array) -> DeviceCollectorState:
+        """Resets every env."""
 
-        return jax.vmap(one)(keys.per_env(key, self.num_envs))
+        def reset_env(key: Array) -> DeviceCollectorState:
+            env_state, step = self.env.reset(key)
+            return DeviceCollectorState(env_state, step, self.initial_carry)
 
-    def collect(self, state: State, params: PyTree, key: Array) -> tuple[State, Rollout]:
-        def one(now: State, key: Array) -> tuple[State, PyTree]:
-            action, carry, extras = self.act(params, key, now.carry, now.step)
-            env, step = self.env.step(
-                now.env, now.step, spaces.to_env(self.env.spec.action, action)
-            )
-            return State(env, step, carry), (action, extras)
+        return jax.vmap(reset_env)(keys.per_env(key, self.num_envs))
 
-        def row(so_far: tuple[State, TimeStep], now: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
-            (before, steps), (t, own_keys) = so_far, now
-            after, acted = jax.vmap(one)(before, own_keys)
+    def collect(
+        self, state: DeviceCollectorState, params: PyTree, key: Array
+    ) -> tuple[DeviceCollectorState, Rollout]:
+        """Runs the policy for one rollout.
+
+        Args:
+            state: The envs, as `init` or the previous call left them.
+            params: The policy's parameters.
+            key: The key from which the policy's keys are derived.
+
+        Returns:
+            The new state, and a rollout with `[T + 1, N]` timesteps and `[T, N]` actions.
+        """
+
+        def step_env(before: DeviceCollectorState, key: Array) -> tuple[PyTree, PyTree]:
+            action, carry, extras = self.act(params, key, before.carry, before.step)
+            env_action = spaces.to_env(self.env.spec.action, action)
+            env_state, step = self.env.step(before.env, before.step, env_action)
+            return DeviceCollectorState(env_state, step, carry), (action, extras)
+
+        def step_all(loop_state: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
+            before, steps = loop_state
+            t, env_keys = inputs
+            after, acted = jax.vmap(step_env)(before, env_keys)
             steps = jax.tree.map(
                 lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, t, 0), steps, after.step
             )
             return (after, steps), acted
 
         step_keys = keys.per_step(key, self.length, self.num_envs)
-        # Rows are written in place: joining the first to the others would copy them all.
+        # Timesteps are written in place, since joining the first to the others would copy them all.
         steps = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.length + 1, *x.shape)), state.step)
         times = jnp.arange(1, self.length + 1, dtype=jnp.uint32)
-        (end, steps), (action, extras) = jax.lax.scan(row, (state, steps), (times, step_keys))
+        (end, steps), (action, extras) = jax.lax.scan(step_all, (state, steps), (times, step_keys))
         return end, Rollout(steps, action, extras, state.carry)

@@ -1,4 +1,4 @@
-"""Which loop steps a host env."""
+"""Chooses between the compiled and the stepwise loop for a host env."""
 
 from jaxrl.core.env import HostEnv
 from jaxrl.errors import UsageError
@@ -13,6 +13,7 @@ _COMPILED_BY_DEFAULT = ("cpu",)
 
 
 def for_training(env: HostEnv, mesh: DeviceMesh) -> type[HostCollector]:
+    """Returns the loop that the env asks for, or else the faster one on these devices."""
     if env.env_loop == "compiled" and mesh.size > 1:
         raise UsageError(
             f"env_loop = 'compiled' runs on one device, and this run has {mesh.size}. Leave "
@@ -23,6 +24,9 @@ def for_training(env: HostEnv, mesh: DeviceMesh) -> type[HostCollector]:
     return CompiledCollector if compiled else StepwiseCollector
 
 
-def for_playing(env: HostEnv) -> type[HostCollector]:
-    """Each evaluation builds new envs, and usually ends before a program for them has paid off."""
+def for_evaluation(env: HostEnv) -> type[HostCollector]:
+    """Returns the stepwise loop, unless the env asks for the compiled one.
+
+    Each evaluation builds new envs, and usually ends before compiling for them has paid off.
+    """
     return CompiledCollector if env.env_loop == "compiled" else StepwiseCollector

@@ -1,4 +1,7 @@
-"""Plays and scores fixed policies."""
+"""Runs fixed policies for whole episodes, to evaluate or record them.
+
+M is the number of members, N the number of envs of each, and T the length of a rollout.
+"""
 
 import contextlib
 import itertools
@@ -23,9 +26,16 @@ from jaxrl.runtime.mesh import BY_MEMBER, SHARED, DeviceMesh, shapes
 
 
 class EvalRunner:
-    """Programs with which `members` policies each play in their own envs, on one local device.
+    """Compiled programs that run several policies, each in its own envs, on one local device.
 
-    `like` has the shapes of one member's parameters. All else has a leading member axis.
+    Args:
+        env: The kind of env to run.
+        act: The policy, as a function of one env's timestep.
+        initial_carry: The policy's carry for one env before its first step.
+        param_shapes: The shapes of one member's parameters.
+        num_envs: N, the number of envs for each member.
+        members: M, the number of policies that run at once.
+        length: T, the number of steps in each rollout.
     """
 
     def __init__(
@@ -33,131 +43,192 @@ class EvalRunner:
         env: DeviceEnv | HostEnv,
         act: Act,
         initial_carry: PyTree,
-        like: PyTree,
+        param_shapes: PyTree,
         *,
         num_envs: int,
         members: int = 1,
         length: int = 64,
     ) -> None:
-        self.env, self.num_envs, self.members = env, num_envs, members
-        self._mesh = mesh = DeviceMesh(xla.local_devices()[:1])
+        self.env = env
+        self.num_envs = num_envs
+        self.members = members
+        self._mesh = DeviceMesh(xla.local_devices()[:1])
         self._host: HostCollector | None = None
-        roots = np.zeros((members, 2), np.uint32)
-        if not isinstance(env, DeviceEnv):
-            sizes = {"members": members, "num_envs": num_envs, "length": length}
-            self._host = env_loops.for_playing(env)(env, act, initial_carry, like, mesh, **sizes)
+        if isinstance(env, DeviceEnv):
+            collector = DeviceCollector(env, act, initial_carry, num_envs, length)
+            self._compile_for_device(collector, param_shapes)
+        else:
+            self._host = env_loops.for_evaluation(env)(
+                env,
+                act,
+                initial_carry,
+                param_shapes,
+                self._mesh,
+                members=members,
+                num_envs=num_envs,
+                length=length,
+            )
             self._host.use(xla.compile_all(*self._host.lower()))
-            return
-        device = DeviceCollector(env, act, initial_carry, num_envs, length)
 
+    def rollouts(
+        self, params: PyTree, roots: np.ndarray, attempt: int = 0
+    ) -> Generator[Rollout, None, None]:
+        """Starts new envs and yields their rollouts, until the generator is closed.
+
+        Args:
+            params: The members' parameters, `[M, ...]`.
+            roots: The data of each member's root key, `[M, 2]`. Other keys are derived from it in
+                the same way as in training.
+            attempt: Each number gives other keys, and so other episodes.
+
+        Yields:
+            Rollouts with a leading member axis. They are in NumPy except for the observations,
+            which stay on the device until the next rollout overwrites them.
+        """
+        if attempt:
+            roots = keys.derived(roots, Purpose.EVALUATE, attempt)
+        params, device_roots = self._mesh.put((params, roots), BY_MEMBER)
+        if self._host:
+            with contextlib.closing(self._host.start(roots, 0)) as envs:
+                for number in itertools.count():
+                    yield _to_numpy(self._host.collect(envs, params, device_roots, number))
+        else:
+            (state,) = self._begin(device_roots)
+            for number in itertools.count():
+                state, rollout = self._collect(state, params, device_roots, np.int32(number))
+                yield _to_numpy(rollout)
+
+    def _compile_for_device(self, collector: DeviceCollector, param_shapes: PyTree) -> None:
         def begin(root: Array) -> tuple[PyTree]:
-            return (device.init(derive(jax.random.wrap_key_data(root), Purpose.ENVS)),)
+            return (collector.init(derive(jax.random.wrap_key_data(root), Purpose.ENVS)),)
 
         def collect(
             state: PyTree, params: PyTree, root: Array, number: Array
         ) -> tuple[PyTree, ...]:
             key = derive(jax.random.wrap_key_data(root), Purpose.ACT, number)
-            return device.collect(state, params, key)
+            return collector.collect(state, params, key)
 
-        first = mesh.lower(begin, (roots, BY_MEMBER), out=(BY_MEMBER,))
-        own = [(x, BY_MEMBER) for x in (first.out_info[0], shapes(like, members), roots)]
-        later = mesh.lower(collect, *own, (np.int32(0), SHARED), out=(BY_MEMBER, BY_MEMBER))
-        self._begin, self._collect = xla.compile_all(first, later)
-
-    def rollouts(
-        self, params: PyTree, roots: np.ndarray, attempt: int = 0
-    ) -> Generator[Rollout, None, None]:
-        """One rollout after another, with the keys that training would make of `roots`.
-
-        They are in NumPy but for the observations, which stay on the device until the next
-        rollout overwrites them. A later `attempt` has other keys.
-        """
-        if attempt:
-            roots = keys.derived(roots, Purpose.EVALUATE, attempt)
-        params, own_roots = self._mesh.put((params, roots), BY_MEMBER)
-        if self._host:
-            playing = self._host.start(roots, 0)
-            with contextlib.closing(playing):
-                for number in itertools.count():
-                    yield _fetched(self._host.collect(playing, params, own_roots, number))
-        else:
-            (state,) = self._begin(own_roots)
-            for number in itertools.count():
-                state, rollout = self._collect(state, params, own_roots, np.int32(number))
-                yield _fetched(rollout)
+        roots = np.zeros((self.members, 2), np.uint32)
+        lowered_begin = self._mesh.lower(begin, (roots, BY_MEMBER), out=(BY_MEMBER,))
+        lowered_collect = self._mesh.lower(
+            collect,
+            (lowered_begin.out_info[0], BY_MEMBER),
+            (shapes(param_shapes, self.members), BY_MEMBER),
+            (roots, BY_MEMBER),
+            (np.int32(0), SHARED),
+            out=(BY_MEMBER, BY_MEMBER),
+        )
+        self._begin, self._collect = xla.compile_all(lowered_begin, lowered_collect)
 
 
-def _fetched(rollout: Rollout) -> Rollout:
+def _to_numpy(rollout: Rollout) -> Rollout:
+    """Copies everything but the observations to the host."""
     small = jax.tree.map(np.array, rollout._replace(steps=rollout.steps._replace(obs=None)))
     return small._replace(steps=small.steps._replace(obs=rollout.steps.obs))
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Each member's games, in the order of their envs."""
+class EpisodeResults:
+    """Each member's episodes, in the order of their envs."""
 
-    returns: np.ndarray  # [M, games]; NaN for a member with a fault
-    lengths: np.ndarray
-    info: np.ndarray  # [M, games, keys]
-    cut: np.ndarray  # [M]: how many games met the cap on their steps
-    faults: dict[int, str]
+    returns: np.ndarray  # [M, episodes], and NaN for a member in `errors`
+    lengths: np.ndarray  # [M, episodes]
+    info: np.ndarray  # [M, episodes, info keys]
+    cut: np.ndarray  # [M]: how many episodes were cut short at `max_steps`
+    errors: dict[int, str]  # What was NaN or infinite, by member.
 
 
-def play(
-    player: EvalRunner,
+def run_episodes(
+    runner: EvalRunner,
     params: PyTree,
     roots: np.ndarray,
     *,
-    games: int,
-    cap: int,
-    give_up: Callable[[], bool] = bool,
-) -> Scores:
-    """`games` games of each member. One that reaches `cap` steps counts with its score so far.
+    episodes: int,
+    max_steps: int,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> EpisodeResults:
+    """Runs each member's policy for a number of whole episodes.
 
-    Each env plays a share that is fixed beforehand. Taking the first games to end would favour
-    short ones. An env cannot be reset, so after a cut game a new one plays the rest of its share.
-    It asks `give_up` before each rollout, and raises `InterruptedError` if so.
+    Each env runs a quota of the episodes that is fixed beforehand, because taking the first
+    episodes to end would favour short ones.
+
+    Args:
+        runner: The programs for this env and policy.
+        params: The members' parameters, `[M, ...]`.
+        roots: The data of each member's root key, `[M, 2]`.
+        episodes: The number of episodes for each member.
+        max_steps: An episode that reaches this length counts with its return so far. An env cannot
+            be reset from outside, so a new env then runs the rest of its quota.
+        should_stop: It is called before each rollout.
+
+    Raises:
+        InterruptedError: If `should_stop` returns True.
     """
-    members, num_envs = player.members, player.num_envs
-    shares = np.array([len(range(i, games, num_envs)) for i in range(num_envs)])
-    firsts, done = shares.cumsum() - shares, np.zeros((members, num_envs), int)
-    table = np.zeros((members, games, 2 + len(info_columns(player.env))))
-    cut, faults, attempts = np.zeros(members, int), {}, itertools.count()
-    while (playing := done < shares).any():
-        with contextlib.closing(player.rollouts(params, roots, next(attempts))) as stream:
-            while playing.any():
-                if give_up():
+    members = runner.members
+    quotas = np.array([len(range(i, episodes, runner.num_envs)) for i in range(runner.num_envs)])
+    offsets = quotas.cumsum() - quotas  # Where each env's episodes start in the results.
+    done = np.zeros((members, runner.num_envs), int)
+    returns = np.zeros((members, episodes))
+    lengths = np.zeros((members, episodes), int)
+    info = np.zeros((members, episodes, len(info_columns(runner.env))))
+    cut = np.zeros(members, int)
+    errors = {}
+
+    def record(rollout: Rollout, active: np.ndarray) -> None:
+        """Stores the episodes that end in a rollout, and clears `active` for envs that are done."""
+        for member, cause in find_non_finite(rollout, active).items():
+            errors[member] = cause
+            active[member] = False
+            done[member] = quotas
+        steps = jax.tree.map(lambda x: x[:, 1:], rollout.steps._replace(obs=None))
+        ended = (steps.episode_last | (steps.length >= max_steps)) & active[:, None]
+        for t in np.flatnonzero(ended.any((0, 2))):
+            m, n = np.nonzero(ended[:, t] & active)
+            episode = offsets[n] + done[m, n]
+            returns[m, episode] = steps.episode_return[m, t, n]
+            lengths[m, episode] = steps.length[m, t, n]
+            if steps.info is not None:
+                info[m, episode] = steps.info[m, t, n]
+            whole = steps.episode_last[m, t, n]
+            np.add.at(cut, m, ~whole)
+            done[m, n] += 1
+            active[m, n] = whole & (done[m, n] < quotas[n])
+
+    attempts = itertools.count()
+    while (done < quotas).any():
+        active = done < quotas
+        with contextlib.closing(runner.rollouts(params, roots, next(attempts))) as rollouts:
+            while active.any():
+                if should_stop():
                     raise InterruptedError
-                rollout = next(stream)
-                for member, cause in find_faults(rollout, playing).items():
-                    faults[member], playing[member], done[member] = cause, False, shares
-                steps = jax.tree.map(lambda x: x[:, 1:], rollout.steps._replace(obs=None))
-                ended = (steps.episode_last | (steps.length >= cap)) & playing[:, None]
-                for t in np.flatnonzero(ended.any((0, 2))):
-                    m, n = np.nonzero(ended[:, t] & playing)
-                    found = jax.tree.leaves((steps.episode_return, steps.length, steps.info))
-                    table[m, firsts[n] + done[m, n]] = np.column_stack([x[m, t, n] for x in found])
-                    whole = steps.episode_last[m, t, n]
-                    np.add.at(cut, m, ~whole)
-                    done[m, n] += 1
-                    playing[m, n] = whole & (done[m, n] < shares[n])
-    lengths = table[..., 1].astype(int)
-    table[list(faults)] = np.nan
-    return Scores(table[..., 0], lengths, table[..., 2:], cut, faults)
+                record(next(rollouts), active)
+    returns[list(errors)] = np.nan
+    info[list(errors)] = np.nan
+    return EpisodeResults(returns, lengths, info, cut, errors)
 
 
-def find_faults(rollout: Rollout, playing: np.ndarray) -> dict[int, str]:
-    """What is not finite in the envs that are `playing`, `[M, N]`, by member."""
+def find_non_finite(rollout: Rollout, active: np.ndarray) -> dict[int, str]:
+    """Finds each member's first action, reward or observation that is NaN or infinite.
+
+    Args:
+        rollout: A rollout from `EvalRunner.rollouts`.
+        active: Which envs to look at, `[M, N]`.
+
+    Returns:
+        A description of the value for each member that has one.
+    """
     parts = (np.isfinite(x).reshape(*x.shape[:3], -1) for x in jax.tree.leaves(rollout.action))
-    action = ~np.all([finite.all(-1) for finite in parts], 0)
-    bad = (action | ~np.isfinite(rollout.steps.episode_return[:, 1:])) & playing[:, None]
-    faults = {}
+    bad_action = ~np.all([finite.all(-1) for finite in parts], 0)
+    bad = (bad_action | ~np.isfinite(rollout.steps.episode_return[:, 1:])) & active[:, None]
+    observations = jax.tree.leaves(rollout.steps.obs)
+    errors = {}
     for member in np.flatnonzero(bad.any((1, 2))).tolist():
         t, env = np.argwhere(bad[member])[0]
-        cause = "the policy's action for" if action[member, t, env] else "the reward of"
-        if not all(
-            np.isfinite(x[member, t, env]).all() for x in jax.tree.leaves(rollout.steps.obs)
-        ):
+        if not all(np.isfinite(x[member, t, env]).all() for x in observations):
             cause = "the observation of"
-        faults[member] = f"{cause} env {env} is NaN or infinite"
-    return faults
+        elif bad_action[member, t, env]:
+            cause = "the policy's action for"
+        else:
+            cause = "the reward of"
+        errors[member] = f"{cause} env {env} is NaN or infinite"
+    return errors

@@ -1,12 +1,11 @@
 """The loop that steps host envs from Python. It serves every such env on every platform.
 
 A step of one group costs one transfer to the device, one compiled call and one small read. The
-call writes the row into a donated tape, so an observation crosses once and stays. While it runs,
-the other groups' envs are stepping.
+call writes the timestep into a donated buffer, so an observation is transferred only once. While
+the call runs, the envs of the other groups are stepping.
 """
 
 import time
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -17,78 +16,96 @@ from jaxrl.core.types import PyTree
 from jaxrl.rollout.buffer import BUFFER_SPECS, PackedSteps, RolloutBuffer
 from jaxrl.rollout.host import FinishedEpisode, HostCollector, HostCollectorState, by_env
 from jaxrl.runtime import xla
-from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, BY_ROW, SHARED, shapes
+from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, BY_TIMESTEP, SHARED, shapes
 
 
 class StepwiseCollector(HostCollector):
+    """Collects a rollout with one compiled call for each step of each group."""
+
     def lower(self) -> list[Lowered]:
-        recorder, lower = self._recorder, self._mesh.lower
-        tape, params, rows = shapes(
-            (self._one_tape, self._like, recorder.row_shapes()), self._members
+        buffer = shapes(self._buffer_shapes, self._members)
+        params = shapes(self._param_shapes, self._members)
+        steps = shapes(self._writer.group_shapes(), self._members)
+        begin = self._mesh.lower(
+            self._writer.begin,
+            (buffer, BUFFER_SPECS),
+            (buffer.carry, BY_ENV),
+            (self._root_shapes, BY_MEMBER),
+            (np.int32(0), SHARED),
+            out=(BUFFER_SPECS, SHARED),
+            donate=0,
         )
-        carry, roots = (tape.carry, BY_ENV), (self._root_shapes, BY_MEMBER)
-        tape, number = (tape, BUFFER_SPECS), (np.int32(0), SHARED)
-        apart: dict[str, Any] = {"donate": 0, "envs_interact": False}
-        return [
-            lower(recorder.begin, tape, carry, roots, number, out=(BUFFER_SPECS, SHARED), donate=0),
-            lower(
-                recorder.step,
-                *(tape, number, (params, BY_MEMBER), (rows, BY_ENV)),
-                out=(BUFFER_SPECS, SHARED, BY_ENV),
-                **apart,
-            ),
-            lower(
-                recorder.finish,
-                *(tape, ([rows] * self._env.groups, BY_ENV)),
-                out=(BUFFER_SPECS, BY_ROW, BY_ENV),
-                **apart,
-            ),
-            *super().lower(),
-        ]
+        step = self._mesh.lower(
+            self._writer.step,
+            (buffer, BUFFER_SPECS),
+            (np.int32(0), SHARED),
+            (params, BY_MEMBER),
+            (steps, BY_ENV),
+            out=(BUFFER_SPECS, SHARED, BY_ENV),
+            donate=0,
+            envs_interact=False,
+        )
+        finish = self._mesh.lower(
+            self._writer.finish,
+            (buffer, BUFFER_SPECS),
+            ([steps] * self._env.groups, BY_ENV),
+            out=(BUFFER_SPECS, BY_TIMESTEP, BY_ENV),
+            donate=0,
+            envs_interact=False,
+        )
+        return [begin, step, finish, *super().lower()]
 
     def use(self, programs: list[Compiled]) -> None:
         self._begin, self._step, self._finish, *others = programs
         self._on_cpu = xla.platform() == "cpu"
         super().use(others)
 
-    def _record(
+    def _fill(
         self,
-        playing: HostCollectorState,
-        tape: RolloutBuffer,
+        state: HostCollectorState,
+        buffer: RolloutBuffer,
         params: PyTree,
         roots: Array,
         iteration: int,
     ) -> tuple[RolloutBuffer, TimeStep, PyTree]:
-        mesh, groups, length = self._mesh, range(self._env.groups), self._recorder.length
+        mesh = self._mesh
+        groups = range(self._env.groups)
+        length = self._writer.length
         number = mesh.hand_over(np.array(iteration, np.int32), SHARED)
-        tape, calls = self._begin(tape, playing.carry, roots, number)
+        buffer, calls = self._begin(buffer, state.carry, roots, number)
         self.stopwatch.lap("learn", params)
         for t in range(length):
             for group in groups:
-                row = iteration * length + t
-                if t:
-                    rows = mesh.hand_over(self._receive(playing, group, row), BY_ENV)
-                    self.stopwatch.lap("transfer")
+                if t == 0:
+                    steps = state.latest_steps[group]
                 else:
-                    rows = playing.waiting[group]
-                tape, calls, action = self._step(tape, calls, params, rows)
+                    received = self._receive(state, group, iteration * length + t)
+                    steps = mesh.hand_over(received, BY_ENV)
+                    self.stopwatch.lap("transfer")
+                buffer, calls, action = self._step(buffer, calls, params, steps)
                 action = mesh.get_local(action)
                 self.stopwatch.lap("act")
-                playing.envs.send(group, by_env(action))
-        last = [self._receive(playing, group, (iteration + 1) * length) for group in groups]
-        # Two calls read these rows. Only on a CPU do two transfers cost less than one of its own.
-        playing.waiting = (mesh.hand_over if self._on_cpu else mesh.put_local)(last, BY_ENV)
-        return self._finish(tape, playing.waiting)
+                state.envs.send(group, by_env(action))
+        last = [self._receive(state, group, (iteration + 1) * length) for group in groups]
+        # Two calls read these timesteps. Only on a CPU is it faster to let each call transfer them.
+        transfer = mesh.hand_over if self._on_cpu else mesh.put_local
+        state.latest_steps = transfer(last, BY_ENV)
+        return self._finish(buffer, state.latest_steps)
 
-    def _receive(self, playing: HostCollectorState, group: int, row: int) -> PackedSteps:
-        step = playing.envs.recv(group)
+    def _receive(self, state: HostCollectorState, group: int, timestep: int) -> PackedSteps:
+        """Waits for a group's step, and notes the episodes that it ended."""
+        step = state.envs.recv(group)
         self.stopwatch.lap("env")
-        for i in np.flatnonzero(step.episode_last).tolist():
-            info = [] if step.info is None else step.info[i].tolist()
-            episode_return, length = float(step.episode_return[i]), int(step.length[i])
-            playing.games.append(
-                FinishedEpisode(
-                    *self._who(group, i), row, episode_return, length, time.time(), info
-                )
+        for slot in np.flatnonzero(step.episode_last).tolist():
+            member, env = self._member_and_env(group, slot)
+            episode = FinishedEpisode(
+                member=member,
+                env=env,
+                timestep=timestep,
+                episode_return=float(step.episode_return[slot]),
+                length=int(step.length[slot]),
+                time=time.time(),
+                info=[] if step.info is None else step.info[slot].tolist(),
             )
+            state.episodes.append(episode)
         return self._by_member(step)

@@ -36,13 +36,13 @@ slow = pytest.mark.slow
 
 
 def outcome(run):
-    """All that a run has found, without its times."""
-    games = [
+    """Returns all that a run has found, without its times."""
+    episodes = [
         [{name: x for name, x in row.items() if name != "t"} for row in rows(file)]
         for file in sorted(run.path.rglob("*monitor.csv"))
     ]
-    assert games
-    return [x["params_sha256"] for x in run.summary["members"]], untimed_metrics(run.path), games
+    assert episodes
+    return [x["params_sha256"] for x in run.summary["members"]], untimed_metrics(run.path), episodes
 
 
 def assert_loops_agree(env, algo="ppo", **given):
@@ -97,7 +97,7 @@ def test_a_run_resumes_exactly_in_the_other_loop(loops):
     assert outcome(resumed) == outcome(whole)
 
 
-def test_an_evaluation_plays_the_same_games_in_both_loops(monkeypatch):
+def test_an_evaluation_runs_the_same_episodes_in_both_loops(monkeypatch):
     run, compiled, compile_uncached = train(backend="envpool"), [], xla.compile_uncached
     monkeypatch.setattr(
         xla, "compile_uncached", lambda x: compiled.append(x) or compile_uncached(x)
@@ -132,7 +132,7 @@ def test_the_compiled_rollout_takes_jaxs_fast_path_and_stays_out_of_the_cache(mo
     train(backend="envpool")
     assert not made[0].result()._executable.unsafe_call.has_unordered_effects
     cache = Path(jax.config.values["jax_compilation_cache_dir"])
-    assert list(cache.glob("jit_learn-*"))
+    assert list(cache.glob("jit_update-*"))
     assert not list(cache.glob("jit_rollout-*"))
 
 
@@ -162,9 +162,9 @@ def test_a_nan_or_impossible_action_never_reaches_the_pool(name, bad, played):
 def test_a_run_whose_policy_gives_nan_ends_with_its_message_and_a_finite_policy(monkeypatch):
     step = RolloutWriter.step
 
-    def spoilt(self, tape, calls, params, rows):
+    def spoilt(self, buffer, calls, params, steps):
         params = jax.tree.map(lambda x: jnp.where(calls > 3, jnp.nan, x), params)
-        return step(self, tape, calls, params, rows)
+        return step(self, buffer, calls, params, steps)
 
     monkeypatch.setattr(RolloutWriter, "step", spoilt)
     with pytest.raises(DivergenceError, match="NaN"):
@@ -213,8 +213,8 @@ def test_where_the_compiled_loop_cannot_run_the_other_does(env, given, patched, 
         monkeypatch.setattr(*patched)
     with pytest.raises(UsageError, match=f"env_loop = 'compiled' cannot run here: .*{cause}"):
         experiment_for(env, env_loop="compiled", **given)
-    layout = DeviceMesh(jax.devices()[:1])
-    assert env_loops.for_training(experiment_for(env, **given).env, layout) is StepwiseCollector
+    mesh = DeviceMesh(jax.devices()[:1])
+    assert env_loops.for_training(experiment_for(env, **given).env, mesh) is StepwiseCollector
 
 
 def test_the_compiled_loop_is_the_default_only_on_one_cpu_device(monkeypatch):
