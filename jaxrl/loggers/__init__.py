@@ -1,1 +1,1 @@
-"""Where the metrics, evaluations and episodes of a run are written."""
+"""The `Logger` interface, and the built-in loggers that write a run's metrics."""

@@ -1,4 +1,8 @@
-"""How a run's budget and its schedules bear on each other. `used` holds a plan's settings."""
+"""Checks a run's budget of steps against its schedules.
+
+In every function, `used` holds the value of each setting that the run uses, and `known` holds the
+declarations.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,55 +14,80 @@ from jaxrl.config.fields import Setting
 from jaxrl.config.schedules import SUFFIX
 from jaxrl.config.tables import Values
 from jaxrl.errors import ErrorCollector
+from jaxrl.spaces.arithmetic import ceil_div
 
 
-def followers(values: Values) -> list[str]:
-    """The names of the schedules that depend on where the budget ends."""
-    return [n for n, x in values.items() if n.endswith(SUFFIX) and schedules.follows_budget(x)]
+def dependent_schedules(used: Values) -> list[str]:
+    """Returns the names of the schedules that depend on where the budget ends."""
+    return [
+        name for name, x in used.items() if name.endswith(SUFFIX) and schedules.follows_budget(x)
+    ]
 
 
-def mistakes(known: Mapping[str, Setting], used: Values) -> list[str]:
+def errors(known: Mapping[str, Setting], used: Values) -> list[str]:
+    """Returns a line for each schedule that cannot work, and one if the run could never end."""
     found = ErrorCollector()
     for name, start in used.items():
-        if text := used.get(name + SUFFIX):
+        schedule = used.get(name + SUFFIX)
+        if schedule:
             with found.noted():
-                schedules.check(known[name], start, text)
-    if used["steps"] == math.inf:
-        found.lines += [
-            f"{name} = {used[name]!r} follows the budget, but steps = inf. "
-            + (
-                "Make it constant, or end its legs at a step, as in linear:1e-5@2M."
-                if known[name].default == "constant"
-                else f"End its legs at a step, as in {known[name].default.partition('@')[0]}@100k."
-            )
-            for name in followers(used)
-        ]
-        called = any(not x.is_unresolved for x in used.get("callbacks", ()))
-        if "stop_return" not in used and not called:
-            found.lines.append("steps = inf needs stop_return or a callback to end the run.")
+                schedules.check(known[name], start, schedule)
+    if used["steps"] != math.inf:
+        return found.lines
+    for name in dependent_schedules(used):
+        default = known[name].default
+        if default == "constant":
+            fix = "Make it constant, or end its segments at a step, as in linear:1e-5@2M."
+        else:
+            fix = f"End its segments at a step, as in {default.partition('@')[0]}@100k."
+        found.lines.append(f"{name} = {used[name]!r} follows the budget, but steps = inf. {fix}")
+    has_callback = any(not callback.is_unresolved for callback in used.get("callbacks", ()))
+    if "stop_return" not in used and not has_callback:
+        found.lines.append("steps = inf needs stop_return or a callback to end the run.")
     return found.lines
 
 
 def warnings(known: Mapping[str, Setting], used: Values, steps: int) -> list[str]:
-    """What lies beyond the budget is no mistake, since a resume may reach it."""
+    """Returns the settings' own caveats, and a line for each schedule that outlasts `steps`.
+
+    Such a schedule is no error, since a resume with a larger budget may reach its end.
+    """
     caveats = [
-        x.caveat(used | {"steps": steps}) for n, x in known.items() if x.caveat and n in used
+        declared.caveat(used | {"steps": steps})
+        for name, declared in known.items()
+        if declared.caveat and name in used
     ]
     return [text for text in caveats if text] + [
-        f"{name} = {text!r} has a leg that the budget of {steps:,} steps cuts short."
-        for name, text in used.items()
-        if name.endswith(SUFFIX) and schedules.outlasts(text, steps)
+        f"{name} = {schedule!r} has a segment that the budget of {steps:,} steps cuts short."
+        for name, schedule in used.items()
+        if name.endswith(SUFFIX) and schedules.outlasts(schedule, steps)
     ]
 
 
-def moves(used: Values, before: float, iteration: int, batch: int) -> list[str]:
-    """How each setting jumps in `iteration`, now that the budget is no longer `before`."""
+def jumps(used: Values, before: float, iteration: int, steps_per_iteration: int) -> list[str]:
+    """Describes how each scheduled setting jumps when a resume changes the budget.
 
-    def at(name: str, steps: float) -> float:
-        iterations = steps if steps == math.inf else float(-(-steps // batch))
-        now = jnp.asarray(iteration)
-        return float(schedules.value(used[name], used[name + SUFFIX], now, iterations, batch))
+    Args:
+        used: The settings, with the new budget.
+        before: The old budget, in steps.
+        iteration: The iteration at which the run resumes.
+        steps_per_iteration: The env steps of one iteration.
+    """
 
-    names = [name.removesuffix(SUFFIX) for name in followers(used)]
-    shown = {n: (f"{at(n, before):.3g}", f"{at(n, used['steps']):.3g}") for n in names}
-    return [f"{name} from {old} to {new}" for name, (old, new) in shown.items() if old != new]
+    def value_now(name: str, steps: float) -> str:
+        iterations = steps
+        if steps != math.inf:
+            iterations = float(ceil_div(int(steps), steps_per_iteration))
+        value = schedules.value(
+            used[name], used[name + SUFFIX], jnp.asarray(iteration), iterations, steps_per_iteration
+        )
+        return f"{float(value):.3g}"
+
+    lines = []
+    for schedule in dependent_schedules(used):
+        name = schedule.removesuffix(SUFFIX)
+        old = value_now(name, before)
+        new = value_now(name, used["steps"])
+        if old != new:
+            lines.append(f"{name} from {old} to {new}")
+    return lines

@@ -4,75 +4,63 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxrl.config import user_code
 from jaxrl.config.user_code import ObjectRef
-from jaxrl.errors import ErrorCollector, UsageError
+from jaxrl.errors import UsageError
+from jaxrl.policy.policy import Policy
+from jaxrl.training import user_objects
 
-_ANSWERS = ("stop", "save")
-
-
-def read(given: Any) -> tuple[ObjectRef, ...]:
-    """Reads functions and references to them. It imports nothing."""
-    found = []
-    for part in given if isinstance(given, list | tuple) else [given]:
-        named = isinstance(part, str) and (
-            ObjectRef(part).is_unresolved or user_code.is_reference(part)
-        )
-        if callable(part) or named:
-            found.append(ObjectRef.of(part))
-        elif str(part).lower() != "none":
-            raise ValueError("functions, each written as file.py:name or package.module:name")
-    return tuple(found)
+_REQUESTS = ("stop", "save")
 
 
 def load(callbacks: Sequence[ObjectRef], warn: Callable[[str], None]) -> list[ObjectRef]:
-    """Imports the code that is named, and leaves out what a config could not store."""
-    loaded, mistakes = [], ErrorCollector()
-    for callback in callbacks:
-        name = callback.name.removeprefix(user_code.NOT_STORED)
-        if callback.is_unresolved:
-            warn(f"the callback {name} was given in Python, so it is left out. Give it again.")
-            continue
-        with mistakes.noted("callbacks: "):
-            loaded.append(ObjectRef(name, _checked(name, callback.load())))
-    mistakes.raise_if_any()
-    return loaded
+    """Imports and checks the callbacks, and leaves out those that a config could not store."""
+    return user_objects.load(callbacks, "callback", _checked, warn)
 
 
-def _checked(name: str, function: Any) -> Any:
+def _checked(name: str, function: Any) -> ObjectRef:
     try:
         inspect.signature(function).bind("step", "metrics", "policy")
     except TypeError:
         raise UsageError(f"{name} must be a function of (step, metrics, policy).") from None
-    except ValueError:  # a built-in that does not tell
+    except ValueError:  # Some built-in functions have no signature.
         pass
-    return function
+    return ObjectRef(name, function)
 
 
-class Caller:
-    """Keeps what the callbacks ask for, and the error of one that fails, for the run to act on."""
+class CallbackRunner:
+    """Calls the callbacks, and keeps their requests for the trainer to act on.
+
+    Attributes:
+        error: The error of a callback that has failed. The run saves before it raises this.
+    """
 
     def __init__(self, callbacks: Sequence[ObjectRef]) -> None:
-        self._callbacks = callbacks
-        self._asked: set[str] = set()
         self.error: BaseException | None = None
+        self._callbacks = callbacks
+        self._requests: set[str] = set()
 
-    def call(self, step: int, metrics: dict[str, float], policy: Any) -> None:
-        for callback in () if self.error else self._callbacks:
-            try:
-                answer = callback.value(step, dict(metrics), policy)
-                if answer is not None and not (isinstance(answer, str) and answer in _ANSWERS):
-                    raise UsageError(
-                        f"the callback {callback} returned {answer!r}. It must return None, "
-                        '"stop" or "save".'
-                    )
-            except (Exception, SystemExit) as error:  # the run saves before this is raised
-                self.error = error
-                self._asked.add("stop")
-                return
-            self._asked.update([answer] if answer else [])
+    def call(self, step: int, metrics: dict[str, float], policy: Policy) -> None:
+        """Calls each callback with one member's row. After an error, it does nothing."""
+        if self.error:
+            return
+        try:
+            for callback in self._callbacks:
+                self._note(callback, callback.value(step, dict(metrics), policy))
+        except (Exception, SystemExit) as error:
+            self.error = error
+            self._requests.add("stop")
 
-    def requests(self) -> list[str]:
-        """What has been asked for since the last call."""
-        asked, self._asked = sorted(self._asked), set()
-        return asked
+    def take_requests(self) -> set[str]:
+        """Returns which of "stop" and "save" have been asked for since the last call."""
+        requests = self._requests
+        self._requests = set()
+        return requests
+
+    def _note(self, callback: ObjectRef, result: Any) -> None:
+        if isinstance(result, str) and result in _REQUESTS:
+            self._requests.add(result)
+        elif result is not None:
+            raise UsageError(
+                f'the callback {callback} returned {result!r}. It must return None, "stop" or '
+                '"save".'
+            )

@@ -1,8 +1,8 @@
-"""`exact_resume`: envs that cannot be saved are brought back by taking their actions again."""
+"""The setting `exact_resume`, which restores host envs by replaying the run's logged actions."""
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,97 +11,132 @@ import numpy as np
 
 from jaxrl import spaces
 from jaxrl.errors import UsageError
+from jaxrl.loggers.append_only import AppendOnlyFiles
 from jaxrl.loggers.console import Console
-from jaxrl.loggers.logs import Logs
 from jaxrl.runtime.multihost import ProcessGroup
 from jaxrl.spaces import Discrete, Space
 from jaxrl.training.member_group import MemberGroup
 
 _OTHERWISE = "Resume with --no-exact-resume, and the envs start new episodes."
-_BLOCK = 2**24
+_BLOCK_BYTES = 2**24
 
 
 class ActionLog:
-    """`actions/N.bin` for each cohort. Every process must make the same calls."""
+    """Writes the actions of group N to `actions/N.bin`, and replays them on a resume.
+
+    Only the primary process calls `open`. Every process must make the same other calls.
+    """
 
     def __init__(self, groups: Sequence[MemberGroup], process_group: ProcessGroup) -> None:
-        self._groups, self._process_group = list(groups), process_group
+        self._groups = groups
+        self._process_group = process_group
         self._checksums = [0] * len(groups)
+        self._files: AppendOnlyFiles | None = None
 
-    def open(self, logs: Logs) -> None:
+    def open(self, folder: Path, saved_sizes: Mapping[str, int]) -> None:
+        """Creates the files, or cuts them back to their sizes at the checkpoint."""
+        self._files = AppendOnlyFiles(folder, saved_sizes)
         for index in range(len(self._groups)):
-            logs.start(_name(index), text=False)
+            self._files.rewind(_file_name(index), text=False)
 
-    def extend(self, group: MemberGroup, logs: Logs | None) -> None:
-        index, taken = self._groups.index(group), group.taken_actions()
-        if logs:
-            rows = np.zeros((len(taken), *_shape(group)), _stored_dtype(group))
-            for own, actions in zip(rows, taken, strict=True):
-                for number, part in enumerate(jax.tree.leaves(actions)):
-                    own[str(number)] = part
-            content = rows.tobytes()
-            logs.append(_name(index), content)
-            self._checksums[index] = zlib.crc32(content, self._checksums[index])
+    def extend(self, group: MemberGroup) -> None:
+        """Appends the actions that a group has taken since the last call."""
+        rollouts = group.taken_actions()
+        if not self._files:
+            return
+        records = np.zeros((len(rollouts), *_rollout_shape(group)), _stored_dtype(group))
+        for record, actions in zip(records, rollouts, strict=True):
+            for number, part in enumerate(jax.tree.leaves(actions)):
+                record[str(number)] = part
+        content = records.tobytes()
+        index = self._groups.index(group)
+        self._files.append(_file_name(index), content)
+        self._checksums[index] = zlib.crc32(content, self._checksums[index])
 
-    def record(self) -> list[dict[str, Any]]:
-        """What a checkpoint keeps, to check a replay against."""
-        pairs = zip(self._checksums, self._groups, strict=True)
-        return [{"actions": checksum, "observations": self._seen(c)} for checksum, c in pairs]
+    def sizes(self) -> dict[str, int]:
+        """Returns the size of each file, for a checkpoint to keep."""
+        return self._files.sizes() if self._files else {}
 
-    def replay(self, folder: Path, record: list[dict[str, Any]] | None, console: Console) -> None:
-        if record is None:
+    def sync(self) -> None:
+        """Waits until the actions so far would survive a power cut."""
+        if self._files:
+            self._files.sync()
+
+    def checksums(self) -> list[dict[str, Any]]:
+        """Returns each group's checksums, which a checkpoint keeps to check a replay against."""
+        return [
+            {"actions": checksum, "observations": self._observation_checksum(group)}
+            for checksum, group in zip(self._checksums, self._groups, strict=True)
+        ]
+
+    def replay(self, folder: Path, saved: list[dict[str, Any]] | None, console: Console) -> None:
+        """Steps each group's new envs through all the logged actions.
+
+        Args:
+            folder: The run's folder.
+            saved: What `checksums` returned for the checkpoint, or None if it has no actions.
+            console: Receives the progress.
+
+        Raises:
+            UsageError: If the log is missing or damaged, or the envs do not repeat themselves.
+        """
+        if saved is None:
             raise UsageError(
                 f"exact_resume is on, but {folder} has logged no actions. {_OTHERWISE}"
             )
-        self._checksums = [entry["actions"] for entry in record]
+        self._checksums = [entry["actions"] for entry in saved]
         for index, group in enumerate(self._groups):
             if not group.alive.any():
                 continue
-            with self._process_group.barrier():
-                logged = (
-                    self._read(folder / _name(index), index)
-                    if self._process_group.is_primary
-                    else None
-                )
-            space = group.experiment.env.spec.action
-            like = spaces.zeros(space, np, *_shape(group))
-            for iteration in range(group.iteration):
-                console.now_and_then(
-                    f"replaying step {iteration * group.experiment.steps_per_iteration:,} of {group.step:,}"
-                )
-                actions = None if logged is None else _unpacked(logged[iteration], space)
-                group.replay(self._process_group.broadcast(actions, like), iteration)
-            if self._seen(group) != record[index]["observations"]:
+            self._replay_group(folder, index, console)
+            if self._observation_checksum(group) != saved[index]["observations"]:
                 raise UsageError(
                     "the envs did not repeat their observations for the same actions. Use the "
                     "version of the env's package that the run's summary names; a Python env must "
                     f"depend on its seed alone, and never have failed. Or else: {_OTHERWISE}"
                 )
 
-    def _seen(self, group: MemberGroup) -> int:
-        by_member = np.array(self._process_group.all_gather(group.digests().tolist()), "<u8").sum(0)
-        return zlib.crc32(by_member.tobytes())
+    def _replay_group(self, folder: Path, index: int, console: Console) -> None:
+        group = self._groups[index]
+        records = None
+        with self._process_group.barrier():
+            if self._process_group.is_primary:
+                records = self._read(folder / _file_name(index), index)
+        space = group.experiment.env.spec.action
+        like = spaces.zeros(space, np, *_rollout_shape(group))
+        for iteration in range(group.iteration):
+            step = iteration * group.experiment.steps_per_iteration
+            console.now_and_then(f"replaying step {step:,} of {group.step:,}")
+            actions = None if records is None else _unpacked(records[iteration], space)
+            group.replay(self._process_group.broadcast(actions, like), iteration)
+
+    def _observation_checksum(self, group: MemberGroup) -> int:
+        by_process = self._process_group.all_gather(group.digests().tolist())
+        return zlib.crc32(np.array(by_process, "<u8").sum(0).tobytes())
 
     def _read(self, file: Path, index: int) -> np.ndarray:
+        """Checks a group's file, and maps it into memory with a leading axis of iterations."""
         group = self._groups[index]
-        shape, dtype = (group.iteration, *_shape(group)), _stored_dtype(group)
-        size, checksum = math.prod(shape) * dtype.itemsize, 0
+        shape = (group.iteration, *_rollout_shape(group))
+        dtype = _stored_dtype(group)
+        size = math.prod(shape) * dtype.itemsize
         if not file.is_file() or file.stat().st_size < size:
             raise UsageError(f"{file} is missing or cut short. {_OTHERWISE}")
         content = np.memmap(file, mode="r", shape=size) if size else np.zeros(0, np.uint8)
-        for start in range(0, size, _BLOCK):
-            checksum = zlib.crc32(content[start : start + _BLOCK].tobytes(), checksum)
+        checksum = 0
+        for start in range(0, size, _BLOCK_BYTES):
+            checksum = zlib.crc32(content[start : start + _BLOCK_BYTES].tobytes(), checksum)
         if checksum != self._checksums[index]:
             raise UsageError(f"{file} is damaged: it does not match its checksum. {_OTHERWISE}")
         return content.view(dtype).reshape(shape)
 
 
-def _name(index: int) -> str:
+def _file_name(index: int) -> str:
     return f"actions/{index}.bin"
 
 
-def _shape(group: MemberGroup) -> tuple[int, ...]:
-    """That of one rollout's actions."""
+def _rollout_shape(group: MemberGroup) -> tuple[int, ...]:
+    """Returns the leading axes of the actions of one rollout of all the group's members."""
     algorithm = group.experiment.algorithm
     return (
         len(group.numbers),
@@ -112,15 +147,15 @@ def _shape(group: MemberGroup) -> tuple[int, ...]:
 
 
 def _stored_dtype(group: MemberGroup) -> np.dtype[Any]:
-    """That of one action, with a field for each part."""
+    """Returns the dtype in which one action is stored, with a field for each of its parts."""
     fields = []
     for number, leaf in enumerate(spaces.leaves(group.experiment.env.spec.action).values()):
-        small = isinstance(leaf, Discrete) and leaf.n <= 256
-        dtype = np.dtype("uint8" if small else leaf.dtype).newbyteorder("<")
+        fits_a_byte = isinstance(leaf, Discrete) and leaf.n <= 256
+        dtype = np.dtype("uint8" if fits_a_byte else leaf.dtype).newbyteorder("<")
         fields.append((str(number), dtype, leaf.shape))
     return np.dtype(fields)
 
 
-def _unpacked(rows: np.ndarray, space: Space) -> Any:
+def _unpacked(records: np.ndarray, space: Space) -> Any:
     leaves = enumerate(spaces.leaves(space).values())
-    return spaces.assemble(space, (np.array(rows[str(n)], leaf.dtype) for n, leaf in leaves))
+    return spaces.assemble(space, (np.array(records[str(n)], leaf.dtype) for n, leaf in leaves))

@@ -1,4 +1,4 @@
-"""Which devices a cohort gets, and how many of its members each trains at once."""
+"""Decides which devices a member group gets, and how many members each trains at once."""
 
 import math
 from collections.abc import Sequence
@@ -13,33 +13,40 @@ from jaxrl.errors import UsageError
 from jaxrl.runtime import hardware, xla
 from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.runtime.multihost import ProcessGroup
+from jaxrl.spaces.arithmetic import ceil_div
 from jaxrl.training.resolve import Experiment, rollout_bytes
 
-_WORKING_SHARE = 0.6  # of a device's memory, for the calls; the rest holds other members' states
+# The share of a device's memory that calls may use. The rest holds the states of other members.
+_WORKING_SHARE = 0.6
 # A CPU is fastest with just enough members at once to fill its vectors, and slows down once they
 # fall out of the cache.
-_CPU_ROWS = 4096
+_CPU_TIMESTEPS = 4096
 _CPU_ROLLOUT_BYTES = 2**21
-_CPU_LEAST_BATCHES = 4  # so that a small population still has work for several cores
-_HOST_ENV_FACTOR = 4  # a step from the host has a fixed cost, which more members share
+_CPU_MIN_BATCHES = 4  # A small population then still has work for several cores.
+_HOST_ENV_FACTOR = 4  # A step from the host has a fixed cost, which more members can share.
 
 
 @dataclass(frozen=True)
 class DeviceResources:
-    """What a run has to work with. It is the same in every process, so that all plan alike."""
+    """The devices of a run and their memory. It is the same in every process, so all decide alike.
 
-    devices: list[Any]  # in the order of their processes
+    Attributes:
+        devices: The devices of all processes, in the order of the processes.
+        processes: The number of processes.
+        memory: The bytes of one device. CPU devices have equal shares of their host's memory.
+    """
+
+    devices: list[Any]
     processes: int
-    memory: float  # the bytes of one device; CPU devices have equal shares of their host's
+    memory: float
 
     @classmethod
     def find(cls, asked: int | str, process_group: ProcessGroup) -> "DeviceResources":
-        """The first `asked` devices of every process."""
+        """Takes the first `asked` devices of every process, or all of them for "all"."""
         local = xla.local_devices()
         on_cpu = local[0].platform == "cpu"
-        present, memory = map(
-            min, zip(*process_group.all_gather([len(local), xla.device_memory()]), strict=True)
-        )
+        present = min(process_group.all_gather(len(local)))
+        memory = min(process_group.all_gather(xla.device_memory()))
         number = asked if isinstance(asked, int) else present
         if number > present:
             late = f"Set JAX_NUM_CPU_DEVICES={asked} before Python starts, or lower devices."
@@ -47,21 +54,21 @@ class DeviceResources:
                 f"devices = {asked}, but JAX has {present} on a host. "
                 + (late if on_cpu else "Lower devices, or use devices = all.")
             )
-        each = (
-            [local]
-            if process_group.count == 1
-            else map(jax.local_devices, range(process_group.count))
-        )
-        devices = [device for own in each for device in own[:number]]
+        by_process = [local]
+        if process_group.count > 1:
+            by_process = [jax.local_devices(index) for index in range(process_group.count)]
+        devices = [device for own in by_process for device in own[:number]]
         return cls(devices, process_group.count, memory / number if on_cpu else memory)
 
     @property
     def on_cpu(self) -> bool:
+        """Whether the devices are CPUs."""
         return self.devices[0].platform == "cpu"
 
     def mesh(self, experiment: Experiment, members: int) -> DeviceMesh:
-        """Spreads the members if there are enough of them, and else also each member's envs."""
-        size, num_envs = len(self.devices), experiment.algorithm.context.num_envs
+        """Returns a mesh that spreads the members, and also their envs if members are too few."""
+        size = len(self.devices)
+        num_envs = experiment.algorithm.context.num_envs
         if members >= size:
             return DeviceMesh(self.devices)
         local = size // self.processes
@@ -75,29 +82,32 @@ class DeviceResources:
         in_groups = f" in each of env_groups = {groups}" if groups > 1 else ""
         raise UsageError(
             f"num_envs = {num_envs} does not divide over {size} devices{in_groups}. Set num_envs "
-            f"to a multiple of {multiple}, such as {-(-num_envs // multiple) * multiple}."
+            f"to a multiple of {multiple}, such as {ceil_div(num_envs, multiple) * multiple}."
         )
 
-    def first_width(self, mesh: DeviceMesh, experiment: Experiment, members: int) -> int:
-        """Members on each device at once, as far as that can be told before compiling."""
-        num_envs, length = (
-            experiment.algorithm.context.num_envs,
-            experiment.algorithm.rollout_length,
-        )
+    def initial_vmap_size(self, mesh: DeviceMesh, experiment: Experiment, members: int) -> int:
+        """Returns how many members a device trains at once, as estimated before compiling."""
+        num_envs = experiment.algorithm.context.num_envs
+        length = experiment.algorithm.rollout_length
         rollout = rollout_bytes(experiment.env.spec, num_envs, length) // mesh.env_shards
         sizes = f"num_envs * rollout_length = {num_envs} * {length}"
         self.require(rollout, f"a rollout of {sizes} steps", "Lower one of the two.")
-        each = mesh.share(members)
-        width = _evenly(each, _most_at_once(experiment, members))
-        return self.narrowed(each, width, rollout * width)
+        per_device = mesh.share(members)
+        vmap_size = _even_size(per_device, _max_vmap_size(experiment, members))
+        return self.fit_vmap_size(per_device, vmap_size, rollout * vmap_size)
 
-    def narrowed(self, members: int, width: int, needed: int) -> int:
-        """`width` if its `needed` bytes fit, or else one that deals a device's members evenly."""
+    def fit_vmap_size(self, members: int, vmap_size: int, needed: int) -> int:
+        """Returns `vmap_size` if its `needed` bytes fit in memory, and else a smaller size.
+
+        The smaller size splits the `members` of one device into batches as evenly as it can.
+        """
         room = _WORKING_SHARE * self.memory
-        return width if needed <= room else _evenly(members, max(1, int(width * room / needed)))
+        if needed <= room:
+            return vmap_size
+        return _even_size(members, max(1, int(vmap_size * room / needed)))
 
     def threads(self, experiment: Experiment, needed: int) -> int:
-        """How many batches of `needed` bytes train at the same time, which changes no result.
+        """Returns how many batches of `needed` bytes train in parallel. It changes no result.
 
         XLA hardly spreads a small program over a CPU's cores, so each core takes a batch.
         """
@@ -105,35 +115,50 @@ class DeviceResources:
             return 1
         return max(1, int(min(xla.cores(), _WORKING_SHARE * self.memory / max(needed, 1))))
 
-    def must_offload(self, resting: int, saved: int, turns: int) -> bool:
-        """Whether states of `resting` bytes on each device must wait outside its memory.
+    def must_offload(self, state_bytes: int, copied_bytes: int, batches: int) -> bool:
+        """Returns whether each batch's state must stay in host memory while other batches train.
 
-        A checkpoint copies `saved` of those bytes.
+        Args:
+            state_bytes: What the states of all batches take on each device.
+            copied_bytes: The part of that which is copied to save a checkpoint.
+            batches: The number of batches in the run.
+
+        Raises:
+            UsageError: If the devices are CPUs, and the states and their copy do not fit.
         """
         if self.on_cpu:
             fix = "Train fewer members in one run, or smaller networks or replay buffers."
-            self.require(resting + saved, "saving every member's state", fix)
-        return not self.on_cpu and turns > 1 and resting > (1 - _WORKING_SHARE) * self.memory
+            self.require(state_bytes + copied_bytes, "saving every member's state", fix)
+            return False
+        return batches > 1 and state_bytes > (1 - _WORKING_SHARE) * self.memory
 
     def require(self, needed: int, what: str, fix: str) -> None:
-        """Refuses what a device could not hold even with nothing else in it."""
+        """Raises a `UsageError` that names `what` if its `needed` bytes exceed a whole device."""
         if needed > self.memory:
             raise UsageError(
                 f"{what} takes {needed / 1e9:,.1f} GB, and the device has "
                 f"{self.memory / 1e9:,.1f} GB of memory. {fix}"
             )
 
-    def describe(self, turns: Sequence[int]) -> str:
-        """`turns` is each cohort's number of batches."""
-        name, size = hardware.name(self.devices[0]), len(self.devices)
+    def describe(self, batches: Sequence[int]) -> str:
+        """Returns a line on the devices, given the number of batches in each member group."""
+        name = hardware.name(self.devices[0])
+        size = len(self.devices)
         text = f"device: {name}" if size == 1 else f"devices: {size} x {name}"
-        text += f", in {self.processes} processes" if self.processes > 1 else ""
-        text += f"; members take turns in {sum(turns):,} batches" if sum(turns) > 1 else ""
-        return text + (f" of {len(turns):,} programs" if len(turns) > 1 else "")
+        if self.processes > 1:
+            text += f", in {self.processes} processes"
+        if sum(batches) > 1:
+            text += f"; members take turns in {sum(batches):,} batches"
+        if len(batches) > 1:
+            text += f" of {len(batches):,} programs"
+        return text
 
 
-def _most_at_once(experiment: Experiment, members: int) -> int:
-    """It must not depend on the number of cores, since it decides how sums are rounded."""
+def _max_vmap_size(experiment: Experiment, members: int) -> int:
+    """Returns the most members that are worth training in one call.
+
+    The result decides how sums are rounded, so it must not depend on the number of cores.
+    """
     if experiment.algorithm.context.platform != "cpu":
         return members
     size = rollout_bytes(
@@ -141,14 +166,14 @@ def _most_at_once(experiment: Experiment, members: int) -> int:
         experiment.algorithm.context.num_envs,
         experiment.algorithm.rollout_length,
     )
-    fits = min(_CPU_ROWS / experiment.steps_per_iteration, _CPU_ROLLOUT_BYTES / size)
+    fits = min(_CPU_TIMESTEPS / experiment.steps_per_iteration, _CPU_ROLLOUT_BYTES / size)
     if isinstance(experiment.env, DeviceEnv):
-        return max(1, min(int(fits), members // _CPU_LEAST_BATCHES))
+        return max(1, min(int(fits), members // _CPU_MIN_BATCHES))
     # vmap turns convolutions into grouped ones, which a CPU runs slowly.
     images = spaces.images(experiment.env.spec.observation)
     return 1 if images else max(1, int(_HOST_ENV_FACTOR * fits))
 
 
-def _evenly(total: int, most: int) -> int:
-    """The size of the fewest equal parts, of `most` or less, that hold `total`."""
-    return -(-total // -(-total // most))
+def _even_size(total: int, max_size: int) -> int:
+    """Returns the size of the fewest equal parts, none above `max_size`, that hold `total`."""
+    return ceil_div(total, ceil_div(total, max_size))

@@ -9,77 +9,86 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.spaces.arithmetic import ceil_div
 from jaxrl.training.population import label
 
 _RESAMPLES = 2000
-_MAX_AT_ONCE = 2**20  # resampled scores
+_MAX_AT_ONCE = 2**20  # The most resampled returns in memory at once.
 _MAX_LINES = 20
 
 
-def interquartile_mean(scores: np.ndarray) -> Any:
-    """The mean over the last axis without the lowest and the highest quarter, rounded down."""
-    size = scores.shape[-1]
-    return np.sort(scores)[..., size // 4 : size - size // 4].mean(-1)
+def interquartile_mean(returns: np.ndarray) -> Any:
+    """Returns the mean over the last axis, without the lowest and highest `size // 4` values."""
+    size = returns.shape[-1]
+    return np.sort(returns)[..., size // 4 : size - size // 4].mean(-1)
 
 
-def interval(scores: np.ndarray) -> list[float]:
-    """A 95% interval of the interquartile mean. The same scores always give the same one."""
+def interval(returns: np.ndarray) -> list[float]:
+    """Returns a 95% bootstrap interval of the interquartile mean, always with the same seed."""
     generator = np.random.default_rng(0)
-    parts = -(-_RESAMPLES * len(scores) // _MAX_AT_ONCE)
-    shape = (-(-_RESAMPLES // parts), len(scores))
-    means = [interquartile_mean(generator.choice(scores, shape)) for _ in range(parts)]
+    parts = ceil_div(_RESAMPLES * len(returns), _MAX_AT_ONCE)
+    shape = (ceil_div(_RESAMPLES, parts), len(returns))
+    means = [interquartile_mean(generator.choice(returns, shape)) for _ in range(parts)]
     return np.percentile(means, [2.5, 97.5]).tolist()
 
 
 def rank(
-    members: Sequence[Mapping[str, Any]], seeds: int, goal: float | None = None
+    members: Sequence[Mapping[str, Any]], seeds: int, stop_return: float | None = None
 ) -> list[dict[str, Any]]:
-    """An entry for each choice of settings, best first, from the members of a summary.
+    """Ranks each choice of settings by the returns of its seeds.
 
     A member that diverged counts with the lowest return of the whole population, so that settings
-    gain nothing by failing. One that has not finished a game yet is left out.
+    gain nothing by failing. A member that has not finished an episode yet is left out.
 
-    Members that stop at a `goal` have had unequal budgets. Then their best evaluation counts, up to
-    the goal, and of equals the one with fewer `steps` wins.
+    Args:
+        members: The summary's entry for each member, ordered by settings and then by seed.
+        seeds: The number of seeds for each choice of settings.
+        stop_return: The return at which members stop, which gives them unequal budgets. With one,
+            a member's best evaluation counts, up to that value, and ties go to fewer steps.
+
+    Returns:
+        The summary's "ranking": an entry for each choice of settings, best first.
     """
-    own_scores = [_score(member, goal) for member in members]
-    lowest = min((x for x in own_scores if x is not None), default=None)
-    returns = [lowest if "diverged" in m else x for m, x in zip(members, own_scores, strict=True)]
-    steps = [0 if goal is None else member["steps"] for member in members]
+    returns = [_ranked_return(member, stop_return) for member in members]
+    lowest = min((x for x in returns if x is not None), default=None)
+    returns = [lowest if "diverged" in m else x for m, x in zip(members, returns, strict=True)]
+    steps = [0 if stop_return is None else member["steps"] for member in members]
     entries = []
     for first in range(0, len(members), seeds):
-        own = range(first, first + seeds)
-        sound = [number for number in own if "diverged" not in members[number]]
-        scored = {number: x for number in own if (x := returns[number]) is not None}
-        scores = np.array(list(scored.values()), float)
-        entries.append(
-            {
-                "settings": members[first]["settings"],
-                "iqm": float(interquartile_mean(scores)) if scored else None,
-                "interval": interval(scores) if len(scored) > 1 else None,
-                "seeds": len(scored),
-                "diverged": seeds - len(sound),
-                "best_member": max(
-                    sound or own, key=lambda n: (scored.get(n, -math.inf), -steps[n])
-                ),
-            }
-            | ({} if goal is None else {"mean_steps": sum(steps[n] for n in own) / seeds})
-        )
+        numbers = range(first, first + seeds)
+        finite = [number for number in numbers if "diverged" not in members[number]]
+        known = {n: x for n, x in enumerate(returns[first : first + seeds], first) if x is not None}
+        values = np.array(list(known.values()), float)
+        entry = {
+            "settings": members[first]["settings"],
+            "iqm": float(interquartile_mean(values)) if known else None,
+            "interval": interval(values) if len(known) > 1 else None,
+            "seeds": len(known),
+            "diverged": seeds - len(finite),
+            "best_member": max(
+                finite or numbers, key=lambda n: (known.get(n, -math.inf), -steps[n])
+            ),
+        }
+        if stop_return is not None:
+            entry["mean_steps"] = sum(steps[number] for number in numbers) / seeds
+        entries.append(entry)
 
-    def place(entry: dict[str, Any]) -> tuple[bool, float, int, float]:
-        worse = math.inf if entry["iqm"] is None else -entry["iqm"]
-        return entry["diverged"] == seeds, worse, entry["diverged"], entry.get("mean_steps", 0)
+    def sort_key(entry: dict[str, Any]) -> tuple[bool, float, int, float]:
+        negated_iqm = math.inf if entry["iqm"] is None else -entry["iqm"]
+        all_diverged = entry["diverged"] == seeds
+        return all_diverged, negated_iqm, entry["diverged"], entry.get("mean_steps", 0)
 
-    return sorted(entries, key=place)
+    return sorted(entries, key=sort_key)
 
 
-def _score(member: Mapping[str, Any], goal: float | None) -> float | None:
-    if goal is None:
+def _ranked_return(member: Mapping[str, Any], stop_return: float | None) -> float | None:
+    if stop_return is None:
         return member["mean_return"]
-    return min(member["best"]["mean"], goal) if "best" in member else None
+    return min(member["best"]["mean"], stop_return) if "best" in member else None
 
 
 def table(ranking: Sequence[Mapping[str, Any]]) -> str:
+    """Returns the top of a ranking as a table of aligned text."""
     rows = [["rank", "IQM", "95% interval", "seeds", "best member", "settings"]]
     for place, entry in enumerate(ranking[:_MAX_LINES], 1):
         diverged = f" ({entry['diverged']} diverged)" if entry["diverged"] else ""

@@ -1,4 +1,7 @@
-"""One back end may give as an array the numbers that another gives as a tuple, as in Blackjack."""
+"""Lets a policy read observations that another back end groups differently.
+
+For example, one back end gives Blackjack's three numbers as an array, and another as a tuple.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,17 +14,27 @@ from jaxrl.spaces.env_spec import EnvSpec
 
 
 def for_policy(spec: EnvSpec, made_for: EnvSpec) -> tuple[EnvSpec, Callable[[PyTree], PyTree]]:
-    """`spec` with its observation grouped as the policy's is, and a function that regroups one."""
-    ours, its = spec.steps.raw, made_for.steps.raw
-    if spec.mask or not (_hold_the_same(ours, its) or _hold_the_same(its, ours)):
+    """Adapts an env's observations to a policy, if only their grouping differs.
+
+    Args:
+        spec: The spec of the env in which the policy is to run.
+        made_for: The spec of the env on which it was trained.
+
+    Returns:
+        `spec` with its observation grouped as the policy expects, and a function that regroups an
+        observation. If there is nothing to adapt, they are `spec` and the identity.
+    """
+    given = spec.steps.raw
+    expected = made_for.steps.raw
+    if spec.mask or not (_hold_the_same(given, expected) or _hold_the_same(expected, given)):
         return spec, lambda obs: obs
 
     def regroup(obs: PyTree) -> PyTree:
-        if isinstance(its, Box):
-            return jnp.stack(obs, -1).astype(its.dtype)
+        if isinstance(expected, Box):
+            return jnp.stack(obs, -1).astype(expected.dtype)
         return tuple(jnp.unstack(obs.astype(Discrete.dtype), axis=-1))
 
-    steps = dataclasses.replace(spec.steps, raw=its)
+    steps = dataclasses.replace(spec.steps, raw=expected)
     return dataclasses.replace(spec, observation=steps.space, preprocessing=steps), regroup
 
 

@@ -3,73 +3,76 @@
 import time
 from collections.abc import Sequence
 
-from jaxrl.loggers.logs import Logs
 from jaxrl.runtime.interrupts import Guard
 from jaxrl.runtime.multihost import ProcessGroup
 from jaxrl.training.checkpointing import CheckpointManager, Snapshot
 from jaxrl.training.member_group import MemberGroup
 
-_SLOW_SECONDS = 2.0  # a chunk that takes longer may not end soon enough after a signal
-_COPYING_SHARE = 0.01  # of the time
+_SLOW_SECONDS = 2.0  # A chunk that takes longer may not end soon enough after a signal.
+_COPYING_SHARE = 0.01  # Copying takes at most this share of the time.
 
 
 class Rescue:
-    """An update writes over the training state. Where that may take long, this keeps a copy.
+    """Keeps a copy of the training state in host memory, for runs that may get stuck.
 
-    Most runs need none: their chunks are short, and an env that hangs does so before the update.
+    An update overwrites the state, so a run that is stopped during one has only such a copy to
+    save. Most runs need none: their chunks are short, and an env hangs before the update begins.
     """
 
     def __init__(
         self,
         groups: Sequence[MemberGroup],
-        checkpoint_manager: CheckpointManager,
+        checkpoints: CheckpointManager,
         process_group: ProcessGroup,
         guard: Guard,
     ) -> None:
-        self._checkpoint_manager, self._process_group, self._guard = (
-            checkpoint_manager,
-            process_group,
-            guard,
-        )
+        self._checkpoints = checkpoints
+        self._guard = guard
+        self._alone = process_group.count == 1
         self._copy: Snapshot | None = None
         self._next_copy = 0.0
-        self._slow = set(groups)  # until they have shown otherwise
-        experiment, alone = groups[0].experiment, process_group.count == 1
-        # A Python env may hang after other batches or processes have gone on to their updates.
-        in_turns = not alone or any(group.turns > 1 for group in groups)
-        in_turns &= experiment.env_id.backend == "gymnasium"
-        # envpool's ViZDoom waits for other processes, with the update queued behind it.
-        self._may_hang = in_turns or experiment.env_id.family == "vizdoom"
-        # A replay buffer is too large to copy. Saved as it stands, it holds some later steps too.
-        self._replays = any(group.saves_buffers for group in groups)
-        self._can_copy = not self._replays or (
-            in_turns and alone and not experiment.run.exact_resume
-        )
+        self._slow = set(groups)  # A group counts as slow until it has shown otherwise.
 
-    def timed(self, group: MemberGroup, seconds: float) -> None:
+        experiment = groups[0].experiment
+        # A Python env may hang after other batches or processes have gone on to their updates.
+        staggered = not self._alone or any(group.turns > 1 for group in groups)
+        may_fall_behind = staggered and experiment.env.can_fail
+        # Other envs may hang inside a compiled call, with the update queued behind it.
+        self._may_hang = may_fall_behind or experiment.env_id.family == "vizdoom"
+        # A replay buffer is too large to copy. Saved as it is, it holds some later steps too.
+        self._has_buffers = any(group.saves_buffers for group in groups)
+        later_steps_are_harmless = self._alone and not experiment.run.exact_resume
+        self._can_copy = not self._has_buffers or (may_fall_behind and later_steps_are_harmless)
+
+    def note_chunk(self, group: MemberGroup, seconds: float) -> None:
+        """Notes how long a group's latest chunk took."""
         if seconds > _SLOW_SECONDS and group.unfinished:
             self._slow.add(group)
         else:
             self._slow.discard(group)
 
     def wants_copy(self) -> bool:
+        """Returns whether a new copy is due. It drops the old one if none is needed any more."""
         if not self._can_copy or not (self._slow or self._may_hang):
             self.forget()
             return False
         return time.monotonic() >= self._next_copy
 
-    def copy(self, logs: Logs | None) -> None:
-        """Every process must make the same call."""
+    def copy(self) -> None:
+        """Takes a new copy. Every process must make the same call."""
         began = time.monotonic()
-        self._copy = self._checkpoint_manager.snapshot(logs)
+        self._copy = self._checkpoints.snapshot()
         self._next_copy = began + (time.monotonic() - began) / _COPYING_SHARE
 
     def forget(self) -> None:
         """Drops the copy, which must never be older than the latest checkpoint."""
-        self._copy, self._next_copy = None, 0.0
+        self._copy = None
+        self._next_copy = 0.0
 
-    def last_whole(self, logs: Logs) -> Snapshot | None:
-        """For the second thread, which cannot talk to other processes."""
-        if self._process_group.count == 1 and not self._guard.changed:
-            return self._checkpoint_manager.snapshot(logs)
-        return None if self._replays and self._guard.calls else self._copy
+    def last_whole(self) -> Snapshot | None:
+        """Returns a state that can be saved now, or None. It never waits for another process."""
+        if self._alone and not self._guard.changed:
+            return self._checkpoints.snapshot()
+        if self._has_buffers and self._guard.calls:  # A running update owns the buffers.
+            return None
+        return self._copy

@@ -1,5 +1,6 @@
 """The settings of a run as a whole, and how seeds and sweeps are written."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -12,17 +13,21 @@ import numpy as np
 from jaxrl.config.fields import Condition, setting
 from jaxrl.config.parsers import count
 from jaxrl.config.tables import by_path
+from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs.env_settings import HOST
 from jaxrl.errors import UsageError
-from jaxrl.training import callbacks
+from jaxrl.loggers.user_loggers import is_logger
+from jaxrl.training import user_objects
 from jaxrl.training.limits import MAX_CHOICES, MAX_MEMBERS
 
 MAX_EVAL_ENVS = 32
 EPISODE_CAP = 100_000
 _SEEDS = 2**32
+_MAX_DEVICES = 1024
 _EVALUATES = Condition(
     "eval_every or stop_return", lambda s: (s["eval_every"], s["stop_return"]) != (None, None)
 )
+_run_setting = functools.partial(setting, sweepable=False)  # All members share a run's settings.
 
 
 def _budget(given: Any) -> int | float:
@@ -47,18 +52,18 @@ def _seeds(given: Any) -> Sequence[int]:
             f"seeds = {words[0]} could be a count or a seed. Write seeds = 0:{words[0]} or "
             f"seed = {words[0]}."
         )
-    spans = [range(*ends) if len(ends) == 2 else range(ends[0], ends[0] + 1) for ends in bounds]
-    if not spans or not all(spans):
+    ranges = [range(*ends) if len(ends) == 2 else range(ends[0], ends[0] + 1) for ends in bounds]
+    if not ranges or not all(ranges):
         raise ValueError(form)
-    if any(span.start < 0 or span.stop > _SEEDS for span in spans):
+    if any(part.start < 0 or part.stop > _SEEDS for part in ranges):
         raise ValueError(f"seeds from 0 to {_SEEDS - 1}")
-    if sum(map(len, spans)) > MAX_MEMBERS:
+    if sum(map(len, ranges)) > MAX_MEMBERS:
         raise ValueError(f"at most {MAX_MEMBERS:,} seeds")
-    seeds = tuple(seed for span in spans for seed in span)
+    seeds = tuple(seed for part in ranges for seed in part)
     seed, times = Counter(seeds).most_common(1)[0]
     if times > 1:
         raise ValueError(f"a list without repeats, but it holds {seed} more than once")
-    return spans[0] if len(spans) == 1 else seeds
+    return ranges[0] if len(ranges) == 1 else seeds
 
 
 def _sweep(given: Any) -> dict[str, list[Any]]:
@@ -74,7 +79,7 @@ def _sweep(given: Any) -> dict[str, list[Any]]:
     for written, values in pairs:
         head, dot, option = str(written).strip().partition(".")
         name = head.lstrip("-").replace("-", "_") + dot + option
-        if isinstance(values, str):  # commas inside brackets belong to one value
+        if isinstance(values, str):  # Commas inside brackets belong to one value.
             values = [x.strip() for x in re.findall(r"(?:\[[^]]*\]|[^,])+", values) if x.strip()]
         elif hasattr(values, "tolist"):
             values = values.tolist()
@@ -92,11 +97,20 @@ def _devices(given: Any) -> int | str:
     if str(given).strip().lower() == "all":
         return "all"
     try:
-        if 1 <= (number := count(given)) <= 1024:
+        number = count(given)
+        if 1 <= number <= _MAX_DEVICES:
             return number
     except ValueError:
         pass
-    raise ValueError("a number of devices from 1 to 1024, or all")
+    raise ValueError(f"a number of devices from 1 to {_MAX_DEVICES}, or all")
+
+
+def _callbacks(given: Any) -> tuple[ObjectRef, ...]:
+    return user_objects.parse(given, callable, "functions")
+
+
+def _loggers(given: Any) -> tuple[ObjectRef, ...]:
+    return user_objects.parse(given, is_logger, "subclasses of jaxrl.Logger, or their instances")
 
 
 def _address(given: Any) -> str:
@@ -108,47 +122,55 @@ def _address(given: Any) -> str:
 
 @dataclass(frozen=True)
 class PeriodicEvalSettings:
-    """When and how a run scores its policies on envs of their own."""
+    """When and how a run evaluates its policies, in envs that training does not use."""
 
     title = "Evaluation during training"
-    eval_every: int | None = setting(
+    eval_every: int | None = _run_setting(
         None,
-        "steps between evaluations. Default: none, or with stop_return a twentieth of the budget",
+        "env steps between evaluations. Default: none, or with stop_return a twentieth of the "
+        "budget",
         ge=1,
     )
-    stop_return: float | None = setting(
-        None, "a member stops when the mean of an evaluation reaches this"
-    )
-    eval_episodes: int | None = setting(
+    stop_return: float | None = _run_setting(
         None,
-        "whole games in each. Default: 10, or eval_envs if that is more",
+        "stop a member once the mean return of one of its evaluations reaches this",
+        stored_if_set=True,
+    )
+    eval_episodes: int | None = _run_setting(
+        None,
+        "whole episodes in each evaluation. Default: 10, or eval_envs if that is more",
         ge=1,
         le=2**20,
         needs=_EVALUATES,
     )
-    eval_envs: int | None = setting(
+    eval_envs: int | None = _run_setting(
         None,
-        f"envs that share those games. Default: one for each, up to {MAX_EVAL_ENVS}",
+        "envs that share an evaluation's episodes. Default: one for each episode, up to "
+        f"{MAX_EVAL_ENVS}",
         ge=1,
         le=2**16,
         needs=_EVALUATES,
     )
-    eval_seed: int | None = setting(
+    eval_seed: int | None = _run_setting(
         None,
-        "play the games of `jaxrl eval --seed N` each time. Default: new ones from the run's seed",
+        "run the episodes of `jaxrl eval --seed N` in every evaluation. Default: new episodes each "
+        "time, from the run's seed",
         ge=0,
         le=_SEEDS - 1,
         needs=_EVALUATES,
     )
-    eval_env_kwargs: dict[str, Any] = setting(
-        {}, "options for these envs, over env_kwargs", needs=_EVALUATES
+    eval_env_kwargs: dict[str, Any] = _run_setting(
+        {},
+        "options for the evaluation's envs, which override env_kwargs",
+        needs=_EVALUATES,
+        env_specific=True,
     )
-    eval_stochastic: bool = setting(
-        False, "sample actions, in place of taking the most likely", needs=_EVALUATES
+    eval_stochastic: bool = _run_setting(
+        False, "sample actions in evaluations, in place of taking the most likely", needs=_EVALUATES
     )
-    eval_max_steps: int = setting(
+    eval_max_steps: int = _run_setting(
         EPISODE_CAP,
-        "cut a game short after so many steps, with a warning",
+        "cut an evaluation's episode short after this many steps, with a warning",
         ge=1,
         le=2**24,
         needs=_EVALUATES,
@@ -160,94 +182,111 @@ class RunSettings:
     """The budget, the members, the devices, and how often to log and save."""
 
     title = "Run"
-    monitor: PeriodicEvalSettings
-    steps: int = setting(
+    evaluation: PeriodicEvalSettings
+    steps: int = _run_setting(
         1_000_000,
         "env steps that each member takes, rounded up to whole iterations; or inf, to go on until "
         "stop_return or a callback ends the run",
         ge=1,
         parser=_budget,
     )
-    seed: int = setting(
+    seed: int = _run_setting(
         0,
-        "decides every random number",
+        "the seed from which every random number of the run is derived",
         ge=0,
         le=_SEEDS - 1,
         replaces="seeds",
         needs=Condition("no seeds", lambda s: s["seeds"] is None),
     )
-    seeds: tuple[int, ...] | None = setting(
+    seeds: tuple[int, ...] | None = _run_setting(
         None,
         "train a member for each seed: 0:32 (which ends at 31) or 1,5,9",
         replaces="seed",
         parser=_seeds,
         metavar="FROM:TO",
+        stored_if_set=True,
     )
-    sweep: dict[str, Any] = setting(
+    sweep: dict[str, Any] = _run_setting(
         {},
-        "train members for each value: lr=1e-3,3e-3 or hidden=64x64,256. Several make a grid",
+        "train members for each value of a setting: lr=1e-3,3e-3 or hidden=64x64,256. Several "
+        "settings make a grid",
         parser=_sweep,
         metavar="NAME=A,B",
+        stored_if_set=True,
     )
-    devices: int = setting(
+    devices: int = _run_setting(
         1,
-        "devices of each process, over which members or envs are spread; or all",
+        "how many devices each process spreads its members or envs over; or all",
         parser=_devices,
         metavar="N|all",
     )
-    log_every: int | None = setting(
+    log_every: int | None = _run_setting(
         None,
-        "steps between rows of metrics. Default: a hundredth of the budget, and fewer early on",
+        "env steps between rows of metrics. Default: a hundredth of the budget, and fewer early on",
         ge=1,
     )
-    checkpoint_every: int | None = setting(
-        None, "steps between checkpoints. Default: every five minutes", ge=1
+    checkpoint_every: int | None = _run_setting(
+        None, "env steps between checkpoints. Default: a checkpoint every five minutes", ge=1
     )
-    keep_checkpoints: int = setting(3, "how many of the latest checkpoints are kept", ge=1)
-    exact_resume: bool = setting(
+    keep_checkpoints: int = _run_setting(3, "how many of the latest checkpoints are kept", ge=1)
+    exact_resume: bool = _run_setting(
         False,
-        "log the actions, so that a resumed run can replay them and keep its bits",
+        "log every action, so that a resume can replay them to restore the envs and give the same "
+        "result as an uninterrupted run",
         needs=Condition(f"{HOST.description} (gymnax envs always resume exactly)", HOST.test),
     )
-    init_from: str | None = setting(
-        None, "start from the policy of this run or .safetensors file", metavar="PATH"
-    )
-    init_member: int | None = setting(
+    init_from: str | None = _run_setting(
         None,
-        "which of its members. Default: the best",
+        "start from the policy of this run or .safetensors file",
+        metavar="PATH",
+        stored_if_set=True,
+    )
+    init_member: int | None = _run_setting(
+        None,
+        "which member of init_from to start from. Default: the best",
         ge=0,
         needs=Condition("init_from", lambda s: s["init_from"] is not None),
     )
-    callbacks: tuple[Any, ...] = setting(
+    callbacks: tuple[Any, ...] = _run_setting(
         (),
         "functions to call with the step, the metrics and the policy at each row of metrics",
-        parser=callbacks.read,
+        parser=_callbacks,
         metavar="FILE.py:NAME",
+        stored_if_set=True,
     )
-    deterministic: bool = setting(True, "on a GPU, use only operations that repeat exactly")
+    loggers: tuple[Any, ...] = _run_setting(
+        (),
+        "subclasses of jaxrl.Logger that receive the run's metrics, beside the built-in loggers",
+        parser=_loggers,
+        metavar="FILE.py:NAME",
+        stored_if_set=True,
+    )
+    deterministic: bool = _run_setting(True, "on a GPU, use only operations that repeat exactly")
 
 
 @dataclass(frozen=True)
 class LaunchSettings:
-    """What holds for one start of a run, and so is not stored with it."""
+    """The settings of one start or resume of a run, which are not stored with the run."""
 
     title = "Launch (not stored in the config)"
     profile: bool = setting(False, "write a JAX trace of three iterations to the folder profile/")
     coordinator: str | None = setting(
         None,
-        "where process 0 listens, to span hosts without mpirun or srun",
+        "the address on which process 0 listens, to span hosts without mpirun or srun",
         parser=_address,
         metavar="HOST:PORT",
     )
     processes: int | None = setting(
-        None, "how many processes share the run; 1 keeps this one apart from any others", ge=1
+        None, "how many processes share the run; 1 makes this process train alone", ge=1
     )
-    process_id: int | None = setting(None, "this process's number, from 0", ge=0)
+    process_id: int | None = setting(
+        None, "the number of this process among those of the run, from 0", ge=0
+    )
 
 
 @dataclass(frozen=True)
 class OutputSettings:
-    """Where a new run writes, and how much it says."""
+    """Where a new run writes, and how much it prints."""
 
     title = "Output (not stored in the config)"
     out: str | None = setting(

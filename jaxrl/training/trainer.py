@@ -1,57 +1,59 @@
-"""Trains in chunks of iterations, and between them logs, evaluates and saves.
+"""The outer loop of a run: it sets the run up, decides what happens next, and ends it.
 
-It names no algorithm.
+The work itself is elsewhere. `chunks.py` trains, logs and evaluates, `checkpointing.py` saves and
+restores, and `pacing.py` watches the clock.
 """
 
 import contextlib
 import functools
 import math
-import operator
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxrl.config.user_code import ObjectRef
-from jaxrl.core.env import DeviceEnv, info_columns
-from jaxrl.envs.workers import generators
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import DivergenceError, EnvError
+from jaxrl.loggers import user_loggers
 from jaxrl.loggers.console import Console
-from jaxrl.loggers.logs import EVALUATIONS, METRICS, Columns, Logs
+from jaxrl.loggers.logger_set import LoggerSet
 from jaxrl.policy.policy import Policy
 from jaxrl.policy.run import Run
 from jaxrl.replay import replay_state
-from jaxrl.rollout.host import FinishedEpisode
 from jaxrl.runtime import hardware
 from jaxrl.runtime.interrupts import Abandoned, Guard
 from jaxrl.runtime.multihost import ProcessGroup
 from jaxrl.storage import files, run_dir
-from jaxrl.training import checkpointing, ranking, summaries
-from jaxrl.training.callbacks import Caller
+from jaxrl.training import checkpointing, env_failures, messages, pacing, user_objects
+from jaxrl.training.callbacks import CallbackRunner
+from jaxrl.training.checkpointing import CheckpointManager
+from jaxrl.training.chunks import ChunkRunner
 from jaxrl.training.evaluator import Evaluator
 from jaxrl.training.member_group import MemberGroup
 from jaxrl.training.placement import DeviceResources
-from jaxrl.training.population import Population, label
+from jaxrl.training.population import Population
+from jaxrl.training.reporter import Reporter
 from jaxrl.training.rescue import Rescue
-from jaxrl.training.step import describe_fault
 
-_CHUNK_SECONDS = 0.5
-CHECKPOINT_SECONDS = 300
-TRAINING_PER_SAVING = 20  # seconds for each second, so that saves take under 5% of the time
-_MAX_STEPS_PER_CHUNK = 2**31  # the device counts transitions modulo 2^32
 _PROFILED_ITERATIONS = 3
-_MAX_NAMED = 8
 
 
 class Trainer:
-    """One sitting of a run: from its start or a checkpoint, until it ends or is stopped.
+    """Runs one launch of a run: from its beginning or a checkpoint, until it ends or is stopped.
 
-    Every process of a run has a driver, and all take the same decisions. The first one writes, and
-    calls the callbacks.
+    Call `start`, `run` and `close`, in that order. Every process of a run has a trainer, and all
+    take the same decisions. Only the primary process writes, and calls loggers and callbacks.
+
+    Args:
+        population: The members to train.
+        callbacks: The user's callbacks, already loaded.
+        env_resources: What the run's Python envs share. The trainer closes it.
+        process_group: The processes of the run.
+        console: Receives notices and warnings.
+        launched: When the user asked for the run, by `time.monotonic`.
     """
 
     def __init__(
@@ -63,75 +65,87 @@ class Trainer:
         console: Console,
         launched: float,
     ) -> None:
-        self._population, self._process_group, self._caller = (
-            population,
-            process_group,
-            Caller(callbacks),
-        )
-        self._console, self._launched, self._env_resources = console, launched, env_resources
-        self._env_failure: str | None = None
-        self._groups: list[MemberGroup] = []
-        self._monitors: dict[MemberGroup, Evaluator] = {}
-        self._logs: Logs | None = None
-        self._stopping, self._eval_seconds = False, 0.0
+        self._population = population
+        self._callbacks = CallbackRunner(callbacks)
+        self._env_resources = env_resources
+        self._process_group = process_group
+        self._console = console
+        self._launched = launched
         self._guard = Guard()
-        self._signals = self._guard.signals
-        self._rescued: Run | Exception | None = None
+        self._groups: list[MemberGroup] = []
+        self._evaluators: list[Evaluator] = []
+        self._stopping = False
+        self._env_failure: str | None = None
+        self._rescued: Run | Exception | None = None  # What the second thread's save came to.
 
     def start(self, resumed: Path | None, first: Policy | None) -> None:
-        """Compiles, and starts the envs. Nothing is written yet."""
-        members, process_group = self._population.members, self._process_group
-        self._device_resources = device_resources = DeviceResources.find(
-            self._population.run.devices, process_group
-        )
-        began = time.monotonic()
-        with process_group.barrier(), self._console.explaining("compiling"):
-            for numbers in self._population.groups():
-                group = MemberGroup(
-                    numbers, [members[n] for n in numbers], device_resources, new=not resumed
+        """Compiles the programs and starts the envs. It writes nothing.
+
+        Args:
+            resumed: The folder of the run whose checkpoint to resume from, or None.
+            first: The policy that every member of a new run starts from, or None.
+        """
+        references = self._population.run.loggers
+        own_loggers = []
+        with self._process_group.barrier():
+            if self._process_group.is_primary:
+                own_loggers = user_objects.load(
+                    references, "logger", user_loggers.instantiate, self._console.warn
                 )
-                self._groups.append(group)
-                if group.experiment.eval_env:
-                    self._monitors[group] = Evaluator(
-                        group, process_group, self._console, self._guard
-                    )
-            offload = device_resources.must_offload(
-                resting=sum(group.resting_bytes() for group in self._groups),
-                saved=sum(group.resting_bytes(replay_state.emptied) for group in self._groups),
-                turns=sum(group.turns for group in self._groups),
-            )
-        self._compile_seconds = time.monotonic() - began
-        self._console.say(device_resources.describe([group.turns for group in self._groups]))
-        if not resumed and any(group.omits_replay for group in self._groups):
-            self._console.say("checkpoints leave the replay buffer out, since save_replay is off")
-        monitors = list(self._monitors.values())
-        self._checkpoint_manager = checkpointing.CheckpointManager(
-            self._population, self._groups, monitors, process_group
+        self._resumed = resumed is not None
+        offload = self._compile()
+        if self._process_group.is_primary:
+            self._loggers = LoggerSet.for_run(own_loggers, self._console)
+        else:
+            self._loggers = LoggerSet({})
+        self._checkpoints = CheckpointManager(
+            self._population, self._groups, self._evaluators, self._loggers, self._process_group
         )
         with self._console.explaining("reading the checkpoint" if resumed else "starting the envs"):
-            self._checkpoint_manager.restore(
-                resumed, first and first.params, offload, self._console, self._guard
-            )
-        self._totals = self._checkpoint_manager.totals
-        self._rescue = Rescue(self._groups, self._checkpoint_manager, process_group, self._guard)
-        self._unlogged = set(self._groups)  # those that may have trained since their last row
+            params = first.params if first else None
+            self._checkpoints.restore(resumed, params, offload, self._console, self._guard)
+        self._rescue = Rescue(self._groups, self._checkpoints, self._process_group, self._guard)
+        self._reporter = Reporter(
+            self._loggers,
+            self._population,
+            self._groups,
+            self._evaluators,
+            self._checkpoints.totals,
+            self._process_group,
+        )
+        self._chunks = ChunkRunner(
+            self._population,
+            self._groups,
+            self._evaluators,
+            checkpoints=self._checkpoints,
+            reporter=self._reporter,
+            callbacks=self._callbacks,
+            process_group=self._process_group,
+            guard=self._guard,
+            console=self._console,
+            is_interrupted=lambda: bool(self._guard.signals or self._env_resources.failure),
+        )
 
     def iteration_of(self, member: int) -> int:
+        """Returns how many iterations the group of a member has done."""
         return next(group.iteration for group in self._groups if member in group.numbers)
 
-    def close(self) -> None:
-        for group in self._groups:
-            group.close()
-
     def run(self, path: Path, profile: bool) -> Run:
-        self._path, self._startup_seconds = path, time.monotonic() - self._launched
+        """Trains until the budget is spent or something stops the run, and saves it in `path`.
+
+        A signal, a divergence, or the error of an env, a callback or a user's logger is raised
+        only after the run has been saved.
+        """
+        self._path = path
+        self._startup_seconds = time.monotonic() - self._launched
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._guard.deferring(self._save_last_whole))
-            stack.callback(self._env_resources.close)  # before a signal ends the process
-            stack.enter_context(self._watching_room())
-            self._checkpoint_manager.open(path)
-            if self._process_group.is_primary:
-                self._logs = stack.enter_context(contextlib.closing(self._open_logs()))
+            # On leaving, this delivers any signal, which may end the process. So it goes last.
+            stack.enter_context(self._guard.deferring(self._save_in_second_thread))
+            stack.callback(self._env_resources.close)
+            stack.enter_context(self._naming_a_full_disk())
+            self._checkpoints.open(path)
+            stack.callback(self._loggers.close)
+            self._reporter.start(path, self._resumed)
             try:
                 run = self._train_and_save(profile)
             except Abandoned:
@@ -140,344 +154,202 @@ class Trainer:
                 run = self._rescued
         if self._env_failure:
             raise EnvError(self._env_failure) from self._env_resources.failure
-        if self._caller.error:
-            raise self._caller.error
+        error = self._callbacks.error or self._loggers.error
+        if error:
+            raise error
         return run
 
-    @property
-    def _step(self) -> int:
-        return max(group.step for group in self._groups)
+    def close(self) -> None:
+        """Closes the envs and the threads of every group."""
+        for group in self._groups:
+            group.close()
 
-    @property
-    def _on_host(self) -> bool:
-        return not isinstance(self._groups[0].experiment.env, DeviceEnv)
+    def _compile(self) -> bool:
+        """Builds the groups, and returns whether their states must wait in host memory."""
+        groups = self._groups
+        self._devices = DeviceResources.find(self._population.run.devices, self._process_group)
+        began = time.monotonic()
+        with self._process_group.barrier(), self._console.explaining("compiling"):
+            for numbers in self._population.groups():
+                members = [self._population.members[number] for number in numbers]
+                group = MemberGroup(numbers, members, self._devices, new=not self._resumed)
+                groups.append(group)
+                if group.experiment.eval_env:
+                    evaluator = Evaluator(group, self._process_group, self._console, self._guard)
+                    self._evaluators.append(evaluator)
+            offload = self._devices.must_offload(
+                state_bytes=sum(group.resting_bytes() for group in groups),
+                copied_bytes=sum(group.resting_bytes(replay_state.emptied) for group in groups),
+                batches=sum(group.turns for group in groups),
+            )
+        self._compile_seconds = time.monotonic() - began
+        self._console.say(self._devices.describe([group.turns for group in groups]))
+        if not self._resumed and any(group.omits_replay for group in groups):
+            self._console.say("checkpoints leave the replay buffer out, since save_replay is off")
+        return offload
 
     def _unfinished(self) -> list[MemberGroup]:
         return [group for group in self._groups if group.unfinished]
 
     def _train_and_save(self, profile: bool) -> Run:
         self._copy_if_wanted()
-        with contextlib.closing(self._console):
-            self._clock_zero = time.monotonic() - self._totals.seconds
-            if any(self._process_group.all_gather(profile)):
-                self._profile()
-            self._train()
-        sound = any((group.alive | group.halted).any() for group in self._groups)
-        run = self._save(checkpoint=sound)
-        for group in filter(self._unlogged.__contains__, self._groups):
-            self._unlogged.remove(group)
-            self._call_back(group, *self._log_stop(group))
-        if not sound:
-            raise DivergenceError(self._why_none_is_left(run))
+        self._chunks.restart_clock()
+        if self._checkpoints.totals.unevaluated is not None:
+            self._chunks.redo_evaluation()
+            self._stopping = self._checkpoints.totals.unevaluated is not None
+            self._check_envs()
+        if any(self._process_group.all_gather(profile)):
+            self._profile()
+        self._train()
+        any_finite = any((group.alive | group.halted).any() for group in self._groups)
+        run = self._save(checkpoint=any_finite)
+        self._chunks.write_last_rows()
+        self._loggers.finish(run.summary)
+        if not any_finite:
+            raise DivergenceError(messages.all_diverged(run, self._env_resources.first_nan))
         self._conclude(run)
         return run
 
-    def _train(self, chunks: int = -1) -> None:
-        """A cohort's first chunk is one iteration, and the clock sizes the later ones.
+    def _train(self, max_chunks: float = math.inf) -> None:
+        """Trains in chunks. A group's first is one iteration, and the clock sizes the rest."""
+        checkpoint_every = self._population.run.checkpoint_every
+        timer = pacing.SaveTimer(periodic=not checkpoint_every)
+        sizes = dict.fromkeys(self._groups, 1)
+        previous = None
+        self._reporter.show_progress()
+        shown = time.monotonic()
+        while max_chunks and not self._stopping and self._unfinished():
+            max_chunks -= 1
+            # Taking the group that is due first keeps the order of rows independent of the clock.
+            group = min(self._unfinished(), key=lambda group: min(group.dues()))
+            if previous and previous is not group:
+                previous.loop.release()
+            previous = group
+            save_step = min(x.due(checkpoint_every) for x in self._unfinished())
+            size = self._train_chunk(group, sizes[group], timer)
+            if time.monotonic() - shown > pacing.CHUNK_SECONDS / 2:  # Frequent rows shorten chunks.
+                self._reporter.show_progress()
+                shown = time.monotonic()
 
-        Where chunks end changes no result.
-        """
-        run, saved = self._population.run, time.monotonic()
-        sizes: dict[MemberGroup, int] = {}
-        group, shown, pause, halts = None, saved, 0.0, False
-        self._catch_up()
-        self._show_progress()
-        while chunks and not self._stopping and (waiting := self._unfinished()):
-            # The one that is due first, so that the order of rows does not depend on the clock.
-            before, group = group, min(waiting, key=lambda group: min(group.dues()))
-            if before and before is not group:
-                before.loop.release()
-            save_due = min(c.due(run.checkpoint_every) for c in waiting)
-            first, halted, began = group.iteration, group.halted.sum(), time.monotonic()
-            self._advance(group, sizes.get(group, 1))
-            now, chunks = time.monotonic(), chunks - 1
-            if now - shown > _CHUNK_SECONDS / 2:  # frequent rows make chunks much shorter
-                self._show_progress()
-                shown = now
-
-            fits = (group.iteration - first) * _CHUNK_SECONDS / max(now - began, 1e-6)
-            size = max(
-                1, min(int(fits), _MAX_STEPS_PER_CHUNK // group.experiment.steps_per_iteration)
-            )
-            if (
-                group.experiment.env_id.backend == "gymnasium"
-            ):  # so that a failure ends the run soon
-                size = 1
-                self._hear_of_envs()
-            wishes = self._caller.requests()
-            overdue = not run.checkpoint_every and now - saved > CHECKPOINT_SECONDS
-            halts |= bool(group.halted.sum() > halted)
-            if (overdue or halts) and now - saved >= pause:
-                wishes.append("save")
-            if self._rescue.wants_copy():
-                wishes.append("copy")
-            said = self._process_group.all_gather([size, wishes, self._signals[:1]])
-            sizes[group], wishes, _ = said[0]
-            signals = [number for *_, caught in said for number in caught]
-            self._signals.extend(signals)  # so that every process ends in the same way
-            if signals or "stop" in wishes or self._env_failure:
+            sizes[group], requests = self._agree(size, timer)
+            unfinished = self._unfinished()
+            if "stop" in requests:
                 self._stopping = True
-            elif (left := self._unfinished()) and (
-                "save" in wishes or all(c.step >= save_due for c in left)
+            elif unfinished and (
+                "save" in requests or all(x.step >= save_step for x in unfinished)
             ):
+                began = time.monotonic()
                 self._save()
-                saved, halts = time.monotonic(), False
-                pause = (saved - now) * TRAINING_PER_SAVING
+                timer.saved(time.monotonic() - began)
                 self._copy_if_wanted()
-            elif left and "copy" in wishes:
-                self._rescue.copy(self._logs)
-        self._show_progress()
+            elif unfinished and "copy" in requests:
+                self._rescue.copy()
+        self._reporter.show_progress()
 
-    def _advance(self, group: MemberGroup, most: int) -> None:
-        """Trains one chunk of a cohort, and does what is due at its end."""
-        was_alive, began = group.alive, time.monotonic()
-        log_at, eval_at, save_at = map(group.reaching, group.dues())
-        stop = min(group.iteration + most, log_at, eval_at, save_at)
-        with self._guard.waiting():
-            transitions = group.advance(stop, clear_window=stop == log_at)
-        generators.give_back()  # so that a callback does not draw from the envs' streams
-        self._rescue.timed(group, time.monotonic() - began)
-        self._totals.transitions += transitions
-        self._totals.seconds = time.monotonic() - self._clock_zero
-        games = (
-            self._process_group.all_gather(list(group.finished_games())) if self._on_host else []
-        )
-        if self._logs:
-            self._logs.games(FinishedEpisode(*game) for own in games for game in own)
-        if self._checkpoint_manager.actions:
-            self._checkpoint_manager.actions.extend(group, self._logs)
-        if len(self._population.members) > 1:
-            self._warn_of_divergence(group, np.flatnonzero(was_alive & ~group.alive))
+    def _train_chunk(self, group: MemberGroup, size: int, timer: pacing.SaveTimer) -> int:
+        """Trains up to `size` iterations of a group, and returns a size for its next chunk."""
+        first = group.iteration
+        stopped_before = group.halted.sum()
+        began = time.monotonic()
+        self._rescue.note_chunk(group, self._chunks.advance(group, size))
+        seconds = time.monotonic() - began
+        if group.halted.sum() > stopped_before:
+            timer.request()  # A member that has reached `stop_return` has its final policy.
+        if group.experiment.env.can_fail:
+            self._check_envs()
+            return 1  # A failure then ends the run soon.
+        iterations = group.iteration - first
+        return pacing.next_chunk_size(iterations, seconds, group.experiment.steps_per_iteration)
 
-        # The row comes first, since a signal during the evaluation may end the run at once.
-        self._unlogged.add(group)
-        logged, arrived = group.alive & (stop == log_at), np.zeros_like(was_alive)
-        if columns := self._log(group, logged):
-            self._unlogged.remove(group)
-        if stop == eval_at and group in self._monitors and group.alive.any():
-            arrived = self._evaluate(group)
-        group.halt(arrived)
-        self._call_back(group, logged | arrived, columns or self._log(group, arrived))
+    def _agree(self, size: int, timer: pacing.SaveTimer) -> tuple[int, set[str]]:
+        """Returns the primary process's chunk size and its requests to "stop", "save" or "copy".
 
-    def _hear_of_envs(self) -> None:
-        """Passes on what has happened to the Python envs of all processes."""
-        env_resources = self._env_resources
-        said = self._process_group.all_gather(
-            [env_resources.news(), env_resources.failure and str(env_resources.failure)]
-        )
-        news = [text for own, _ in said for text in own]
-        failures = [failure for _, failure in said if failure]
-        for text in news:
-            self._console.warn(text.partition("\n")[0])
-        if self._logs and (news or failures):
-            self._logs.env_news(self._step, news + failures)
-        self._env_failure = next(iter(failures), None)
-
-    def _catch_up(self) -> None:
-        """Makes the evaluation that a signal cut short in the sitting before."""
-        if self._totals.unevaluated is not None and not self._stopping:
-            group = self._groups[self._totals.unevaluated]
-            arrived = self._evaluate(group)
-            self._stopping = self._totals.unevaluated is not None
-            self._hear_of_envs()
-            group.halt(arrived)
-            chosen = arrived & (group.stats.sums.iterations > 0)
-            self._call_back(group, chosen, self._log(group, chosen))
-
-    def _evaluate(self, group: MemberGroup) -> np.ndarray:
-        """Returns which members have now reached `stop_return`."""
-        began, goal = time.monotonic(), group.experiment.run.monitor.stop_return
-        params = group.read(lambda state: state.params)
-        self._totals.unevaluated = self._groups.index(group)
-        result = self._monitors[group].evaluate(
-            params, lambda: bool(self._signals or self._env_resources.failure)
-        )
-        if not result:
-            return np.zeros_like(group.alive)
-        self._totals.unevaluated = None
-        columns, improved = result
-        self._write(EVALUATIONS, group, group.alive, columns)
-        if improved:
-            self._checkpoint_manager.save_best()
-        self._eval_seconds += time.monotonic() - began
-        self._totals.seconds = time.monotonic() - self._clock_zero
-        return group.alive & (columns["mean"] >= (math.inf if goal is None else goal))
-
-    def _log(self, group: MemberGroup, chosen: np.ndarray) -> dict[str, np.ndarray]:
-        """Writes a row of metrics for any chosen members, and returns the columns."""
-        if not chosen.any():
-            return {}
-        times = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._totals.rate}
-        columns = summaries.window_means(group.stats.sums, info_columns(group.experiment.env))
-        others = {name for own in self._groups for name in own.stats.sums.metrics}
-        times |= dict.fromkeys(sorted(others - columns.keys()), math.nan)  # all share one header
-        columns |= {name: np.full(len(chosen), x, float) for name, x in times.items()}
-        self._write(METRICS, group, chosen, columns)
-        return columns
-
-    def _log_stop(self, group: MemberGroup) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Writes a row of the steps since the last one, and returns its members and columns.
-
-        It comes after the checkpoint, so a resume cuts it off and logs as an unbroken run does.
+        A signal to any process stops them all.
         """
-        stats = group.stats
-        chosen = np.asarray((stats.iteration == group.iteration) & (stats.sums.iterations > 0))
-        chosen = chosen & ~group.halted
-        return chosen, self._log(group, chosen)
+        requests = self._callbacks.take_requests()
+        if self._env_failure or self._loggers.error:
+            requests.add("stop")
+        if timer.is_due():
+            requests.add("save")
+        if self._rescue.wants_copy():
+            requests.add("copy")
+        own = {"size": size, "requests": list(requests), "signals": self._guard.signals[:1]}
+        by_process = self._process_group.all_gather(own)
+        requests = set(by_process[0]["requests"])
+        signals = [number for process in by_process for number in process["signals"]]
+        if signals:
+            self._guard.signals.extend(signals)  # Every process then ends in the same way.
+            requests.add("stop")
+        return by_process[0]["size"], requests
 
-    def _call_back(
-        self, group: MemberGroup, chosen: np.ndarray, columns: dict[str, np.ndarray]
-    ) -> None:
-        if not group.experiment.run.callbacks or not chosen.any():
-            return
-        params = group.read(lambda state: state.params)
-        if group in self._monitors:
-            columns["eval_mean"], columns["eval_std"] = self._monitors[group].standing.latest.T
-        for row in np.flatnonzero(chosen) if self._process_group.is_primary else ():
-            number = group.numbers[row]
-            metrics = {"member": number} | {name: float(x[row]) for name, x in columns.items()}
-            own = jax.tree.map(operator.itemgetter(row), params)
-            policy = self._population.members[number].experiment.policy(own)
-            with self._guard.waiting():
-                self._caller.call(group.step, metrics, policy)
-
-    def _write(self, table: str, group: MemberGroup, chosen: np.ndarray, columns: Columns) -> None:
-        if self._logs:
-            members = np.array(group.numbers)[chosen]
-            self._logs.rows(table, group.step, members, {n: x[chosen] for n, x in columns.items()})
+    def _check_envs(self) -> None:
+        step = max(group.step for group in self._groups)
+        self._env_failure = env_failures.report(
+            self._path, step, self._env_resources, self._process_group, self._console
+        )
 
     def _profile(self) -> None:
-        """Traces some iterations after the first, which pays for warming up."""
+        """Traces a few iterations. The first is left out, since it pays for warming up."""
         if not self._unfinished():
             self._console.warn("the budget is spent, so there is nothing to profile.")
             return
-        if any(c.experiment.iterations - c.iteration > 1 for c in self._unfinished()):
-            self._train(chunks=1)
-        place = self._path / run_dir.PROFILE
-        with (
-            jax.profiler.trace(place)
-            if self._process_group.is_primary
-            else contextlib.nullcontext()
-        ):
+        if any(x.experiment.iterations - x.iteration > 1 for x in self._unfinished()):
+            self._train(max_chunks=1)
+        folder = self._path / run_dir.PROFILE
+        with contextlib.ExitStack() as stack:
+            if self._process_group.is_primary:
+                stack.enter_context(jax.profiler.trace(folder))
             for number in range(_PROFILED_ITERATIONS):
                 with jax.profiler.StepTraceAnnotation("iteration", step_num=number):
-                    self._train(chunks=1)
-        self._clock_zero = time.monotonic() - self._totals.seconds  # writing it is no training
-        self._console.say(f"wrote a trace to {place}")
-
-    def _warn_of_divergence(self, group: MemberGroup, rows: np.ndarray) -> None:
-        for row in rows[:_MAX_NAMED]:
-            member = self._population.members[group.numbers[row]]
-            who = f"seed={member.seed} {label(member.settings)}".strip()
-            cause = describe_fault(group.stats.status[row])
-            self._console.warn(f"member {group.numbers[row]} ({who}) has stopped: {cause}.")
-        if len(rows) > _MAX_NAMED:
-            self._console.warn(f"so have {len(rows) - _MAX_NAMED:,} more; see summary.json.")
-
-    def _why_none_is_left(self, run: Run) -> str:
-        members = run.summary["members"]
-        first = (
-            f" (the first: {self._env_resources.first_nan})"
-            if self._env_resources.first_nan
-            else ""
-        )
-        cause = members[0]["diverged"] + first
-        if len(members) > 1:
-            return (
-                f"every member has diverged. In member 0, {cause}. "
-                f"The last finite policies are in {self._path}."
-            )
-        return (
-            f"training stopped after step {self._step:,}: {cause}. "
-            f"The last finite policy is in {self._path}."
-        )
+                    self._train(max_chunks=1)
+        self._chunks.restart_clock()  # Writing the trace does not count as training.
+        self._console.say(f"wrote a trace to {folder}")
 
     def _conclude(self, run: Run) -> None:
-        members, say = run.summary["members"], self._console.say
-        if len(members) > 1:
-            say(ranking.table(run.summary["ranking"]))
-        for line in summaries.describe_evaluations(
-            members, self._population.run.monitor.stop_return
-        ):
-            say(line)
-        left = self._rescued or self._unfinished() or self._totals.unevaluated is not None
-        more = f"; carry on with `jaxrl resume {self._path}`" if left else ""
-        say(f"saved {run.summary['steps']:,} steps in {self._path}{more}")
-
-    def _show_progress(self) -> None:
-        if self._logs:
-            self._logs.flush_events()
-        groups, total = self._groups, None
-        step = sum(group.step for group in groups) // len(groups)
-        if self._population.run.steps != math.inf:
-            total = sum(c.experiment.steps if c.alive.any() else c.step for c in groups) // len(
-                groups
-            )
-        latest = summaries.median([own.standing.latest[:, 0] for own in self._monitors.values()])
-        self._console.progress(
-            step,
-            total,
-            self._totals.rate,
-            summaries.typical_return(groups),
-            len(self._population.members),
-            note="" if latest is None else f"evaluation {latest:.7g}",
-        )
-
-    def _open_logs(self) -> Logs:
-        labels = [label(member.settings) for member in self._population.members]
-        steps = {number: group.step for group in self._groups for number in group.numbers}
-        logs, experiment = (
-            Logs(self._path, labels, self._totals.log_sizes, steps),
-            self._groups[0].experiment,
-        )
-        if self._on_host:
-            started = time.time() - self._totals.seconds
-            logs.start_monitors(
-                experiment.config.env, started, info_columns(experiment.env, prefix="")
-            )
-        if self._monitors:
-            logs.start_table(EVALUATIONS)
-        if self._checkpoint_manager.actions:
-            self._checkpoint_manager.actions.open(logs)
-        return logs
+        unevaluated = self._checkpoints.totals.unevaluated is not None
+        unfinished = bool(self._rescued or self._unfinished() or unevaluated)
+        stop_return = self._population.run.evaluation.stop_return
+        for line in messages.conclusion(run, stop_return, unfinished):
+            self._console.say(line)
 
     def _copy_if_wanted(self) -> None:
         if self._process_group.all_gather(self._rescue.wants_copy())[0] and self._unfinished():
-            self._rescue.copy(self._logs)
+            self._rescue.copy()
 
     def _save(self, checkpoint: bool = True) -> Run:
         self._rescue.forget()
-        return self._checkpoint_manager.save(self._logs, self._about(), checkpoint)
+        return self._checkpoints.save(self._launch_summary(), checkpoint)
 
-    def _save_last_whole(self) -> bool:
-        """Runs in the second thread, while the main one waits. Returns whether the run must end."""
+    def _save_in_second_thread(self) -> bool:
+        """Saves the last whole iteration while the main thread is stuck: see `Guard.deferring`."""
+        if not self._process_group.is_primary:
+            return False
         try:
-            with self._watching_room():
-                if not self._logs or not (whole := self._rescue.last_whole(self._logs)):
+            with self._naming_a_full_disk():
+                snapshot = self._rescue.last_whole()
+                if snapshot is None:
                     return False
-                self._rescued = self._checkpoint_manager.save_alone(
-                    whole, self._logs, self._about()
-                )
-                for group, then in zip(self._groups, whole.groups, strict=True):
-                    if group in self._unlogged and group.iteration == then.iteration:
-                        self._log_stop(then)
-                self._logs.flush_events()
-            self._console.close()
+                # The process may end without the main thread ever waking to close the loggers.
+                with contextlib.closing(self._loggers):
+                    self._rescued = self._checkpoints.save_alone(snapshot, self._launch_summary())
+                    self._chunks.write_last_rows_of(snapshot.groups)
+                    self._loggers.finish(self._rescued.summary)
             self._conclude(self._rescued)
-        except Exception as error:  # the main thread raises it, if that ever wakes
+        except Exception as error:  # The main thread raises it, if it ever wakes.
             self._rescued = error
             self._console.warn(f"the run could not be saved: {error}")
         return True
 
-    def _watching_room(self) -> contextlib.AbstractContextManager[None]:
+    def _naming_a_full_disk(self) -> contextlib.AbstractContextManager[None]:
         return files.watching_room(self._path, functools.partial(checkpointing.advice, self._path))
 
-    def _about(self) -> dict[str, Any]:
+    def _launch_summary(self) -> dict[str, Any]:
+        """Returns the entries of `summary.json` that describe this launch."""
         return {
-            "eval_seconds": round(self._eval_seconds, 3),
+            "eval_seconds": round(self._chunks.eval_seconds, 3),
             "startup_seconds": round(self._startup_seconds, 3),
             "compile_seconds": round(self._compile_seconds, 3),
             "versions": hardware.versions(self._groups[0].experiment.env_id.backend),
-            "devices": [hardware.name(device) for device in self._device_resources.devices],
+            "devices": [hardware.name(device) for device in self._devices.devices],
             "processes": self._process_group.count,
         }

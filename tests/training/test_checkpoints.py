@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.loggers.logs import Logs
+from jaxrl.loggers.append_only import AppendOnlyFiles
 from jaxrl.storage import checkpoints, files, run_dir
-from jaxrl.training import trainer
+from jaxrl.training import pacing
 from tests.support import ROOT, python, sha, train, untimed_metrics
 
 WEIGHTS = "state/0.algorithm.params.weights.value.kernel"
@@ -40,10 +40,10 @@ def other_count(path):
 
 def test_the_latest_few_are_kept_and_by_default_the_clock_decides(whole, monkeypatch):
     assert steps_of(whole) == [128, 192, 256]
-    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(trainer, "TRAINING_PER_SAVING", 10**9)
+    monkeypatch.setattr(pacing, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(pacing, "TRAINING_PER_SAVING", 10**9)
     assert steps_of(train(keep_checkpoints=4)) == [64, 256]
-    monkeypatch.setattr(trainer, "TRAINING_PER_SAVING", 0)
+    monkeypatch.setattr(pacing, "TRAINING_PER_SAVING", 0)
     assert steps_of(train(keep_checkpoints=4)) == [64, 128, 192, 256]
 
 
@@ -95,7 +95,7 @@ def test_with_no_sound_checkpoint_nothing_is_overwritten(whole):
         assert Path("run", name).read_bytes() == (whole.path / name).read_bytes()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Logs, "append"), (files, "sync")])
+@pytest.mark.parametrize(("owner", "name"), [(AppendOnlyFiles, "append"), (files, "sync")])
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(whole, owner, name):
     def no_room(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -146,8 +146,8 @@ def test_two_runs_cannot_claim_one_folder_and_a_killed_start_does_not_block_it()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ["gymnax", "atari", "mujoco"])
-def test_a_run_that_is_killed_at_random_ends_as_one_left_alone(job):
-    printed = python(ROOT / "benchmarks/kills.py", job, "--kills=2")
+@pytest.mark.parametrize("workload", ["gymnax", "atari", "mujoco"])
+def test_a_run_that_is_killed_at_random_ends_as_one_left_alone(workload):
+    printed = python(ROOT / "benchmarks/kills.py", workload, "--kills=2")
     assert "the same best.safetensors, evaluations.csv, members, metrics.csv" in printed
     assert " 0 kills" not in printed

@@ -9,7 +9,7 @@ from tests.support import lose_the_end, rows, sha, train, untimed_metrics
 EXACT = {"backend": "envpool", "exact_resume": True, "steps": 640, "checkpoint_every": 192}
 
 
-def games(run):
+def episodes(run):
     monitors = sorted(Path(run).glob("*monitor.csv"))
     return [[(row["r"], row["l"]) for row in rows(file)] for file in monitors]
 
@@ -23,7 +23,7 @@ def games(run):
 )
 def test_host_envs_resume_with_the_bits_and_rows_of_an_unbroken_run(env, more, capsys):
     run = train(env, **EXACT, **more)
-    logged, played = untimed_metrics(run), games(run)
+    logged, monitored = untimed_metrics(run), episodes(run)
     for _ in range(2):
         lose_the_end(run)
     resumed = jaxrl.resume(run)
@@ -31,7 +31,7 @@ def test_host_envs_resume_with_the_bits_and_rows_of_an_unbroken_run(env, more, c
     assert "replaying step 0 of 384" in said
     assert "new episodes" not in said
     assert resumed.summary["members"] == run.summary["members"]
-    assert (untimed_metrics(run), games(run)) == (logged, played)
+    assert (untimed_metrics(run), episodes(run)) == (logged, monitored)
     lose_the_end(run)  # this checkpoint was written after a replay
     assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
     assert sha(train(env, **EXACT | {"exact_resume": False}, **more)) == sha(run)

@@ -1,4 +1,4 @@
-"""What is too large is refused before it is planned or built, and leaves no env open."""
+"""What is too large is refused before it is resolved or built, and leaves no env open."""
 
 import resource
 
@@ -17,7 +17,7 @@ def floats(count):
 
 
 @pytest.mark.parametrize(
-    ("given", "message", "plans"),
+    ("given", "message", "experiments"),
     [
         ({"seeds": "0:100000", "backend": "envpool"}, "num_envs .* 400,000 .* is 65,536", 1),
         ({"env": toys.Walk, "seeds": "0:5000", "workers": 1}, "workers .* 5,000 .* is 4,096", 1),
@@ -27,7 +27,7 @@ def floats(count):
         ({"sweep": {"critic_hidden": range(1, 2001)}}, "2,000 compiled programs", 0),
     ],
 )
-def test_a_population_past_a_limit_is_refused_before_it_is_planned(
+def test_a_population_past_a_limit_is_refused_before_it_is_resolved(
     given, message, experiments, monkeypatch
 ):
     made, experiment = [], ConfigResolver.experiment

@@ -5,11 +5,11 @@ from jaxrl.training import ranking
 
 
 @pytest.mark.parametrize(
-    ("scores", "mean"),
+    ("returns", "mean"),
     [([5], 5), ([1, 2, 6], 3), ([9, -99, 1, 99], 5), ([0, 0, 1, 2, 3, 6, 50, 99], 3)],
 )
-def test_the_interquartile_mean_leaves_out_a_quarter_at_each_end(scores, mean):
-    assert ranking.interquartile_mean(np.array(scores, float)) == mean
+def test_the_interquartile_mean_leaves_out_a_quarter_at_each_end(returns, mean):
+    assert ranking.interquartile_mean(np.array(returns, float)) == mean
 
 
 def test_intervals_cover_the_true_value_about_as_often_as_they_say():
@@ -18,7 +18,7 @@ def test_intervals_cover_the_true_value_about_as_often_as_they_say():
     assert 0.9 < np.mean(covered) < 0.98
 
 
-def test_one_lucky_seed_does_not_win_and_settings_without_a_score_come_last():
+def test_one_lucky_seed_does_not_win_and_settings_without_a_return_come_last():
     returns = {
         0.1: [None] * 4,
         0.2: [1, 1, 1, 1000],

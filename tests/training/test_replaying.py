@@ -25,11 +25,13 @@ def column(run, name):
 def test_a_resume_without_the_buffer_says_so_and_refills_before_it_learns(capsys):
     values = {"steps": 512, "learning_starts": 96, "checkpoint_every": 256, "log_every": 64}
     values |= {"train_freq": 4}
-    run = train(algo="dqn", save_replay=False, epsilon_schedule="linear:0.5", **values)
+    values |= {"algo": "dqn", "epsilon_schedule": "linear:0.5"}
+    run = train(save_replay=False, **values)
     assert column(run, "gradient_steps") == [0, 8, *[16] * 6]
     assert column(run, "value_loss")[0] == ""
     assert column(run, "epsilon") == [1 - n / 16 for n in range(8)]
     assert not list(run.path.glob("checkpoints/*/buffers.zip"))
+    assert list(train(save_replay=True, **values).path.glob("checkpoints/*/buffers.zip"))
     lose_the_end(run)
     jaxrl.resume(run)
     assert "replay buffer was not saved" in capsys.readouterr().err
@@ -53,7 +55,7 @@ def test_a_large_buffer_is_saved_as_far_as_it_is_filled_and_in_the_newest_checkp
 
 
 def test_the_buffers_of_members_that_take_turns_carry_on(monkeypatch):
-    monkeypatch.setattr(placement, "_most_at_once", lambda *_: 2)
+    monkeypatch.setattr(placement, "_max_vmap_size", lambda *_: 2)
     run = train(algo="dqn", prioritized=True, seeds="0:3", checkpoint_every=128)
     lose_the_end(run)
     assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]

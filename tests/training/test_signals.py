@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_an_env_that_hangs_loses_only_its_iteration(algo, signals):
 
 
 def test_members_that_were_ahead_of_an_env_that_hangs_go_back_with_it(monkeypatch):
-    monkeypatch.setattr(placement, "_most_at_once", lambda *_: 1)
+    monkeypatch.setattr(placement, "_max_vmap_size", lambda *_: 1)
     values = {"seeds": "0:2", **CONSTANT}
     with pytest.MonkeyPatch.context() as patch:
         hang_at_call(patch, toys.Walk, "step", 200)
@@ -82,7 +83,7 @@ def test_members_that_were_ahead_of_an_env_that_hangs_go_back_with_it(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (evaluator, "play", 128)]
+    ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (evaluator, "run_episodes", 128)]
 )
 def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monkeypatch):
     monkeypatch.setattr(rescue, "_SLOW_SECONDS", 0)
@@ -95,6 +96,24 @@ def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monke
     assert resumed.summary["members"] == whole.summary["members"]
     assert untimed_metrics(resumed) == untimed_metrics(whole)
     assert rows("run/evaluations.csv") == rows(whole.path / "evaluations.csv")
+
+
+def test_a_run_that_is_stuck_finishes_and_closes_its_loggers_before_it_wakes():
+    calls = []
+
+    class Noting(jaxrl.Logger):
+        def write(self, table, step, members, columns):
+            calls.append(step)
+
+        def finish(self, summary):
+            calls.append("finish")
+
+        def close(self):
+            calls.append(threading.current_thread() is threading.main_thread())
+
+    with pytest.raises(KeyboardInterrupt):
+        train(loggers=Noting, callbacks=lambda *_: hang())
+    assert calls == [64, "finish", False]
 
 
 def test_a_callback_that_hangs_is_not_waited_for():

@@ -14,7 +14,7 @@ from jaxrl.cli import eval as eval_command
 from jaxrl.cli import main
 from jaxrl.envs.gymnasium import Crews
 from jaxrl.loggers import console
-from jaxrl.loggers.events import EventFile
+from jaxrl.loggers.tensorboard import EventFile
 from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.loops import DeviceLoop
 from tests import toys
@@ -35,8 +35,10 @@ class Paying(toys.Walk):
 def test_the_logs_keep_a_returns_digits(reward):
     values = {"env_kwargs": {"reward": reward}, "log_info": "paid", "eval_every": 64}
     run = train(Paying, steps=64, eval_episodes=2, **values)
-    games = rows(run.path / "monitor.csv")
-    assert {(float(x["r"]), np.float32(x["paid"])) for x in games} == {(reward, np.float32(reward))}
+    episodes = rows(run.path / "monitor.csv")
+    assert {(float(x["r"]), np.float32(x["paid"])) for x in episodes} == {
+        (reward, np.float32(reward))
+    }
     assert np.float32(rows(run.path / "evaluations.csv")[0]["mean"]) == np.float32(reward)
     logged = float(rows(run.path / "metrics.csv")[0]["episode_return"])
     assert logged == pytest.approx(reward, rel=1e-6)
@@ -46,23 +48,23 @@ def test_info_that_is_missing_leaves_an_empty_cell_and_counts_in_no_mean(monkeyp
     receive, events = Crews.recv, {}
 
     def with_gaps(self, group):
-        row = receive(self, group)
-        row.info[1:, 1] = row.info[:, 2] = np.nan
-        return row
+        step = receive(self, group)
+        step.info[1:, 1] = step.info[:, 2] = np.nan
+        return step
 
     monkeypatch.setattr(Crews, "recv", with_gaps)
     monkeypatch.setattr(EventFile, "write", lambda self, step, values: events.update(values))
     values = {"env_kwargs": {"reward": 1.0}, "log_info": "paid,rare,never", "eval_every": 64}
     run = train(Paying, steps=64, eval_episodes=2, **values)
-    games = rows(run.path / "monitor.csv")
-    assert {(x["rare"], x["never"]) for x in games} == {("3", ""), ("", "")}
+    episodes = rows(run.path / "monitor.csv")
+    assert {(x["rare"], x["never"]) for x in episodes} == {("3", ""), ("", "")}
     for table in ("metrics.csv", "evaluations.csv"):
         assert [(x["info_rare"], x["info_never"]) for x in rows(run.path / table)] == [("3", "")]
     shown = {name: x for name, x in events.items() if name.endswith(("rare", "never"))}
     assert shown == {"info_rare": 3, "eval_info_rare": 3}
 
 
-def test_eval_prints_the_means_of_the_games_that_had_the_info(monkeypatch, capsys):
+def test_eval_prints_the_means_of_the_episodes_that_had_the_info(monkeypatch, capsys):
     info = {"rare": [3.0, math.nan], "never": [math.nan] * 2}
     result = Evaluation(1000001.0, 0.0, [1000001.0] * 2, [1, 1], info)
     monkeypatch.setattr(eval_command, "score", lambda *_: result)
@@ -106,10 +108,7 @@ def test_a_stop_between_rows_gets_a_row_and_a_callback_and_a_resume_takes_the_ro
 def test_a_run_says_that_it_is_compiling_and_shows_its_end_once(monkeypatch, capsys):
     monkeypatch.setattr(console, "_SECONDS_OF_SILENCE", 0)
     jaxrl.train("ppo", "CartPole-v1", steps=64, **SMALL)
-    said = console.Console(quiet=False)
-    for _ in range(2):
-        said.progress(99, 99, 1.0, None)
     lines = capsys.readouterr().err.splitlines()
     assert "compiling" in lines
-    assert [line[:5] for line in lines if "steps/s" in line] == ["64/64", "99/99"]
+    assert [line[:5] for line in lines if "steps/s" in line] == ["64/64"]
     assert not any(isinstance(thread, threading.Timer) for thread in threading.enumerate())

@@ -48,7 +48,7 @@ def test_evaluation_has_its_own_envs_and_info_is_logged_like_returns(backend):
 
 
 @pytest.mark.parametrize(("backend", "stochastic"), [("gymnax", False), ("envpool", True)])
-def test_the_best_policy_scores_on_raw_observations_what_it_scored_in_training(backend, stochastic):
+def test_the_best_policy_earns_on_raw_observations_what_it_earned_in_training(backend, stochastic):
     shared = {"episodes": 5, "seed": 7, "stochastic": stochastic}
     values = {f"eval_{name}": x for name, x in shared.items()}
     run = train(
@@ -69,13 +69,13 @@ def test_the_best_policy_scores_on_raw_observations_what_it_scored_in_training(b
         assert (again.mean, again.std) == pytest.approx(means[when])
 
 
-def test_without_a_seed_each_evaluation_plays_new_games():
+def test_without_a_seed_each_evaluation_runs_new_episodes():
     fresh, fixed = (evaluations(train(lr=1e-12, eval_every=64, eval_seed=x)) for x in (None, 0))
     assert len({tuple(row[2:]) for row in fixed}) == 1 < len({tuple(row[2:]) for row in fresh})
 
 
 @pytest.mark.slow
-def test_the_best_score_and_policy_carry_on_over_a_resume():
+def test_the_best_return_and_policy_carry_on_over_a_resume():
     run = train(
         steps=640, lr=0.02, eval_every=64, checkpoint_every=576, seeds="0:3", log_info="discount"
     )
@@ -150,15 +150,16 @@ def test_a_nan_in_an_evaluation_leaves_an_empty_row_and_the_run_goes_on(backend,
 
 @pytest.mark.parametrize("log_every", [64, 10**6])
 def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_every):
-    values, play = {"eval_every": 128, "stop_return": 1, "log_every": log_every}, evaluator.play
+    values = {"eval_every": 128, "stop_return": 1, "log_every": log_every}
+    run_episodes = evaluator.run_episodes
 
     def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGINT)
-        return play(*arguments, **options)
+        return run_episodes(*arguments, **options)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluator, "play", interrupted)
+        patch.setattr(evaluator, "run_episodes", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train(out="run", **values)
     signal.signal(signal.SIGINT, handler)
@@ -171,21 +172,23 @@ def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_ever
     )
 
 
-def test_a_member_that_no_evaluation_has_scored_has_no_best_policy():
+def test_a_member_that_was_never_evaluated_has_no_best_policy():
     run = train(sweep="lr=1e-3,1e30", eval_every=256, max_grad_norm=None)
     assert ["best" in member for member in run.summary["members"]] == [True, False]
     with pytest.raises(jaxrl.UsageError, match="member 1 has no best policy"):
         jaxrl.load(run, best=True, member=1)
 
 
-def test_the_number_of_envs_and_of_games_follow_each_other():
-    assert experiment_for("CartPole-v1", eval_every=9, eval_envs=16).run.monitor.eval_episodes == 16
+def test_the_number_of_envs_and_of_episodes_follow_each_other():
+    assert (
+        experiment_for("CartPole-v1", eval_every=9, eval_envs=16).run.evaluation.eval_episodes == 16
+    )
     stored = {"eval_every": 9, "eval_envs": 10, "eval_episodes": 10}
-    assert population_for(stored=stored, eval_episodes=5).run.monitor.eval_envs == 5
+    assert population_for(stored=stored, eval_episodes=5).run.evaluation.eval_envs == 5
 
 
-@pytest.mark.parametrize("lost", ["checkpoints/256", "checkpoints summary.json best.json"])
-def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(lost):
+@pytest.mark.parametrize("removed", ["checkpoints/256", "checkpoints summary.json best.json"])
+def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(removed):
     def pay(reward):
         patch.setattr(toys.Walk, "step", lambda env, _: (env.observe(), reward, True, False, {}))
 
@@ -196,7 +199,7 @@ def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(l
         best = jaxrl.load(run, best=True)
         assert run.summary["members"][0]["best"] == {"step": 192, "mean": 2}
         pay(0.0)
-        for names in (lost, "checkpoints/256"):
+        for names in (removed, "checkpoints/256"):
             for path in (run.path / name for name in names.split()):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
             resumed = jaxrl.resume(run, env=toys.Walk, quiet=True)

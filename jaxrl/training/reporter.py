@@ -1,0 +1,159 @@
+"""Turns the statistics of a run's member groups into calls of its loggers."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxrl.core.env import DeviceEnv, info_columns
+from jaxrl.core.types import Mean
+from jaxrl.loggers.base import Columns, Logger, MemberInfo, Progress, RunInfo, Table
+from jaxrl.rollout import episode_stats
+from jaxrl.rollout.host import FinishedEpisode
+from jaxrl.runtime.multihost import ProcessGroup
+from jaxrl.storage import config_file
+from jaxrl.training.checkpointing import Totals
+from jaxrl.training.evaluator import Evaluator
+from jaxrl.training.member_group import MemberGroup
+from jaxrl.training.population import Population, label
+from jaxrl.training.step import MetricSums
+
+
+class Reporter:
+    """Gives a logger its rows. It reads only statistics that are already on the host.
+
+    Every process has one and must make the same calls. A mask called `chosen` has an entry for
+    each member of a group.
+    """
+
+    def __init__(
+        self,
+        logger: Logger,
+        population: Population,
+        groups: Sequence[MemberGroup],
+        evaluators: Sequence[Evaluator],
+        totals: Totals,
+        process_group: ProcessGroup,
+    ) -> None:
+        self._logger = logger
+        self._population = population
+        self._groups = groups
+        self._evaluators = evaluators
+        self._totals = totals
+        self._process_group = process_group
+        self._on_host = not isinstance(groups[0].experiment.env, DeviceEnv)
+
+    def start(self, path: Path, resumed: bool) -> None:
+        """Tells the logger about the run in the folder `path`."""
+        config = self._population.config
+        steps = {number: group.step for group in self._groups for number in group.numbers}
+        members = tuple(
+            MemberInfo(x.seed, config_file.to_json(x.settings), label(x.settings), steps[number])
+            for number, x in enumerate(self._population.members)
+        )
+        tables: list[Table] = ["train"]
+        if self._evaluators:
+            tables.append("eval")
+        if self._on_host:
+            tables.append("episodes")
+        self._start_time = time.time() - self._totals.seconds
+        run = RunInfo(
+            path=path,
+            config={"algo": config.algo, "env": config.env, **config_file.to_json(config.settings)},
+            members=members,
+            tables=tuple(tables),
+            info_columns=tuple(info_columns(self._groups[0].experiment.env)),
+            start_time=self._start_time,
+            resumed_at=max(steps.values()) if resumed else None,
+            state=self._totals.loggers,
+        )
+        self._logger.start(run)
+
+    def write_train(self, group: MemberGroup, chosen: np.ndarray) -> Columns:
+        """Writes a row of metrics for each chosen member.
+
+        Returns:
+            The columns for all the group's members, or no columns if none was chosen.
+        """
+        if not chosen.any():
+            return {}
+        columns = _means(group.stats.sums, info_columns(group.experiment.env))
+        shared = {"seconds": round(self._totals.seconds, 3), "steps_per_second": self._totals.rate}
+        # All groups have the same columns, even if a sweep gives them different metrics.
+        all_metrics = {name for other in self._groups for name in other.stats.sums.metrics}
+        shared |= dict.fromkeys(sorted(all_metrics - columns.keys()), math.nan)
+        columns |= {name: np.full(len(chosen), x, float) for name, x in shared.items()}
+        self._write("train", group, chosen, columns)
+        return columns
+
+    def write_eval(self, group: MemberGroup, columns: Columns) -> None:
+        """Writes a row of an evaluation for each member that is still training."""
+        self._write("eval", group, group.alive, columns)
+
+    def write_episodes(self, group: MemberGroup) -> None:
+        """Writes the episodes that have ended in any process since the last call."""
+        if not self._on_host:
+            return
+        by_process = self._process_group.all_gather(list(group.finished_games()))
+        episodes = [FinishedEpisode(*fields) for part in by_process for fields in part]
+        if not episodes:
+            return
+        episodes.sort(key=lambda episode: (episode.timestep, episode.env))
+        names = ["episode_return", "episode_length", "seconds"]
+        names += info_columns(group.experiment.env)
+        rows = [(x.episode_return, x.length, x.time - self._start_time, *x.info) for x in episodes]
+        columns = dict(zip(names, np.array(rows, float).T, strict=True))
+        members = np.array([episode.member for episode in episodes])
+        self._logger.write("episodes", group.step, members, columns)
+
+    def show_progress(self) -> None:
+        """Tells the logger how far the run has come, on average over its groups."""
+        groups = self._groups
+        total_steps = None
+        if self._population.run.steps != math.inf:
+            ends = (group.experiment.steps if group.alive.any() else group.step for group in groups)
+            total_steps = sum(ends) // len(groups)
+        progress = Progress(
+            step=sum(group.step for group in groups) // len(groups),
+            total_steps=total_steps,
+            steps_per_second=self._totals.rate,
+            episode_return=_median([episode_stats.recent_mean(x.stats.recent) for x in groups]),
+            eval_return=_median([x.state.latest[:, 0] for x in self._evaluators]),
+        )
+        self._logger.progress(progress)
+
+    def _write(
+        self, table: Table, group: MemberGroup, chosen: np.ndarray, columns: Columns
+    ) -> None:
+        members = np.array(group.numbers)[chosen]
+        rows = {name: x[chosen].astype(float) for name, x in columns.items()}
+        self._logger.write(table, group.step, members, rows)
+
+
+def _means(sums: MetricSums, info_names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Turns each member's sums since its last row into means, with NaN for a mean of nothing."""
+    sums = jax.tree.map(np.float32, sums)
+    stats = sums.episodes
+    with np.errstate(invalid="ignore"):
+        columns: dict[str, np.ndarray] = {
+            "episode_return": np.divide(stats.episode_return, stats.episodes),
+            "episode_length": np.divide(stats.length, stats.episodes),
+            "episodes": np.asarray(stats.episodes),
+        }
+        for name, x in sums.metrics.items():
+            total, count = x if isinstance(x, Mean) else (x, sums.iterations)
+            columns[name] = np.divide(total, count)
+        if stats.info is not None and stats.info_episodes is not None:
+            columns.update(
+                zip(info_names, np.divide(stats.info, stats.info_episodes).T, strict=True)
+            )
+    return columns
+
+
+def _median(parts: Sequence[np.ndarray]) -> float | None:
+    """Returns the median of all the values that are not NaN, or None if there are none."""
+    values = np.concatenate([np.zeros(0), *parts])
+    return None if np.isnan(values).all() else float(np.nanmedian(values))
