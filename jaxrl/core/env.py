@@ -24,6 +24,7 @@ class DeviceEnv(Protocol):
     info_keys: tuple[str, ...]
     goal_reward: GoalReward | None
     size: None  # it runs any number of times
+    can_fail: bool
 
     def draw(self, obs: Any) -> Any:
         """An RGB picture of one observation, in NumPy."""
@@ -93,6 +94,9 @@ class HostEnv(Protocol):
     @property
     def size(self) -> int | None:
         """How many envs it is, if that is not for jaxrl to choose."""
+
+    @property
+    def can_fail(self) -> bool: ...
 
     @property
     def goal_reward(self) -> GoalReward | None: ...

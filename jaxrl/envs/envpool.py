@@ -123,6 +123,7 @@ class PoolEnv:
     env_loop: EnvLoop | None = "stepwise"
     camera: Callable[[np.ndarray], None] | None = None
     size = None
+    can_fail = False
 
     def filmed(self, camera: Callable[[np.ndarray], None]) -> "PoolEnv":
         return dataclasses.replace(self, camera=camera, env_loop="stepwise")

@@ -111,6 +111,8 @@ class GymEnv:
     nothing, so that it can reach a state to save. Others raise.
     """
 
+    can_fail = True
+
     def __init__(
         self, made: EnvFactory, settings: EnvSettings, env_resources: EnvResources, training: bool
     ) -> None:

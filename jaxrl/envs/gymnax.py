@@ -124,6 +124,7 @@ class GymnaxEnv:
     """Resets on the step after an episode's end, where gymnax's own `step` resets at once."""
 
     size = None
+    can_fail = False
 
     def __init__(self, env: Any, params: Any, settings: EnvSettings, by_id: bool) -> None:
         self._time_limit = limit = settings.time_limit
