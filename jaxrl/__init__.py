@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxrl.errors import DivergenceError, EnvError, UsageError
+    from jaxrl.loggers.base import Logger
     from jaxrl.policy.loading import load
     from jaxrl.policy.policy import Policy
     from jaxrl.policy.run import Run
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
     "EnvError",
+    "Logger",
     "Policy",
     "Run",
     "UsageError",
@@ -33,6 +35,7 @@ __all__ = [
 _MODULES = {
     "DivergenceError": "errors",
     "EnvError": "errors",
+    "Logger": "loggers.base",
     "Policy": "policy.policy",
     "Run": "policy.run",
     "UsageError": "errors",

@@ -16,13 +16,14 @@ def run(words: Sequence[str]) -> None:
     parser.add_argument(
         "--trust", action="store_true", help="allow the code, programs and paths that it names"
     )
-    parser.add_argument(
-        "--callbacks",
-        nargs="+",
-        action="extend",
-        metavar="FILE.py:NAME",
-        help="in place of the run's; or none",
-    )
+    for flag in ("--callbacks", "--loggers"):
+        parser.add_argument(
+            flag,
+            nargs="+",
+            action="extend",
+            metavar="FILE.py:NAME",
+            help="in place of the run's; or none",
+        )
     again = parser.add_argument_group("The run's own code and options, named again")
     for name in ("env", "encoder", "network"):
         again.add_argument(f"--{name}", metavar="FILE.py:NAME")

@@ -60,7 +60,8 @@ def check(owner: str, values: Mapping[str, Any]) -> None:
         is_code = all(any(x.is_code for x in named(values[name])) for name in found)
         what = "names code to run" if is_code else "holds what could name code, a program or a path"
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in found)
-        spare = ", or go without it with --callbacks none" if "callbacks" in found else ""
+        optional = " ".join(f"--{name} none" for name in ("callbacks", "loggers") if name in found)
+        spare = f", or go without it with {optional}" if optional else ""
         again = f", {'' if spare else 'or '}name it again with {flags}{spare}"
         can_repeat = found.keys().isdisjoint((*PATHS, "sweep"))
         raise UsageError(f"{owner} {what}: {code}. {ALLOW}{again * can_repeat}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.config import fields
 from jaxrl.errors import ErrorCollector, UsageError, suggest
-from jaxrl.loggers import logs
+from jaxrl.loggers.csv import EVALUATIONS, METRICS, read_table
 from jaxrl.storage import run_dir
 from jaxrl.training import population, ranking, request
 from jaxrl.training.resolve import known_settings
@@ -96,8 +96,8 @@ def read(
 
 
 def _members(path: Path, metric: str, against: str, smooth: int) -> dict[int, Series]:
-    metrics = logs.read_table(path / logs.METRICS)
-    evaluations = logs.read_table(path / logs.EVALUATIONS)
+    metrics = read_table(path / METRICS)
+    evaluations = read_table(path / EVALUATIONS)
     tables = {name: (metrics, name) for name in list(metrics)[2:]}
     tables |= {f"eval_{name}": (evaluations, name) for name in list(evaluations)[2:]}
     if not (evaluations if metric.startswith("eval_") else metrics) or (

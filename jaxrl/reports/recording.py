@@ -24,7 +24,7 @@ from jaxrl.data.dataset import Dataset
 from jaxrl.errors import DivergenceError, UsageError
 from jaxrl.loggers.console import Console
 from jaxrl.reports import video
-from jaxrl.rollout.episodes import find_faults
+from jaxrl.rollout.episodes import find_non_finite
 from jaxrl.storage import config_file, files
 from jaxrl.training.evaluation import EvalSetup, PlaySettings, Source, describe_cut, playing
 
@@ -137,7 +137,7 @@ def _rows(match: EvalSetup, asked: RecordSettings) -> Generator[Row, None, None]
 
 def _one_by_one(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree]]:
     for rollout in rollouts:
-        if faults := find_faults(rollout, np.ones((1, 1), bool)):
+        if faults := find_non_finite(rollout, np.ones((1, 1), bool)):
             raise DivergenceError(faults[0])
         rows = jax.tree.map(lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action))
         for t in range(len(rows[0].reward) - 1):

@@ -84,6 +84,8 @@ def checkpoint(
     if version < 4:
         arrays = _with_info_counts(variances(arrays))
     if version < 5:
+        sizes = record.get("log_sizes", {})  # It held the sizes of the files of all loggers.
+        record = record | {"loggers": {"jaxrl.csv": sizes, "jaxrl.monitor": sizes}}
         for parent, old, new in _RENAMED_IN_CHECKPOINTS:
             pattern = re.compile(rf"^({parent})/{old}(?=/|$)")
             arrays = {pattern.sub(rf"\1/{new}", name): x for name, x in arrays.items()}

@@ -24,7 +24,7 @@ _LOCK = ".lock"
 
 def import_writers() -> None:
     """These take most of a second, which a run can spend while it waits for the compiler."""
-    importlib.import_module("jaxrl.loggers.events")
+    importlib.import_module("jaxrl.loggers.tensorboard")
     importlib.import_module("orbax.checkpoint")
 
 

@@ -97,6 +97,7 @@ def resume(
     devices: int | str | None = None,
     env_loop: str | None = None,
     callbacks: Sequence[Any] | None = None,
+    loggers: Sequence[Any] | None = None,
     exact_resume: bool | None = None,
     trust: bool = False,
     quiet: bool = False,
@@ -104,8 +105,8 @@ def resume(
 ) -> Run:
     """Carries on from a run's latest sound checkpoint.
 
-    `steps` is a new total budget, and `devices` a new number of them. `env_loop` and `callbacks`
-    replace the run's; code that only the run names is imported only with `trust`.
+    `steps` is a new total budget, and `devices` a new number of them. `env_loop`, `callbacks` and
+    `loggers` replace the run's; code that only the run names is imported only with `trust`.
     `exact_resume=False` gives up replaying. `env`, `env_kwargs`, `eval_env_kwargs`, `wrapper`,
     `encoder` and `network` give the run's own again. The other keywords are `profile`,
     `coordinator`, `processes` and `process_id`.
@@ -119,6 +120,7 @@ def resume(
         "devices": devices,
         "env_loop": env_loop,
         "callbacks": callbacks,
+        "loggers": loggers,
         "exact_resume": exact_resume,
     }
     changed = {name: x for name, x in changed.items() if x is not None}
@@ -174,7 +176,7 @@ def _new_budget(population: Population, before: float, trainer: Trainer) -> str:
         member, iteration = population.members[number], trainer.iteration_of(number)
         experiment = member.experiment
         if moves := ", ".join(
-            budget.moves(
+            budget.jumps(
                 experiment.config.settings, before, iteration, experiment.steps_per_iteration
             )
         ):

@@ -30,7 +30,7 @@ from jaxrl.errors import DivergenceError, UsageError
 from jaxrl.networks.network_settings import read_module
 from jaxrl.policy import loading
 from jaxrl.policy.policy import Policy, algorithm_of, description_of
-from jaxrl.rollout.episodes import EvalRunner, play
+from jaxrl.rollout.episodes import EvalRunner, run_episodes
 from jaxrl.runtime import hardware
 from jaxrl.storage import policy_file
 from jaxrl.training import regrouping
@@ -136,9 +136,11 @@ def score(
     with playing(asked.play, warn) as env_resources:
         match = EvalSetup(source, env, given, num_envs, env_resources, say)
         player = match.player(match.env)
-        scores = play(player, match.params, match.roots, games=asked.episodes, cap=cap)
-    if scores.faults:
-        raise DivergenceError(scores.faults[0])
+        scores = run_episodes(
+            player, match.params, match.roots, episodes=asked.episodes, max_steps=cap
+        )
+    if scores.errors:
+        raise DivergenceError(scores.errors[0])
     if scores.cut[0]:
         warn(describe_cut(int(scores.cut[0]), cap))
     returns, lengths = scores.returns[0].tolist(), scores.lengths[0].tolist()

@@ -74,7 +74,7 @@ class MemberGroup:
     ) -> None:
         mesh, members = self.mesh, len(self.numbers)
         each = mesh.share(members)
-        width, tried = device_resources.first_width(mesh, self.experiment, members), 0
+        width, tried = device_resources.initial_vmap_size(mesh, self.experiment, members), 0
         while width != tried:
             self.size, tried = width * mesh.member_shards, width
             fixed = (
@@ -88,7 +88,7 @@ class MemberGroup:
             clear = mesh.lower(_cleared, sums, out=(BY_MEMBER,))
             programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=self._while_compiling)
             needed = max(map(xla.footprint, programs))
-            width = device_resources.narrowed(each, width, needed)
+            width = device_resources.fit_vmap_size(each, width, needed)
         sizes = (
             "num_envs",
             "rollout_length",
@@ -156,7 +156,7 @@ class MemberGroup:
         """The steps from which the next row of metrics, evaluation and checkpoint are due."""
         run = self.experiment.run
         row = self.due(run.log_every or self._usual_row_interval())
-        return row, self.due(run.monitor.eval_every), self.due(run.checkpoint_every)
+        return row, self.due(run.evaluation.eval_every), self.due(run.checkpoint_every)
 
     def reaching(self, step: float) -> int:
         """The iteration that reaches a step, or else the last one."""
@@ -257,10 +257,10 @@ class MemberGroup:
         """The games that this process has seen end since the last call, by the run's numbers."""
         for index, batch in enumerate(self.batches):
             if batch.playing:
-                games, batch.playing.games = batch.playing.games, []
+                games, batch.playing.episodes = batch.playing.episodes, []
                 for game in games:
                     own = index * self.size + game.member
-                    if own < len(self.numbers) and game.row <= self._rows_learnt(own):
+                    if own < len(self.numbers) and game.timestep <= self._rows_learnt(own):
                         yield game._replace(member=self.numbers[own])
 
     def read(self, pick: Callable[[TrainState], PyTree]) -> PyTree:

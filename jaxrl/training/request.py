@@ -177,7 +177,7 @@ def _anchored(values: Values, folder: Path) -> Values:
             if isinstance(values[name], ObjectRef)
             else values[name]
         )
-    for name in values.keys() & {"callbacks", "wrapper"}:
+    for name in values.keys() & {"callbacks", "loggers", "wrapper"}:
         values[name] = tuple(x.with_absolute_path(folder) for x in values[name])
     for name in values.get("sweep", {}).keys() & set(trust.MODULES):
         codes = [

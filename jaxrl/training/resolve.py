@@ -39,6 +39,7 @@ _EVAL_GAMES = 10
 _CHOOSING_THE_ENV = ("backend", "wrapper", "atari_protocol")
 _STORED_ONLY_IF_SET = (
     *("seeds", "sweep", "init_from", "callbacks", "stop_return", "log_info", "env_loop"),
+    "loggers",
     *("time_limit", "atari_protocol"),
     *("max_trajectories", "expert_time_limit"),
     *("frame_stack", "critic_keys", "action_mask", "pretrained", "network", "model_from"),
@@ -188,7 +189,7 @@ class ConfigResolver:
             if name in known and values[name] == known[name].default
         }
         used = {name: values[name] for name in known if name not in unused}
-        mistakes.lines += budget.mistakes(known, used)
+        mistakes.lines += budget.errors(known, used)
         config, run = Config(self._algo, self._env.name, used), fields.build(RunSettings, values)
         of_env = self._env, env_id, env, eval_env
         return Experiment(config, run, *of_env, algorithm, iterations, idle, mistakes.lines)
@@ -219,7 +220,9 @@ class ConfigResolver:
         declared = known | fields.declared(*wrapped.values())
         usual = {name: s.default for name, s in declared.items()}
         # One that moves by default, as exploration does, is of no use as a constant.
-        spare = [name for name in budget.followers(tuned) if known[name].default == "constant"]
+        spare = [
+            name for name in budget.dependent_schedules(tuned) if known[name].default == "constant"
+        ]
         fixed: Values = dict.fromkeys(spare if chosen.get("steps") == math.inf else (), "constant")
         if chosen.get("freeze_encoder") and isinstance(chosen.get("encoder"), ObjectRef):
             fixed["normalize_obs"] = False  # it was trained on other inputs

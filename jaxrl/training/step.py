@@ -55,10 +55,10 @@ def begin(algorithm: Agent, key: Array, collector: PyTree, rollout: Rollout) -> 
     zero = jnp.zeros((), jnp.int32)
     state = algorithm.init(derive(key, Purpose.INIT))
     metrics = jax.eval_shape(update, algorithm, state, key, rollout, zero)[1]
-    sums = MetricSums(zero, jax.eval_shape(episode_stats.tally, rollout.steps), metrics)
+    sums = MetricSums(zero, jax.eval_shape(episode_stats.sum_episodes, rollout.steps), metrics)
     sums = jax.tree.map(jnp.zeros_like, sums)
     status = jnp.full(2, -1, jnp.int32)
-    stats = TrainStats(zero, zero.astype(jnp.uint32), episode_stats.no_recent(), sums, status)
+    stats = TrainStats(zero, zero.astype(jnp.uint32), episode_stats.empty_recent(), sums, status)
     return TrainState(state, _scheduled(algorithm, zero).policy_params(state), collector, stats)
 
 
@@ -70,12 +70,12 @@ def train_step(
     state, metrics = update(algorithm, old.algorithm, learn_key, rollout, iteration)
     params = _scheduled(algorithm, iteration + 1).policy_params(state)
 
-    games, stats = episode_stats.tally(rollout.steps), old.stats
+    games, stats = episode_stats.sum_episodes(rollout.steps), old.stats
     added = MetricSums(jnp.ones((), jnp.int32), games, metrics)
     stats = stats._replace(
         iteration=iteration + 1,
         transitions=stats.transitions + (~rollout.steps.last[:-1]).sum(dtype=jnp.uint32),
-        recent=episode_stats.remember(stats.recent, games),
+        recent=episode_stats.add_recent(stats.recent, games),
         sums=jax.tree.map(jnp.add, stats.sums, added),
     )
     found = _find_fault(rollout, (params, metrics), replays=bool(replay_state.within(state)))

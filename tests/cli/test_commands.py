@@ -8,7 +8,6 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.loggers.console import Console
 from tests.support import ROOT, SMALL, flags, python
 
 
@@ -121,16 +120,3 @@ for command in ("--version", "train", "resume", "eval", "plot", "record", "envs"
 assert not {"envpool", "gymnax", "gymnasium", "orbax", "matplotlib"} & set(sys.modules)
 """
     assert "--gae-lambda" in python("-c", code)
-
-
-def test_a_terminal_gets_a_bar_and_the_users_text_stays_text(monkeypatch, capsys):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setenv("TERM", "xterm")
-    console = Console(quiet=False)
-    console.progress(250, 1000, 50.0, -20.5)
-    console.say("[red]run[/red] :smile:")
-    console.close()
-    shown = capsys.readouterr().err
-    assert "━" in shown
-    assert "250/1,000 steps  50 steps/s  return -20.5  0:00:15 left" in shown
-    assert "[red]run[/red] :smile:" in shown

@@ -110,9 +110,7 @@ def test_gail_and_trpo_gather_no_rollout_either():
 def test_the_grid_of_members_and_envs(members, num_envs, processes, each, grid, monkeypatch):
     monkeypatch.setattr(placement, "DeviceMesh", lambda devices, n=1: (len(devices) // n, n))
     device_resources = placement.DeviceResources([None] * processes * each, processes, math.inf)
-    assert (
-        device_resources.layout(experiment_for("CartPole-v1", num_envs=num_envs), members) == grid
-    )
+    assert device_resources.mesh(experiment_for("CartPole-v1", num_envs=num_envs), members) == grid
 
 
 def test_devices_that_are_not_there_or_do_not_divide_the_envs_are_refused():
@@ -120,7 +118,7 @@ def test_devices_that_are_not_there_or_do_not_divide_the_envs_are_refused():
     with pytest.raises(jaxrl.UsageError, match=r"devices = 99, but JAX has 1"):
         train(devices=99)
     with pytest.raises(jaxrl.UsageError, match=r"over 3 devices.*multiple of 3, such as 9"):
-        placement.DeviceResources([None] * 3, 1, math.inf).layout(experiment_for("CartPole-v1"), 1)
+        placement.DeviceResources([None] * 3, 1, math.inf).mesh(experiment_for("CartPole-v1"), 1)
     assert not Path("runs").exists()
 
 

@@ -122,6 +122,7 @@ SHOW_ELSEWHERE = {
         for name in ("every", "episodes", "envs", "seed", "env_kwargs", "stochastic", "max_steps")
     ),
     *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
+    "loggers",
     *("wrapper", "time_limit", "action_repeat", "greyscale", "action_mask", "critic_keys"),
     *("worker_restarts", "step_timeout", "pretrained", "network", "map_key"),
     *("center_rewards", "atari_protocol"),

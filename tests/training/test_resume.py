@@ -76,7 +76,7 @@ def test_a_new_budget_says_where_it_moves_the_schedules(capsys):
 
 def test_a_leg_beyond_the_budget_gives_a_warning(capsys):
     train(clip_schedule="linear:0.1@128", steps=64)
-    assert "a leg that the budget of 64 steps cuts short" in capsys.readouterr().err
+    assert "a segment that the budget of 64 steps cuts short" in capsys.readouterr().err
 
 
 def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
@@ -156,4 +156,4 @@ def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
 
 def test_a_new_budget_names_no_setting_that_stays_where_it_is():
     used = {"steps": 2000, "epsilon": 1.0, "epsilon_schedule": "linear:0.05@10%"}
-    assert budget.moves(used, 1000, iteration=100, batch=10) == []
+    assert budget.jumps(used, 1000, iteration=100, steps_per_iteration=10) == []
