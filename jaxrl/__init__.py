@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxrl.envs.registry import register_suite
     from jaxrl.envs.suite import EnvContext, EnvSuite
     from jaxrl.errors import DivergenceError, EnvError, UsageError
+    from jaxrl.loggers.base import Logger
     from jaxrl.policy.loading import load
     from jaxrl.policy.policy import Policy
     from jaxrl.policy.run import Run
@@ -28,6 +29,7 @@ __all__ = [
     "GoalEnv",
     "HostEnv",
     "JaxEnv",
+    "Logger",
     "Policy",
     "Run",
     "UsageError",
@@ -49,6 +51,7 @@ _MODULES = {
     "GoalEnv": "core.env",
     "HostEnv": "core.env",
     "JaxEnv": "core.env",
+    "Logger": "loggers.base",
     "Policy": "policy.policy",
     "Run": "policy.run",
     "UsageError": "errors",
