@@ -1,4 +1,4 @@
-"""Choosing and creating a run's folder, and what a finished run hands back."""
+"""Creates and locks a run's folder, and writes its summary."""
 
 import contextlib
 import importlib
@@ -23,9 +23,9 @@ _LOCK = ".lock"
 
 
 def import_writers() -> None:
-    """These take most of a second, which a run can spend while it waits for the compiler."""
+    """Imports TensorBoard's writer and Orbax, so that a run can do so while it compiles."""
     importlib.import_module("jaxrl.loggers.events")
-    importlib.import_module("orbax.checkpoint")
+    importlib.import_module("jaxrl.storage.orbax_arrays")
 
 
 def check_free(out: Path) -> None:
@@ -35,20 +35,29 @@ def check_free(out: Path) -> None:
             f"out = '{out}' already holds a run. Choose another folder, or carry on with "
             f"`jaxrl resume {out}`."
         )
-    leftovers = {out / _LOCK, files.partial_of(out / CONFIG)}  # of a start that was killed
+    leftovers = {out / _LOCK, files.partial_of(out / CONFIG)}  # A killed start leaves these.
     if out.is_file() or (out.is_dir() and any(path not in leftovers for path in out.iterdir())):
         raise UsageError(f"out = '{out}' exists and is not an empty folder. Choose another.")
 
 
 @contextlib.contextmanager
 def created(out: Path | None, name: str, config: str) -> Iterator[Path]:
-    """A new run's folder, locked and with its config. It is `runs/NAME-N` by default."""
+    """Creates a new run's folder with its config, and keeps it locked inside the block.
+
+    Args:
+        out: The folder, or None for the first free `runs/NAME-N`.
+        name: NAME in that default.
+        config: The text of `config.toml`.
+
+    Yields:
+        The folder.
+    """
     with contextlib.ExitStack() as stack:
         try:
             folder = out or _numbered(name)
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder))
-            check_free(folder)  # another run may have begun there while this one compiled
+            check_free(folder)  # Another run may have begun there while this one compiled.
             files.write_whole(folder / CONFIG, config.encode())
         except OSError as error:
             place = out or "runs"
@@ -57,28 +66,31 @@ def created(out: Path | None, name: str, config: str) -> Iterator[Path]:
 
 
 def _numbered(name: str) -> Path:
-    stem, numbers = re.sub(r"[^\w.-]+", "-", name), itertools.count(1)
+    stem = re.sub(r"[^\w.-]+", "-", name)
+    numbers = itertools.count(1)
     Path("runs").mkdir(exist_ok=True)
     while True:
+        folder = Path("runs", f"{stem}-{next(numbers)}")
         with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", f"{stem}-{next(numbers)}")).mkdir()
+            folder.mkdir()
             return folder
 
 
 def check_is_run(path: Path) -> None:
+    """Raises `UsageError` unless `path` is a run's folder."""
     if not (path / CONFIG).is_file():
         raise UsageError(f"{path} is not a run: it has no {CONFIG}.")
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes a folder safe to write to, and keeps other processes out until this one ends."""
+    """Keeps other processes out of a folder, and makes sure that no write leaves it by a link."""
     lock = folder / _LOCK
     with contextlib.ExitStack() as stack:
         try:
             links.refuse_links([lock])
             if lock.is_file() and lock.stat().st_nlink > 1 and lock.stat().st_size:
-                lock.unlink()  # it is someone's file, which locking could empty
+                lock.unlink()  # It is a hard link to a file, which locking could empty.
             stack.enter_context(filelock.FileLock(lock, timeout=0))
             logs = links.logs_in(folder)
             links.refuse_links([*logs, folder / CHECKPOINTS])
@@ -91,7 +103,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    """Returns the summary as a reader of the file will see it."""
+    """Writes `summary.json`, and returns the summary as a reader of that file will see it."""
     text = json.dumps({"format_version": SUMMARY_VERSION, **summary}, indent=2, default=str)
     files.write_whole(folder / SUMMARY, f"{text}\n".encode())
     return json.loads(text)

@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl.loggers.logs import Logs
-from jaxrl.storage import checkpoints, files, run_dir
+from jaxrl.storage import checkpoints, files, orbax_arrays, run_dir
 from jaxrl.training import trainer
 from tests.support import ROOT, python, sha, train, untimed_metrics
 
@@ -73,11 +73,11 @@ def test_a_resume_falls_back_past_a_damaged_checkpoint_to_the_same_end(whole, da
 
 
 def test_a_checkpoint_that_may_not_be_read_is_not_taken_for_damaged(whole, monkeypatch):
-    def refuse():
+    def refuse(_):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
     shutil.copytree(whole.path, "run")
-    monkeypatch.setattr(checkpoints, "_checkpointer", refuse)
+    monkeypatch.setattr(orbax_arrays, "read", refuse)
     with pytest.raises(jaxrl.UsageError, match=r"^cannot read run/checkpoints/256: Permission"):
         jaxrl.resume("run")
 
