@@ -34,8 +34,10 @@ def test_each_entry_is_scaled_by_its_own_bounds():
 @pytest.mark.parametrize("squashed", [False, True])
 def test_scaling_is_undone(squashed):
     space = dataclasses.replace(MIXED, squashed=squashed)
-    drawn = jnp.linspace(-0.9, 0.9, 16).reshape(2, 8).at[:, -1].set(0)
-    np.testing.assert_allclose(spaces.from_env(space, space.to_env(drawn)), drawn, atol=1e-5)
+    policy_actions = jnp.linspace(-0.9, 0.9, 16).reshape(2, 8).at[:, -1].set(0)
+    np.testing.assert_allclose(
+        spaces.from_env(space, space.to_env(policy_actions)), policy_actions, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("squashed", [False, True])

@@ -1,4 +1,8 @@
-"""Every random number of a run derives from one root key, by purpose."""
+"""Derives every random key of a run from one root key, by purpose and iteration.
+
+Keys are folded in and never carried along, so a resumed run gets the keys of an uninterrupted one.
+On the host, keys are kept as raw data: uint32 arrays `[..., 2]`.
+"""
 
 import enum
 import functools
@@ -14,7 +18,7 @@ from jaxrl.runtime.xla import computed_once
 
 
 class Purpose(enum.IntEnum):
-    """What a derived key is for. The numbers decide the bits of every run: only add to them."""
+    """A purpose says what a key is for. Never renumber them: every seed's result would change."""
 
     INIT = 0
     ENVS = 1
@@ -25,37 +29,37 @@ class Purpose(enum.IntEnum):
 
 
 def derive(key: Array, purpose: Purpose, iteration: ArrayLike = 0) -> Array:
-    """The key for one purpose at one iteration."""
+    """Returns the key for one purpose at one iteration, given the root `key`."""
     return computed_once(jax.random.fold_in(jax.random.fold_in(key, int(purpose)), iteration))
 
 
 def per_env(key: Array, num_envs: int) -> Array:
-    """One key for each env. Env i's key does not depend on how many envs there are."""
+    """Returns a key for each env, `[N]`. An env's key does not depend on the number of envs."""
     return computed_once(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(num_envs)))
 
 
 def per_step(key: Array, length: int, num_envs: int) -> Array:
-    """One key for each row of a rollout, `[T, N]`."""
+    """Returns a key for each timestep of each env in a rollout, `[T, N]`."""
     return jax.vmap(lambda k: jax.random.split(k, length), out_axes=1)(per_env(key, num_envs))
 
 
 def roots(seeds: Sequence[int]) -> np.ndarray:
-    """The data of each seed's root key. The host keeps keys as data, `[..., 2]`."""
+    """Returns the raw root key of each of M seeds, `[M, 2]`."""
     return np.asarray(_roots(np.array(seeds, np.uint32)))
 
 
 def derived(roots: np.ndarray, purpose: Purpose, iteration: int = 0) -> np.ndarray:
-    """`derive` for the data of several keys."""
+    """Applies `derive` to each of several raw root keys, `[M, 2]`."""
     return np.asarray(_derived(roots, purpose, np.int32(iteration)))
 
 
 def for_envs(roots: np.ndarray, num_envs: int, iteration: int) -> np.ndarray:
-    """The data of the keys of each root's envs, `[M, N, 2]`, when they start at `iteration`."""
+    """Returns the raw keys `[M, N, 2]` of each root's envs, when they start at `iteration`."""
     return np.asarray(_for_envs(roots, num_envs, np.int32(iteration)))
 
 
 def integer_seeds(data: np.ndarray) -> list[int]:
-    """Unrelated 31-bit seeds, for envs that take integers."""
+    """Turns raw keys `[N, 2]` into independent 31-bit seeds, for envs that take integers."""
     return (np.asarray(_words(data)) >> 1).tolist()
 
 
@@ -67,16 +71,16 @@ def _roots(seed: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _derived(roots: Array, purpose: Purpose, iteration: Array) -> Array:
-    made = jax.vmap(lambda root: derive(root, purpose, iteration))(jax.random.wrap_key_data(roots))
-    return jax.random.key_data(made)
+    keys = jax.vmap(lambda root: derive(root, purpose, iteration))(jax.random.wrap_key_data(roots))
+    return jax.random.key_data(keys)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _for_envs(roots: Array, num_envs: int, iteration: Array) -> Array:
-    def one(root: Array) -> Array:
+    def env_keys(root: Array) -> Array:
         return per_env(derive(root, Purpose.ENVS, iteration), num_envs)
 
-    return jax.random.key_data(jax.vmap(one)(jax.random.wrap_key_data(roots)))
+    return jax.random.key_data(jax.vmap(env_keys)(jax.random.wrap_key_data(roots)))
 
 
 @jax.jit

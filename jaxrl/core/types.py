@@ -1,4 +1,4 @@
-"""Names for the types that all parts of jaxrl use."""
+"""Type aliases that all parts of jaxrl use."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,18 @@ from jax import Array
 
 PyTree = Any
 Scalar = float | Array
-Metrics = dict[str, Any]  # arrays, or `Mean`s
+Metrics = dict[str, Any]  # The values are arrays or `Mean`s.
 
 
 class Mean(NamedTuple):
-    """A metric of which an iteration has any number of values, even none."""
+    """A metric that is measured a varying number of times in an iteration, possibly never.
+
+    The logs show the sum of all totals divided by the sum of all counts.
+
+    Attributes:
+        total: The sum of the measurements.
+        values: The number of measurements.
+    """
 
     total: Array
     values: Array

@@ -1,4 +1,4 @@
-"""Recorded episodes as a `.npz` file. docs/formats.md describes its arrays."""
+"""Writes and reads recorded episodes as an `.npz` file. docs/formats.md describes its arrays."""
 
 import json
 import zipfile
@@ -16,12 +16,24 @@ from jaxrl.spaces import Space
 from jaxrl.storage import files
 
 FORMAT_VERSION = 3
-_TREES = {"observations": "observation", "actions": "action"}  # and their spaces in the spec
+_SPACE_OF_FIELD = {"observations": "observation", "actions": "action"}
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Episodes, one after another. Each has one observation more than it has transitions."""
+    """E episodes with T transitions in all, stored one after another.
+
+    Attributes:
+        description: The env, its settings and its spec, as plain values.
+        observations: Each episode's observations and then its final one, `[T + E, ...]`.
+        actions: The actions as the env took them, `[T, ...]`.
+        rewards: The raw rewards, `[T]`.
+        terminated: Whether each transition reached a terminal state, `[T]`.
+        truncated: Whether each transition was cut short, `[T]`.
+        episode_lengths: The transitions in each episode, `[E]`. With `episodic_life`, each life
+            counts as an episode here.
+        game_returns: The return of each whole episode, across its lives.
+    """
 
     description: dict[str, Any]
     observations: PyTree
@@ -34,6 +46,7 @@ class Dataset:
 
 
 def save(path: Path, dataset: Dataset) -> None:
+    """Writes a dataset atomically, with its format version and a checksum."""
     arrays = {name: x for name, x in vars(dataset).items() if name != "description"}
     for name, space in _spaces(dataset.description).items():
         parts = spaces.values(space, arrays.pop(name))
@@ -45,13 +58,14 @@ def save(path: Path, dataset: Dataset) -> None:
 
 
 def read(path: Path) -> Dataset:
-    """Runs no code: arrays of objects are refused."""
+    """Reads and verifies a dataset. It runs no code, since it refuses arrays that need pickle."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
             files.check_version(path, stored["format_version"].item(), FORMAT_VERSION)
             arrays = dict(stored)
         del arrays["format_version"]
-        text, checksum = str(arrays.pop("description")), str(arrays.pop("sha256"))
+        text = str(arrays.pop("description"))
+        checksum = str(arrays.pop("sha256"))
     except UsageError:
         raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -65,4 +79,5 @@ def read(path: Path) -> Dataset:
 
 
 def _spaces(description: dict[str, Any]) -> dict[str, Space]:
-    return {name: spaces.from_json(description["spec"][key]) for name, key in _TREES.items()}
+    spec = description["spec"]
+    return {name: spaces.from_json(spec[key]) for name, key in _SPACE_OF_FIELD.items()}

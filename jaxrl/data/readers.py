@@ -1,4 +1,8 @@
-"""Reads an expert's episodes, in any of four formats. Nothing that a file holds is run as code."""
+"""Reads an expert's episodes, without running anything that a file holds as code.
+
+There are four formats: jaxrl's own datasets, `.npz` files with an entry for each step, those of
+OpenAI Baselines with an entry for each episode, and Minari datasets.
+"""
 
 import hashlib
 import json
@@ -19,7 +23,7 @@ from jaxrl.errors import UsageError
 from jaxrl.runtime import xla
 from jaxrl.spaces import convert
 
-_COPIES = 4  # as it is read, in episodes, as one stream, and on the device
+_COPIES = 4  # Data is held as it was read, in episodes, as one stream, and on the device.
 _UNREADABLE = (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 _OBSERVATIONS = ("obs", "observations", "states")
 _ACTIONS = ("actions", "acts")
@@ -29,30 +33,55 @@ _BASELINES = ("obs", "acs")
 
 
 class Episode(NamedTuple):
-    """Not yet checked against any env."""
+    """One episode of T steps as it was stored, not yet checked against any env.
 
-    obs: PyTree  # [T], or with the final one [T + 1]
-    action: PyTree  # [T]
-    score: float
-    terminated: bool | None  # None if the format does not say
+    Attributes:
+        obs: The observations, `[T, ...]`, or `[T + 1, ...]` if the final one is stored.
+        action: The actions as the env took them, `[T, ...]`.
+        episode_return: The sum of the rewards, or NaN if the file has none.
+        terminated: Whether it ended in a terminal state, or None if the file does not say.
+    """
+
+    obs: PyTree
+    action: PyTree
+    episode_return: float
+    terminated: bool | None
 
 
 class Source(NamedTuple):
+    """The contents of an expert's file or folder.
+
+    Attributes:
+        episodes: The episodes, in their stored order.
+        sha256: The checksum of the files.
+        description: The description of one of jaxrl's own datasets, or None.
+        is_divided: Whether the file says where episodes end. If not, all its steps form one.
+    """
+
     episodes: list[Episode]
-    sha256: str  # of its files
-    description: dict[str, Any] | None = None  # of a dataset of ours
-    is_divided: bool = True  # if not, it does not say where episodes end, and passes for one
+    sha256: str
+    description: dict[str, Any] | None = None
+    is_divided: bool = True
 
 
-def read(source: str, most: int | None) -> Source:
-    """At least the first `most` episodes, if it has so many. Errors do not name the source."""
+def read(source: str, max_episodes: int | None) -> Source:
+    """Reads an expert's episodes, in whichever format they are.
+
+    Args:
+        source: An `.npz` file, a Minari folder, or the id of a local Minari dataset.
+        max_episodes: The number of episodes that the caller needs, or None for all. Only Minari
+            datasets are read in part, so the result may hold more.
+
+    Raises:
+        UsageError: If it cannot be read. The message calls the source "it", for the caller to name.
+    """
     path = Path(source)
     if path.is_file():
-        return _of_npz(path)
+        return _read_npz(path)
     home = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets")
     for folder in (path, path / "data", home / source / "data"):
         if (folder / "metadata.json").is_file():
-            return Source(_of_minari(folder, most), _sha256(sorted(folder.rglob("*"))))
+            return Source(_read_minari(folder, max_episodes), _sha256(sorted(folder.rglob("*"))))
     raise UsageError(
         f"there is no such file, and no Minari dataset there or in {home}. "
         "`jaxrl record RUN --dataset FILE.npz` makes one."
@@ -67,22 +96,22 @@ def _sha256(paths: list[Path]) -> str:
     return hashlib.sha256(digests).hexdigest()
 
 
-def _of_npz(path: Path) -> Source:
+def _read_npz(path: Path) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             headers = {name.removesuffix(".npy"): _header(archive, name) for name in names}
         check_room(sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values()))
         if "format_version" in headers:
-            ours = dataset.read(path)
-            return Source(_of_ours(ours), _sha256([path]), ours.description)
+            recorded = dataset.read(path)
+            return Source(_split_dataset(recorded), _sha256([path]), recorded.description)
         with np.load(path, allow_pickle=False) as stored:
             arrays = _Arrays(stored, headers)
             if arrays.among(_OBSERVATIONS) and arrays.among(_ACTIONS):
                 is_divided = bool(arrays.among(("episode_starts", *_TERMINATIONS, *_OTHER_ENDS)))
-                return Source(_of_steps(arrays), _sha256([path]), is_divided=is_divided)
+                return Source(_split_steps(arrays), _sha256([path]), is_divided=is_divided)
             if headers.keys() >= set(_BASELINES):
-                return Source(_of_baselines(arrays), _sha256([path]))
+                return Source(_split_baselines(arrays), _sha256([path]))
     except UsageError:
         raise
     except _UNREADABLE as error:
@@ -94,21 +123,24 @@ def _of_npz(path: Path) -> Source:
 
 
 def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Returns the shape and the dtype of an array, without loading it."""
     formats = np.lib.format
     with archive.open(name) as file:
-        is_old = formats.read_magic(file) == (1, 0)
-        shape, _, dtype = (
-            formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
-        )(file)
+        if formats.read_magic(file) == (1, 0):
+            shape, _, dtype = formats.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = formats.read_array_header_2_0(file)
     return shape, dtype
 
 
 class _Arrays(NamedTuple):
+    """An open `.npz` file, whose arrays are checked as they are loaded."""
+
     stored: Any
     headers: dict[str, Any]
 
     def among(self, names: tuple[str, ...]) -> list[str]:
-        """Those that it has."""
+        """Returns those of the names that the file has."""
         return [name for name in names if name in self.headers]
 
     def numbers(self, name: str) -> np.ndarray:
@@ -121,10 +153,10 @@ class _Arrays(NamedTuple):
                 "episode_starts. docs/imitation.md has the code."
             )
         if dtype.kind not in "fiub" or not shape:
-            images = " If those are paths of images, store the pixels." * (dtype.kind in "US")
-            raise UsageError(
-                f"its {name} is {dtype} of shape {shape}, not rows of numbers.{images}"
-            )
+            message = f"its {name} is {dtype} of shape {shape}, not rows of numbers."
+            if dtype.kind in "US":
+                message += " If those are paths of images, store the pixels."
+            raise UsageError(message)
         return np.asarray(self.stored[name])
 
     def of_one_length(self, *names: str) -> list[np.ndarray]:
@@ -135,14 +167,16 @@ class _Arrays(NamedTuple):
         return arrays
 
 
-def _of_ours(stored: dataset.Dataset) -> list[Episode]:
-    episodes, start, lengths = [], 0, stored.episode_lengths
+def _split_dataset(stored: dataset.Dataset) -> list[Episode]:
+    lengths = stored.episode_lengths
     steps = {len(x) for x in jax.tree.leaves((stored.actions, stored.rewards, stored.terminated))}
     if steps != {lengths.sum()} or (lengths < 1).any():
         raise UsageError("its episode_lengths do not add up to its steps.")
+    episodes = []
+    start = 0
     for number, length in enumerate(lengths.tolist()):
-        obs = _rows(stored.observations, start + number, length + 1)
-        action, reward = _rows((stored.actions, stored.rewards), start, length)
+        obs = _slice(stored.observations, start + number, length + 1)
+        action, reward = _slice((stored.actions, stored.rewards), start, length)
         start += length
         episodes.append(
             Episode(obs, action, float(reward.sum()), bool(stored.terminated[start - 1]))
@@ -150,8 +184,8 @@ def _of_ours(stored: dataset.Dataset) -> list[Episode]:
     return episodes
 
 
-def _of_steps(arrays: _Arrays) -> list[Episode]:
-    """Steps stand one after another, as in Stable-Baselines' files and in those saved by hand."""
+def _split_steps(arrays: _Arrays) -> list[Episode]:
+    """Splits arrays `[steps, ...]`, as Stable-Baselines and most users save them, by episode."""
     names = arrays.among(_OBSERVATIONS)[0], arrays.among(_ACTIONS)[0]
     others = arrays.among(("rewards", "episode_starts", *_TERMINATIONS, *_OTHER_ENDS))
     obs, action, *rest = arrays.of_one_length(*names, *others)
@@ -161,35 +195,43 @@ def _of_steps(arrays: _Arrays) -> list[Episode]:
         found = [columns[name].reshape(len(obs)) != 0 for name in arrays.among(names)]
         return np.any([np.zeros(len(obs), bool), *found], 0)
 
-    terminated, says_how = flags(_TERMINATIONS), bool(arrays.among(_TERMINATIONS))
+    terminated = flags(_TERMINATIONS)
+    has_terminations = bool(arrays.among(_TERMINATIONS))
     starts = flags(("episode_starts",))[1:] | (terminated | flags(_OTHER_ENDS))[:-1]
-    steps = obs, action, columns.get("rewards", np.full(len(obs), math.nan)), terminated
+    rewards = columns.get("rewards", np.full(len(obs), math.nan))
+    steps = (obs, action, rewards, terminated)
     parts = zip(*(np.split(x, np.flatnonzero(starts) + 1) for x in steps), strict=True)
     return [
-        Episode(x, y, float(reward.sum()), bool(ended[-1]) if says_how else None)
+        Episode(x, y, float(reward.sum()), bool(ended[-1]) if has_terminations else None)
         for x, y, reward, ended in parts
         if len(x)
     ]
 
 
-def _of_baselines(arrays: _Arrays) -> list[Episode]:
-    """Arrays are `[episodes, steps, ...]`. Its own recorder writes `rets` and `lens`."""
-    scored = arrays.among(("ep_rets", "rets", "rews"))[:1]
-    obs, action, *rest = arrays.of_one_length(*_BASELINES, *scored, *arrays.among(("lens",)))
-    scores, *lengths = rest if scored else (np.full(len(obs), math.nan), *rest)
+def _split_baselines(arrays: _Arrays) -> list[Episode]:
+    """Splits OpenAI Baselines' arrays `[episodes, steps, ...]` into episodes."""
+    others = arrays.among(("ep_rets", "rets", "rews"))[:1] + arrays.among(("lens",))
+    obs, action, *rest = arrays.of_one_length(*_BASELINES, *others)
+    columns = dict(zip(others, rest, strict=True))
+    lengths = columns.pop("lens", None)
+    rewards = next(iter(columns.values()), np.full(len(obs), math.nan))  # By step or by episode.
     if min(obs.ndim, action.ndim) < 2 or obs.shape[1] != action.shape[1]:
         raise UsageError(
             f"its obs and acs have shapes {obs.shape} and {action.shape}, and must both start "
             "with episodes and steps."
         )
-    ends = lengths[0].astype(int).reshape(len(obs)) if lengths else [None] * len(obs)
-    if lengths and not ((lengths[0] >= 0) & (lengths[0] <= obs.shape[1])).all():
+    if lengths is None:
+        lengths = np.full(len(obs), obs.shape[1])
+    ends = lengths.astype(int).reshape(len(obs))
+    if not ((lengths >= 0) & (lengths <= obs.shape[1])).all():
         raise UsageError(f"its lens must be from 0 to the {obs.shape[1]:,} steps that it stores.")
-    parts = zip(obs, action, scores, ends, strict=True)
-    return [Episode(x[:end], y[:end], float(z.sum()), None) for x, y, z, end in parts]
+    return [
+        Episode(obs[i, :end], action[i, :end], float(rewards[i].sum()), None)
+        for i, end in enumerate(ends)
+    ]
 
 
-def _of_minari(folder: Path, most: int | None) -> list[Episode]:
+def _read_minari(folder: Path, max_episodes: int | None) -> list[Episode]:
     try:
         import minari
     except ImportError:
@@ -197,37 +239,36 @@ def _of_minari(folder: Path, most: int | None) -> list[Episode]:
             "a Minari dataset needs the extra minari: pip install '.[minari]'."
         ) from None
     try:
-        if not json.loads((folder / "metadata.json").read_bytes()).keys() >= {
-            "observation_space",
-            "action_space",
-        }:
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+        if not metadata.keys() >= {"observation_space", "action_space"}:
             raise UsageError(
                 "it does not store its spaces, and Minari would run the env's code that it names "
                 "to find them. If you trust it, load it with Minari and save it again."
             )
         stored = minari.MinariDataset(folder)
-        row = spaces.size_in_bytes(convert.observations(stored.observation_space, "flat"))
-        count = min(most or len(stored), len(stored))
-        check_room(
-            row * stored.total_steps * count // max(len(stored), 1), " Set max_trajectories."
-        )
+        obs_bytes = spaces.size_in_bytes(convert.observations(stored.observation_space, "flat"))
+        count = min(max_episodes or len(stored), len(stored))
+        size = obs_bytes * stored.total_steps * count // max(len(stored), 1)
+        check_room(size, " Set max_trajectories.")
         return [
             Episode(x.observations, x.actions, float(x.rewards.sum()), bool(x.terminations[-1]))
             for x in stored.iterate_episodes(range(count))
         ]
     except UsageError:
         raise
-    except Exception as error:  # Minari has no error class of its own
+    except Exception as error:  # Minari has no error class of its own.
         raise UsageError(f"Minari cannot read it: {type(error).__name__}: {error}") from error
 
 
 def check_room(size: int, fix: str = " Record fewer episodes.") -> None:
-    if size * _COPIES > (memory := xla.host_memory()):
+    """Refuses data of `size` bytes if loading it would not fit in memory, and suggests `fix`."""
+    memory = xla.host_memory()
+    if size * _COPIES > memory:
         raise UsageError(
             f"it takes {size / 1e9:,.1f} GB, and {_COPIES} times that while it is loaded, but "
             f"there are {memory / 1e9:,.1f} GB of memory.{fix}"
         )
 
 
-def _rows(tree: PyTree, start: int, length: int) -> PyTree:
+def _slice(tree: PyTree, start: int, length: int) -> PyTree:
     return jax.tree.map(lambda x: x[start : start + length], tree)

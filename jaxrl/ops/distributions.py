@@ -1,9 +1,13 @@
-"""Distributions over actions. Leading axes are batch axes."""
+"""Distributions over actions, which all follow the protocol `Distribution`.
+
+Leading axes are batch axes. A log-probability, an entropy or a KL divergence is summed over all
+entries of an action, so it has one number for each sample of the batch.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +16,43 @@ from jax import Array
 
 from jaxrl.core.types import PyTree
 
-# Keeps log-probabilities finite however far training drives the deviation.
-LOG_STD_RANGE = (-10.0, 5.0)
-RULED_OUT = -1e9  # a logit whose chance is exactly 0. With -inf, entropies would be NaN
+LOG_STD_RANGE = (-10.0, 5.0)  # This keeps log-probabilities finite, whatever training does.
+RULED_OUT = -1e9  # The logit of a masked action: its probability is 0. -inf would make NaNs.
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
 class Distribution(Protocol):
-    """What a policy head returns."""
+    """A batch `[...]` of distributions over actions, as a policy returns it.
 
-    def sample(self, key: Array) -> PyTree: ...
+    An action is an array `[..., *action_shape]`, or a pytree of them for a Dict or Tuple space.
+    """
 
-    def mode(self) -> PyTree: ...
+    def sample(self, key: Array) -> PyTree:
+        """Draws one action for each sample of the batch, from a single random key."""
 
-    def log_prob(self, action: PyTree) -> Array: ...
+    def mode(self) -> PyTree:
+        """Returns the most likely action of each sample of the batch."""
 
-    def entropy(self) -> Array: ...
+    def log_prob(self, action: PyTree) -> Array:
+        """Returns the log-probability, or the log-density, of a batch of actions, `[...]`."""
+
+    def entropy(self) -> Array:
+        """Returns the entropy in nats, `[...]`."""
 
     def kl(self, other: Self) -> Array:
-        """KL(self, other): the mean, under this one, of the log of their ratio."""
+        """Returns KL(self ‖ other) = E[log self(a) - log other(a)] for a from self, `[...]`."""
 
 
 @dataclass(frozen=True)
 class Categorical:
-    """One of `logits.shape[-1]` choices, for each entry of an action that has `rank` axes."""
+    """A distribution over the integers from 0 to A - 1, with p = softmax(logits).
+
+    Attributes:
+        logits: Unnormalised log-probabilities `[..., *action_shape, A]`, which are `RULED_OUT` for
+            masked actions.
+        rank: The number of axes of one action, which is 0 for a Discrete space. The entries of an
+            action are independent.
+    """
 
     logits: Array
     rank: int = 0
@@ -48,30 +65,45 @@ class Categorical:
 
     def log_prob(self, action: Array) -> Array:
         chosen = jax.nn.one_hot(action, self.logits.shape[-1], dtype=bool)
-        return _total(jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0), self.rank + 1)
+        return _sum_last_axes(
+            jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0), self.rank + 1
+        )
 
     def entropy(self) -> Array:
         log_p = jax.nn.log_softmax(self.logits)
-        return -_total(jnp.exp(log_p) * log_p, self.rank + 1)
+        return -_sum_last_axes(jnp.exp(log_p) * log_p, self.rank + 1)
 
     def kl(self, other: "Categorical") -> Array:
-        log_p, log_q = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
-        return _total(jnp.exp(log_p) * (log_p - log_q), self.rank + 1)
+        log_p = jax.nn.log_softmax(self.logits)
+        log_q = jax.nn.log_softmax(other.logits)
+        return _sum_last_axes(jnp.exp(log_p) * (log_p - log_q), self.rank + 1)
 
 
 @dataclass(frozen=True)
 class EpsilonGreedy(Categorical):
-    """The `best` choice, or with a chance of ε any that is allowed."""
+    """A distribution that takes the best action, or with probability ε any allowed one.
+
+    Build it with `of`.
+
+    Attributes:
+        best: The action with the highest value, `[...]`. It is the mode, even if ε is 1.
+    """
 
     best: Array = field(kw_only=True)
 
     @classmethod
     def of(cls, values: Array, epsilon: Array) -> "EpsilonGreedy":
-        """Choices that are not allowed have the value `RULED_OUT`."""
-        best, allowed = jnp.argmax(values, -1).astype(jnp.int32), values > RULED_OUT
-        chances = epsilon * allowed / allowed.sum(-1, keepdims=True)
-        chances += (1 - epsilon) * jax.nn.one_hot(best, values.shape[-1], dtype=jnp.float32)
-        return cls(jnp.maximum(jnp.log(chances), RULED_OUT), best=best)
+        """Builds the distribution from action values.
+
+        Args:
+            values: The value of each action, `[..., A]`, or `RULED_OUT` where it is masked.
+            epsilon: ε, the scalar probability of a uniformly random action.
+        """
+        best = jnp.argmax(values, -1).astype(jnp.int32)
+        allowed = values > RULED_OUT
+        probs = epsilon * allowed / allowed.sum(-1, keepdims=True)
+        probs += (1 - epsilon) * jax.nn.one_hot(best, values.shape[-1], dtype=jnp.float32)
+        return cls(jnp.maximum(jnp.log(probs), RULED_OUT), best=best)
 
     def mode(self) -> Array:
         return self.best
@@ -79,7 +111,12 @@ class EpsilonGreedy(Categorical):
 
 @dataclass(frozen=True)
 class Point(Categorical):
-    """A row and a column of an image, whose cells have the `logits`, row after row."""
+    """A distribution over the pixels of an image. An action is a row and a column, `[..., 2]`.
+
+    Attributes:
+        logits: A logit for each pixel, row after row, `[..., height * width]`.
+        width: The width of the image.
+    """
 
     width: int = field(kw_only=True)
 
@@ -95,7 +132,13 @@ class Point(Categorical):
 
 @dataclass(frozen=True)
 class Gaussian:
-    """Independent normals. `log_std` has the shape of one action."""
+    """A normal distribution with a diagonal covariance.
+
+    Attributes:
+        mean: The means, `[..., *action_shape]`.
+        log_std: The logs of the standard deviations, `[*action_shape]` without batch axes. They are
+            clipped to `LOG_STD_RANGE`.
+    """
 
     mean: Array
     log_std: Array
@@ -109,45 +152,54 @@ class Gaussian:
 
     def log_prob(self, action: Array) -> Array:
         z = (action - self.mean) * jnp.exp(-self._log_std())
-        return self._total(-0.5 * jnp.square(z) - self._log_std() - 0.5 * math.log(2 * math.pi))
+        log_density = -0.5 * jnp.square(z) - self._log_std() - 0.5 * math.log(2 * math.pi)
+        return self._sum_over_action(log_density)
 
     def entropy(self) -> Array:
-        return self._total(self._log_std() + 0.5 * math.log(2 * math.pi * math.e))
+        return self._sum_over_action(self._log_std() + 0.5 * math.log(2 * math.pi * math.e))
 
     def kl(self, other: "Gaussian") -> Array:
         gap = self._log_std() - other._log_std()
         z = (self.mean - other.mean) * jnp.exp(-other._log_std())
-        return self._total(0.5 * (jnp.expm1(2 * gap) + jnp.square(z)) - gap)
+        return self._sum_over_action(0.5 * (jnp.expm1(2 * gap) + jnp.square(z)) - gap)
 
     def _log_std(self) -> Array:
         return jnp.broadcast_to(jnp.clip(self.log_std, *LOG_STD_RANGE), self.mean.shape)
 
-    def _total(self, x: Array) -> Array:
-        return _total(x, self.log_std.ndim)
+    def _sum_over_action(self, x: Array) -> Array:
+        return _sum_last_axes(x, self.log_std.ndim)
 
 
 @dataclass(frozen=True)
 class Squashed(Gaussian):
     """The distribution of tanh(u), for a Gaussian u (Haarnoja et al. 2018, app. C).
 
-    Its actions are the u, since in float32 tanh cannot be undone near its bounds. Its `log_std`
-    may have batch axes, and an action has `rank` axes.
+        log p(tanh u) = log N(u) - Σ log(1 - tanh² u)
+
+    Actions are represented by u itself, since float32 cannot invert tanh near its bounds. So
+    `sample` and `mode` return u, `log_prob` takes u, and tanh is applied on the way to the env.
+
+    Attributes:
+        mean: The means of u, `[..., *action_shape]`.
+        log_std: The logs of its standard deviations, with or without batch axes.
+        rank: The number of axes of one action.
     """
 
     rank: int
 
     def log_prob(self, action: Array) -> Array:
-        return super().log_prob(action) - self._total(self._log_slope(action))
+        return super().log_prob(action) - self._sum_over_action(self._log_slope(action))
 
     def entropy(self) -> Array:
-        """With the mean of the log-slope by Gauss-Hermite quadrature."""
+        """Returns H(u) + E[Σ log(1 - tanh² u)], by Gauss-Hermite quadrature, `[...]`."""
         shape = (-1,) + (1,) * self.mean.ndim
-        nodes, weights = (np.float32(x).reshape(shape) for x in (_NODES, _WEIGHTS / _WEIGHTS.sum()))
+        nodes = _NODES.astype(np.float32).reshape(shape)
+        weights = (_WEIGHTS / _WEIGHTS.sum()).astype(np.float32).reshape(shape)
         slopes = self._log_slope(self.mean[None] + jnp.exp(self._log_std())[None] * nodes)
-        return super().entropy() + self._total((slopes * weights).sum(0))
+        return super().entropy() + self._sum_over_action((slopes * weights).sum(0))
 
-    def _total(self, x: Array) -> Array:
-        return _total(x, self.rank)
+    def _sum_over_action(self, x: Array) -> Array:
+        return _sum_last_axes(x, self.rank)
 
     def _log_slope(self, u: Array) -> Array:
         return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
@@ -155,81 +207,102 @@ class Squashed(Gaussian):
 
 @dataclass(frozen=True)
 class Joint:
-    """Independent parts of one action. `parts` is a pytree of distributions."""
+    """A distribution over actions with several independent parts, for a Dict or Tuple space.
+
+    Attributes:
+        parts: A pytree of distributions, in the structure of an action.
+    """
 
     parts: PyTree
 
     def sample(self, key: Array) -> PyTree:
-        parts, shape = jax.tree.flatten(self.parts)
+        parts, structure = jax.tree.flatten(self.parts)
         keys = jax.random.split(key, len(parts))
-        return jax.tree.unflatten(shape, [x.sample(k) for x, k in zip(parts, keys, strict=True)])
+        samples = [part.sample(k) for part, k in zip(parts, keys, strict=True)]
+        return jax.tree.unflatten(structure, samples)
 
     def mode(self) -> PyTree:
         return jax.tree.map(lambda part: part.mode(), self.parts)
 
     def log_prob(self, action: PyTree) -> Array:
-        return _added(jax.tree.map(lambda part, x: part.log_prob(x), self.parts, action))
+        return _sum_leaves(jax.tree.map(lambda part, x: part.log_prob(x), self.parts, action))
 
     def entropy(self) -> Array:
-        return _added(jax.tree.map(lambda part: part.entropy(), self.parts))
+        return _sum_leaves(jax.tree.map(lambda part: part.entropy(), self.parts))
 
     def kl(self, other: "Joint") -> Array:
-        return _added(jax.tree.map(lambda ours, its: ours.kl(its), self.parts, other.parts))
+        return _sum_leaves(jax.tree.map(lambda p, q: p.kl(q), self.parts, other.parts))
+
+
+class _Part(NamedTuple):
+    value: Array
+    distribution: Distribution
+    used: Array  # Whether the chosen function uses this part.
 
 
 @dataclass(frozen=True)
 class Autoregressive:
-    """A function, and then those of the arguments that it uses. The others are 0.
+    """A distribution over structured actions: a function, and then each of its arguments in turn.
 
-    `part` gives each one's distribution, from its name and the parts before it. The entropy is
-    that of the parts of the action `taken`, each given those before it. Over this distribution's
-    own actions, its mean is the entropy of the whole, which is too long a sum to work out.
+        log p(a) = Σ log p(a[i] | a[:i]),  over the parts that the chosen function uses
+
+    An action is a dict of arrays, in which unused arguments are 0. There is no `kl`.
+
+    Attributes:
+        order: The names of the parts in the order of sampling, with the function first.
+        uses: Which parts each function uses, bool `[functions, parts]`.
+        part: It maps a part's name and the parts chosen before it to that part's distribution.
+        taken: The action along which `entropy` is summed. The default is the mode.
     """
 
-    order: tuple[str, ...]  # the function comes first
-    uses: np.ndarray  # [functions, parts]
+    order: tuple[str, ...]
+    uses: np.ndarray
     part: Callable[[str, dict[str, Array]], Distribution]
-    taken: dict[str, Array] | None = None  # by default, the mode
+    taken: dict[str, Array] | None = None
 
     def sample(self, key: Array) -> dict[str, Array]:
         keys = dict(zip(self.order, jax.random.split(key, len(self.order)), strict=True))
-        return self._walk(lambda name, part: part.sample(keys[name]))[0]
+        return _action_of(self._unroll(lambda name, distribution: distribution.sample(keys[name])))
 
     def mode(self) -> dict[str, Array]:
-        """The likeliest value of each part in turn."""
-        return self._walk(lambda _, part: part.mode())[0]
+        """Returns the action that takes the most likely value of each part in turn."""
+        return _action_of(self._unroll(lambda _, distribution: distribution.mode()))
 
     def log_prob(self, action: dict[str, Array]) -> Array:
-        return self._along(action, lambda part, x: part.log_prob(x))
+        return self._sum_along(action, lambda part: part.distribution.log_prob(part.value))
 
     def entropy(self) -> Array:
-        return self._along(self.taken or self.mode(), lambda part, _: part.entropy())
+        """Returns the sum of the entropies of the parts of `taken`, each given those before it.
 
-    def _along(
-        self, action: dict[str, Array], term: Callable[[Distribution, Array], Array]
-    ) -> Array:
-        chosen, links = self._walk(lambda name, _: action[name])
-        return _added(
-            [jnp.where(used, term(part, chosen[name]), 0.0) for name, part, used in links]
-        )
+        The exact entropy is too long a sum to compute. This is an unbiased estimate of it if
+        `taken` was sampled from this distribution.
+        """
+        return self._sum_along(self.taken or self.mode(), lambda part: part.distribution.entropy())
 
-    def _walk(
-        self, choose: Callable[[str, Distribution], Array]
-    ) -> tuple[dict[str, Array], list[tuple[str, Distribution, Array]]]:
-        chosen: dict[str, Array] = {}
-        links = []
-        for name, users in zip(self.order, self.uses.T, strict=True):
-            part = self.part(name, dict(chosen))
-            x = choose(name, part)
-            used = jnp.asarray(users)[chosen.get(self.order[0], x)]
-            chosen[name] = jnp.where(jnp.expand_dims(used, range(used.ndim, x.ndim)), x, 0)
-            links.append((name, part, used))
-        return chosen, links
+    def _sum_along(self, action: dict[str, Array], term: Callable[[_Part], Array]) -> Array:
+        parts = self._unroll(lambda name, _: action[name])
+        return _sum_leaves([jnp.where(part.used, term(part), 0.0) for part in parts.values()])
+
+    def _unroll(self, choose: Callable[[str, Distribution], Array]) -> dict[str, _Part]:
+        """Builds each part's distribution in turn, and lets `choose` pick its value."""
+        parts: dict[str, _Part] = {}
+        for name, used_by in zip(self.order, self.uses.T, strict=True):
+            distribution = self.part(name, _action_of(parts))
+            value = choose(name, distribution)
+            function = parts[self.order[0]].value if parts else value
+            used = jnp.asarray(used_by)[function]
+            value = jnp.where(jnp.expand_dims(used, range(used.ndim, value.ndim)), value, 0)
+            parts[name] = _Part(value, distribution, used)
+        return parts
 
 
-def _total(x: Array, axes: int) -> Array:
+def _action_of(parts: dict[str, _Part]) -> dict[str, Array]:
+    return {name: part.value for name, part in parts.items()}
+
+
+def _sum_last_axes(x: Array, axes: int) -> Array:
     return x.sum(tuple(range(-axes, 0)))
 
 
-def _added(tree: PyTree) -> Array:
+def _sum_leaves(tree: PyTree) -> Array:
     return jax.tree.reduce(jnp.add, tree)

@@ -1,4 +1,4 @@
-"""Losses and diagnostics, per sample unless they say otherwise."""
+"""Losses and diagnostics. Losses are per sample, so that the caller can mask and average them."""
 
 import chex
 import jax
@@ -10,9 +10,17 @@ from jaxrl.ops import moments
 
 
 def clipped_surrogate(log_ratio: Array, advantage: Array, clip: Scalar) -> Array:
-    """PPO's policy loss: -min(r A, clip(r, 1 - ε, 1 + ε) A).
+    """Computes PPO's policy loss (Schulman et al. 2017, eq. 7).
 
-    Schulman et al. 2017, eq. 7. Both arrays have one shape, which the result keeps.
+        L = -min(r A, clip(r, 1 - ε, 1 + ε) A)
+
+    Args:
+        log_ratio: log r, the action's log-probability now minus that when it was taken, `[...]`.
+        advantage: A, of the same shape.
+        clip: ε.
+
+    Returns:
+        The loss of each sample, `[...]`.
     """
     chex.assert_equal_shape([log_ratio, advantage])
     ratio = jnp.exp(log_ratio)
@@ -20,27 +28,63 @@ def clipped_surrogate(log_ratio: Array, advantage: Array, clip: Scalar) -> Array
 
 
 def value_loss(value: Array, old_value: Array, target: Array, clip: Scalar | None) -> Array:
-    """(V - R)², or with `clip` the larger of that and the error of V held near its old value."""
+    """Computes the critic's squared error, with PPO's optional clipping and no factor of 1/2.
+
+        L = max((V - R)², (V_old + clip(V - V_old, -c, c) - R)²)
+
+    Args:
+        value: V, the critic's output, `[...]`.
+        old_value: V_old, its output before the update, of the same shape.
+        target: R, of the same shape.
+        clip: c, or None for the plain error (V - R)².
+
+    Returns:
+        The loss of each sample, `[...]`.
+    """
     chex.assert_equal_shape([value, old_value, target])
     error = jnp.square(value - target)
     if clip is None:
         return error
-    held = old_value + jnp.clip(value - old_value, -clip, clip)
-    return jnp.maximum(error, jnp.square(held - target))
+    clipped = old_value + jnp.clip(value - old_value, -clip, clip)
+    return jnp.maximum(error, jnp.square(clipped - target))
 
 
 def chosen(values: Array, action: Array) -> Array:
-    """Each action's own entry of `values`, which is `[..., actions]`."""
+    """Picks the entry of the action that was taken, such as Q(s, a) out of Q(s, ·).
+
+    Args:
+        values: A number for each action, `[..., A]`.
+        action: The integer actions, `[...]`.
+
+    Returns:
+        `values[..., action]` for each sample, `[...]`.
+    """
     chex.assert_shape(action, values.shape[:-1])
     return jnp.where(jax.nn.one_hot(action, values.shape[-1], dtype=bool), values, 0.0).sum(-1)
 
 
 def approximate_kl(log_ratio: Array) -> Array:
-    """r - 1 - log r: an unbiased estimate of KL(old, new) that is never negative."""
+    """Estimates KL(old ‖ new) as r - 1 - log r, which is unbiased and never negative.
+
+    Args:
+        log_ratio: log r = log new(a) - log old(a), for actions of the old policy, `[...]`.
+
+    Returns:
+        The estimate from each sample, `[...]`.
+    """
     return jnp.expm1(log_ratio) - log_ratio
 
 
 def explained_variance(target: Array, error: Array, valid: Array) -> Array:
-    """1 - Var(error) / Var(target) over the valid rows, or 0 for a constant target."""
-    spread = moments.of(target, valid).var
-    return jnp.where(spread > 0, 1 - moments.of(error, valid).var / (spread + 1e-20), 0.0)
+    """Measures how well a critic fits, as 1 - Var(error) / Var(target).
+
+    Args:
+        target: The critic's targets, `[...]`.
+        error: The targets minus its predictions, of the same shape.
+        valid: Which samples count, of the same shape.
+
+    Returns:
+        A scalar that is 1 for a perfect fit, and 0 if the target is constant.
+    """
+    variance = moments.of(target, valid).var
+    return jnp.where(variance > 0, 1 - moments.of(error, valid).var / (variance + 1e-20), 0.0)

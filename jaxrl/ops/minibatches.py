@@ -1,7 +1,16 @@
-"""Dealing a rollout's rows into minibatches.
+"""Splits a rollout into shuffled minibatches, and a minibatch into microbatches.
 
-Rows are shuffled within fixed blocks of envs, and a minibatch takes an equal share of every
-block. No row leaves its block, so a rollout that is sharded over envs need not be gathered.
+The N envs are divided into fixed *blocks*. Samples are shuffled within their block, and a minibatch
+takes an equal share of every block. No sample leaves its block, so a rollout that is sharded over
+envs need not be gathered. A minibatch is therefore an array of indices `[blocks, share]`, where the
+sample at time t of a block's env n has the index `t * block_size + n`.
+
+```python
+blocks = minibatches.count_blocks(T, N, num_minibatches, None)
+for order in minibatches.shuffle(key, epochs, blocks, T * N // blocks):
+    for indices in jnp.split(order, num_minibatches, axis=1):
+        batch = minibatches.take(data, indices)  # [T, N, ...] to [B, ...]
+```
 """
 
 import math
@@ -14,90 +23,144 @@ from jax import Array
 
 from jaxrl.core.types import PyTree
 
-_ROUNDS = 16  # a row is left where it was by all of them once in 2^16
-_MIX = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, with evenly spread bits
+_ROUNDS = 16  # An index is left alone by all rounds with a probability of 2^-16.
+_HASH_FACTORS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # Odd, with evenly spread bits.
 
 
-def count_blocks(length: int, num_envs: int, minibatches: int, most: int | None) -> int:
-    """As many blocks as divide into the minibatches, but no more than `most`."""
-    blocks = num_envs * math.gcd(minibatches, length) // minibatches
-    return divisor(blocks, most or blocks)
+def count_blocks(length: int, num_envs: int, minibatches: int, max_blocks: int | None) -> int:
+    """Finds the greatest number of blocks of envs that each divide evenly into the minibatches.
 
+    Args:
+        length: The number of samples of each env.
+        num_envs: The number of envs.
+        minibatches: The number of minibatches, which must divide `length * num_envs`.
+        max_blocks: An upper limit on the result, or None.
 
-def divisor(number: int, most: int) -> int:
-    """The largest that is no more than `most`, or else 1."""
-    return next(n for n in range(max(1, min(number, most)), 0, -1) if number % n == 0)
-
-
-def shuffle(key: Array, epochs: int, blocks: int, rows: int) -> Array:
-    """An order of each block's `rows` for each epoch, `[epochs, blocks, rows]`.
-
-    This is the swap-or-not shuffle (Hoang, Morris and Rogaway 2012). Each round pairs every x
-    with `pivot - x` and tosses a coin for the pair. It needs no sort, which is slow.
+    Returns:
+        The number of blocks, which divides `num_envs`.
     """
-    draws = jax.random.bits(key, (_ROUNDS, 2, epochs, blocks, 1), jnp.uint32)
-    size = np.uint32(rows)
+    blocks = num_envs * math.gcd(minibatches, length) // minibatches
+    return divisor(blocks, max_blocks or blocks)
 
-    def swap_or_not(x: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
-        pivot, salt = draw
+
+def divisor(number: int, limit: int) -> int:
+    """Returns the largest divisor of `number` that is at most `limit`, or else 1."""
+    return next(n for n in range(max(1, min(number, limit)), 0, -1) if number % n == 0)
+
+
+def shuffle(key: Array, epochs: int, blocks: int, samples: int) -> Array:
+    """Draws a random order of each block's samples for each epoch.
+
+    This is the swap-or-not shuffle (Hoang, Morris and Rogaway 2012). Each round pairs every index x
+    with `pivot - x`, and swaps the two if a hash of the pair says so. Unlike
+    `jax.random.permutation` it needs no sort. docs/performance.md compares their speeds.
+
+    Args:
+        key: A random key.
+        epochs: The number of orders for each block.
+        blocks: The number of blocks.
+        samples: The number of samples in a block.
+
+    Returns:
+        Permutations of `range(samples)`, as int32 `[epochs, blocks, samples]`.
+    """
+    bits = jax.random.bits(key, (_ROUNDS, 2, epochs, blocks, 1), jnp.uint32)
+    size = np.uint32(samples)
+
+    def swap_or_not(x: Array, round_keys: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = round_keys
         partner = jnp.where(x <= pivot, pivot - x, pivot + size - x)
-        coin = (jnp.maximum(x, partner) + salt) * _MIX[0]
-        coin = (coin ^ coin >> 15) * _MIX[1]
+        coin = (jnp.maximum(x, partner) + salt) * _HASH_FACTORS[0]
+        coin = (coin ^ coin >> 15) * _HASH_FACTORS[1]
         return jnp.where(coin >> 31 == 1, partner, x), None
 
-    start = jnp.broadcast_to(jnp.arange(rows, dtype=jnp.uint32), (epochs, blocks, rows))
-    return jax.lax.scan(swap_or_not, start, (draws[:, 0] % size, draws[:, 1]))[0].astype(jnp.int32)
+    start = jnp.broadcast_to(jnp.arange(samples, dtype=jnp.uint32), (epochs, blocks, samples))
+    order, _ = jax.lax.scan(swap_or_not, start, (bits[:, 0] % size, bits[:, 1]))
+    return order.astype(jnp.int32)
 
 
 def rows_of(sequences: Array, length: int, block_size: int) -> Array:
-    """`[blocks, share] -> [blocks, share * length]`: each sequence's rows, in order of time.
+    """Expands the indices of sequences into the indices of their timesteps, for recurrent networks.
 
-    Like rows, a block's sequences are numbered by time and then by env.
+    Args:
+        sequences: Indices `[blocks, share]`. Like samples, they count by time and then by env.
+        length: The number of timesteps in a sequence.
+        block_size: The number of envs in a block.
+
+    Returns:
+        Indices `[blocks, share * length]`, with each sequence's timesteps together and in order.
     """
     if length == 1:
         return sequences
-    turn, env = jnp.divmod(sequences[..., None], block_size)
-    times = turn * length + jnp.arange(length).reshape(1, 1, -1)
+    position, env = jnp.divmod(sequences[..., None], block_size)
+    times = position * length + jnp.arange(length).reshape(1, 1, -1)
     return (times * block_size + env).reshape(len(sequences), -1)
 
 
-def take(tree: PyTree, rows: Array) -> PyTree:
-    """The `[blocks, share]` rows of arrays that are `[T or more, N, ...]`, as one flat batch."""
+def take(tree: PyTree, indices: Array) -> PyTree:
+    """Gathers a minibatch from a rollout.
 
-    def from_block(x: Array, rows: Array) -> Array:
+    Args:
+        tree: Arrays `[T, N, ...]` or `[T + 1, N, ...]`.
+        indices: The samples to take from each block, `[blocks, share]`. They must be in bounds.
+
+    Returns:
+        The same tree, with arrays `[blocks * share, ...]`.
+    """
+
+    def from_block(x: Array, indices: Array) -> Array:
         if x.shape[1] == 1:
-            return x[:, 0].at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        index = jnp.divmod(rows, x.shape[1])
-        return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return x[:, 0].at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        time_and_env = jnp.divmod(indices, x.shape[1])
+        return x.at[time_and_env].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def pick(x: Array) -> Array:
-        blocked = x.reshape(len(x), len(rows), -1, *x.shape[2:])
-        return jax.vmap(from_block, (1, 0))(blocked, rows).reshape(rows.size, *x.shape[2:])
+    def gather(x: Array) -> Array:
+        blocked = x.reshape(len(x), len(indices), -1, *x.shape[2:])
+        return jax.vmap(from_block, (1, 0))(blocked, indices).reshape(indices.size, *x.shape[2:])
 
-    return jax.tree.map(pick, tree)
+    return jax.tree.map(gather, tree)
 
 
 def flatten_agents(tree: PyTree, axes: int) -> PyTree:
-    """`[B, P, ...] -> [B * P, ...]`, if there are such `axes`."""
+    """Merges the agent axis into the batch axis, so that each agent is a sample.
+
+    Args:
+        tree: Arrays `[B, P, ...]`, or `[B, ...]` in a single-agent env.
+        axes: The number of agent axes, `len(spec.agent_shape)`.
+
+    Returns:
+        The same tree with arrays `[B * P, ...]`, or unchanged if `axes` is 0.
+    """
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 1 + axes), tree) if axes else tree
 
 
 def sum_in_microbatches(
-    function: Callable[[Array], PyTree], rows: Array, most: int | None
+    function: Callable[[Array], PyTree], indices: Array, max_size: int | None
 ) -> PyTree:
-    """`function(rows)` for a function that sums over `[blocks, share]` rows, `most` at a time."""
-    if most is None or rows.size <= most:
-        return function(rows)
-    blocks, share = rows.shape
-    width = max(1, most // blocks)
-    pieces, spare = divmod(share, width)
-    whole = rows[:, spare:].reshape(blocks, pieces, width).swapaxes(0, 1)
-    if spare:
-        total = function(rows[:, :spare])
+    """Computes a sum over a minibatch a few samples at a time, as in gradient accumulation.
+
+    Args:
+        function: It maps indices `[blocks, any share]` to a pytree of sums over those samples.
+        indices: The whole minibatch, `[blocks, share]`.
+        max_size: The greatest number of samples in one call, or None for a single call. A call
+            always gets at least one sample of each block.
+
+    Returns:
+        `function(indices)`, up to rounding.
+    """
+    if max_size is None or indices.size <= max_size:
+        return function(indices)
+    blocks, share = indices.shape
+    width = max(1, max_size // blocks)
+    count, remainder = divmod(share, width)
+    microbatches = indices[:, remainder:].reshape(blocks, count, width).swapaxes(0, 1)
+    if remainder:
+        total = function(indices[:, :remainder])
     else:
-        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, whole[0]))
+        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, microbatches[0]))
 
-    def add(total: PyTree, piece: Array) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, total, function(piece)), None
+    def accumulate(total: PyTree, microbatch: Array) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, total, function(microbatch)), None
 
-    return jax.lax.scan(add, total, whole)[0]
+    total, _ = jax.lax.scan(accumulate, total, microbatches)
+    return total

@@ -1,4 +1,14 @@
-"""Return estimators, and the one place that reads the episode convention."""
+"""Return estimators that handle terminations, time limits and reset steps.
+
+Start with `transitions`, and pass its result to an estimator:
+
+```python
+transitions = returns.transitions(rollout.steps.per_agent, gamma=0.99)
+advantage = returns.gae(transitions, values, gae_lambda=0.95)
+```
+
+In a multi-agent env, every array has an agent axis after N.
+"""
 
 from typing import NamedTuple
 
@@ -12,16 +22,47 @@ from jaxrl.core.types import PyTree, Scalar
 
 
 class Transitions(NamedTuple):
-    """What followed each of a rollout's T actions, `[T, N]`."""
+    """What followed each of a rollout's T actions. All arrays are `[T, N]`.
 
-    reward: Array  # 0 on filler rows
-    valid: Array  # False on filler rows, whose action was discarded
-    discount: Array  # gamma, or 0 into a terminal state; a time limit keeps gamma
-    continues: Array  # whether the next action belongs to the same episode
+    Attributes:
+        reward: The reward for the action, or 0 on a reset step.
+        valid: False on reset steps, whose action the env discarded. Mask every loss with it.
+        discount: The factor on the next state's value: gamma, or 0 if that state is terminal. A
+            time limit keeps gamma.
+        continues: Whether the next action belongs to the same episode.
+    """
+
+    reward: Array
+    valid: Array
+    discount: Array
+    continues: Array
+
+
+class NStepReturn(NamedTuple):
+    """The parts of the target `reward + discount * V(obs[steps])`. All arrays are `[N]`.
+
+    Attributes:
+        reward: The discounted sum of the rewards, Σ γ^k r[k].
+        discount: γ^steps, or 0 if the state that was reached is terminal.
+        steps: The number of transitions summed, which indexes the timestep to bootstrap from.
+    """
+
+    reward: Array
+    discount: Array
+    steps: Array
 
 
 def transitions(steps: TimeStep | Players, gamma: Scalar) -> Transitions:
-    """Reads T transitions off T + 1 rows."""
+    """Lines up each action of a rollout with its reward, discount and masks.
+
+    Args:
+        steps: The rollout's timesteps, `[T + 1, N]`. Pass `rollout.steps.per_agent` to support
+            multi-agent envs too.
+        gamma: The discount factor.
+
+    Returns:
+        The T transitions between those timesteps, `[T, N]`.
+    """
     valid = ~steps.last[:-1]
     return Transitions(
         reward=jnp.where(valid, steps.reward[1:], 0.0),
@@ -32,81 +73,115 @@ def transitions(steps: TimeStep | Players, gamma: Scalar) -> Transitions:
 
 
 def zero_reset_steps(tree: PyTree, valid: Array) -> PyTree:
-    """Zeros the filler rows. Masking a loss is not enough: a NaN still reaches its gradient."""
+    """Replaces the data of reset steps with zeros.
 
-    def blank(x: Array) -> Array:
+    Masking a loss is not enough, since a NaN in a masked input still reaches the gradient.
+
+    Args:
+        tree: Arrays whose leading axes are those of `valid`.
+        valid: The mask `Transitions.valid`, or a batch of its entries.
+
+    Returns:
+        The same tree, with zeros wherever `valid` is false.
+    """
+
+    def zero(x: Array) -> Array:
         return jnp.where(jnp.expand_dims(valid, range(valid.ndim, x.ndim)), x, jnp.zeros_like(x))
 
-    return jax.tree.map(blank, tree)
+    return jax.tree.map(zero, tree)
 
 
 def gae(transitions: Transitions, values: Array, gae_lambda: Scalar) -> Array:
-    """Generalised advantages: A[t] = δ[t] + γ λ A[t+1], with δ[t] = r[t] + γ V[t+1] - V[t].
+    """Computes generalised advantage estimates (Schulman et al. 2016, eq. 16).
 
-    Schulman et al. 2016, eq. 16. `values` is `[T + 1, N]`. The result is `[T, N]`, and 0 on
-    filler rows.
+        A[t] = δ[t] + γ λ A[t+1],  where δ[t] = r[t] + γ V[t+1] - V[t]
+
+    The sum stops at the end of an episode. Add `values[:-1]` to get the critic's targets.
+
+    Args:
+        transitions: The rollout's transitions, `[T, N]`.
+        values: The value of each timestep's observation, `[T + 1, N]`.
+        gae_lambda: λ, from 0 for one-step errors to 1 for Monte Carlo returns.
+
+    Returns:
+        The advantages, `[T, N]`, which are 0 on reset steps.
     """
     chex.assert_equal_shape([transitions.reward, values[1:]])
-    delta = jnp.where(
-        transitions.valid, transitions.reward + transitions.discount * values[1:] - values[:-1], 0.0
-    )
-    return _summed_backwards(
-        delta, jnp.where(transitions.continues, transitions.discount * gae_lambda, 0.0)
-    )
+    reward, valid, discount, continues = transitions
+    delta = jnp.where(valid, reward + discount * values[1:] - values[:-1], 0.0)
+    return _discounted_sums(delta, jnp.where(continues, discount * gae_lambda, 0.0))
 
 
 def retrace(transitions: Transitions, q: Array, values: Array, ratio: Array) -> Array:
-    """Targets for Q: R[t] = r[t] + γ V[t+1] + γ min(1, ρ[t+1]) (R[t+1] - Q[t+1]).
+    """Computes off-policy targets for Q (Munos et al. 2016, as in Wang et al. 2017, eq. 5).
 
-    Munos et al. 2016, as in Wang et al. 2017, eq. 5. `q` and the importance `ratio` are those of
-    the actions taken, `[T, N]`, and `values` is `[T + 1, N]`. Filler rows get their `q`.
+        R[t] = r[t] + γ V[t+1] + γ min(1, ρ[t+1]) (R[t+1] - Q[t+1])
+
+    Args:
+        transitions: The sequence's transitions, `[T, N]`.
+        q: The Q-values of the actions taken, `[T, N]`.
+        values: The value of each timestep's observation under the current policy, `[T + 1, N]`.
+        ratio: ρ, each action's probability under the current policy divided by that under the
+            policy that took it, `[T, N]`.
+
+    Returns:
+        The targets, `[T, N]`, which equal `q` on reset steps.
     """
     chex.assert_equal_shape([transitions.reward, q, values[1:], ratio])
-    delta = jnp.where(
-        transitions.valid, transitions.reward + transitions.discount * values[1:] - q, 0.0
-    )
-    trace = jnp.minimum(1, jnp.roll(ratio, -1, 0))  # nothing follows the last row
-    return q + _summed_backwards(
-        delta, jnp.where(transitions.continues, transitions.discount * trace, 0.0)
-    )
+    reward, valid, discount, continues = transitions
+    delta = jnp.where(valid, reward + discount * values[1:] - q, 0.0)
+    trace = jnp.minimum(1, jnp.roll(ratio, -1, 0))  # The entry that wraps around multiplies 0.
+    return q + _discounted_sums(delta, jnp.where(continues, discount * trace, 0.0))
 
 
-def n_step(transitions: Transitions) -> tuple[Array, Array, Array]:
-    """From the first of T transitions to the last, or to its episode's end: three of `[N]`.
+def n_step(transitions: Transitions) -> NStepReturn:
+    """Sums the discounted rewards of N sequences, each up to its end or that of its episode.
 
-    They are Σ γ^k r[k], the discount of the value of the row that is reached, and that row.
+    Args:
+        transitions: The n transitions that start at each sampled timestep, `[n, N]`.
+
+    Returns:
+        The reward, the discount and the number of steps of each sequence, all `[N]`.
     """
-    reward, discount, row = (
-        transitions.reward[0],
-        transitions.discount[0],
-        transitions.valid[0].astype(jnp.int32),
-    )
-    goes_on = transitions.continues[0]
+    reward = transitions.reward[0]
+    discount = transitions.discount[0]
+    steps = transitions.valid[0].astype(jnp.int32)
+    continues = transitions.continues[0]
     for t in range(1, len(transitions.reward)):
-        reward += jnp.where(goes_on, discount * transitions.reward[t], 0.0)
-        discount *= jnp.where(goes_on, transitions.discount[t], 1.0)
-        row, goes_on = row + goes_on, goes_on & transitions.continues[t]
-    return reward, discount, row
-
-
-def _summed_backwards(delta: Array, decay: Array) -> Array:
-    """x[t] = delta[t] + decay[t] x[t+1], with x = 0 after the last row."""
-
-    def earlier(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = row[0] + row[1] * later
-        return total, total
-
-    return jax.lax.scan(earlier, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+        reward += jnp.where(continues, discount * transitions.reward[t], 0.0)
+        discount *= jnp.where(continues, transitions.discount[t], 1.0)
+        steps += continues
+        continues = continues & transitions.continues[t]
+    return NStepReturn(reward, discount, steps)
 
 
 def past_returns(transitions: Transitions, start: Array) -> tuple[Array, Array]:
-    """Each episode's rewards so far, discounted backwards: R[t] = γ R[t-1] + r[t].
+    """Computes the running sums whose deviation reward normalisation divides by.
 
-    `start` is `[N]`. Returns the next rollout's `start`, and R, `[T, N]`.
+        R[t] = γ R[t-1] + r[t],  which starts again from 0 with each episode
+
+    Args:
+        transitions: The rollout's transitions, `[T, N]`.
+        start: The first result of the call for the rollout before, or zeros, `[N]`.
+
+    Returns:
+        The `start` for the next rollout, `[N]`, and R, `[T, N]`.
     """
 
-    def later(carried: Array, move: Transitions) -> tuple[Array, Array]:
-        total = carried + move.reward
-        return jnp.where(move.continues, move.discount * total, 0.0), total
+    def step(carried: Array, transition: Transitions) -> tuple[Array, Array]:
+        total = carried + transition.reward
+        return jnp.where(transition.continues, transition.discount * total, 0.0), total
 
-    return jax.lax.scan(later, start, transitions)
+    return jax.lax.scan(step, start, transitions)
+
+
+def _discounted_sums(deltas: Array, decays: Array) -> Array:
+    """Solves x[t] = deltas[t] + decays[t] x[t+1] backwards in time, with x[T] = 0."""
+
+    def step(next_total: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        delta, decay = inputs
+        total = delta + decay * next_total
+        return total, total
+
+    _, totals = jax.lax.scan(step, jnp.zeros_like(deltas[0]), (deltas, decays), reverse=True)
+    return totals

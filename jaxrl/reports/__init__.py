@@ -1,1 +1,1 @@
-"""What people look at and pass on: plots, videos and datasets."""
+"""Makes plots, videos and datasets from runs."""

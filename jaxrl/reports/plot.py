@@ -16,32 +16,36 @@ from jaxrl.storage import files
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MAX_CURVES = 30  # ten colours in three styles
+_MAX_CURVES = 30  # There are ten colours in three styles.
 _STYLES = ("-", "--", ":")
-_FEW_POINTS = 25
+_MAX_MARKED_POINTS = 25
 
 
 @dataclass(frozen=True)
 class PlotSettings:
-    """What to draw, and where."""
+    """The settings of `jaxrl plot`."""
 
     title = "Plot"
     out: str | None = setting(
         None,
-        "the image: .png, .svg or .pdf. Default: curves.png, or curves-N.png if that exists",
+        "the .png, .svg or .pdf file to write. Default: curves.png, or curves-N.png if that exists",
         metavar="FILE",
     )
     metric: str = setting(
         "episode_return",
-        "a column of metrics.csv, or eval_ and one of evaluations.csv, such as eval_mean",
+        "what to draw: a column of metrics.csv, or eval_ and a column of evaluations.csv, such as "
+        "eval_mean",
         parser=str,
         metavar="NAME",
     )
-    x: Literal["steps", "time"] = setting("steps", "a member's steps, or the time spent training")
-    smooth: int = setting(1, "draw each member's mean over its latest so many rows", ge=1)
+    x: Literal["steps", "time"] = setting(
+        "steps", "what the x axis shows: each member's steps, or the time spent training"
+    )
+    smooth: int = setting(1, "the number of log rows in each member's moving average", ge=1)
 
 
 def plot(runs: Sequence[Path], options: Mapping[str, Any], console: Console) -> None:
+    """Runs `jaxrl plot` on some runs' folders, with `options` for `PlotSettings`."""
     given = fields.parse(fields.declared(PlotSettings), options)
     asked: PlotSettings = fields.build(PlotSettings, given)
     out = Path(asked.out) if asked.out else files.unused(Path("curves.png"))
@@ -59,14 +63,17 @@ def plot(runs: Sequence[Path], options: Mapping[str, Any], console: Console) -> 
 
 
 def draw(found: Sequence[Curve], asked: PlotSettings) -> "Figure":
-    from matplotlib.figure import Figure  # slow to import
+    """Draws the curves on one pair of axes, with an interval for those of several seeds."""
+    from matplotlib.figure import Figure  # It is slow to import.
     from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(7.5, 4))
-    axes, lines = figure.subplots(), []
+    axes = figure.subplots()
+    lines = []
     for index, curve in enumerate(found):
-        band, colour = curve.band(), f"C{index % 10}"
-        marker = "." if len(band.x) <= _FEW_POINTS else ""
+        band = curve.band()
+        colour = f"C{index % 10}"
+        marker = "." if len(band.x) <= _MAX_MARKED_POINTS else ""
         lines += axes.plot(band.x, band.middle, _STYLES[index // 10], color=colour, marker=marker)
         if len(curve.seeds) > 1:
             axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.2, linewidth=0)
@@ -85,7 +92,7 @@ def draw(found: Sequence[Curve], asked: PlotSettings) -> "Figure":
         lines, _labels(found), frameon=False, loc="upper left", bbox_to_anchor=(1, 1)
     )
     for text in legend.get_texts():
-        text.set_parse_math(False)  # a folder's name may hold a $
+        text.set_parse_math(False)  # A folder's name may hold a $.
     return figure
 
 

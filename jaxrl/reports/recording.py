@@ -1,4 +1,4 @@
-"""Plays games one after another in one env, for a video and a dataset."""
+"""Runs episodes one after another in one env, and records them as a video or a dataset."""
 
 import contextlib
 import itertools
@@ -33,62 +33,74 @@ _DESCRIBED = ("backend", "env_kwargs", "wrapper", "frame_stack", "time_limit", "
 
 @dataclass(frozen=True)
 class RecordSettings:
-    """What to write."""
+    """The settings of `jaxrl record`."""
 
     title = "Recording"
     play: PlaySettings
-    video: str | None = setting(None, "an .mp4 or .gif file to write", metavar="FILE")
-    dataset: str | None = setting(None, "an .npz file to write", metavar="FILE")
+    video: str | None = setting(None, "the .mp4 or .gif video to write", metavar="FILE")
+    dataset: str | None = setting(None, "the .npz dataset to write", metavar="FILE")
     overwrite: bool = setting(False, "replace the dataset if it exists")
-    episodes: int = setting(1, "whole games to play", ge=1)
-    fps: int = setting(25, "the video's steps per second", ge=1, le=240)
+    episodes: int = setting(1, "the number of whole episodes to record", ge=1)
+    fps: int = setting(25, "the video's frames per second, at one frame a step", ge=1, le=240)
 
 
-class Row(NamedTuple):
+class _Frame(NamedTuple):
     step: TimeStep
-    action: PyTree  # as the env took it; discarded on an episode's last row
+    action: PyTree  # It is in the env's units, and is discarded on an episode's last timestep.
     picture: np.ndarray | None
 
 
 def record(source: Source, env: Any, options: Mapping[str, Any], console: Console) -> None:
+    """Runs `jaxrl record`.
+
+    Args:
+        source: The run or the policy whose episodes to record.
+        env: Another env to use, or None for the one that the policy was trained on.
+        options: Values for `RecordSettings`.
+        console: Where progress and warnings go.
+    """
     given = fields.parse(fields.declared(RecordSettings), options)
     asked: RecordSettings = fields.build(RecordSettings, given)
     targets = _targets(asked, given)
-    kept: list[Row] = []
-    games: list[TimeStep] = []
+    kept: list[_Frame] = []
+    final_steps: list[TimeStep] = []
     with files.watching_room(targets[0]), contextlib.ExitStack() as stack:
         env_resources = stack.enter_context(
             playing(asked.play, console.warn, drawn=bool(asked.video))
         )
-        match = EvalSetup(source, env, given, 1, env_resources, console.say)
-        if asked.dataset and match.env.spec.players:
-            raise UsageError("dataset holds the games of one player, and this env has several.")
+        setup = EvalSetup(source, env, given, 1, env_resources, console.say)
+        if asked.dataset and setup.env.spec.players:
+            raise UsageError("dataset holds the episodes of one player, and this env has several.")
         for path in targets:
             path.parent.mkdir(parents=True, exist_ok=True)
         if asked.video:
             add = stack.enter_context(video.writing(Path(asked.video), asked.fps))
-        for row in stack.enter_context(contextlib.closing(_rows(match, asked))):
-            if row.picture is not None:
-                add(row.picture)
+        for frame in stack.enter_context(contextlib.closing(_frames(setup, asked))):
+            if frame.picture is not None:
+                add(frame.picture)
             if asked.dataset:
-                kept.append(row._replace(picture=None))
+                kept.append(frame._replace(picture=None))
             console.now_and_then(
-                f"game {len(games) + 1:,} of {asked.episodes:,}, step {row.step.length:,}"
+                f"episode {len(final_steps) + 1:,} of {asked.episodes:,}, "
+                f"step {frame.step.length:,}"
             )
-            games += [row.step] if _ends_game(row.step, asked.play.max_steps) else []
-            if len(games) == asked.episodes:
+            if _ends_episode(frame.step, asked.play.max_steps):
+                final_steps.append(frame.step)
+            if len(final_steps) == asked.episodes:
                 break
-    returns = [float(step.episode_return) for step in games]
+    returns = [float(step.episode_return) for step in final_steps]
     if asked.dataset:
         with files.watching_room(Path(asked.dataset)):
-            dataset.save(Path(asked.dataset), _dataset(kept, returns, match, asked))
-    if cut := sum(not step.episode_last for step in games):
+            dataset.save(Path(asked.dataset), _dataset(kept, returns, setup, asked))
+    cut = sum(not step.episode_last for step in final_steps)
+    if cut:
         console.warn(describe_cut(cut, asked.play.max_steps))
     written = " and ".join(map(str, targets))
-    console.say(f"wrote {written}; games: {len(games):,}, mean return: {np.mean(returns):.7g}")
+    console.say(f"wrote {written}; episodes: {len(returns):,}, mean return: {np.mean(returns):.7g}")
 
 
 def _targets(asked: RecordSettings, given: Mapping[str, Any]) -> list[Path]:
+    """Checks the settings before any env starts, and returns the files to write."""
     wanted = [("video", asked.video, tuple(video.FORMATS)), ("dataset", asked.dataset, (".npz",))]
     if not asked.video and not asked.dataset:
         raise UsageError("there is nothing to write. Give --video FILE.mp4 or --dataset FILE.npz.")
@@ -108,61 +120,65 @@ def _targets(asked: RecordSettings, given: Mapping[str, Any]) -> list[Path]:
     return [Path(path) for _, path, _ in wanted if path]
 
 
-def _ends_game(step: TimeStep, cap: int) -> bool:
-    return bool(step.episode_last or step.length >= cap)
+def _ends_episode(step: TimeStep, max_steps: int) -> bool:
+    return bool(step.episode_last or step.length >= max_steps)
 
 
-def _rows(match: EvalSetup, asked: RecordSettings) -> Generator[Row, None, None]:
-    """Endless. After a game that meets the cap on its steps, a new env takes over."""
-    env = match.env
+def _frames(setup: EvalSetup, asked: RecordSettings) -> Generator[_Frame, None, None]:
+    """Yields timesteps for ever. After an episode that reaches `max_steps`, a new env starts."""
+    env = setup.env
     pictures: deque[np.ndarray] = deque()
     if asked.video and not isinstance(env, DeviceEnv):
         env = env.filmed(pictures.append)
-    player = match.player(env)
+    runner = setup.player(env)
     for attempt in itertools.count():
         pictures.clear()
-        with contextlib.closing(player.rollouts(match.params, match.roots, attempt)) as stream:
-            for step, action in _one_by_one(stream):
+        with contextlib.closing(runner.rollouts(setup.params, setup.roots, attempt)) as stream:
+            for step, action in _single_steps(stream):
                 picture = None
                 if asked.video:
                     picture = (
                         env.draw(step.obs) if isinstance(env, DeviceEnv) else pictures.popleft()
                     )
-                cut = _ends_game(step, asked.play.max_steps) and not step.episode_last
+                cut = _ends_episode(step, asked.play.max_steps) and not step.episode_last
                 step = step._replace(truncated=step.truncated | (cut & ~step.terminated))
-                yield Row(step, spaces.to_env(env.spec.action, action), picture)
+                yield _Frame(step, spaces.to_env(env.spec.action, action), picture)
                 if cut:
                     break
 
 
-def _one_by_one(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree]]:
+def _single_steps(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree]]:
     for rollout in rollouts:
-        if faults := find_faults(rollout, np.ones((1, 1), bool)):
-            raise DivergenceError(faults[0])
-        rows = jax.tree.map(lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action))
-        for t in range(len(rows[0].reward) - 1):
-            yield jax.tree.map(operator.itemgetter(t), rows)
+        causes = find_faults(rollout, np.ones((1, 1), bool))
+        if causes:
+            raise DivergenceError(causes[0])
+        # The arrays are [members, time, envs, ...], with one member and one env.
+        steps, action = jax.tree.map(
+            lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action)
+        )
+        for t in range(len(steps.reward) - 1):
+            yield jax.tree.map(operator.itemgetter(t), (steps, action))
 
 
 def _dataset(
-    rows: Sequence[Row], returns: list[float], match: EvalSetup, asked: RecordSettings
+    frames: Sequence[_Frame], returns: list[float], setup: EvalSetup, asked: RecordSettings
 ) -> Dataset:
-    steps = jax.tree.map(lambda *x: np.stack(x), *(row.step for row in rows))
+    steps = jax.tree.map(lambda *x: np.stack(x), *(frame.step for frame in frames))
     taken = np.flatnonzero(~steps.last)
-    of_env = config_file.to_json(fields.flatten(match.env_settings))
-    of_env["frame_stack"] = match.env_settings.view.frames(match.env_id)
+    env_settings = config_file.to_json(fields.flatten(setup.env_settings))
+    env_settings["frame_stack"] = setup.env_settings.view.frames(setup.env_id)
     description = {
-        "env": match.env_id.id,
-        "sticky_actions": match.env_id.sticky,
-        "settings": {name: of_env[name] for name in _DESCRIBED},
-        "spec": match.env.spec.to_json(),
+        "env": setup.env_id.id,
+        "sticky_actions": setup.env_id.sticky,
+        "settings": {name: env_settings[name] for name in _DESCRIBED},
+        "spec": setup.env.spec.to_json(),
         "seed": asked.play.seed,
         "stochastic": asked.play.stochastic,
     }
     return Dataset(
         description,
         observations=steps.obs,
-        actions=jax.tree.map(lambda *x: np.stack(x)[taken], *(row.action for row in rows)),
+        actions=jax.tree.map(lambda *x: np.stack(x)[taken], *(frame.action for frame in frames)),
         rewards=steps.reward[taken + 1],
         terminated=steps.terminated[taken + 1],
         truncated=steps.truncated[taken + 1],

@@ -9,48 +9,57 @@ from pathlib import Path
 import numpy as np
 
 from jaxrl.errors import UsageError
+from jaxrl.spaces.arithmetic import ceil_div
 from jaxrl.storage import files
 
-_EVEN_SIDES = "pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs them
-# A palette for each frame, since one for all would hold them all in memory.
+_EVEN_SIDES = "pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs an even width and height.
+# Each frame gets its own palette, since a shared one would keep all frames in memory.
 _PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
 FORMATS = {
     ".mp4": ["-vf", _EVEN_SIDES, "-c:v", "libx264", "-pix_fmt", "yuv420p", "-f", "mp4"],
     ".gif": ["-vf", _PALETTE, "-f", "gif"],
 }
-_LEAST_SIDE = 400  # a smaller picture is enlarged in whole pixels, which players would blur
+_MIN_SIZE = 400  # A smaller picture is enlarged in whole pixels, or a video player would blur it.
 
 
 @contextlib.contextmanager
 def writing(path: Path, fps: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that adds an RGB picture. The file appears when the block ends well.
+    """Opens a video, which appears at `path` only if the block succeeds.
 
-    imageio-ffmpeg's own writer drops ffmpeg's exit status, and with it a failure at the end.
+    This runs ffmpeg itself, because imageio-ffmpeg's writer ignores ffmpeg's exit status.
+
+    Args:
+        path: The file to write. Its suffix picks one of `FORMATS`.
+        fps: The frames per second.
+
+    Yields:
+        A function that adds a uint8 RGB picture, `[height, width, 3]`.
     """
     with contextlib.ExitStack() as stack:
         partial = stack.enter_context(files.replacing(path))
-        said = stack.enter_context(tempfile.TemporaryFile())
+        errors = stack.enter_context(tempfile.TemporaryFile())
         children: list[subprocess.Popen[bytes]] = []
 
         def add(picture: np.ndarray) -> None:
-            zoom = -(-_LEAST_SIDE // max(picture.shape[:2]))
+            zoom = ceil_div(_MIN_SIZE, max(picture.shape[:2]))
             picture = picture.repeat(zoom, 0).repeat(zoom, 1)
             if not children:
                 command = _command(picture, fps, FORMATS[path.suffix.lower()], partial)
-                child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=said)
+                child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=errors)
                 children.append(stack.enter_context(child))
             assert children[0].stdin
             children[0].stdin.write(picture.tobytes())
 
-        with contextlib.suppress(BrokenPipeError):  # ffmpeg has ended, and has said why
+        with contextlib.suppress(BrokenPipeError):  # ffmpeg has ended, and has said why.
             yield add
         children[0].communicate()
-        said.seek(0)
-        if (cause := said.read().decode(errors="replace").strip()) or children[0].returncode:
+        errors.seek(0)
+        cause = errors.read().decode(errors="replace").strip()
+        if cause or children[0].returncode:
             raise UsageError(f"ffmpeg could not write {path}: {cause}")
 
 
-def _command(picture: np.ndarray, fps: int, form: list[str], file: Path) -> list[str]:
+def _command(picture: np.ndarray, fps: int, output_options: list[str], file: Path) -> list[str]:
     import imageio_ffmpeg
 
     try:
@@ -59,4 +68,4 @@ def _command(picture: np.ndarray, fps: int, form: list[str], file: Path) -> list
         raise UsageError("a video needs ffmpeg. Install it, and put it on the PATH.") from None
     height, width, _ = picture.shape
     raw = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps)]
-    return [program, "-v", "error", "-y", *raw, "-i", "-", *form, f"file:{file}"]
+    return [program, "-v", "error", "-y", *raw, "-i", "-", *output_options, f"file:{file}"]

@@ -1,102 +1,125 @@
-"""All that an agent knows about an env."""
+"""`EnvSpec` holds all that an algorithm knows about an env."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl import spaces
 from jaxrl.errors import UsageError
 from jaxrl.spaces import Box, Dict, Space
 from jaxrl.spaces.preprocessing import MASK, Preprocessing
 
-_BESIDE_THE_MASK = "observation"
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-_ROUNDING = 2**-22  # of a bound that a back end has stored as float32
+ACHIEVED = "achieved_goal"
+DESIRED = "desired_goal"
+_BESIDE_THE_MASK = "observation"  # The key of an observation that is no dict, once it has a mask.
+_BOUND_TOLERANCE = 2**-22  # One back end may have stored a bound as float32, and another not.
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """With a `mask`, observations are a dict that holds it under `action_mask`.
+    """The spaces of an env as an algorithm sees them, after any preprocessing.
 
-    The mask is "inside" the env's own observations, or comes "beside" them and is joined to them.
-    With `players`, the spaces are one player's, and their values have a player axis.
+    Attributes:
+        observation: The space of one agent's observation.
+        action: The space of one agent's action.
+        critic_keys: The paths of the parts of an observation that only the critic may see.
+        mask: Where the action mask comes from: "inside" the env's own observation, "beside" it, or
+            None without one. With a mask, an observation is a dict that holds it as `action_mask`.
+        preprocessing: How `observation` is made from the env's own, or None if it is unchanged.
+        players: The names of the agents of a multi-agent env, or `()`. With them, observations and
+            actions have an agent axis before the axes of their spaces.
     """
 
     observation: Space
     action: Space
-    critic_keys: tuple[str, ...] = ()  # paths of what only the critic may see
+    critic_keys: tuple[str, ...] = ()
     mask: str | None = None
-    preprocessing: Preprocessing | None = None  # how `observation` was made, unless it is raw
-    players: tuple[str, ...] = ()  # their names
+    preprocessing: Preprocessing | None = None
+    players: tuple[str, ...] = ()
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
-        """The shape of the player axis, which is () without one."""
+        """The shape of the agent axis is `(P,)` for P agents, and `()` in a single-agent env."""
         return agent_shape_of(self.players)
 
     @property
     def steps(self) -> Preprocessing:
+        """This is `preprocessing`, or one that changes nothing if that is None."""
         return self.preprocessing or Preprocessing(self.observation)
 
     @property
     def own_path(self) -> str:
-        """Where the env's own observation is, which a mask beside it may have moved."""
-        moved = self.mask == "beside" and not isinstance(self.steps.raw, Dict)
-        return _BESIDE_THE_MASK if moved else ""
+        """The env's own observation lies at this path, which is "" unless a mask has nested it."""
+        is_nested = self.mask == "beside" and not isinstance(self.steps.raw, Dict)
+        return _BESIDE_THE_MASK if is_nested else ""
 
     def without_mask(self, obs: Any) -> Any:
-        """The env's own part of an observation. It undoes `with_mask`."""
+        """Removes a mask that came beside an observation. This undoes `with_mask`."""
         if self.mask != "beside":
             return obs
         return obs[self.own_path] if self.own_path else {k: x for k, x in obs.items() if k != MASK}
 
     @property
     def images(self) -> dict[str, Box]:
-        """Those that the actor sees, by their paths in the env's own observation."""
-        leaves = spaces.leaves(self.observation).items()
-        seen = {path: x for path, x in leaves if self.seen_by(path) == "both"}
-        return {self.inner(path): x for path, x in seen.items() if isinstance(x, Box) and x.layout}
+        """The images that the actor sees are listed by their paths in the env's own observation."""
+        return {
+            self.inner(path): leaf
+            for path, leaf in spaces.leaves(self.observation).items()
+            if isinstance(leaf, Box) and leaf.layout and self.seen_by(path) == "both"
+        }
 
     def inner(self, path: str) -> str:
-        """A path of `observation`, as one of the env's own observation."""
+        """Converts a path in `observation` to the path in the env's own observation."""
         return path.removeprefix(self.own_path).removeprefix(".") if self.own_path else path
 
     @property
     def has_goals(self) -> bool:
-        """Whether an achieved goal can stand in for the desired one."""
+        """This is true if observations have an `achieved_goal` and a like `desired_goal`."""
         parts = spaces.children(self.observation)
         return ACHIEVED in parts and parts[ACHIEVED] == parts.get(DESIRED)
 
     def seen_by(self, path: str) -> str | None:
-        """Who sees a leaf of the observation: "both", "critic", or None for a mask."""
+        """Says which networks get the leaf of the observation at `path` as an input.
+
+        Returns:
+            "both" for the actor and the critic, "critic", or None for the action mask. The mask is
+            an input only if the observation holds nothing else.
+        """
         if self.mask and under(path, MASK):
-            alone = all(under(other, MASK) for other in spaces.leaves(self.observation))
-            return "both" if alone else None
+            is_alone = all(under(other, MASK) for other in spaces.leaves(self.observation))
+            return "both" if is_alone else None
         return "critic" if any(under(self.inner(path), key) for key in self.critic_keys) else "both"
 
     def mismatch(self, made_for: "EnvSpec", name: str = "the env") -> str | None:
-        """Why a policy that was `made_for` an env does not fit this one, if it does not."""
+        """Checks whether a policy that was trained on another env fits this one.
+
+        Args:
+            made_for: The spec of the env that the policy was trained on.
+            name: What to call this env in the message.
+
+        Returns:
+            A sentence that names the first difference, or None if the policy fits.
+        """
         if self.players != made_for.players:
-            ours, its = (
-                f"the players {', '.join(x.players)}" if x.players else "one player"
-                for x in (self, made_for)
-            )
-            return f"{name} has {ours}, but the policy was made for {its}."
-        parts = {
+            found = _describe_players(self.players)
+            expected = _describe_players(made_for.players)
+            return f"{name} has {found}, but the policy was made for {expected}."
+        pairs = {
             "observation": (self.steps.raw, made_for.steps.raw),
             "action": (self.action, made_for.action),
             "action mask": (self.mask, made_for.mask),
             "preprocessing": (self.steps, made_for.steps),
             "critic_keys": (self.critic_keys, made_for.critic_keys),
         }
-        for what, pair in parts.items():
-            for part, ours, its in _differences(what, *pair):
-                return f"{name} has {ours} as the {part}, but the policy was made for {its}."
+        for what, pair in pairs.items():
+            for part, found, expected in _differences(what, *pair):
+                return f"{name} has {found} as the {part}, but the policy was made for {expected}."
         return None
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the spec as plain values that `json.dumps` takes."""
         stored: dict[str, Any] = {
             "observation": spaces.to_json(self.observation),
             "action": spaces.to_json(self.action),
@@ -105,65 +128,93 @@ class EnvSpec:
         }
         if self.players:
             stored["players"] = self.players
-        if steps := self.preprocessing:
-            fields = {field.name: getattr(steps, field.name) for field in dataclasses.fields(steps)}
-            stored["preprocessing"] = fields | {"raw": spaces.to_json(steps.raw)}
+        if self.preprocessing:
+            names = [field.name for field in dataclasses.fields(self.preprocessing)]
+            fields = {name: getattr(self.preprocessing, name) for name in names}
+            stored["preprocessing"] = fields | {"raw": spaces.to_json(self.preprocessing.raw)}
         return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "EnvSpec":
-        if steps := stored.get("preprocessing"):
-            read = {"raw": spaces.from_json(steps["raw"]), "resize": tuple(steps["resize"])}
-            steps = Preprocessing(**steps | read)
+        """Rebuilds a spec from the result of `to_json`."""
+        preprocessing = None
+        if fields := stored.get("preprocessing"):
+            parsed = {"raw": spaces.from_json(fields["raw"]), "resize": tuple(fields["resize"])}
+            preprocessing = Preprocessing(**fields | parsed)
         return cls(
-            spaces.from_json(stored["observation"]),
-            spaces.from_json(stored["action"]),
-            tuple(stored.get("critic_keys", ())),
-            stored.get("mask"),
-            steps,
-            tuple(stored.get("players", ())),
+            observation=spaces.from_json(stored["observation"]),
+            action=spaces.from_json(stored["action"]),
+            critic_keys=tuple(stored.get("critic_keys", ())),
+            mask=stored.get("mask"),
+            preprocessing=preprocessing,
+            players=tuple(stored.get("players", ())),
         )
 
 
-def _differences(what: str, ours: Any, its: Any) -> Iterator[tuple[str, str, str]]:
-    """The smallest parts in which two spaces or settings differ, and a text for each side."""
-    if ours == its:
+class _Difference(NamedTuple):
+    part: str
+    found: str
+    expected: str
+
+
+def _differences(what: str, found: Any, expected: Any) -> Iterator[_Difference]:
+    """Yields the smallest parts in which two spaces or settings differ."""
+    if found == expected:
         return
-    if dataclasses.is_dataclass(ours) and type(ours) is type(its):
-        parts = [spaces.children(x) for x in (ours, its)]  # type: ignore[arg-type]
-        if parts[0].keys() != parts[1].keys():
-            yield what, *(f"the parts {', '.join(map(str, x))}" for x in parts)  # type: ignore[misc]
-            return
-        for key in parts[0]:
-            yield from _differences(f"{what}[{key!r}]", parts[0][key], parts[1][key])
-        compared = (x.name for x in dataclasses.fields(ours) if x.compare)
-        for name in (name for name in compared if name not in ("items", "parts")):
-            yield from _differences(f"{what}'s {name}", getattr(ours, name), getattr(its, name))
-    elif _are_floats(ours) and _are_floats(its) and len(ours) == len(its):
-        for index, pair in enumerate(zip(ours, its, strict=True)):
+    if dataclasses.is_dataclass(found) and type(found) is type(expected):
+        yield from _field_differences(what, found, expected)
+    elif _are_floats(found) and _are_floats(expected) and len(found) == len(expected):
+        for index, pair in enumerate(zip(found, expected, strict=True)):
             yield from _differences(f"{what}[{index}]", *pair)
-    elif type(ours) is not float or type(its) is not float:
-        yield what, _brief(ours), _brief(its)
-    elif not math.isclose(ours, its, rel_tol=_ROUNDING) and min(abs(ours), abs(its)) < 1e38:
-        yield what, f"{ours:.7g}", f"{its:.7g}"
+    elif type(found) is float and type(expected) is float:
+        both_infinite = min(abs(found), abs(expected)) >= 1e38
+        if not both_infinite and not math.isclose(found, expected, rel_tol=_BOUND_TOLERANCE):
+            yield _Difference(what, f"{found:.7g}", f"{expected:.7g}")
+    else:
+        yield _Difference(what, _describe(found), _describe(expected))
+
+
+def _field_differences(what: str, found: Any, expected: Any) -> Iterator[_Difference]:
+    found_parts = spaces.children(found)
+    expected_parts = spaces.children(expected)
+    if found_parts.keys() != expected_parts.keys():
+        yield _Difference(what, _describe_parts(found_parts), _describe_parts(expected_parts))
+        return
+    for key, part in found_parts.items():
+        yield from _differences(f"{what}[{key!r}]", part, expected_parts[key])
+    for field in dataclasses.fields(found):
+        if field.compare and field.name not in ("items", "parts"):
+            yield from _differences(
+                f"{what}'s {field.name}", getattr(found, field.name), getattr(expected, field.name)
+            )
 
 
 def _are_floats(value: Any) -> bool:
     return type(value) is tuple and all(type(x) is float for x in value)
 
 
-def _brief(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, Space):
         shape = getattr(value, "shape", None)
         return f"a {type(value).__name__}" + (f" of shape {shape}" if shape else "")
     return f"{value!r:.100}"
 
 
+def _describe_parts(keys: Iterable[Any]) -> str:
+    return f"the parts {', '.join(map(str, keys))}"
+
+
+def _describe_players(players: Sequence[str]) -> str:
+    return f"the players {', '.join(players)}" if players else "one player"
+
+
 def agent_shape_of(players: Sequence[str]) -> tuple[int, ...]:
+    """Returns the shape of the agent axis, which is `()` if no agents are named."""
     return (len(players),) if players else ()
 
 
 def player_names(possible_agents: Iterable[Any]) -> tuple[str, ...]:
+    """Returns an env's `possible_agents` as text, after checking that the names are distinct."""
     names = tuple(map(str, possible_agents))
     if not names or len(set(names)) < len(names):
         raise UsageError(f"possible_agents = {names!r:.200}: it must name each player once.")
@@ -171,20 +222,34 @@ def player_names(possible_agents: Iterable[Any]) -> tuple[str, ...]:
 
 
 def is_over(acted: Any, out: Any, episode_end: str) -> Any:
-    """Whether a step ends the episode, from which players took it and which are out after it."""
-    return out.all(-1) | ((out & acted).any(-1) & (episode_end == "any"))
+    """Decides whether a step ends a multi-agent episode.
+
+    Args:
+        acted: Which agents took part in the step, `[..., P]`.
+        out: Which agents are out of the episode after it, `[..., P]`.
+        episode_end: "all" ends the episode when no agent is left, and "any" when the first leaves.
+
+    Returns:
+        A flag for each env, `[...]`.
+    """
+    over = out.all(-1)
+    if episode_end == "any":
+        over = over | (out & acted).any(-1)
+    return over
 
 
 def under(path: str, key: str) -> bool:
+    """Returns whether `path` is `key` itself or a part of it."""
     return path == key or path.startswith(f"{key}.")
 
 
 def space_with_mask(observation: Space, action: Space) -> Dict:
-    """The space of `with_mask`'s results."""
+    """Returns the space of observations to which `with_mask` has added a mask for `action`."""
     mask = spaces.MultiBinary((spaces.choices(action),))
-    own = spaces.children(observation) if isinstance(observation, Dict) else observation
-    return Dict.of(with_mask(own, mask))
+    parts = spaces.children(observation) if isinstance(observation, Dict) else observation
+    return Dict.of(with_mask(parts, mask))
 
 
 def with_mask(obs: Any, mask: Any) -> dict[str, Any]:
+    """Adds an action mask to an observation, which is first nested in a dict unless it is one."""
     return {**obs, MASK: mask} if isinstance(obs, Mapping) else {_BESIDE_THE_MASK: obs, MASK: mask}

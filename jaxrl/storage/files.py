@@ -1,4 +1,4 @@
-"""What the stored formats share: whole writes, versions, checksums and named arrays."""
+"""Helpers that the stored formats share: atomic writes, versions, checksums and named arrays."""
 
 import contextlib
 import errno
@@ -21,9 +21,9 @@ NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBI
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then replaces `path` in one step, never to be seen half written."""
+    """Yields a temporary path to write, which atomically replaces `path` if the block succeeds."""
     partial = partial_of(path)
-    partial.unlink(missing_ok=True)  # one that was left behind could be a link
+    partial.unlink(missing_ok=True)  # One that was left behind could be a link.
     try:
         yield partial
         sync(partial)
@@ -33,23 +33,25 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def partial_of(path: Path) -> Path:
+    """Returns the temporary path under which `replacing` writes a file."""
     return path.with_name(f".{path.name}.partial")
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Writes a file atomically, so that a reader never sees half of it."""
     with replacing(path) as partial:
         partial.write_bytes(content)
 
 
 def sync(path: Path) -> None:
     """Waits until a file, or the list of a folder's entries, would survive a power cut."""
-    if os.name != "posix":  # Windows syncs only what is open for writing
+    if os.name != "posix":  # Windows syncs only what is open for writing.
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # some file systems do not sync folders
+        if error.errno != errno.EINVAL:  # Some file systems do not sync folders.
             raise
     finally:
         os.close(descriptor)
@@ -57,7 +59,12 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def watching_room(path: Path, advice: Callable[[], str] = str) -> Iterator[None]:
-    """Names a full disk as such, in whatever error a library has wrapped it."""
+    """Turns any error that a full disk has caused inside the block into a `DiskFullError`.
+
+    Args:
+        path: The place that is being written, for the message.
+        advice: It returns a sentence to add to the message.
+    """
     try:
         yield
     except Exception as error:
@@ -67,13 +74,13 @@ def watching_room(path: Path, advice: Callable[[], str] = str) -> Iterator[None]
 
 
 def cause_among(error: Exception, causes: list[str]) -> str | None:
-    """The first of these texts that an error, or one that it wraps, holds."""
-    told = "".join(traceback.format_exception(error))
-    return next((text for text in causes if text in told), None)
+    """Returns the first of `causes` that appears in an error, or in one that it wraps."""
+    report = "".join(traceback.format_exception(error))
+    return next((text for text in causes if text in report), None)
 
 
 def check_target(name: str, path: Path, suffixes: tuple[str, ...]) -> None:
-    """Makes sure, before any work is done, that the file which a setting names can be written."""
+    """Checks that the setting `name` gives a writable path with one of the `suffixes`."""
     if path.suffix.lower() not in suffixes:
         raise UsageError(f"{name} = '{path}': it must end in {' or '.join(suffixes)}.")
     existing = next(folder for folder in path.absolute().parents if folder.exists())
@@ -82,12 +89,13 @@ def check_target(name: str, path: Path, suffixes: tuple[str, ...]) -> None:
 
 
 def unused(path: Path) -> Path:
-    """`path`, or if that is taken the first free one of `NAME-2.EXT`, `NAME-3.EXT` and so on."""
+    """Returns `path` if it is free, and else the first free one of `NAME-2.EXT` and so on."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(x for x in itertools.chain([path], numbered) if not os.path.lexists(x))
 
 
 def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
+    """Returns the checksum of a text and of arrays, including their names, dtypes and shapes."""
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
@@ -96,6 +104,7 @@ def sha256(arrays: Mapping[str, np.ndarray], text: str = "") -> str:
 
 
 def check_version(path: Path, found: Any, newest: int) -> None:
+    """Raises `UsageError` unless a file's format version is an integer from 1 to `newest`."""
     if type(found) is not int or found < 1:
         raise UsageError(f"{path}: format_version = {found!r} is not a version.")
     if found > newest:
@@ -105,16 +114,26 @@ def check_version(path: Path, found: Any, newest: int) -> None:
 
 
 def named(tree: PyTree) -> dict[str, Any]:
-    """The leaves of a pytree by their paths, such as `weights/value/kernel`."""
+    """Returns the leaves of a pytree by their paths, such as `weights/value/kernel`."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
 def from_named(arrays: Mapping[str, np.ndarray], like: PyTree, source: Path) -> PyTree:
-    """The inverse of `named`. `like` gives the structure and the shapes."""
+    """Rebuilds a pytree from the result of `named`.
+
+    Args:
+        arrays: The leaves by their paths.
+        like: A pytree with the structure, shapes and dtypes to restore.
+        source: The file that the arrays came from, for error messages.
+
+    Raises:
+        UsageError: If an array is missing, is unknown or has another shape.
+    """
     wanted = named(like)
     for name in sorted(wanted.keys() | arrays.keys()):
-        found, needed = (tuple(x[name].shape) if name in x else "absent" for x in (arrays, wanted))
+        found = tuple(arrays[name].shape) if name in arrays else "absent"
+        needed = tuple(wanted[name].shape) if name in wanted else "absent"
         if found != needed:
             raise UsageError(
                 f"{source} does not fit its settings: {name} is {found}, and should be {needed}."

@@ -17,7 +17,7 @@ _LOGS = ("*.csv", "*.log", "actions", "tensorboard", "profile")
 
 
 def refuse_links(paths: Iterable[Path]) -> None:
-    """Accepts only plain files and folders, at any depth."""
+    """Raises `UsageError` unless the paths hold only plain files and folders, at any depth."""
     for path in _walk(paths):
         mode = path.lstat().st_mode
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
@@ -37,7 +37,7 @@ def unshare(paths: Iterable[Path]) -> None:
 
 
 def logs_in(folder: Path) -> list[Path]:
-    """The entries that a run changes in place. Some file systems ignore the case of a name."""
+    """Lists the entries that a run changes in place, ignoring case as some file systems do."""
     return [
         path
         for path in folder.iterdir()
@@ -48,6 +48,7 @@ def logs_in(folder: Path) -> list[Path]:
 def _walk(paths: Iterable[Path]) -> Iterator[Path]:
     waiting = [path for path in paths if path.is_symlink() or path.exists()]
     while waiting:
-        yield (path := waiting.pop())
+        path = waiting.pop()
+        yield path
         if path.is_dir() and not path.is_symlink():
             waiting += path.iterdir()

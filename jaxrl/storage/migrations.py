@@ -35,17 +35,19 @@ _RENAMED_IN_CHECKPOINTS = (
 
 
 def settings(algo: str, env: str, stored: Values) -> Values:
-    """Those of a config before version 3, or of a policy before version 5, as plain values.
+    """Upgrades the settings of a config before version 3, or of a policy before version 5.
 
-    Such a run did without the settings that have been added since, which a preset may turn on.
+    Such a run trained without the settings that have been added since. They are turned off here,
+    or a preset might turn them on.
     """
     added = {"rescale": False} | ({} if algo == "bc" else {"center_rewards": False})
-    return added | _of_env(env, stored)
+    return added | _keep_observations(env, stored)
 
 
-def _of_env(env: str, stored: Values) -> Values:
-    """With what keeps the env's observations as they were."""
-    backend, options = stored.get("backend"), stored.get("env_kwargs", {})
+def _keep_observations(env: str, stored: Values) -> Values:
+    """Adds the settings that keep an env's observations as they were when the run was stored."""
+    backend = stored.get("backend")
+    options = stored.get("env_kwargs", {})
     if backend == "gymnasium" and _LIKE_ATARI.fullmatch(ObjectRef(env).short_name):
         return {"atari_protocol": False} | stored
     if backend == "envpool" and env in _HAD_NO_CONTACT_FORCES and isinstance(options, dict):
@@ -54,9 +56,10 @@ def _of_env(env: str, stored: Values) -> Values:
 
 
 def description(stored: dict[str, Any]) -> dict[str, Any]:
-    """That of a policy before version 5."""
-    values, spec = settings(stored["algo"], stored["env"], stored["settings"]), stored["spec"]
-    # The masks of a vector env, which only code can make, were not asked for.
+    """Upgrades the description in a policy file before version 5."""
+    values = settings(stored["algo"], stored["env"], stored["settings"])
+    spec = stored["spec"]
+    # Those releases ignored a vector env's action masks. Only a user's code can make such an env.
     is_code = values.get("backend") == "gymnasium" and ":" in stored["env"]
     if is_code and not spec.get("mask") and spaces.choices(spaces.from_json(spec["action"])):
         values = {"action_mask": False} | values
@@ -64,7 +67,7 @@ def description(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def variances(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The arrays of a policy before version 5, or of a checkpoint before version 4.
+    """Upgrades the arrays of a policy before version 5, or of a checkpoint before version 4.
 
     Their normalisers added 1e-8 to each variance whenever they used it. Here it is added once.
     """
@@ -91,7 +94,7 @@ def checkpoint(
 
 
 def _with_info_counts(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Before version 4, every episode counted in the mean of every key of the env's info."""
+    """Adds version 4's episode count for each info key. Before it, every episode counted."""
     counts = {}
     for name, totals in arrays.items():
         if name.endswith("/report/window/games/info"):

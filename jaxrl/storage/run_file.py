@@ -17,14 +17,14 @@ _LONG_DOTTED_KEY = re.compile(r"""(?<![\w"' \t.-])(?:[\w"' \t-]++\.){200}""")
 
 
 def read_text(path: Path) -> str:
-    """A run's own config may be larger than other files, since it can list every seed."""
-    stored = path.name == "config.toml" and (path.parent / "metrics.csv").exists()
-    most = MAX_STORED_BYTES if stored else MAX_BYTES
+    """Reads a run file as UTF-8. A run's own config may be larger, as it can list every seed."""
+    is_stored = path.name == "config.toml" and (path.parent / "metrics.csv").exists()
+    limit = MAX_STORED_BYTES if is_stored else MAX_BYTES
     try:
         with path.open("rb") as file:
-            content = file.read(most + 1)
-        if len(content) > most:
-            raise UsageError(f"{path} is over {most // 10**6} MB, so it is not a run file.")
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise UsageError(f"{path} is over {limit // 10**6} MB, so it is not a run file.")
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
@@ -33,7 +33,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, path: Path) -> dict[Any, Any]:
-    """The suffix decides the format, which is TOML unless it says otherwise."""
+    """Parses a run file as JSON or YAML if the suffix of `path` says so, and otherwise as TOML."""
     formats = {".json": ("JSON", _json), ".yaml": ("YAML", _yaml), ".yml": ("YAML", _yaml)}
     name, reader = formats.get(path.suffix.lower(), ("TOML", _toml))
     try:
@@ -43,9 +43,7 @@ def parse(text: str, path: Path) -> dict[Any, Any]:
         cause = _TOO_DEEP if isinstance(error, RecursionError) else error
         raise UsageError(f"{path} cannot be read as {name}: {cause}.") from None
     if not isinstance(content, dict):
-        held = (
-            "nothing" if content is None else "a list" if isinstance(content, list) else "a value"
-        )
+        held = {type(None): "nothing", list: "a list"}.get(type(content), "a value")
         raise UsageError(f"{path} holds {held}, but a run file holds settings by their names.")
     return content
 
@@ -60,12 +58,9 @@ def _toml(text: str) -> Any:
         if found := re.search(r"at line (\d+)", cause):
             line = text.split("\n")[int(found[1]) - 1].strip()[:80]
             cause += f" in `{line}`"
-        hint = (
-            ". Text, such as 1M or 0:8, needs quotes"
-            if re.match("Invalid v|Expected n", cause)
-            else ""
-        )
-        raise ValueError(cause + hint) from None
+        if re.match("Invalid v|Expected n", cause):
+            cause += ". Text, such as 1M or 0:8, needs quotes"
+        raise ValueError(cause) from None
 
 
 def _json(text: str) -> Any:
@@ -81,7 +76,7 @@ def _json(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    from jaxrl.storage import strict_yaml  # most runs need no YAML
+    from jaxrl.storage import strict_yaml  # Most runs need no YAML.
 
     return strict_yaml.load(text, MAX_DEPTH)
 

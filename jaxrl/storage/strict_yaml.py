@@ -1,6 +1,6 @@
-"""PyYAML's safe loader, without the rules of YAML 1.1 that misread settings.
+"""Loads YAML with PyYAML's safe loader, but without the rules of YAML 1.1 that misread settings.
 
-Those take `3e-4` for text, `1:30` for 90 and `010` for 8, and let a later key hide an earlier one.
+Those rules read `3e-4` as text, `1:30` as 90 and `010` as 8, and let a repeated key hide the first.
 """
 
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 _TAG = "tag:yaml.org,2002:"
-_MAX_VALUES = 50_000  # with every alias written out
+_MAX_VALUES = 50_000  # They are counted with every alias written out.
 _NUMBERS = {
     "int": re.compile(r"[-+]?\d+(_\d+)*$"),
     "float": re.compile(
@@ -19,9 +19,10 @@ _NUMBERS = {
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str, most_depth: int) -> None:
+    def __init__(self, text: str, max_depth: int) -> None:
         super().__init__(text)
-        self._depth_left, self._values = most_depth, 0
+        self._depth_left = max_depth
+        self._values = 0
         self._sizes: dict[Any, int] = {}
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
@@ -36,7 +37,8 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self._depth_left < 0:
             raise RecursionError
-        before, aliased = self._values, self.check_event(yaml.AliasEvent)
+        before = self._values
+        aliased = self.check_event(yaml.AliasEvent)
         self._depth_left -= 1
         node = super().compose_node(parent, index)
         self._depth_left += 1
@@ -55,7 +57,7 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
 def _weight(node: Any) -> int:
-    """A long text counts as several values."""
+    """Returns how many values a node counts as, which is more than one for a long text."""
     return 1 + len(node.value) // 32 if isinstance(node, yaml.ScalarNode) else 1
 
 
@@ -67,17 +69,22 @@ def _check_keys(node: yaml.MappingNode) -> None:
                 raise ValueError(f"{key.value!r} is given twice (line {key.start_mark.line + 1})")
             seen.add(key.value)
             if key.tag != _TAG + "merge":
-                key.tag = _TAG + "str"  # a key such as `on` or `n` is a name
+                key.tag = _TAG + "str"  # A key such as `on` or `n` is a name.
 
 
-def load(text: str, most_depth: int) -> Any:
-    """Raises `ValueError`, or `RecursionError` below `most_depth` levels."""
+def load(text: str, max_depth: int) -> Any:
+    """Parses one YAML document into plain values.
+
+    Raises:
+        ValueError: If the text is malformed or too large.
+        RecursionError: If it is nested more than `max_depth` levels deep.
+    """
     try:
-        return _Loader(text, most_depth).get_single_data()
+        return _Loader(text, max_depth).get_single_data()
     except yaml.MarkedYAMLError as error:
         cause = " ".join(filter(None, (error.context, error.problem)))
         where = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
         raise ValueError(cause + where) from None
     except (yaml.YAMLError, TypeError, KeyError, AttributeError, IndexError) as error:
-        # The last four come of a tag that does not fit its value, as in `!!bool 3`.
+        # The last four come from a tag that does not fit its value, as in `!!bool 3`.
         raise ValueError(str(error).partition("\n")[0]) from None

@@ -45,11 +45,11 @@ def test_a_squashed_gaussian_has_the_density_and_entropy_of_its_bounded_actions(
     assert squashed.entropy()[0] == pytest.approx(entropy, abs=1e-3)
 
 
-def test_independent_parts_add_up_and_a_choice_that_is_ruled_out_has_no_chance():
+def test_independent_parts_add_up_and_a_choice_that_is_ruled_out_is_never_sampled():
     logits = jnp.array([[0, 0, RULED_OUT], [0, 0, 0]])
     joint = Joint({"a": Categorical(logits, rank=1), "b": Categorical(jnp.zeros(5))})
-    drawn = jax.vmap(joint.sample)(jax.random.split(jax.random.key(0), 500))
-    assert [set(x.tolist()) for x in drawn["a"].T] == [{0, 1}, {0, 1, 2}]
+    samples = jax.vmap(joint.sample)(jax.random.split(jax.random.key(0), 500))
+    assert [set(x.tolist()) for x in samples["a"].T] == [{0, 1}, {0, 1, 2}]
     assert joint.entropy() == pytest.approx(np.log(2 * 3 * 5))
     assert joint.log_prob(joint.mode()) == pytest.approx(-np.log(2 * 3 * 5))
 

@@ -5,7 +5,7 @@ import pytest
 from jaxrl.ops import losses
 
 
-def test_the_surrogate_clips_only_moves_that_would_gain():
+def test_the_surrogate_clips_only_changes_that_would_gain():
     ratio, advantage = jnp.array([1.5, 0.5, 1.5, 0.5, 1.1]), jnp.array([2.0, 2, -2, -2, 2])
     loss = losses.clipped_surrogate(jnp.log(ratio), advantage, 0.2)
     np.testing.assert_allclose(loss, [-2.4, -1, 3, 1.6, -2.2], rtol=1e-6)
@@ -23,7 +23,7 @@ def test_the_kl_estimate_averages_to_the_divergence():
     assert estimate == pytest.approx((old * np.log(old / new)).sum(), rel=1e-5)
 
 
-def test_explained_variance_ignores_invalid_rows_and_constant_targets():
+def test_explained_variance_ignores_invalid_samples_and_constant_targets():
     target, valid = jnp.array([0.0, 2, 99]), jnp.array([True, True, False])
     assert losses.explained_variance(target, target / 2, valid) == pytest.approx(0.75)
     assert losses.explained_variance(jnp.ones(3), target, valid) == 0

@@ -7,7 +7,7 @@ from jaxrl.ops import moments
 
 
 @given(st.integers(0, 2**31), st.floats(0.1, 1))
-def test_merged_batches_have_the_moments_of_all_their_valid_rows(seed, share):
+def test_merged_batches_have_the_moments_of_all_their_valid_samples(seed, share):
     rng = np.random.default_rng(seed)
     x, valid = rng.normal(3, 2, (5, 8, 2)).astype("float32"), rng.random((5, 8)) < share
     valid[0], valid[1, 0] = False, True

@@ -40,10 +40,12 @@ def test_a_time_limit_bootstraps_from_the_final_observation_and_a_terminal_does_
 @given(SEEDS, RATES)
 def test_past_returns_restart_with_each_episode_and_carry_over_rollouts(seed, gamma):
     steps = random_steps(np.random.default_rng(seed), 12, 3, ends=0.4)
-    moves = returns.transitions(steps, gamma)
-    carried, early = returns.past_returns(moves._make(x[:6] for x in moves), np.zeros(3, "float32"))
+    transitions = returns.transitions(steps, gamma)
+    carried, early = returns.past_returns(
+        transitions._make(x[:6] for x in transitions), np.zeros(3, "float32")
+    )
     actual = np.concatenate(
-        [early, returns.past_returns(moves._make(x[6:] for x in moves), carried)[1]]
+        [early, returns.past_returns(transitions._make(x[6:] for x in transitions), carried)[1]]
     )
     for n in range(3):
         total = 0.0
@@ -59,13 +61,13 @@ def test_retrace_is_the_recursion_of_acers_algorithm_2(seed, gamma):
     q, ratio = rng.normal(size=(12, 3)), rng.exponential(size=(12, 3))
     expected = q.copy()
     for n in range(3):
-        later = values[12, n]
+        next_return = values[12, n]
         for t in reversed(range(12)):
             if steps.last[t + 1, n]:
-                later = 0 if steps.terminated[t + 1, n] else values[t + 1, n]
+                next_return = 0 if steps.terminated[t + 1, n] else values[t + 1, n]
             if not steps.last[t, n]:
-                expected[t, n] = steps.reward[t + 1, n] + gamma * later
-                later = min(1, ratio[t, n]) * (expected[t, n] - q[t, n]) + values[t, n]
+                expected[t, n] = steps.reward[t + 1, n] + gamma * next_return
+                next_return = min(1, ratio[t, n]) * (expected[t, n] - q[t, n]) + values[t, n]
     actual = returns.retrace(returns.transitions(steps, gamma), q, values, ratio)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 

@@ -29,18 +29,18 @@ def test_conjugate_gradient_of_zero_is_zero():
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(2, 1), (0.3, 0.25), (0.01, 0)])
-def test_backtracking_takes_the_first_share_that_is_accepted(limit, expected):
+def test_backtracking_takes_the_first_step_size_that_is_accepted(limit, expected):
     assert backtrack(lambda x: (x < limit, 3 * x), 0.5, 4) == (expected, 3 * expected)
 
 
 @given(SEEDS)
 def test_acers_trust_region_is_the_nearest_gradient_that_meets_its_constraint(seed):
     rng = np.random.default_rng(seed)
-    chances, average = rng.dirichlet(np.full(4, 5.0), (2, 9))
-    g, k = rng.normal(size=(9, 4)), -average / chances
+    probs, average = rng.dirichlet(np.full(4, 5.0), (2, 9))
+    g, k = rng.normal(size=(9, 4)), -average / probs
     expected = [
         x if y @ x <= 0.3 else x - (y @ x - 0.3) / (y @ y) * y for x, y in zip(g, k, strict=True)
     ]
-    z = held_near(*map(jnp.asarray, (g * chances, chances, average)), 0.3) / chances
+    z = held_near(*map(jnp.asarray, (g * probs, probs, average)), 0.3) / probs
     np.testing.assert_allclose(z, expected, atol=1e-4)
     assert (k * z).sum(-1).max() < 0.3 + 1e-4

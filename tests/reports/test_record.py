@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -25,7 +26,7 @@ def frames(path):
     return np.stack([np.frombuffer(x, np.uint8).reshape(height, width, 3) for x in reader])
 
 
-def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_filler(backend, capsys):
+def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_reset_steps(backend, capsys):
     options = {"terminal_at": 3, "clock": 1.0, "reward": 2.0}
     train(probes.ID, backend=backend, env_kwargs=options, clip_rewards=True, out="run")
     main(["record", "run", "--dataset=a.npz", "--episodes=20"])
@@ -45,18 +46,18 @@ def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_filler(backend, 
     made = dataset.read(Path("a.npz"))
     assert made.observations[:, 1].tolist() == [0, 1, 2] * 2
     assert made.truncated.tolist() == [0, 1] * 2
-    assert "warning: 2 of the games did not end" in capsys.readouterr().err
+    assert re.search(r"warning: 2 of the \w+ did not end", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
-def test_a_video_has_a_frame_for_each_observation_of_the_games_that_eval_scores(backend):
+def test_a_video_has_a_frame_for_each_observation_of_the_episodes_that_eval_runs(backend):
     run, options = SAMPLES / "v1", {"backend": backend, "episodes": 2, "max_steps": 70}
     words = ["record", str(run), f"--backend={backend}", "--episodes=2", "--max-steps=70"]
     main([*words, "--video=new [a]/b:c.mp4", "--dataset=a.npz"])
     main([*words, "--video=a.GIF"])
-    made, film = dataset.read(Path("a.npz")), frames("new [a]/b:c.mp4")
-    assert len(film) == Image.open("a.GIF").n_frames == len(made.observations)
-    assert np.abs(film[0].astype(int) - film[15]).mean() > 0.5
+    made, pictures = dataset.read(Path("a.npz")), frames("new [a]/b:c.mp4")
+    assert len(pictures) == Image.open("a.GIF").n_frames == len(made.observations)
+    assert np.abs(pictures[0].astype(int) - pictures[15]).mean() > 0.5
     first = made.observations[: made.episode_lengths[0]]
     np.testing.assert_allclose(made.actions[: len(first)], jaxrl.load(run).act(first), atol=1e-5)
     if backend == "gymnax":  # the sample's episodes last 20 steps there
@@ -64,7 +65,7 @@ def test_a_video_has_a_frame_for_each_observation_of_the_games_that_eval_scores(
 
 
 @pytest.mark.slow
-def test_an_atari_game_is_one_return_and_an_episode_for_each_life():
+def test_an_atari_episode_has_one_return_and_is_split_by_life():
     train("Breakout-v5", steps=64, encoder="mlp", pixel_stride=8, out="run")
     main(["record", "run", "--stochastic", "--dataset=a.npz", "--video=a.mp4"])
     made = dataset.read(Path("a.npz"))
