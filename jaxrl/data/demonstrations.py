@@ -71,7 +71,7 @@ def _load(asked: Expert, source: Source, spec: EnvSpec) -> Loaded:
             raise UsageError(f"in episode {number}, {error}") from None
 
     fewer = " (all that it has)" * (len(episodes) < (asked.max_trajectories or 0))
-    mean = sum(episode.score for episode in episodes) / len(episodes)
+    mean = sum(episode.episode_return for episode in episodes) / len(episodes)
     score = f"{mean:.5g}" if math.isfinite(mean) else "unknown"
     held = f"expert: {len(episodes):,} episodes{fewer}, {steps:,} steps, mean return {score}"
     rows = jax.tree.map(lambda *x: np.concatenate(x), *parts)

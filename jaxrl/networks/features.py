@@ -50,7 +50,7 @@ class Encoders(nn.Module):
         maps = None
         if settings.encoder == "fullyconv":
             flat = dict(zip(map(spec.inner, common), actor, strict=True))
-            sides = {path: tuple(map(image.side, "HW")) for path, image in spec.images.items()}
+            sides = {path: tuple(map(image.axis_size, "HW")) for path, image in spec.images.items()}
             maps = {
                 path: flat[path].reshape(len(actor[0]), *own, -1) for path, own in sides.items()
             }

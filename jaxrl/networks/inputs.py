@@ -81,7 +81,7 @@ def as_frames(image: Box, x: Array) -> Array:
     """A batch of images of any layout as `[B, H, W, S, C]`."""
     assert image.layout
     layout = "".join(axis for axis in "SC" if axis not in image.layout) + image.layout
-    x = x.reshape(len(x), *map(image.side, layout))
+    x = x.reshape(len(x), *map(image.axis_size, layout))
     return x.transpose(0, *(1 + layout.index(axis) for axis in "HWSC"))
 
 

@@ -32,7 +32,7 @@ def has_large_images(space: Space) -> bool:
 
 def _longest_side(space: Space) -> int:
     """Of the shorter sides of the images."""
-    return max((min(map(image.side, "HW")) for image in spaces.images(space)), default=0)
+    return max((min(map(image.axis_size, "HW")) for image in spaces.images(space)), default=0)
 
 
 def read_module(given: Any, form: str = _MODULE) -> ObjectRef:
@@ -238,7 +238,7 @@ class NetworkSettings:
         """Whether a built-in CNN takes this part of the observation. Others are flattened."""
         if self.encoder not in _ENCODERS[1:] or not isinstance(leaf, Box) or not leaf.layout:
             return False
-        return min(map(leaf.side, "HW")) >= self._smallest_side
+        return min(map(leaf.axis_size, "HW")) >= self._smallest_side
 
     @property
     def _smallest_side(self) -> int:

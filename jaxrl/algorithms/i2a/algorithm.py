@@ -98,7 +98,7 @@ class I2A:
         after = jax.tree.map(lambda x: x[1:], steps.obs)
         samples = Minibatch(steps.obs, after, *returns.zero_reset_steps(taken, transitions.valid))
         count = minibatches.divisor(
-            transitions.valid.size, most=transitions.valid.size // self.model_batch_size
+            transitions.valid.size, transitions.valid.size // self.model_batch_size
         )
         fixed = _weights(params)
         (weights, optimizer, _), own = Epochs(Minibatches(count), epochs=1).run_sgd_epochs(
