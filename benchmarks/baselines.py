@@ -1,4 +1,4 @@
-"""The scores of random and scripted play, against which `learning.py` sets targets."""
+"""Measures the returns of random and scripted policies, as baselines for `learning.py`."""
 
 import statistics
 from collections.abc import Callable
@@ -11,26 +11,31 @@ from jax import Array
 
 from jaxrl.envs.tasks import Beacon, PredatorPrey
 
-_EPISODES, _DEVICE_EPISODES = 100, 2000
+_EPISODES = 100
+_DEVICE_EPISODES = 2000
 
 
 def at_random(name: str) -> float:
-    """Of a Gymnasium id."""
-    env, total = gymnasium.make(name), 0.0
+    """Returns the mean return of random actions on a Gymnasium id."""
+    env = gymnasium.make(name)
+    total = 0.0
     env.action_space.seed(0)
     for seed in range(_EPISODES):
         env.reset(seed=seed)
         done = False
         while not done:
             _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-            total, done = total + float(reward), terminated or truncated
+            total += float(reward)
+            done = terminated or truncated
     return total / _EPISODES
 
 
 def random_spread() -> float:
+    """Returns the team's mean return with random actions on `simple_spread`."""
     from mpe2 import simple_spread_v4
 
-    env, returns = simple_spread_v4.parallel_env(), []
+    env = simple_spread_v4.parallel_env()
+    returns = []
     for seed, agent in enumerate(env.possible_agents):
         env.action_space(agent).seed(seed)
     for seed in range(4 * _EPISODES):
@@ -43,19 +48,21 @@ def random_spread() -> float:
 
 
 def random_predators() -> float:
+    """Returns the mean number of captures that random predators make."""
     env = PredatorPrey()
     return _on_device(env, lambda key, _: jax.random.randint(key, (env.predators,), 0, 5))
 
 
 def scripted_beacon() -> float:
+    """Returns the mean return of Beacon's scripted policy."""
     env = Beacon()
     return _on_device(env, lambda _, state: env.scripted(state))
 
 
 def _on_device(env: Any, policy: Callable[[Array, Any], Any]) -> float:
     def step(state: Any, keys: Array) -> tuple[Any, Array]:
-        moved = env.step(keys[0], state, policy(keys[1], state), None)
-        return moved.state, jnp.sum(moved.reward)
+        result = env.step(keys[0], state, policy(keys[1], state), None)
+        return result.state, jnp.sum(result.reward)
 
     def episode(key: Array) -> Array:
         keys = jax.random.split(key, (env.max_steps + 1, 2))

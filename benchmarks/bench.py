@@ -38,29 +38,30 @@ _KEPT = ("steps_per_second", "compile_seconds", "wall_seconds", "peak_bytes", "v
 Result = dict[str, Any]
 
 
-def rate_of(side: str, settings: dict[str, Any], cache: Path) -> Result:
-    if side in ("jaxrl", STEPWISE):
-        settings = settings | ({"env_loop": "stepwise"} if side == STEPWISE else {})
+def rate_of(trainer: str, settings: dict[str, Any], cache: Path) -> Result:
+    """Times one run of a trainer, in a process of its own."""
+    if trainer in ("jaxrl", STEPWISE):
+        settings = settings | ({"env_loop": "stepwise"} if trainer == STEPWISE else {})
         summary = processes.train(settings, cache=cache)
         return {name: summary[name] for name in (*_KEPT, "seconds_in")}
-    if side == ALONE:
+    if trainer == ALONE:
         result = processes.script(sys.executable, "ceilings.py", "envs", [settings])
         return {"steps_per_second": result.pop("rates")[0], **result}
-    python = install.python_of(side)
-    if side == REJAX:
+    python = install.python_of(trainer)
+    if trainer == REJAX:
         return processes.script(python, "peers/run_rejax.py", settings, cache=cache)
-    package = {SB3: "stable_baselines3", CONTRIB: "sb3_contrib"}.get(side, "sbx")
+    package = {SB3: "stable_baselines3", CONTRIB: "sb3_contrib"}.get(trainer, "sbx")
     return processes.script(python, "peers/run_sb3.py", package, settings, cache=cache)
 
 
 def measure(workload: Workload, repeats: int, scratch: Path) -> Result:
-    """Each side starts with an empty compilation cache, so its first repeat compiles."""
-    runs: dict[str, list[Result]] = {side: [] for side in workload.iterations}
+    """Times a workload. Each trainer starts with an empty cache, so its first repeat compiles."""
+    runs: dict[str, list[Result]] = {trainer: [] for trainer in workload.iterations}
     for repeat in range(repeats):
-        for side, own in runs.items():
-            if not (repeat and side in workload.once):
-                own.append(rate_of(side, sized(workload, side), scratch / side))
-                say(f"{workload.title}: {side} {own[-1]['steps_per_second']:,.0f} steps/s")
+        for trainer, results in runs.items():
+            if not (repeat and trainer in workload.once):
+                results.append(rate_of(trainer, sized(workload, trainer), scratch / trainer))
+                say(f"{workload.title}: {trainer} {results[-1]['steps_per_second']:,.0f} steps/s")
     return {
         "title": workload.title,
         "settings": workload.settings,
@@ -71,60 +72,65 @@ def measure(workload: Workload, repeats: int, scratch: Path) -> Result:
     }
 
 
-def sized(workload: Workload, side: str) -> dict[str, Any]:
-    s = workload.settings
-    return s | {"steps": workload.iterations[side] * s["num_envs"] * s["rollout_length"]}
+def sized(workload: Workload, trainer: str) -> dict[str, Any]:
+    """Returns a workload's settings, with one trainer's budget of steps."""
+    steps_per_iteration = workload.settings["num_envs"] * workload.settings["rollout_length"]
+    return workload.settings | {"steps": workload.iterations[trainer] * steps_per_iteration}
 
 
-def solve(side: str, steps: int, seed: int, scratch: Path) -> Result:
-    """From launch to a saved policy, which is scored afterwards."""
+def solve(trainer: str, steps: int, seed: int, scratch: Path) -> Result:
+    """Times CartPole from launch to a saved policy, and then evaluates that policy."""
     out = Path(tempfile.mkdtemp(dir=scratch))
-    if side == "jaxrl":
+    if trainer == "jaxrl":
         settings = {"env": SOLVING["env"], "steps": steps, "seed": seed}
         result = processes.train(settings, out, cache=scratch / "cache")
         command = [sys.executable, "-m", "jaxrl", "eval", out, f"--episodes={_EPISODES}", "--json"]
         score = json.loads(processes.run(command, scratch / "cache").printed)["mean"]
     else:
-        peer = (install.python_of(side), "peers/run_sb3.py", "stable_baselines3")
-        settings, model = SOLVING | {"steps": steps, "seed": seed}, str(out / "model.zip")
+        peer = (install.python_of(trainer), "peers/run_sb3.py", "stable_baselines3")
+        settings = SOLVING | {"steps": steps, "seed": seed}
+        model = str(out / "model.zip")
         result = processes.script(*peer, settings | {"save": model})
         score = processes.script(*peer, settings | {"score": model, "episodes": _EPISODES})["score"]
-    say(f"solving: {side}, {steps:,} steps, seed {seed}: {score} in {result['wall_seconds']:.1f} s")
+    seconds = result["wall_seconds"]
+    say(f"solving: {trainer}, {steps:,} steps, seed {seed}: {score} in {seconds:.1f} s")
     return {name: result[name] for name in _KEPT} | {"seed": seed, "steps": steps, "score": score}
 
 
 def measure_solving(scratch: Path) -> Result:
-    processes.train({"env": SOLVING["env"], "steps": 1}, cache=scratch / "cache")  # fills it
-    runs: dict[str, list[Result]] = {side: [] for side in SOLVING_STEPS}
+    processes.train({"env": SOLVING["env"], "steps": 1}, cache=scratch / "cache")  # Warm-up.
+    runs: dict[str, list[Result]] = {trainer: [] for trainer in SOLVING_STEPS}
     for seed in range(3):
-        for side, steps in SOLVING_STEPS.items():
-            runs[side].append(solve(side, steps, seed, scratch))
+        for trainer, steps in SOLVING_STEPS.items():
+            runs[trainer].append(solve(trainer, steps, seed, scratch))
     return {"must": 1.5, "goal": 3, "solved": SOLVED, "runs": runs}
 
 
 def find_budgets(scratch: Path) -> None:
-    for side in SOLVING_STEPS:
+    """Prints the smallest budget with which each trainer solves CartPole on three seeds."""
+    for trainer in SOLVING_STEPS:
         for steps in BUDGETS:
-            if all(solve(side, steps, seed, scratch)["score"] >= SOLVED for seed in range(3)):
-                print(f"{side}: {steps:,} steps")
+            if all(solve(trainer, steps, seed, scratch)["score"] >= SOLVED for seed in range(3)):
+                print(f"{trainer}: {steps:,} steps")
                 break
         else:
-            print(f"{side}: not solved within {BUDGETS[-1]:,} steps")
+            print(f"{trainer}: not solved within {BUDGETS[-1]:,} steps")
 
 
 def run_all(names: list[str], repeats: int, out: Path, scratch: Path) -> None:
     machine = processes.script(sys.executable, "ceilings.py", "machine")
     chosen = {n: w for n, w in workloads(machine["platform"]).items() if n in names}
-    sides = {side for workload in chosen.values() for side in workload.iterations}
-    for peer in sorted(
-        (sides | ({SB3} if "solve" in names else set())) - {"jaxrl", STEPWISE, ALONE}
-    ):
+    trainers = {trainer for workload in chosen.values() for trainer in workload.iterations}
+    if "solve" in names:
+        trainers.add(SB3)
+    for peer in sorted(trainers - {"jaxrl", STEPWISE, ALONE}):
         install.python_of(peer)
 
-    began, results = time.monotonic(), {"machine": machine, "workloads": {}}
-    jobs = [sized(workload, "jaxrl") for workload in chosen.values()]
-    jobs = [job | {"steps": job["steps"] // 2} for job in jobs]
-    alone = processes.script(sys.executable, "ceilings.py", "envs", jobs)["rates"]
+    began = time.monotonic()
+    results = {"machine": machine, "workloads": {}}
+    env_runs = [sized(workload, "jaxrl") for workload in chosen.values()]
+    env_runs = [run | {"steps": run["steps"] // 2} for run in env_runs]
+    alone = processes.script(sys.executable, "ceilings.py", "envs", env_runs)["rates"]
     out.mkdir(parents=True, exist_ok=True)
     try:
         for (name, workload), rate in zip(chosen.items(), alone, strict=True):
@@ -132,7 +138,7 @@ def run_all(names: list[str], repeats: int, out: Path, scratch: Path) -> None:
             results["workloads"][name] = measured | {"envs_alone": rate}
         if "solve" in names:
             results["solve"] = measure_solving(scratch)
-    finally:  # what is measured is kept, whatever fails
+    finally:  # What has been measured is kept, whatever fails.
         results["seconds"] = time.monotonic() - began
         print(report.write(results, out))
         say(f"wrote {out}")
@@ -148,7 +154,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(known))
-    parser.add_argument("--repeats", type=int, default=3, help="of each side [3]")
+    parser.add_argument("--repeats", type=int, default=3, help="the runs of each trainer [3]")
     parser.add_argument("--out", type=Path, help="the folder to write [runs/bench-DATE-TIME]")
     parser.add_argument(
         "--find-budgets", action="store_true", help="only search the budgets that solve CartPole"
@@ -168,7 +174,7 @@ def main() -> None:
             else:
                 run_all(arguments.names or known, arguments.repeats, out, Path(scratch))
     except (processes.ChildError, subprocess.CalledProcessError) as error:
-        sys.exit(f"error: a side or its install failed: {error}")
+        sys.exit(f"error: a trainer or its install failed: {error}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What no trainer can beat: the envs alone, and the arithmetic of a matrix product.
+"""Measures the rates that no trainer can beat: the envs alone, and a large matrix product.
 
     python benchmarks/ceilings.py machine
     python benchmarks/ceilings.py envs '[{"env": "Pong-v5", "num_envs": 64, "steps": 8192}]'
@@ -26,10 +26,11 @@ _PRODUCT_SECONDS = 2.0
 
 
 def machine() -> dict[str, Any]:
-    """The hardware, and the best rate that it shows on a large float32 product."""
+    """Describes the hardware, and measures its best rate on a large float32 product."""
     device = jax.local_devices()[0]
     size = 2048 if device.platform == "cpu" else 8192
-    x, product = jnp.ones((size, size)), jax.jit(jnp.matmul)
+    x = jnp.ones((size, size))
+    product = jax.jit(jnp.matmul)
     product(x, x).block_until_ready()
     times: list[float] = []
     while sum(times) < _PRODUCT_SECONDS:
@@ -50,12 +51,13 @@ def machine() -> dict[str, Any]:
 
 
 def pools_alone(s: dict[str, Any]) -> float:
-    """Steps per second with random actions, in as many synchronous pools as a run would use."""
+    """Returns envpool's steps per second with random actions, in as many pools as a run uses."""
     import envpool
 
     settings = EnvSettings(num_envs=s["num_envs"], env_groups=s.get("env_groups"))
     groups = suites.make(suites.find(s["env"], "envpool"), settings).groups
-    size, rounds = s["num_envs"] // groups, s["steps"] // s["num_envs"]
+    size = s["num_envs"] // groups
+    rounds = s["steps"] // s["num_envs"]
     options = {"episodic_life": True} if s.get("episodic_life") else {}
     threads = min(xla.cores(), size)
     pools = [
@@ -64,8 +66,8 @@ def pools_alone(s: dict[str, Any]) -> float:
     ]
     space = pools[0].action_space
     space.seed(0)
-    drawn = np.array([space.sample() for _ in range(1024)])
-    actions = np.random.default_rng(0).choice(drawn, (rounds, size))
+    samples = np.array([space.sample() for _ in range(1024)])
+    actions = np.random.default_rng(0).choice(samples, (rounds, size))
     for pool in pools:
         pool.reset()
     began = time.perf_counter()
@@ -80,7 +82,7 @@ def pools_alone(s: dict[str, Any]) -> float:
 
 
 def python_alone(s: dict[str, Any]) -> float:
-    """Steps per second with random actions, in one process."""
+    """Returns Gymnasium's steps per second with random actions, in one process."""
     import gymnasium
 
     envs = gymnasium.make_vec(s["env"], s["num_envs"], "sync")
@@ -94,25 +96,26 @@ def python_alone(s: dict[str, Any]) -> float:
 
 
 def gymnax_alone(s: dict[str, Any]) -> float:
-    """Steps per second with random actions, inside one compiled loop."""
+    """Returns gymnax's steps per second with random actions, inside one compiled loop."""
     import gymnax
 
     env, params = gymnax.make(s["env"])
-    size, rounds = s["num_envs"] * len(s.get("seeds", [0])), s["steps"] // s["num_envs"]
+    size = s["num_envs"] * len(s.get("seeds", [0]))
+    rounds = s["steps"] // s["num_envs"]
 
-    def one(key: jax.Array) -> Any:
+    def rollout(key: jax.Array) -> Any:
         def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
             obs, state, reward, *_ = env.step(
                 key, state, env.action_space(params).sample(key), params
             )
-            return state, obs.sum() + reward  # or XLA would not compute them
+            return state, obs.sum() + reward  # XLA would skip them if they were unused.
 
         return jax.lax.scan(step, env.reset(key, params)[1], jax.random.split(key, rounds))[1].sum()
 
     keys = jax.random.split(jax.random.key(0), size)
-    play = xla.compile_for(jax.vmap(one), keys)
+    rollouts = xla.compile_for(jax.vmap(rollout), keys)
     began = time.perf_counter()
-    play(keys).block_until_ready()
+    rollouts(keys).block_until_ready()
     return rounds * size / (time.perf_counter() - began)
 
 
@@ -120,7 +123,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "machine":
         print(json.dumps(machine()))
     else:
-        jobs = json.loads(sys.argv[2])
+        runs = json.loads(sys.argv[2])
         ways = {"gymnax": gymnax_alone, "gymnasium": python_alone}
-        rates = [ways.get(s.get("backend"), pools_alone)(s) for s in jobs]
+        rates = [ways.get(s.get("backend"), pools_alone)(s) for s in runs]
         print(json.dumps({"rates": rates}))

@@ -1,4 +1,4 @@
-"""Small on-device envs whose best and chance scores are known, for `learning.py`."""
+"""Small on-device envs whose best and random returns are known, for `learning.py`."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ Step = tuple[Any, State, Array, Any, Any, dict]
 
 
 class Whisper:
-    """Each of two players sees only the other's goal, of four, and is paid for naming its own.
+    """Two players each see only the other's goal, one of four, and are paid for naming their own.
 
-    They stand on random cells of a 4x4 grid for four steps. The best is 1, and chance 0.25.
+    They stand on random cells of a 4x4 grid for four steps. The best return is 1, and guessing
+    earns 0.25.
     """
 
     possible_agents = ("left", "right")
@@ -26,8 +27,8 @@ class Whisper:
         return spaces.Discrete(4)
 
     def reset(self, key: Array, params: None) -> tuple[dict[str, Array], State]:
-        drawn = jax.random.randint(key, (2, 3), 0, 4)
-        state = drawn[:, 0], drawn[:, 1:], jnp.int32(0)
+        draws = jax.random.randint(key, (2, 3), 0, 4)
+        state = draws[:, 0], draws[:, 1:], jnp.int32(0)
         return self._observe(state), state
 
     def step(self, key: Array, state: State, action: Array, params: None) -> Step:
@@ -36,14 +37,15 @@ class Whisper:
         return self._observe(state), state, (action == goals) / 8, time == 3, False, {}
 
     def _observe(self, state: State) -> dict[str, Array]:
-        return {"other": state[0][::-1], "position": state[1]}
+        goals, cells, _ = state
+        return {"other": goals[::-1], "position": cells}
 
 
 class Pairs:
-    """Pays for two equal cards, of eight, that have not been paid for yet. Nothing is shown.
+    """The agent plays two of eight cards, and is paid once for each card that it plays as a pair.
 
-    Over its 8 steps a policy without a memory must draw at random. If the second card may depend
-    on the first, the best is 8 (1 - (7/8)^8) = 5.25. Independent cards make about 1.83.
+    It observes nothing, so over its 8 steps it must pick at random. If the second card may depend
+    on the first, the best return is 8 (1 - (7/8)^8) = 5.25. Independent cards earn about 1.83.
     """
 
     action_functions = {"wait": [], "play": ["first", "second"]}  # noqa: RUF012
@@ -59,6 +61,7 @@ class Pairs:
         return jnp.ones(1), (jnp.zeros(8, bool), jnp.int32(0))
 
     def step(self, key: Array, state: State, action: dict[str, Array], params: None) -> Step:
-        (paid, time), card = state, action["first"]
+        paid, time = state
+        card = action["first"]
         pays = (action["function"] == 1) & (card == action["second"]) & ~paid[card]
         return jnp.ones(1), (paid.at[card].max(pays), time + 1), pays, time == 7, False, {}

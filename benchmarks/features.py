@@ -24,24 +24,27 @@ _TOLERANCE = 1e-3
 
 
 def ours(source: str, images: np.ndarray) -> np.ndarray:
+    """Returns jaxrl's features of uint8 images `[B, H, W, 3]`."""
     spec = EnvSpec(Box(images.shape[1:], "uint8", layout="HWC"), Discrete(2))
     context = AlgorithmContext(spec, jax.default_backend())
-    agent = fields.build(
+    algorithm = fields.build(
         PPO, {"pretrained": source, "precision": "float32"}, context=context
     ).validate()
-    params = agent.actor.pretrained(jax.jit(agent.init)(jax.random.key(0)).params)
+    params = algorithm.actor.pretrained(jax.jit(algorithm.init)(jax.random.key(0)).params)
     with jax.default_matmul_precision("highest"):
         return np.asarray(
-            params.encode(Network(agent.network, spec, context.platform), images).actor
+            params.encode(Network(algorithm.network, spec, context.platform), images).actor
         )
 
 
 def main(source: str = "timm/resnet18.a1_in1k") -> None:
-    python, errors = install.python_of("timm"), []
+    python = install.python_of("timm")
+    errors = []
     for shape in _SHAPES:
         images = np.random.default_rng(0).integers(0, 256, (4, *shape), dtype=np.uint8)
         with tempfile.TemporaryDirectory() as folder:
-            np.save(file := Path(folder, "images.npy"), images)
+            file = Path(folder, "images.npy")
+            np.save(file, images)
             theirs = processes.script(python, "peers/run_timm.py", source, str(file))
         errors.append(np.abs(ours(source, images) - theirs["features"]).max())
         largest = np.abs(theirs["features"]).max()

@@ -1,8 +1,8 @@
-"""What is most worth knowing from a short stay on a GPU. It needs no network and no peer.
+"""Checks and times jaxrl on a GPU in a few minutes. It needs no network and no peer.
 
     python benchmarks/gpu_report.py --out report     # in under 8 minutes
 
-It checks that a seed gives the same bits twice and in both env loops. It times the main job against
+It checks that a seed gives the same bits twice and in both env loops. It times PPO on Pong against
 the envs alone, its start with an empty and a full compilation cache, env groups and threads, MuJoCo
 and CartPole populations. report.md and results.json are written again after each row, and a row
 that fails stops no other. On a CPU it runs the same parts at smaller sizes.
@@ -20,27 +20,32 @@ import rates
 import report
 from rates import Result, Row
 
+from jaxrl.spaces.arithmetic import ceil_div
 
-def plan(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Row]]]:
-    """The rows, the most telling first, and the pairs of them that must give the same bits."""
+
+def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Row]]]:
+    """Returns the table's rows, most important first, and the pairs that must agree in bits."""
 
     def stepwise(row: Row, iterations: int, **more: int) -> Row:
         settings = row.settings | {"env_loop": "stepwise", **more}
         return row._replace(settings=settings, iterations=iterations)
 
     def tuned(name: str, number: int) -> Row:
-        return main.varied(f"compiled, {name} {number}", env_loop="compiled", **{name: number})
+        return pong.varied(f"compiled, {name} {number}", env_loop="compiled", **{name: number})
 
-    main = stepwise(rates.pong(64, on_cpu), 1 if on_cpu else 8, env_groups=2)
-    again, compiled = main.varied("again"), main.varied("compiled", env_loop="compiled")
+    pong = stepwise(rates.pong(64, on_cpu), 1 if on_cpu else 8, env_groups=2)
+    again = pong.varied("again")
+    compiled = pong.varied("compiled", env_loop="compiled")
     mujoco = stepwise(rates.cheetah(64), 5 if on_cpu else 50)
     mujoco_compiled = mujoco.varied("compiled", env_loop="compiled")
     sizes = (64, 16) if on_cpu else (4096, 256, 16384)
-    rows = [main, again, compiled, mujoco, mujoco_compiled, rates.population(sizes[0])]
-    rows += [tuned("env_groups", 1), tuned("env_groups", 4), tuned("env_threads", -(-cores // 2))]
-    rows += [] if on_cpu else [tuned("env_threads", cores)]
+    rows = [pong, again, compiled, mujoco, mujoco_compiled, rates.population(sizes[0])]
+    rows += [tuned("env_groups", 1), tuned("env_groups", 4)]
+    rows.append(tuned("env_threads", ceil_div(cores, 2)))
+    if not on_cpu:
+        rows.append(tuned("env_threads", cores))
     rows += map(rates.population, sizes[1:])
-    return rows, [(main, again), (main, compiled), (mujoco, mujoco_compiled)]
+    return rows, [(pong, again), (pong, compiled), (mujoco, mujoco_compiled)]
 
 
 def compare(pairs: list[tuple[Row, Row]], results: dict[str, Result]) -> list[list[str]]:
@@ -54,10 +59,11 @@ def compare(pairs: list[tuple[Row, Row]], results: dict[str, Result]) -> list[li
 
 
 def run(out: Path, seconds: float, minutes: float) -> bool:
-    """Whether every part ran and all bits agreed."""
-    deadline, results = rates.Deadline(minutes), {}
+    """Writes the report, and returns whether every part ran and all bits agreed."""
+    deadline = rates.Deadline(minutes)
+    results = {}
     machine = processes.script(sys.executable, "ceilings.py", "machine")
-    rows, pairs = plan(machine["platform"] == "cpu", machine["cores"])
+    rows, pairs = choose_rows(machine["platform"] == "cpu", machine["cores"])
 
     def write() -> str:
         bits = compare(pairs, results)
@@ -74,7 +80,8 @@ def run(out: Path, seconds: float, minutes: float) -> bool:
             ),
         ]
         (out / report.RESULTS).write_text(json.dumps(found, indent=2))
-        (out / "report.md").write_text(text := "\n\n".join(parts) + "\n", "utf-8")
+        text = "\n\n".join(parts) + "\n"
+        (out / "report.md").write_text(text, "utf-8")
         return text
 
     out.mkdir(parents=True, exist_ok=True)
@@ -91,7 +98,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, help="the folder to write [runs/gpu-report-DATE-TIME]")
-    parser.add_argument("--seconds", type=float, default=5, help="of training a population [5]")
+    parser.add_argument(
+        "--seconds", type=float, default=5, help="the time to train each population [5]"
+    )
     parser.add_argument("--minutes", type=float, default=7.8, help="the time limit [7.8]")
     arguments = parser.parse_args()
     if not (arguments.seconds > 0 and arguments.minutes > 0):

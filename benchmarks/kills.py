@@ -3,8 +3,8 @@
     python benchmarks/kills.py                  # 20 kills each on gymnax, Atari and MuJoCo
     python benchmarks/kills.py mujoco --kills 3
 
-In turn a kill falls inside a save, anywhere in training, inside a save again, and anywhere from the
-launch on. It exits with 1 if a run ends otherwise than its twin.
+Every second kill falls inside a save. The others fall during training or during start-up, in turn.
+It exits with 1 if a killed run ends differently from the unbroken one.
 """
 
 import argparse
@@ -24,18 +24,18 @@ import safetensors
 
 _SMALL = ["--num-envs=4", "--rollout-length=32", "--epochs=2", "--eval-episodes=2"]
 _HOST = ["--exact-resume", "--env-groups=2"]
-JOBS = {
+CASES = {
     "gymnax": ["Breakout-MinAtar", *_SMALL, "--seeds=0:2", "--sweep=hidden=8,16"],
     "atari": ["ALE/Breakout-v5", *_SMALL, *_HOST, "--hidden=32", "--eval-max-steps=60"],
     "mujoco": ["Hopper-v4", *_SMALL, *_HOST, "--log-info=x_position"],
 }
 _ITERATION = 4 * 32
 _TIMES = ("seconds", "steps_per_second", "t")
-_PATIENCE = 600
+_TIMEOUT_SECONDS = 600
 
 
 def outcome(run: Path) -> dict[str, Any]:
-    """All that a run leaves but its times."""
+    """Returns a run's results, logs and policy checksums, without any times."""
     found = {"members": json.loads((run / "summary.json").read_text())["members"]}
     for file in run.glob("*.csv"):
         rows = csv.DictReader(x for x in file.read_text().splitlines() if not x.startswith("#"))
@@ -46,17 +46,17 @@ def outcome(run: Path) -> dict[str, Any]:
     return found
 
 
-def sitting(train: list[str], run: Path, wait: Callable[[Callable[..., None]], None]) -> bool:
+def launch(train: list[str], run: Path, wait: Callable[[Callable[..., None]], None]) -> bool:
     """Starts or resumes the run, and kills it when `wait` returns. Returns whether it was alive."""
     words = ["resume", str(run)] if (run / "config.toml").exists() else [*train, f"--out={run}"]
-    with tempfile.TemporaryFile("w+") as said:
-        child = subprocess.Popen([sys.executable, "-m", "jaxrl", *words], stderr=said)
-        deadline = time.monotonic() + _PATIENCE
+    with tempfile.TemporaryFile("w+") as errors:
+        child = subprocess.Popen([sys.executable, "-m", "jaxrl", *words], stderr=errors)
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
 
         def until(happened: Callable[[], bool]) -> None:
             while child.poll() is None and not happened():
                 if time.monotonic() > deadline:
-                    sys.exit(f"error: `jaxrl {words[0]}` took over {_PATIENCE} s")
+                    sys.exit(f"error: `jaxrl {words[0]}` took over {_TIMEOUT_SECONDS} s")
                 time.sleep(0.01)
 
         try:
@@ -65,43 +65,47 @@ def sitting(train: list[str], run: Path, wait: Callable[[Callable[..., None]], N
         finally:
             child.kill()
             child.wait()
-        said.seek(0)
+        errors.seek(0)
         if status:
-            sys.exit(f"error: `jaxrl {words[0]}` ended with {status}:\n{said.read()}")
+            sys.exit(f"error: `jaxrl {words[0]}` ended with {status}:\n{errors.read()}")
     return status is None
 
 
-def trial(name: str, kills: int, dice: random.Random, scratch: Path) -> bool:
+def trial(name: str, kills: int, rng: random.Random, scratch: Path) -> bool:
+    """Kills and resumes one case, and returns whether it ended as the unbroken run did."""
     saves = 4 * kills + 2
     every = {"checkpoint-every": 2, "log-every": 3, "eval-every": 5, "steps": 2 * saves}
-    train = ["train", "ppo", *JOBS[name], *(f"--{n}={x * _ITERATION}" for n, x in every.items())]
-    whole, run = scratch / f"{name}-whole", scratch / name
+    train = ["train", "ppo", *CASES[name], *(f"--{n}={x * _ITERATION}" for n, x in every.items())]
+    whole = scratch / f"{name}-whole"
+    run = scratch / name
     began = time.monotonic()
-    sitting(train, whole, lambda until: until(lambda: False))
+    launch(train, whole, lambda until: until(lambda: False))
     summary = json.loads((whole / "summary.json").read_text())
-    period, start_up = summary["seconds"] / saves, time.monotonic() - began - summary["seconds"]
-    partial, moments = (
-        run / "checkpoints/partial",
-        itertools.cycle(["save", "step", "save", "start"]),
-    )
+    period = summary["seconds"] / saves
+    start_up = time.monotonic() - began - summary["seconds"]
+    partial = run / "checkpoints/partial"
+    moments = itertools.cycle(["save", "step", "save", "start"])
 
     def wait(until: Callable[..., None]) -> None:
-        moment, events = next(moments), set(run.rglob("events*"))
+        moment = next(moments)
+        events = set(run.rglob("events*"))
         if moment != "start":
-            until(lambda: set(run.rglob("events*")) != events)  # each sitting opens its own
+            until(lambda: set(run.rglob("events*")) != events)  # Each launch opens a new file.
         if moment == "save":
-            stale, opened = partial.exists(), time.time()
+            stale = partial.exists()
+            opened = time.time()
             until(lambda: _changed_since(partial, opened if stale else 0))
         longest = {"start": start_up, "step": 4 * period, "save": summary["save_seconds"]}[moment]
-        end = time.monotonic() + dice.uniform(0, longest)
+        end = time.monotonic() + rng.uniform(0, longest)
         until(lambda: time.monotonic() > end)
         in_saves.append(moment == "save" and partial.exists())
 
     in_saves: list[bool] = []
-    landed = sum(sitting(train, run, wait) for _ in range(kills))
+    landed = sum(launch(train, run, wait) for _ in range(kills))
     reached = max((int(x.name) for x in partial.parent.glob("[0-9]*")), default=0)
-    sitting(train, run, lambda until: until(lambda: False))
-    ours, expected = outcome(run), outcome(whole)
+    launch(train, run, lambda until: until(lambda: False))
+    ours = outcome(run)
+    expected = outcome(whole)
     differ = sorted(key for key in ours | expected if ours.get(key) != expected.get(key))
     print(
         f"{name}: {landed} kills, {sum(in_saves)} or more inside a checkpoint's write, up to step "
@@ -123,15 +127,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
-    parser.add_argument("--kills", type=int, default=20, help="of each job [20]")
-    parser.add_argument("--seed", type=int, default=0, help="of the moments [0]")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--kills", type=int, default=20, help="the kills of each case [20]")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the kills' times [0]")
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.jobs) - JOBS.keys()):
-        parser.error(f"unknown job {', '.join(unknown)}. Choose from {', '.join(JOBS)}.")
-    dice = random.Random(arguments.seed)
+    if unknown := sorted(set(arguments.cases) - CASES.keys()):
+        parser.error(f"unknown case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
+    rng = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:
-        same = [trial(job, arguments.kills, dice, Path(scratch)) for job in arguments.jobs or JOBS]
+        same = [
+            trial(case, arguments.kills, rng, Path(scratch)) for case in arguments.cases or CASES
+        ]
     sys.exit(not all(same))
 
 

@@ -25,16 +25,18 @@ DEVICE_TASKS = TASKS.with_name("device_tasks.py")
 
 
 class Row(NamedTuple):
+    """One row of the table: what to train, and the mean return that it should reach."""
+
     env: str
     backend: str
     steps: int
     target: float | None
     episodes: int = EPISODES
-    settings: tuple[tuple[str, Any], ...] = ()  # beside the preset
+    settings: tuple[tuple[str, Any], ...] = ()  # These override the preset.
     algo: str = "ppo"
     seeds: tuple[int, ...] = (0, 1, 2)
-    label: str = ""  # by default the first of the settings
-    baseline: Callable[[], float] | None = None  # the target is then a multiple of its score
+    label: str = ""  # The default is the first of the settings.
+    baseline: Callable[[], float] | None = None  # If given, `target` is a multiple of its result.
     stochastic: bool = False
 
 
@@ -68,11 +70,11 @@ def _teams(name: str, row: Row) -> dict[str, Row]:
     }
     return {
         f"{name}-{label}": row._replace(
-            settings=tuple(own.items()),
+            settings=tuple(settings.items()),
             label=label,
-            target=row.target if own or row.baseline else None,
+            target=row.target if settings or row.baseline else None,
         )
-        for label, own in networks.items()
+        for label, settings in networks.items()
     }
 
 
@@ -88,7 +90,7 @@ def _imagining(given: str) -> Row:
 
 
 _FRAME_ERRORS = ("model_frame_error", "copy_frame_error")
-_SUCCESS = ("log_info", "is_success")  # such a row's score is the share of successes
+_SUCCESS = ("log_info", "is_success")  # Such a row reports the share of successes, not the return.
 _IMITATED = (
     ("CartPole-v1", "gymnax", 300_000, EPISODES),
     ("Pendulum-v1", "gymnax", 300_000, EPISODES),
@@ -147,45 +149,49 @@ ROWS = {
 }
 
 
-def teach(row: Row, out: Path) -> tuple[Path, float, float]:
-    """Four episodes of PPO's preset with seed 0; that expert's score; and 90% of it.
+def record_expert(row: Row, out: Path) -> tuple[Path, float, float]:
+    """Trains PPO's preset with seed 0 as an expert, and records four of its episodes.
 
-    Where scores are negative, the 90% are of the way from random actions to the expert.
+    Returns:
+        The dataset's path, the expert's mean return, and a target of 90% of that. If the return is
+        negative, the target lies 90% of the way from random actions to the expert.
     """
-    folder, data = out / f"expert-{row.env}", out / f"expert-{row.env}.npz"
+    folder = out / f"expert-{row.env}"
+    data = out / f"expert-{row.env}.npz"
     if not data.exists():
         jaxrl.train("ppo", row.env, backend=row.backend, out=folder)
         cli.main(["record", str(folder), "--episodes=4", "--seed=100", f"--dataset={data}"])
-    score = jaxrl.evaluate(folder, episodes=row.episodes).mean
-    floor = baselines.at_random(row.env) if score < 0 else 0.0
-    return data, score, round(floor + 0.9 * (score - floor))
+    mean_return = jaxrl.evaluate(folder, episodes=row.episodes).mean
+    floor = baselines.at_random(row.env) if mean_return < 0 else 0.0
+    return data, mean_return, round(floor + 0.9 * (mean_return - floor))
 
 
 def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
-    row, training, evaluation = ROWS[name], [], []
-    taught, errors = {}, []
+    """Trains and evaluates each seed of one row."""
+    row = ROWS[name]
+    seeds = seeds or list(row.seeds)
+    expert = {}
     note = f", {row.label}" if row.label else "".join(f", {n} {x}" for n, x in row.settings[:1])
     if row.baseline and row.target:
-        score = row.baseline()
-        row, note = (
-            row._replace(target=round(row.target * score, 2)),
-            f"{note}, baseline {score:.2f}",
-        )
+        mean_return = row.baseline()
+        row = row._replace(target=round(row.target * mean_return, 2))
+        note += f", baseline {mean_return:.2f}"
     if row.algo in ("bc", "gail"):
-        taught["expert"], score, target = teach(row, out)
-        row, note = (
-            row._replace(target=target if row.algo == "gail" else None),
-            f", expert {score:.0f}",
-        )
-    for seed in (seeds := seeds or list(row.seeds)):
+        expert["expert"], mean_return, target = record_expert(row, out)
+        row = row._replace(target=target if row.algo == "gail" else None)
+        note = f", expert {mean_return:.0f}"
+    training = []
+    evaluation = []
+    errors = []
+    for seed in seeds:
         folder = out / f"{name}-{seed}"
         settings = {"backend": row.backend, "steps": row.steps, **dict(row.settings)}
-        run = jaxrl.train(row.algo, row.env, seed=seed, out=folder, **settings, **taught)
+        run = jaxrl.train(row.algo, row.env, seed=seed, out=folder, **settings, **expert)
         training.append(run.summary["members"][0]["mean_return"])
-        scores = jaxrl.evaluate(run, episodes=row.episodes, seed=seed, stochastic=row.stochastic)
+        result = jaxrl.evaluate(run, episodes=row.episodes, seed=seed, stochastic=row.stochastic)
         *_, last = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
         errors.append([float(last[name]) for name in _FRAME_ERRORS if name in last])
-        evaluation.append(statistics.fmean(scores.info.get(_SUCCESS[1], scores.returns)))
+        evaluation.append(statistics.fmean(result.info.get("is_success", result.returns)))
     return {
         **row._replace(baseline=None)._asdict(),
         "env": ObjectRef(row.env).short_name + note,
@@ -200,10 +206,10 @@ def measure(name: str, seeds: list[int] | None, out: Path) -> dict[str, Any]:
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    def cell(scores: list[float]) -> str:
-        form = ".2f" if max(map(abs, scores)) < 10 else ".1f"
-        each = f" ({', '.join(f'{x:{form}}' for x in scores)})" if len(scores) > 1 else ""
-        return f"**{statistics.fmean(scores):{form}}**{each}"
+    def cell(returns: list[float]) -> str:
+        form = ".2f" if max(map(abs, returns)) < 10 else ".1f"
+        each = f" ({', '.join(f'{x:{form}}' for x in returns)})" if len(returns) > 1 else ""
+        return f"**{statistics.fmean(returns):{form}}**{each}"
 
     head = "| Algorithm | Env | Back end | Steps | Target | Evaluation | End of training |"
     lines = [head, "|---" * 7 + "|"]

@@ -1,4 +1,4 @@
-"""The shares of an iteration's time on device envs, where one program hides them from the host.
+"""Splits an iteration's time into phases on device envs, where one program hides them.
 
 It times one batch of members three ways: stepping the envs with a fixed action, collecting, and
 training. It takes a JSON list of settings, and prints one line of JSON.
@@ -30,6 +30,7 @@ _SECONDS = 0.5
 
 
 def fastest(call: Callable[[], Any]) -> float:
+    """Returns the shortest of at least three timings of a call, in seconds."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < _SECONDS:
         began = time.perf_counter()
@@ -39,15 +40,17 @@ def fastest(call: Callable[[], Any]) -> float:
 
 
 def shares(settings: dict[str, Any]) -> dict[str, float]:
+    """Returns the share of PPO's time that each phase takes."""
     resolver = ConfigResolver("ppo", settings.pop("env"))
     members = make_population(resolver, {}, parse(resolver.known, settings)).members
     group = MemberGroup(list(range(len(members))), members, DeviceResources.find(1, ProcessGroup()))
     group.start(0, None, offload=False)
-    batch, experiment = group.batches[0], group.experiment
+    batch = group.batches[0]
+    experiment = group.experiment
     collector = DeviceProgram(experiment.env).collector(experiment.algorithm)
     space = experiment.env.spec.action
 
-    def idle(params: Any, key: jax.Array, carry: Any, step: Any) -> tuple[Any, Any, Any]:
+    def fixed_action(params: Any, key: jax.Array, carry: Any, step: Any) -> tuple[Any, Any, Any]:
         return spaces.zeros(space, jnp), carry, ()
 
     def collecting(act: Any) -> float:
@@ -64,7 +67,9 @@ def shares(settings: dict[str, Any]) -> dict[str, float]:
         group.loop.advance(batch, 0, 1)
         return batch.state
 
-    env, collect, whole = collecting(idle), collecting(collector.act), fastest(training)
+    env = collecting(fixed_action)
+    collect = collecting(collector.act)
+    whole = fastest(training)
     times = {"env": env, "act": max(collect - env, 0), "transfer": 0, "learn": whole - collect}
     return {name: seconds / sum(times.values()) for name, seconds in times.items()}
 

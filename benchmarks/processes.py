@@ -1,4 +1,4 @@
-"""Runs each side in a process of its own, and reads its time and its peak memory."""
+"""Runs each trainer in a process of its own, and reads its time and its peak memory."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class ChildError(RuntimeError):
-    """A side failed, or ran out of time."""
+    """A child process failed, or ran out of time."""
 
 
 class Finished(NamedTuple):
@@ -32,28 +32,43 @@ def run(
     interrupt: tuple[Path, float] | None = None,
     limit: float = float("inf"),
 ) -> Finished:
-    """`cache` is for compiled programs. `interrupt` sends Ctrl-C so long after a file appears."""
+    """Runs a command to its end.
+
+    Args:
+        command: The program and its arguments.
+        cache: The folder for JAX's compilation cache.
+        interrupt: A file and a delay. Ctrl-C is sent that many seconds after the file appears.
+        limit: The seconds after which the child is killed.
+
+    Raises:
+        ChildError: If it fails or passes the limit.
+    """
+    trigger, delay = interrupt or (None, 0.0)
     variables = dict(os.environ)
     if cache:
         variables["JAX_COMPILATION_CACHE_DIR"] = str(cache)
         variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began, stop_at = time.monotonic(), None
+        began = time.monotonic()
+        stop_at = None
         child = subprocess.Popen(
             list(map(str, command)), stdout=output, stderr=errors, env=variables
         )
         try:
-            while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            while True:
+                ended, status, usage = os.wait4(child.pid, os.WNOHANG)
+                if ended:
+                    break
                 time.sleep(0.02)
                 now = time.monotonic()
                 if now - began > limit:
                     raise ChildError(f"it did not end within {limit:.0f} s")
-                if interrupt and stop_at is None and interrupt[0].exists():
-                    stop_at = now + interrupt[1]
+                if trigger and stop_at is None and trigger.exists():
+                    stop_at = now + delay
                 if stop_at and now > stop_at:
                     os.kill(child.pid, signal.SIGINT)
                     stop_at = float("inf")
-            child.returncode = os.waitstatus_to_exitcode(ended[1])
+            child.returncode = os.waitstatus_to_exitcode(status)
         finally:
             child.kill()
             child.wait()
@@ -62,11 +77,11 @@ def run(
         errors.seek(0)
         if child.returncode not in (0, 130 if interrupt else 0):
             raise ChildError(f"it ended with status {child.returncode}:\n{errors.read()[-1500:]}")
-        return Finished(output.read(), seconds, ended[2].ru_maxrss * _BYTES_PER_RSS_UNIT)
+        return Finished(output.read(), seconds, usage.ru_maxrss * _BYTES_PER_RSS_UNIT)
 
 
 def script(python: Any, name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-    """What a script of this folder prints as JSON. Arguments other than text go as JSON too."""
+    """Runs a script of this folder, and parses its JSON. Arguments other than text go as JSON."""
     words = [x if isinstance(x, str) else json.dumps(x) for x in arguments]
     finished = run([python, HERE / name, *words], **options)
     return _with_costs(json.loads(finished.printed.splitlines()[-1]), finished)
@@ -78,7 +93,7 @@ def train(
     seconds: float | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """The summary of `jaxrl train`, run as a user runs it. It is stopped after `seconds`."""
+    """Runs `jaxrl train` as a user does, for at most `seconds`, and returns its summary."""
     with tempfile.TemporaryDirectory() as scratch:
         out = out or Path(scratch)
         if seconds:

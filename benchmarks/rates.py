@@ -1,4 +1,4 @@
-"""Times rows of `jaxrl train` within a time limit, for `throughput.py` and `gpu_report.py`."""
+"""Times runs of `jaxrl train` within a time limit, for `throughput.py` and `gpu_report.py`."""
 
 import sys
 import time
@@ -13,18 +13,22 @@ from workloads import CARTPOLE
 Result = dict[str, Any]
 _PHASES = ("env", "act", "transfer", "rollout", "learn")
 _KEPT = ("steps_per_second", "compile_seconds", "startup_seconds", "peak_bytes")
-_ENDLESS = 10**6  # iterations that no row reaches
-_LEAST_SECONDS, _MOST_SECONDS = 15, 150  # for one process
+_ENDLESS = 10**6  # No run reaches this many iterations.
+_MIN_SECONDS = 15  # No process starts with less time left.
+_MAX_SECONDS = 150  # No process may take longer, beyond its time to train.
 
 
 class Row(NamedTuple):
+    """One run to time, which is a row of the table."""
+
     suite: str
     title: str
     settings: dict[str, Any]
-    varies: str | None = None  # the title of the row from which it differs in one setting
-    iterations: int | None = None  # or else it is stopped with Ctrl-C after some seconds
+    varies: str | None = None  # The title of the row from which it differs in one setting.
+    iterations: int | None = None  # With None, it is stopped with Ctrl-C after some seconds.
 
     def varied(self, title: str, **change: Any) -> "Row":
+        """Returns a row that changes some settings, and is compared with this one."""
         changed = {"title": f"{self.title}, {title}", "settings": self.settings | change}
         return self._replace(**changed, varies=self.title)
 
@@ -50,7 +54,8 @@ class Deadline:
 
     def __init__(self, minutes: float) -> None:
         self.failures: dict[str, str] = {}
-        self._began, self._seconds = time.monotonic(), 60 * minutes
+        self._began = time.monotonic()
+        self._seconds = 60 * minutes
 
     @property
     def minutes_used(self) -> float:
@@ -59,13 +64,13 @@ class Deadline:
     def attempt(
         self, what: str, part: Callable[..., Result], *given: Any, **options: Any
     ) -> Result:
-        """The part's result, which is empty if it failed. The part takes a `limit` in seconds."""
+        """Calls `part` with a `limit` in seconds, and returns its result, or {} if it fails."""
         left = self._seconds - 60 * self.minutes_used
         try:
-            if left < _LEAST_SECONDS:
+            if left < _MIN_SECONDS:
                 raise processes.ChildError("no time was left")
             return part(
-                *given, limit=min(left, _MOST_SECONDS + options.get("seconds", 0)), **options
+                *given, limit=min(left, _MAX_SECONDS + options.get("seconds", 0)), **options
             )
         except processes.ChildError as error:
             self.failures[what] = str(error)
@@ -76,11 +81,14 @@ class Deadline:
 def measure(
     rows: Sequence[Row], seconds: float, deadline: Deadline, cache: Path | None = None
 ) -> Iterator[tuple[str, Result]]:
-    """The title and the result of each row that could be measured, as it ends."""
+    """Yields the title and the result of each row that could be measured, as it ends."""
     alone: dict[str, float | None] = {}
     for row in rows:
-        batch = row.settings["num_envs"] * row.settings["rollout_length"]
-        sizes = {"steps": (row.iterations or _ENDLESS) * batch, "log_every": 10 * batch}
+        steps_per_iteration = row.settings["num_envs"] * row.settings["rollout_length"]
+        sizes = {
+            "steps": (row.iterations or _ENDLESS) * steps_per_iteration,
+            "log_every": 10 * steps_per_iteration,
+        }
         options = {"cache": cache, "seconds": 0 if row.iterations else seconds}
         summary = deadline.attempt(row.title, processes.train, row.settings | sizes, **options)
         if not summary:
@@ -88,8 +96,13 @@ def measure(
         print(f"{row.title}: {summary['steps_per_second']:,.0f} steps/s", file=sys.stderr)
         base = row.varies or row.title
         if row.suite != "populations" and base not in alone:
-            job = {name: row.settings[name] for name in ("env", "num_envs")}
-            command = sys.executable, "ceilings.py", "envs", [job | {"steps": 64 * job["num_envs"]}]
+            envs = {name: row.settings[name] for name in ("env", "num_envs")}
+            command = (
+                sys.executable,
+                "ceilings.py",
+                "envs",
+                [envs | {"steps": 64 * envs["num_envs"]}],
+            )
             found = deadline.attempt(f"the envs of {base}", processes.script, *command)
             alone[base] = found["rates"][0] if found else None
         result = {
@@ -106,9 +119,12 @@ def table(rows: Sequence[Row], results: dict[str, Result]) -> str:
     head += ["Start-up (s)", "Host peak (GB)"]
 
     def cells(row: Row) -> list[str]:
-        if not (result := results.get(row.title)):
+        result = results.get(row.title)
+        if not result:
             return ["not measured", *["-"] * (len(head) - 2)]
-        rate, alone, shares = result["steps_per_second"], result["envs_alone"], result["shares"]
+        rate = result["steps_per_second"]
+        alone = result["envs_alone"]
+        shares = result["shares"]
         base = results.get(row.varies or "")
         return [
             f"{rate:,.0f}" + (f" ({rate / base['steps_per_second'] - 1:+.0%})" if base else ""),

@@ -11,6 +11,7 @@ Result = dict[str, Any]
 
 
 def write(results: Result, folder: Path) -> str:
+    """Writes results.json, table.md and chart.png, and returns the text of the tables."""
     (folder / RESULTS).write_text(json.dumps(results, indent=2))
     text = "\n\n".join(_sections(results))
     (folder / "table.md").write_text(f"{text}\n", "utf-8")
@@ -33,20 +34,23 @@ def hardware(machine: Result) -> str:
 
 
 def lead(workload: Result) -> tuple[str, float]:
-    """The fastest rival, and our median rate over its."""
-    rates = {side: median(_rates(runs)) for side, runs in workload["runs"].items()}
+    """Returns the fastest rival, and jaxrl's median rate divided by that rival's."""
+    rates = {trainer: median(_rates(runs)) for trainer, runs in workload["runs"].items()}
     ours = rates.pop("jaxrl")
     rival = max(rates, key=rates.__getitem__)
     return rival, ours / rates[rival]
 
 
 def _sections(results: Result) -> list[str]:
-    verdicts, details, ceilings = [], [], []
+    verdicts = []
+    details = []
+    ceilings = []
     for workload in results["workloads"].values():
-        title, (rival, ratio) = workload["title"], lead(workload)
+        title = workload["title"]
+        rival, ratio = lead(workload)
         verdicts.append([title, rival, *_verdict(ratio, workload)])
-        for side, runs in workload["runs"].items():
-            details.append([title, side, *_spread(_rates(runs), ",.0f"), *_costs(runs)])
+        for trainer, runs in workload["runs"].items():
+            details.append([title, trainer, *_spread(_rates(runs), ",.0f"), *_costs(runs)])
         if not workload["flops_per_step"]:
             continue
         ours = median(_rates(workload["runs"]["jaxrl"]))
@@ -57,9 +61,11 @@ def _sections(results: Result) -> list[str]:
     solving = []
     if solve := results.get("solve"):
         seconds = {s: [run["wall_seconds"] for run in runs] for s, runs in solve["runs"].items()}
-        for side, runs in solve["runs"].items():
+        for trainer, runs in solve["runs"].items():
             scores = ", ".join(f"{run['score']:.0f}" for run in runs)
-            solving.append([side, f"{runs[0]['steps']:,}", *_spread(seconds[side], ".1f"), scores])
+            solving.append(
+                [trainer, f"{runs[0]['steps']:,}", *_spread(seconds[trainer], ".1f"), scores]
+            )
         (_, ours), (rival, theirs) = seconds.items()
         verdict = _verdict(median(theirs) / median(ours), solve)
         if any(run["score"] < solve["solved"] for runs in solve["runs"].values() for run in runs):
@@ -73,7 +79,7 @@ def _sections(results: Result) -> list[str]:
         (["Solving CartPole", "Steps", "Seconds", "Range", "Scores"], solving),
     )
     head = f"{hardware(results['machine'])}. It took {results['seconds'] / 60:.1f} minutes."
-    return [head, *(markdown(*table) for table in tables if table[1])]
+    return [head, *(markdown(columns, rows) for columns, rows in tables if rows)]
 
 
 def _rates(runs: list[Result]) -> list[float]:
@@ -96,7 +102,7 @@ def _costs(runs: list[Result]) -> list[str]:
 
 
 def _chart(results: Result) -> Any:
-    from matplotlib.figure import Figure  # a child's peak memory starts at this process's size
+    from matplotlib.figure import Figure  # Imported early, it would add to each child's peak.
 
     workloads = list(results["workloads"].values())
     heights = [len(workload["runs"]) for workload in workloads]
@@ -105,11 +111,13 @@ def _chart(results: Result) -> Any:
     )
     grid = figure.subplots(len(workloads), squeeze=False, height_ratios=heights)
     for (axes,), workload in zip(grid, workloads, strict=True):
-        rates = {side: _rates(runs) for side, runs in workload["runs"].items()}
-        for place, (side, own) in enumerate(rates.items()):
-            axes.barh(place, median(own), color="tab:blue" if side == "jaxrl" else "silver")
-            axes.plot(own, [place] * len(own), "|", color="black")
-            axes.annotate(f"  {median(own):,.0f}", (max(own), place), va="center", fontsize=9)
+        rates = {trainer: _rates(runs) for trainer, runs in workload["runs"].items()}
+        for place, (trainer, repeats) in enumerate(rates.items()):
+            axes.barh(place, median(repeats), color="tab:blue" if trainer == "jaxrl" else "silver")
+            axes.plot(repeats, [place] * len(repeats), "|", color="black")
+            axes.annotate(
+                f"  {median(repeats):,.0f}", (max(repeats), place), va="center", fontsize=9
+            )
         axes.set_yticks(range(len(rates)), list(rates), fontsize=9)
         axes.set(xticks=[], xlim=(0, 1.15 * max(map(max, rates.values()))))
         axes.set_title(workload["title"], loc="left", fontsize=10)

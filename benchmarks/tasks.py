@@ -1,4 +1,4 @@
-"""Small envs whose best and chance scores are known, for `learning.py`."""
+"""Small envs whose best and random returns are known, for `learning.py`."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ Step = tuple[np.ndarray, float, bool, bool, dict]
 
 
 class Recall(gymnasium.Env[np.ndarray, int]):
-    """Shows one of four cues, and asks for it `delay` steps later. The best is 1, chance 0.25."""
+    """The agent sees one of four cues, and earns 1 if it can repeat it `delay` steps later."""
 
     observation_space = spaces.Box(0.0, 1.0, (5,))
     action_space = spaces.Discrete(4)
@@ -20,24 +20,27 @@ class Recall(gymnasium.Env[np.ndarray, int]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self._cue, self._time = self.np_random.integers(4), 0
+        self._cue = self.np_random.integers(4)
+        self._time = 0
         return np.eye(5, dtype=np.float32)[self._cue], {}
 
     def step(self, action: int) -> Step:
-        asked, self._time = self._time == self._delay, self._time + 1
+        asked = self._time == self._delay
+        self._time += 1
         obs = np.array([0, 0, 0, 0, self._time == self._delay], np.float32)
         return obs, float(asked and action == self._cue), asked, False, {}
 
 
 class Reach(gymnasium.Env[np.ndarray, np.ndarray]):
-    """Steers a red square onto a green one within 16 steps, from pixels. The best is 1."""
+    """The agent sees pixels, and earns 1 for steering a red square onto a green one in 16 steps."""
 
     observation_space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
     action_space = spaces.Box(-1.0, 1.0, (2,))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self._places, self._time = np.zeros((2, 2)), 0
+        self._places = np.zeros((2, 2))
+        self._time = 0
         while self._distance() < 8:
             self._places = self.np_random.uniform(0, 30, (2, 2))
         return self._picture(), {}
@@ -45,8 +48,8 @@ class Reach(gymnasium.Env[np.ndarray, np.ndarray]):
     def step(self, action: np.ndarray) -> Step:
         self._places[0] = np.clip(self._places[0] + 4 * action, 0, 30)
         self._time += 1
-        there = bool(self._distance() < 4)
-        return self._picture(), float(there), there, self._time == 16, {}
+        reached = bool(self._distance() < 4)
+        return self._picture(), float(reached), reached, self._time == 16, {}
 
     def _distance(self) -> float:
         return float(np.abs(self._places[0] - self._places[1]).max())
@@ -59,7 +62,7 @@ class Reach(gymnasium.Env[np.ndarray, np.ndarray]):
 
 
 class BitFlipping(gymnasium.Env[dict[str, np.ndarray], int]):
-    """Flips one bit a step to match a random goal (Andrychowicz et al. 2017, section 3.1).
+    """The agent flips one bit a step to reach a random goal (Andrychowicz et al. 2017, sec. 3.1).
 
     An episode ends at the goal, or after as many steps as there are bits.
     """
@@ -82,8 +85,8 @@ class BitFlipping(gymnasium.Env[dict[str, np.ndarray], int]):
         self._bits[action] ^= 1
         self._time += 1
         reward = float(self.compute_reward(self._bits, self._goal, {}))
-        there = reward == 0
-        return self._observe(), reward, there, self._time == self._size, {"is_success": there}
+        reached = reward == 0
+        return self._observe(), reward, reached, self._time == self._size, {"is_success": reached}
 
     def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
         return -(achieved != desired).any(-1).astype(float)

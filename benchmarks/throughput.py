@@ -1,4 +1,4 @@
-"""jaxrl's own speed on this machine, and where the time goes. It needs no network and no peer.
+"""Measures jaxrl's speed here, and where the time goes. It needs no network and no peer.
 
     python benchmarks/throughput.py              # everything, in under 8 minutes
     python benchmarks/throughput.py atari
@@ -19,16 +19,16 @@ from rates import Row, cheetah, pong, population
 
 
 def rows(on_cpu: bool) -> list[Row]:
-    """The most telling come first."""
-    main = pong(64, on_cpu)
+    """Returns the runs to time, the most important first."""
+    atari = pong(64, on_cpu)
     # These are not the defaults.
     loop, groups, precision = ("stepwise", 2, "bfloat16") if on_cpu else ("compiled", 1, "float32")
     return [
-        *(main, population(4096), cheetah(64), population(1)),
-        main.varied(loop, env_loop=loop),
-        main.varied(f"env_groups {groups}", env_groups=groups),
-        main.varied(precision, precision=precision),
-        main.varied("not deterministic", deterministic=False),
+        *(atari, population(4096), cheetah(64), population(1)),
+        atari.varied(loop, env_loop=loop),
+        atari.varied(f"env_groups {groups}", env_groups=groups),
+        atari.varied(precision, precision=precision),
+        atari.varied("not deterministic", deterministic=False),
         *(pong(256, on_cpu), pong(16, on_cpu), population(256), population(16), cheetah(256)),
     ]
 
@@ -39,7 +39,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(suites))
-    parser.add_argument("--seconds", type=float, default=5, help="of training in each row [5]")
+    parser.add_argument(
+        "--seconds", type=float, default=5, help="the time to train in each row [5]"
+    )
     parser.add_argument("--minutes", type=float, default=7.8, help="the time limit [7.8]")
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     arguments = parser.parse_args()

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-SB3, SBX, REJAX, ALONE = "Stable-Baselines3", "SBX", "rejax", "envs alone"
-CONTRIB, STEPWISE = "sb3-contrib", "jaxrl's stepwise loop"
+SB3 = "Stable-Baselines3"
+SBX = "SBX"
+REJAX = "rejax"
+CONTRIB = "sb3-contrib"
+ALONE = "envs alone"
+STEPWISE = "jaxrl's stepwise loop"
 
-# Everything that the peers can be told, with the presets' extras turned off.
+# These are the settings that every peer has too. The presets' extras are turned off.
 PLAIN = {
     "rollout_length": 128,
     "epochs": 4,
@@ -26,13 +30,13 @@ PLAIN = {
     "normalize_reward": False,
     "normalize_value": False,
 }
-ON_DEVICE = {**PLAIN, "backend": "gymnax", "value_clip": 0.2}  # rejax always clips values
+ON_DEVICE = {**PLAIN, "backend": "gymnax", "value_clip": 0.2}  # rejax always clips values.
 CARTPOLE = {**ON_DEVICE, "env": "CartPole-v1"}
 PONG = {**PLAIN, "env": "Pong-v5", "num_envs": 64, "episodic_life": True}
 LINEAR = {"encoder": "mlp", "pixel_stride": 8, "hidden": [], "epochs": 1}
 CHEETAH = {**PLAIN, "env": "HalfCheetah-v4", "num_envs": 64, "rollout_length": 32}
 CHEETAH |= {"epochs": 10, "minibatches": 32, "log_std_init": 0.0}
-# So little learning that the time goes into the rollout.
+# With one gradient step for each rollout, nearly all the time goes into the rollout.
 ONE_STEP = {name: x for name, x in PLAIN.items() if not name.startswith("clip")}
 ONE_STEP |= {"backend": "envpool", "num_envs": 64, "epochs": 1, "minibatches": 1}
 ONE_STEP |= {"env_loop": "compiled"}
@@ -42,7 +46,7 @@ LANDER = {**PLAIN, "env": "LunarLander-v3", "backend": "gymnasium", "num_envs": 
 LSTM = {"core": "lstm", "core_size": 256, "hidden": [], "shared_trunk": False, "workers": 0}
 LSTM |= {"actor_hidden": [64, 64], "critic_hidden": [64, 64], "sequence_length": 128}
 
-# The other algorithms have the peers' default settings, and both sides step envpool's envs.
+# The other algorithms have the peers' default settings, and all trainers step envpool's envs.
 HOST = {"env": "CartPole-v1", "backend": "envpool", "num_envs": 8, "gamma": 0.99}
 HOST |= {"hidden": [64, 64], "normalize_obs": False}
 A2C = HOST | {"algo": "a2c", "rollout_length": 5, "optimizer": "rmsprop", "lr": 7e-4}
@@ -64,21 +68,31 @@ GYMNAX = {"backend": "gymnax"}
 SOLVING = {**PLAIN, "env": "CartPole-v1", "num_envs": 8, "rollout_length": 64, "epochs": 10}
 SOLVING |= {"lr": 1e-3, "lr_schedule": "linear", "clip_schedule": "linear", "entropy_coef": 0.0}
 SOLVED = 475
-SOLVING_STEPS = {"jaxrl": 16_384, SB3: 40_960}  # what `bench.py --find-budgets` finds
+SOLVING_STEPS = {"jaxrl": 16_384, SB3: 40_960}  # `bench.py --find-budgets` finds these.
 BUDGETS = [2048 * n for n in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`iterations` gives each side's length, which is some seconds of work. Ours is first."""
+    """One comparison between jaxrl and its peers.
+
+    Attributes:
+        title: Its name in the tables.
+        settings: The settings that every trainer gets.
+        iterations: How long each trainer runs, which is some seconds of work. jaxrl comes first.
+        layers: The multiply-adds of each layer, and whether its input needs a gradient.
+        must: The least ratio of jaxrl's rate to the fastest rival's that the report accepts.
+        goal: The ratio to aim for.
+        once: The trainers that are too far behind to be worth a repeat.
+    """
 
     title: str
     settings: dict[str, Any]
     iterations: dict[str, int]
-    layers: list[tuple[int, bool]]  # each one's multiply-adds, and whether its input is learnt
-    must: float  # our rate over that of the fastest rival
+    layers: list[tuple[int, bool]]
+    must: float
     goal: float
-    once: tuple[str, ...] = ()  # sides too far behind to be worth a repeat
+    once: tuple[str, ...] = ()
 
 
 def _mlps(inputs: int, actions: int) -> list[tuple[int, bool]]:
@@ -207,9 +221,9 @@ def workloads(platform: str) -> dict[str, Workload]:
 
 
 def flops_per_step(workload: Workload) -> int:
-    """In matrix products: one pass to act, and in each epoch one forward and one or two back.
+    """Counts the operations in matrix products for each env step, or 0 if no layers are listed.
 
-    It is 0 for a workload that lists no layers.
+    There is one forward pass to act, and in each epoch one forward and one or two backward.
     """
     epochs = workload.settings.get("epochs", 0)
     return sum(2 * size * (1 + epochs * (2 + learnt)) for size, learnt in workload.layers)

@@ -5,8 +5,11 @@ import json
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
+from jaxrl.ops import minibatches
 from tests.support import ROOT, population_for, python
 
 
@@ -42,7 +45,7 @@ def test_the_report_compares_medians_with_the_fastest_rival_and_names_a_miss(mod
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_side_that_fails_or_overruns_is_reported(module):
+def test_a_child_that_fails_or_overruns_is_reported(module):
     processes = module("processes")
     with pytest.raises(processes.ChildError, match=r"status 1:\nno luck"):
         processes.run([sys.executable, "-c", "raise SystemExit('no luck')"])
@@ -51,7 +54,9 @@ def test_a_side_that_fails_or_overruns_is_reported(module):
 
 
 def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeypatch):
-    processes, gpu_report, written = module("processes"), module("gpu_report"), []
+    processes = module("processes")
+    gpu_report = module("gpu_report")
+    written = []
     machine = {"platform": "gpu", "device": "G", "cores": 16, "cpu": "X", "flops": 1e9}
     machine |= {"python": "3", "jax": "0", "rates": [400]}
 
@@ -73,6 +78,12 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     text = Path("out/report.md").read_text()
     assert "| Pong, 64 envs, compiled | 100 (+0%) | 25% | - | - | - | - | 50% | 2.0 |" in text
     assert "no EGL" in text
+
+
+def test_the_shuffle_is_compared_with_one_that_does_the_same_work(module):
+    orders = module("shuffle").permutation(jax.random.key(0), 2, 3, 5)
+    assert orders.shape == minibatches.shuffle(jax.random.key(0), 2, 3, 5).shape
+    assert (orders.sort() == np.arange(5)).all()
 
 
 @pytest.mark.slow

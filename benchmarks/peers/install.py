@@ -16,14 +16,14 @@ _REQUIREMENTS = {
         _ENVPOOL,
     ],
     "SBX": ["sbx-rl>=0.28,<1", _ENVPOOL],
-    "rejax": ["rejax>=0.1.3,<0.2", "gymnax==0.0.9"],  # it needs five values from an env's step
+    "rejax": ["rejax>=0.1.3,<0.2", "gymnax==0.0.9"],  # It needs five values from an env's step.
     "timm": ["timm>=1,<2"],
 }
 _JAX_EXTRAS = {"jax-cuda13-plugin": "[cuda13]", "jax-cuda12-plugin": "[cuda12]", "libtpu": "[tpu]"}
 
 
 def python_of(peer: str) -> Path:
-    """The peer's interpreter, which is of our version. A JAX peer also gets our JAX."""
+    """Installs a peer if need be, with our versions of Python and JAX, and returns its Python."""
     peer = "Stable-Baselines3" if peer == "sb3-contrib" else peer
     requirements = list(_REQUIREMENTS[peer])
     if peer in ("SBX", "rejax"):
@@ -31,7 +31,8 @@ def python_of(peer: str) -> Path:
         extra = next((extra for name, extra in _JAX_EXTRAS.items() if name in ours), "")
         requirements.append(f"jax{extra}=={metadata.version('jax')}")
     venv = VENVS / f"{peer.lower()}-{sys.version_info.major}.{sys.version_info.minor}"
-    python, stamp = venv / "bin/python", venv / "requirements.txt"
+    python = venv / "bin/python"
+    stamp = venv / "requirements.txt"
     if not stamp.exists() or stamp.read_text().split() != requirements:
         print(f"installing {peer} into {venv}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)

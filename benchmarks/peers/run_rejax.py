@@ -1,4 +1,4 @@
-"""rejax's PPO on a workload's settings, which come as JSON. It prints one line of JSON.
+"""Times rejax's PPO on a workload's settings, which come as JSON. It prints one line of JSON.
 
 Its evaluation is off, it logs nothing, and its steps are those that it says it took.
 """
@@ -29,7 +29,7 @@ def main() -> None:
         gae_lambda=s["gae_lambda"],
         clip_eps=s["clip"],
         ent_coef=s["entropy_coef"],
-        vf_coef=2 * s["value_coef"],  # it halves the squared error
+        vf_coef=2 * s["value_coef"],  # It halves the squared error.
         max_grad_norm=s["max_grad_norm"],
     ).replace(eval_callback=lambda *_: ())
 
@@ -40,7 +40,8 @@ def main() -> None:
 
     keys = jax.random.PRNGKey(s.get("seed", 0))
     if "seeds" in s:
-        train, keys = jax.vmap(train), jax.vmap(jax.random.PRNGKey)(jax.numpy.array(s["seeds"]))
+        train = jax.vmap(train)
+        keys = jax.vmap(jax.random.PRNGKey)(jax.numpy.array(s["seeds"]))
     began = time.monotonic()
     compiled = jax.jit(train).lower(keys).compile()
     ready = time.monotonic()

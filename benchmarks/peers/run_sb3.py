@@ -1,8 +1,8 @@
-"""Stable-Baselines3, sb3-contrib or SBX on a workload. It prints one line of JSON.
+"""Times Stable-Baselines3, sb3-contrib or SBX on a workload. It prints one line of JSON.
 
     python run_sb3.py stable_baselines3|sb3_contrib|sbx SETTINGS_JSON
 
-The first iteration, in which SBX compiles, is left out of the rate; of its SAC, the first three.
+The first iteration, in which SBX compiles, is left out of the rate. For SAC the first three are.
 With `save`, the model is written there; with `score`, the model there is only evaluated.
 """
 
@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 
 class Pool(VecEnv):
-    """The thinnest adapter: it spends no time on resets or on final observations."""
+    """Adapts an envpool pool as thinly as possible: it spends no time on final observations."""
 
     def __init__(self, pool: Any) -> None:
         self.pool = pool
@@ -72,7 +72,7 @@ class Stopwatch(BaseCallback):
 
 
 def make_envs(s: dict[str, Any]) -> VecEnv:
-    if "save" in s:  # a run of seconds gains less from envpool than its import costs
+    if "save" in s:  # A run of seconds gains less from envpool than its import costs.
         return make_vec_env(s["env"], s["num_envs"], s["seed"])
     if s.get("backend") == "gymnasium":
         kind = SubprocVecEnv if s["workers"] else DummyVecEnv
@@ -89,8 +89,9 @@ def scheduled(s: dict[str, Any], name: str) -> Any:
 
 
 def arguments(algo: str, s: dict[str, Any]) -> dict[str, Any]:
-    """The settings under the peer's names."""
-    length, batch = s["rollout_length"], s["num_envs"] * s["rollout_length"]
+    """Returns the settings under the peer's names."""
+    length = s["rollout_length"]
+    batch = s["num_envs"] * length
     if algo in ("dqn", "sac"):
         same = ("buffer_size", "batch_size", "learning_starts")
         made = {name: s[name] for name in (*same, "tau" if algo == "sac" else "max_grad_norm")}
@@ -112,9 +113,10 @@ def arguments(algo: str, s: dict[str, Any]) -> dict[str, Any]:
 
 def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     if s.get("encoder") != "nature" and not s.get("core"):
-        torch.set_num_threads(1)  # more only slow a small network down
+        torch.set_num_threads(1)  # More threads only slow a small network down.
     # Their default networks are those of the workloads.
-    algo, policy = s.get("algo", "ppo"), "Cnn" if s.get("encoder") else "Mlp"
+    algo = s.get("algo", "ppo")
+    policy = "Cnn" if s.get("encoder") else "Mlp"
     kind = getattr(
         importlib.import_module(package), "RecurrentPPO" if s.get("core") else algo.upper()
     )
@@ -130,8 +132,9 @@ def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     model.learn(s["steps"], watch)
     if "save" in s:
         model.save(s["save"])
-    laps = watch.laps
-    (began, _), (warm, first), (ended, last) = laps[0], laps[3 if algo == "sac" else 1], laps[-1]
+    began, _ = watch.laps[0]
+    warm, first = watch.laps[3 if algo == "sac" else 1]
+    ended, last = watch.laps[-1]
     rate = (last - first) / (ended - warm)
     names = ("sbx-rl", "jax") if package == "sbx" else ("stable-baselines3", "torch")
     names += ("sb3-contrib",) if package == "sb3_contrib" else ()

@@ -1,4 +1,4 @@
-"""timm's features of some images, `[B, H, W, 3]` in uint8. It prints one line of JSON.
+"""Prints timm's features of uint8 images `[B, H, W, 3]`, as one line of JSON.
 
 python run_timm.py HUB_ID|FOLDER IMAGES.npy
 """
