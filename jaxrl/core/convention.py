@@ -20,6 +20,14 @@ def first_timestep(obs: Any, zero: Any, info_size: int = 0, absent: Any = None) 
     return TimeStep(obs, zero, no, no, yes, yes, no, zero, zero.astype("int32"), info, players)
 
 
+def valid_steps(steps: TimeStep | Players) -> Any:
+    """Returns which of the T actions between timesteps `[T + 1, ...]` the env really took.
+
+    When an episode ends, the env spends one step on resetting, and discards that step's action.
+    """
+    return ~steps.last[:-1]
+
+
 def next_timestep(
     previous: TimeStep,
     obs: Any,

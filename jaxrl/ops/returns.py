@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.core.convention import valid_steps
 from jaxrl.core.timestep import Players, TimeStep
 from jaxrl.core.types import PyTree, Scalar
 
@@ -22,7 +23,7 @@ class Transitions(NamedTuple):
 
 def transitions(steps: TimeStep | Players, gamma: Scalar) -> Transitions:
     """Reads T transitions off T + 1 rows."""
-    valid = ~steps.last[:-1]
+    valid = valid_steps(steps)
     return Transitions(
         reward=jnp.where(valid, steps.reward[1:], 0.0),
         valid=valid,

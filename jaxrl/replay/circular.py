@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.core.convention import valid_steps
 from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.ops.returns import zero_reset_steps
@@ -74,7 +75,8 @@ class CircularBuffer:
     def add(self, stored: BufferState, rollout: Rollout, extras: PyTree = ()) -> BufferState:
         """The rollout's first row replaces the head, which it repeats unless the envs are new."""
         steps, length = rollout.steps, len(rollout.steps.reward) - 1
-        slots, valid = self.slots(self.near_head(stored, -1, length + 1)), ~steps.last[:-1]
+        slots = self.slots(self.near_head(stored, -1, length + 1))
+        valid = valid_steps(steps)
         new = steps._replace(
             obs=_flat(self._newest(steps.obs), 2),
             reward=jnp.where(steps.first, 0.0, steps.reward),

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrl.config import schedules
 from jaxrl.core.context import Agent
+from jaxrl.core.convention import valid_steps
 from jaxrl.core.keys import Purpose, derive
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import Metrics, PyTree
@@ -74,7 +75,7 @@ def train_step(
     added = MetricSums(jnp.ones((), jnp.int32), games, metrics)
     stats = stats._replace(
         iteration=iteration + 1,
-        transitions=stats.transitions + (~rollout.steps.last[:-1]).sum(dtype=jnp.uint32),
+        transitions=stats.transitions + valid_steps(rollout.steps).sum(dtype=jnp.uint32),
         recent=episode_stats.add_recent(stats.recent, games),
         sums=jax.tree.map(jnp.add, stats.sums, added),
     )
