@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.core.convention import valid_steps
 from jaxrl.core.timestep import Players, TimeStep
 from jaxrl.core.types import PyTree, Scalar
 
@@ -63,7 +64,7 @@ def transitions(steps: TimeStep | Players, gamma: Scalar) -> Transitions:
     Returns:
         The T transitions between those timesteps, `[T, N]`.
     """
-    valid = ~steps.last[:-1]
+    valid = valid_steps(steps)
     return Transitions(
         reward=jnp.where(valid, steps.reward[1:], 0.0),
         valid=valid,
