@@ -42,7 +42,7 @@ FEATURES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "lstm": ("ppo", "Pendulum-v1", {"core": "lstm", "core_size": 4, "target_kl": 0.01}),
     "sweep": ("ppo", "CartPole-v1", {"sweep": {"lr": [1e-3, 1e-2]}, "optimizer": "adamw"}),
     "team": ("ppo", "PredatorPrey-jaxrl", TEAM),
-    "structured": ("ppo", "Beacon-jaxrl", {"channels": 2}),
+    "structured": ("ppo", "Beacon-jaxrl", {"encoder": "fullyconv", "channels": 2, "kernels": 3}),
     "encoder": ("ppo", "Breakout-MinAtar", {"encoder": f"{Path(__file__).resolve()}:Encoder"}),
     "prioritized": ("dqn", "Acrobot-v1", {"prioritized": True, "dueling": False, "n_step": 2}),
     "hindsight": ("sac", "FetchReach-v4", {"hindsight": "future"}),

@@ -103,7 +103,7 @@ def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2, te
         if team:  # the dead stay dead until a reset
             flags = (flags | rows[-1].players.last) & ~rows[-1].last[:, None]
         rows.append(
-            next_timestep(rows[-1], obs(), reward, *flags, game_over=True, clip_rewards=False)
+            next_timestep(rows[-1], obs(), reward, *flags, episode_over=True, clip_rewards=False)
         )
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 

@@ -32,7 +32,7 @@ def test_an_experiment_trains_evaluates_and_reloads_its_best_policy(name, batch,
     assert [row["step"] for row in rows("run/metrics.csv")] == [str(batch), str(2 * batch)]
     assert len(rows("run/evaluations.csv")) == 1
     policy = jaxrl.load("run", best=True)
-    obs = jaxrl.spaces.zeros(algorithm_of(policy).context.spec.steps.raw, np)
+    obs = jaxrl.spaces.zeros(algorithm_of(policy).context.spec.preprocessor.raw, np)
     assert np.isfinite(policy.value(obs))
 
 

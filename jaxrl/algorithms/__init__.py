@@ -1,10 +1,13 @@
-"""The algorithms, by name."""
+"""The built-in algorithms, which can be subclassed, and the parts that they are made of."""
 
-from typing import Any
-
-from jaxrl import spaces
 from jaxrl.algorithms.a2c import A2C
 from jaxrl.algorithms.acer import ACER
+from jaxrl.algorithms.common.advantages import Minibatch
+from jaxrl.algorithms.common.epochs import Epochs
+from jaxrl.algorithms.common.normalizer import Normalizer
+from jaxrl.algorithms.common.optimizer import Optimizer
+from jaxrl.algorithms.common.params import Params
+from jaxrl.algorithms.common.target_network import PeriodicTarget, SoftTarget
 from jaxrl.algorithms.dqn import DQN
 from jaxrl.algorithms.i2a.algorithm import I2A
 from jaxrl.algorithms.imitation.bc import BC
@@ -12,10 +15,42 @@ from jaxrl.algorithms.imitation.gail import GAIL
 from jaxrl.algorithms.ppo import PPO
 from jaxrl.algorithms.sac import SAC
 from jaxrl.algorithms.trpo import TRPO
-from jaxrl.errors import UsageError
-from jaxrl.spaces.env_spec import EnvSpec
+from jaxrl.core.algorithm import (
+    ANY_ACTIONS,
+    BOUNDED_ACTIONS,
+    DISCRETE_ACTIONS,
+    PLAIN_ACTIONS,
+    Algorithm,
+    SupportedActions,
+)
+from jaxrl.replay.sampling import ReplayBatch
 
-ALGORITHMS: dict[str, Any] = {
+__all__ = [
+    "A2C",
+    "ACER",
+    "ANY_ACTIONS",
+    "BC",
+    "BOUNDED_ACTIONS",
+    "DISCRETE_ACTIONS",
+    "DQN",
+    "GAIL",
+    "I2A",
+    "PLAIN_ACTIONS",
+    "PPO",
+    "SAC",
+    "TRPO",
+    "Epochs",
+    "Minibatch",
+    "Normalizer",
+    "Optimizer",
+    "Params",
+    "PeriodicTarget",
+    "ReplayBatch",
+    "SoftTarget",
+    "SupportedActions",
+]
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
     "ppo": PPO,
     "a2c": A2C,
     "trpo": TRPO,
@@ -26,38 +61,3 @@ ALGORITHMS: dict[str, Any] = {
     "gail": GAIL,
     "i2a": I2A,
 }
-_SAME_NETWORK = ("ppo", "a2c", "trpo", "bc", "gail")
-
-
-def algorithm_class(name: str) -> Any:
-    """The dataclass of the algorithm with this lower-case name."""
-    if name not in ALGORITHMS:
-        raise UsageError(f"unknown algorithm {name!r}. Use one of: {', '.join(ALGORITHMS)}.")
-    return ALGORITHMS[name]
-
-
-def can_train(name: str) -> list[str]:
-    """The algorithms that can start from a policy of this one."""
-    return list(_SAME_NETWORK) if name in _SAME_NETWORK else [name]
-
-
-def check_spaces(name: str, spec: EnvSpec) -> None:
-    """Refuses an env that the algorithm cannot take, and names the algorithms that can."""
-    able = [other for other, cls in ALGORITHMS.items() if cls.takes.test(spec.action)]
-    able = [other for other in able if ALGORITHMS[other].takes.teams or not spec.players]
-    if name not in able and spec.players:
-        raise UsageError(
-            f"{name} trains one player, and this env is a team's. Use one of: {', '.join(able)}."
-        )
-    if name not in able:
-        raise UsageError(
-            f"{name} needs {ALGORITHMS[name].takes.description}, and this env's actions are "
-            f"{_named(spec.action)}. Use one of: {', '.join(able)}."
-        )
-
-
-def _named(space: spaces.Space) -> str:
-    if isinstance(space, spaces.StructuredAction):
-        return "functions with arguments"
-    endless = not all(box.is_bounded for box in spaces.boxes(space))
-    return f"a {type(space).__name__}" + " without bounds" * endless

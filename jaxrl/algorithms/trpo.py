@@ -1,7 +1,7 @@
 """Trust region policy optimisation (Schulman et al. 2015, arXiv:1502.05477)."""
 
 import dataclasses
-from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,142 +9,145 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.algorithms.common import declarations
-from jaxrl.algorithms.common.actor import Actor, refuse_whole_network
+from jaxrl.algorithms.common.actor import NetworkActor
+from jaxrl.algorithms.common.advantages import Advantages, Minibatch, forward, on_policy_actor
 from jaxrl.algorithms.common.batches import Minibatches, RolloutDataset
 from jaxrl.algorithms.common.epochs import Epochs
+from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
 from jaxrl.algorithms.common.normalizer import Normalizer
-from jaxrl.algorithms.common.on_policy import Advantages, Minibatch, State
+from jaxrl.algorithms.common.on_policy import OnPolicyState
 from jaxrl.algorithms.common.optimizer import Optimizer
 from jaxrl.algorithms.common.params import Params
-from jaxrl.config import schedules
-from jaxrl.config.fields import pytree, setting
-from jaxrl.core.context import AlgorithmContext
+from jaxrl.config.fields import setting
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import Metrics, PyTree
-from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.errors import UsageError
+from jaxrl.networks import forward_mode
 from jaxrl.ops import trust_regions
 
-_SHRINK, _TRIES = 0.8, 10  # of the line search
+_LINE_SEARCH_SHRINK = 0.8
+_LINE_SEARCH_TRIES = 10
 
 
-@pytree
-@dataclass(frozen=True)
-class TRPO:
-    """A natural-gradient step of a set KL divergence on each rollout, and then the critic's fit."""
+class TRPO(NetworkAlgorithm):
+    """Takes a natural-gradient step of a set KL divergence on each rollout, and fits the critic."""
 
-    title = "TRPO"
-    takes = declarations.PLAIN_ACTIONS
-    context: AlgorithmContext
-    network: NetworkSettings
+    preset = "trpo"
+
     normalizer: Normalizer
     advantages: Advantages
     sizes: Minibatches
     rollout_length: int = declarations.rollout_length(128)
     gamma: float = declarations.gamma()
-    gamma_schedule: str = schedules.of("gamma")
     entropy_coef: float = declarations.entropy_coef(0.0)
-    entropy_coef_schedule: str = schedules.of("entropy_coef")
-    max_kl: float = setting(0.01, "the most that a step may move the policy, as a KL", gt=0)
-    max_kl_schedule: str = schedules.of("max_kl")
+    max_kl: float = setting(
+        0.01, "the most that a step may move the policy, as a KL divergence", gt=0, schedule=True
+    )
     cg_iters: int = setting(10, "iterations of conjugate gradient", ge=1, le=2**16)
-    cg_damping: float = setting(0.1, "added to the diagonal of the Fisher matrix", ge=0)
-    cg_damping_schedule: str = schedules.of("cg_damping")
+    cg_damping: float = setting(
+        0.1, "added to the diagonal of the Fisher matrix", ge=0, schedule=True
+    )
     vf_iters: int = setting(5, "the critic's passes over each rollout, in minibatches", ge=1)
-    vf_lr: float = setting(1e-3, "the critic's learning rate, with Adam", gt=0)
-    vf_lr_schedule: str = schedules.of("vf_lr")
+    vf_lr: float = setting(1e-3, "the critic's learning rate, with Adam", gt=0, schedule=True)
 
     @property
-    def actor(self) -> Actor:
-        return Actor.of(self.network, self.context)
+    def actor(self) -> NetworkActor:
+        return on_policy_actor(self.net)
 
-    def validate(self) -> "TRPO":
-        refuse_whole_network(self.network, "trpo trains the two apart")
-        algorithm = dataclasses.replace(
-            self, network=self.network.validate(self.context, shared=False)
-        )
-        network = algorithm.actor.network
-        network.check()
-        sizes = self.sizes.validate(
-            self.context.num_envs, self.rollout_length, network.is_recurrent
-        )
+    def default_shared_trunk(self) -> bool:
+        return False
+
+    def validate(self) -> Self:
+        if self.network.network:
+            raise UsageError(
+                "network is one module for a policy and a state's value, but trpo trains the two "
+                "apart. Give your module as encoder, or use ppo or a2c."
+            )
+        algorithm = super().validate()
+        shape = (self.context.num_envs, self.rollout_length)
+        sizes = self.sizes.validate(*shape, algorithm.net.is_recurrent)
         return dataclasses.replace(algorithm, sizes=sizes)
 
-    def init(self, key: Array) -> State:
-        params = self.actor.init(key, self.normalizer, self.advantages.normalize_value)
-        optimizer = self._optimizer.init(self.actor.network.by_owner(params.weights)[1])
-        return State.first(self.context, params, optimizer)
+    def init(self, key: Array) -> OnPolicyState:
+        params = self.init_params(key, self.normalizer, self.advantages.normalize_value)
+        optimizer_state = self._critic_optimizer.init(self.net.critic_weights(params.weights))
+        return OnPolicyState.first(self.context, params, optimizer_state)
 
-    def policy_params(self, state: State) -> Params:
-        return state.params
-
-    def load_params(self, state: State, params: Params) -> State:
-        return state._replace(params=params)
-
-    def update(self, state: State, key: Array, rollout: Rollout) -> tuple[State, Metrics]:
-        estimate = self.advantages.estimate(self.actor, state, rollout, self.gamma)
-        rows = estimate.rows._replace(span=self.sizes.sequence_length or 1)
-        params, metrics = self._step_policy(state.params, rows)
-        network = self.actor.network.for_loss()
+    def update(
+        self, state: OnPolicyState, key: Array, rollout: Rollout
+    ) -> tuple[OnPolicyState, Metrics]:
+        estimate = self.advantages.estimate(
+            self.actor, state.params, state.running_return, rollout, self.gamma
+        )
+        dataset = estimate.dataset._replace(sequence_length=self.sizes.sequence_length or 1)
+        params, metrics = self._step_policy(state.params, dataset)
 
         def value_loss(weights: PyTree, carry: PyTree, batch: Minibatch) -> tuple[Array, Metrics]:
-            value = batch.outputs(network, params.with_weights(weights), carry).value
+            value = forward(self.net, params.with_weights(weights), carry, batch).value
             error = jnp.square(value - batch.target)
             return error, {"value_loss": error}
 
-        critic = network.by_owner(params.weights)[1]
-        (critic, optimizer, _), fit = Epochs(self.sizes, epochs=self.vf_iters).run_sgd_epochs(
-            value_loss, rows, critic, self._optimizer, state.optimizer, key
+        epochs = Epochs(sizes=self.sizes, epochs=self.vf_iters)
+        critic = self.net.critic_weights(params.weights)
+        critic, optimizer_state, fit = epochs.run_sgd_epochs(
+            value_loss, dataset, critic, self._critic_optimizer, state.optimizer, key
         )
+        params = params.with_weights(critic)._replace(statistics=estimate.statistics)
         metrics["value_loss"] = fit["value_loss"]
         metrics["explained_variance"] = estimate.explained_variance
-        return estimate.state(params.with_weights(critic), optimizer), metrics
+        return OnPolicyState(params, optimizer_state, estimate.running_return), metrics
 
-    def _step_policy(self, old: Params, rows: RolloutDataset) -> tuple[Params, Metrics]:
-        """Appendix C of the paper, on the policy's weights as one vector."""
-        network = self.actor.network.for_loss()
-        start, unravel = ravel_pytree(network.by_owner(old.weights)[0])
+    def _step_policy(self, old: Params, dataset: RolloutDataset) -> tuple[Params, Metrics]:
+        """Follows appendix C of the paper, with the policy's weights as one vector."""
+        net = self.net
+        start, unravel = ravel_pytree(net.policy_weights(old.weights))
 
-        def at(weights: Array) -> Params:
+        def params_at(weights: Array) -> Params:
             return old.with_weights(unravel(weights))
 
         def surrogate(weights: Array, carry: PyTree, batch: Minibatch) -> tuple[Array, Metrics]:
-            outputs = batch.outputs(network, at(weights), carry)
+            outputs = forward(net, params_at(weights), carry, batch)
             gain = jnp.exp(batch.log_ratio(outputs)) * batch.advantage
             entropy = outputs.policy.entropy()
             objective = gain + self.entropy_coef * entropy
             return objective, {"objective": objective, "entropy": entropy}
 
         def with_kl(weights: Array, carry: PyTree, batch: Minibatch) -> tuple[Array, Metrics]:
-            before, after = (batch.outputs(network, p, carry).policy for p in (old, at(weights)))
-            return surrogate(weights, carry, batch)[0], {"kl": before.kl(after)}
+            before = forward(net, old, carry, batch).policy
+            after = forward(net, params_at(weights), carry, batch).policy
+            objective, _ = surrogate(weights, carry, batch)
+            return objective, {"kl": before.kl(after)}
 
         def fisher_product(vector: Array) -> Array:
             # Where a = b, the Fisher matrix is minus the derivative of KL(a, b) by a and by b. That
             # takes one pass forwards and one backwards, and no second derivative of the network.
             def slope(b: Array, carry: PyTree, batch: Minibatch) -> tuple[Array, Metrics]:
-                other = batch.outputs(network, at(b), carry).policy
+                other = forward(net, params_at(b), carry, batch).policy
 
                 def kl(a: Array) -> Array:
-                    return batch.outputs(network.for_tangents(), at(a), carry).policy.kl(other)
+                    with forward_mode():
+                        return forward(net, params_at(a), carry, batch).policy.kl(other)
 
-                return -jax.jvp(kl, (start,), (vector,))[1], {}
+                _, tangent = jax.jvp(kl, (start,), (vector,))
+                return -tangent, {}
 
-            return rows.gradient(slope, start)[0] + self.cg_damping * vector
+            product, _ = dataset.gradient(slope, start)
+            return product + self.cg_damping * vector
 
-        gradient, metrics = rows.gradient(surrogate, start)
+        gradient, metrics = dataset.gradient(surrogate, start)
         direction, curvature = trust_regions.conjugate_gradient(
             fisher_product, gradient, self.cg_iters
         )
         step = direction * jnp.sqrt(2 * self.max_kl / curvature)
 
-        def judge(share: Array) -> tuple[Array, Array]:
-            objective, moved = rows.mean(with_kl, start + share * step)
+        def accept_step(share: Array) -> tuple[Array, Array]:
+            objective, moved = dataset.mean(with_kl, start + share * step)
             return (objective > metrics["objective"]) & (moved["kl"] <= self.max_kl), moved["kl"]
 
-        share, kl = trust_regions.backtrack(judge, _SHRINK, _TRIES)
-        new = at(jnp.where(share > 0, start + share * step, start))  # a refused step may be NaN
-        return new, {**metrics, "kl": kl, "step_share": share}
+        share, kl = trust_regions.backtrack(accept_step, _LINE_SEARCH_SHRINK, _LINE_SEARCH_TRIES)
+        weights = jnp.where(share > 0, start + share * step, start)  # A refused step may be NaN.
+        return params_at(weights), {**metrics, "kl": kl, "step_share": share}
 
     @property
-    def _optimizer(self) -> Optimizer:
+    def _critic_optimizer(self) -> Optimizer:
         return Optimizer(lr=self.vf_lr, max_grad_norm=None)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
 from jaxrl.loggers.console import Console
-from jaxrl.training.evaluation import EvaluationSettings, score
+from jaxrl.training.evaluation import EvaluationSettings, run_evaluation
 
 
 def run(words: Sequence[str]) -> None:
@@ -18,7 +18,7 @@ def run(words: Sequence[str]) -> None:
     parser.add_settings(EvaluationSettings)
     given, console = parser.read(words), Console(quiet=False)
     as_json, policy, env = given.pop("json", False), given.pop("policy"), given.pop("env", None)
-    result = score(policy, env, given, console.say, console.warn)
+    result = run_evaluation(policy, env, given, console.say, console.warn)
     if as_json:
         found = {name: x for name, x in dataclasses.asdict(result).items() if x != {}}
         for values in found.get("info", {}).values():

@@ -1,12 +1,13 @@
-"""Flags made from declared settings. Values stay text: the settings read them."""
+"""Flags made from declared settings. Values stay text here, and the settings read them."""
 
 import argparse
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from jaxrl.algorithms import ALGORITHMS
-from jaxrl.config.fields import Setting, declared
+from jaxrl.config import fields
+from jaxrl.config.fields import Setting
 from jaxrl.errors import UsageError, suggest
 
 _METAVARS = {
@@ -18,21 +19,33 @@ _METAVARS = {
 }
 
 
-class Parser(argparse.ArgumentParser):
-    """Returns only what the user gave, and reports mistakes as `UsageError`s."""
+class Group(NamedTuple):
+    """Settings that stand under one heading."""
 
-    def __init__(self, usage: str, description: str) -> None:
+    title: str
+    settings: list[Setting]
+
+
+class Parser(argparse.ArgumentParser):
+    """Returns only what the user gave, and reports errors as `UsageError`s."""
+
+    def __init__(self, usage: str, description: str, add_help: bool = True) -> None:
         super().__init__(
             usage=usage,
             description=description,
-            allow_abbrev=False,  # a new flag would break a script that shortens an old one
+            add_help=add_help,
+            allow_abbrev=False,  # A new flag would break a script that shortens an old one.
             argument_default=argparse.SUPPRESS,
         )
 
     def add_settings(self, *classes: Any) -> None:
-        """A group of flags for each of `groups`. A flag stands in the first that has it."""
+        """Adds a flag for each setting of these classes."""
+        self.add_groups(groups(*classes))
+
+    def add_groups(self, all_groups: Iterable[Group]) -> None:
+        """Adds a flag for each setting. It stands in the first group that has it."""
         seen: set[str] = set()
-        for title, settings in dict(groups(*classes)).items():
+        for title, settings in all_groups:
             again = [_flag(x) + _default(x) for x in settings if x.name in seen]
             also = f"Also {', '.join(again)}".replace("%", "%%") if again else None
             group = self.add_argument_group(title, also)
@@ -41,53 +54,73 @@ class Parser(argparse.ArgumentParser):
             seen |= {setting.name for setting in settings}
 
     def add_policy(self) -> None:
-        """The arguments of a command that plays a saved policy."""
+        """Adds the arguments of a command that plays a saved policy."""
         self.add_argument("policy", metavar="RUN", help="a run's folder, or a policy file")
         self.add_argument("--env", metavar="ID", help="the run's env again, or another like it")
 
-    def read(self, words: Sequence[str]) -> dict[str, Any]:
+    def read_known(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        """Returns the values of the arguments that it knows, and the words that are left."""
         given, rest = self.parse_known_args([_with_hyphens(word) for word in words])
+        return vars(given), rest
+
+    def read(self, words: Sequence[str]) -> dict[str, Any]:
+        """Returns the values of the arguments, and refuses any word that it does not know."""
+        given, rest = self.read_known(words)
         if rest:
             word = rest[0].partition("=")[0]
             if not word.startswith("-"):
                 self.error(f"unexpected {rest[0]!r}")
             raise UsageError(f"unknown flag {word}.{suggest(word, self._option_string_actions)}")
-        return vars(given)
+        return given
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. Usage: {self.format_usage().removeprefix('usage: ').strip()}")
 
 
-def groups(*classes: Any) -> Iterator[tuple[str, list[Setting]]]:
-    """The title and own settings of each dataclass, and of each that is nested in it.
+def groups(*classes: Any) -> list[Group]:
+    """Returns a group for each class and for each class that is nested in one, without repeats.
 
-    The title of a group that only some algorithms have names them.
+    If only some of the built-in algorithms have a group, its title names them. A nested subclass
+    has a group only for the settings that it adds.
     """
-    for cls in filter(declared, classes):
-        fields, known = dataclasses.fields(cls), declared(cls)
-        users = [name for name, agent in ALGORITHMS.items() if cls in _nested(agent)]
-        some = 0 < len(users) < len(ALGORITHMS) and cls not in ALGORITHMS.values()
-        title = f"{cls.title} ({', '.join(users)})" if some else cls.title
-        yield title, [known[field.name] for field in fields if "setting" in field.metadata]
-        yield from groups(*(f.type for f in fields if dataclasses.is_dataclass(f.type)))
+    found = []
+    for cls in dict.fromkeys(x for outer in classes for x in _with_nested(outer)):
+        settings = fields.own_settings(cls)
+        title = cls.title
+        users = [name for name, x in ALGORITHMS.items() if cls in _with_nested(x, wrapped=True)]
+        if users and cls not in ALGORITHMS.values():
+            inherited = fields.declared(*filter(dataclasses.is_dataclass, cls.__bases__))
+            settings = [x for x in settings if x.name not in inherited]
+            title += f" ({', '.join(users)})" if len(users) < len(ALGORITHMS) else ""
+        if settings:
+            found.append(Group(title, settings))
+    return found
 
 
-def _nested(cls: Any) -> list[Any]:
-    own = [f.type for f in dataclasses.fields(cls) if dataclasses.is_dataclass(f.type)]
-    own += [
-        x for f in dataclasses.fields(cls) for x in f.metadata.get("one_of", ("", {}))[1].values()
-    ]
-    return own + [inner for part in own for inner in _nested(part)]
+def _with_nested(cls: Any, wrapped: bool = False) -> Iterator[Any]:
+    """Yields a class and its groups. With `wrapped`, it also yields those of what it may wrap."""
+    yield cls
+    for part in fields.nested_classes(cls):
+        yield from filter(dataclasses.is_dataclass, part.__bases__)
+        yield from _with_nested(part, wrapped)
+    for field in dataclasses.fields(cls):
+        if wrapped and "one_of" in field.metadata:
+            _, options = field.metadata["one_of"]
+            for option in options.values():
+                yield from _with_nested(option, wrapped)
 
 
 def form(setting: Setting) -> str:
-    """What a value of the setting looks like."""
-    return setting.metavar or "|".join(setting.choices) or _METAVARS[setting.kind]
+    """Returns what a value of the setting looks like."""
+    return setting.metavar or "|".join(setting.choices) or _METAVARS.get(setting.kind, "TEXT")
 
 
 def explain(setting: Setting) -> str:
-    needs = f". Needs {setting.needs.description}" if setting.needs and not setting.replaces else ""
-    return setting.help + needs
+    """Returns the setting's help, with the condition under which it is used."""
+    text = setting.help.rstrip(".")
+    if setting.needs and not setting.replaces:
+        return f"{text}. Only used with {setting.needs.description}"
+    return text
 
 
 def _flag(setting: Setting) -> str:
@@ -108,7 +141,7 @@ def _add_flag(group: Any, setting: Setting) -> None:
         options["nargs"] = "*"
     if setting.kind in (dict[str, Any], tuple[str, ...], tuple[Any, ...]):
         options.update(nargs="+", action="extend")
-    group.add_argument(_flag(setting), **options)
+    group.add_argument(_flag(setting), dest=setting.name, **options)
 
 
 def _with_hyphens(word: str) -> str:

@@ -27,7 +27,7 @@ def markdown() -> str:
     lines = [_HEAD]
     for command, classes in _COMMANDS.items():
         lines.append(f"## {command}\n")
-        for title, settings in dict(groups(*classes)).items():
+        for title, settings in groups(*classes):
             lines += [f"### {title}\n", "| Setting | Value | Default | Meaning |", "|---" * 4 + "|"]
             lines += [*map(_row, settings), ""]
     return "\n".join(lines)

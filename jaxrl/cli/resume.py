@@ -25,9 +25,10 @@ def run(words: Sequence[str]) -> None:
             help="in place of the run's; or none",
         )
     again = parser.add_argument_group("The run's own code and options, named again")
-    for name in ("env", "backend", "encoder", "network"):
+    for name in ("algo", "env", "backend", "encoder", "network", "optimizer"):
         again.add_argument(f"--{name}", metavar="FILE.py:NAME")
-    again.add_argument("--wrapper", nargs="+", action="extend", metavar="NAME")
+    for name in ("wrapper", "loss-terms", "reward-transforms"):
+        again.add_argument(f"--{name}", nargs="+", action="extend", metavar="NAME")
     for name in ("env-kwargs", "eval-env-kwargs"):
         again.add_argument(f"--{name}", nargs="+", action="extend", metavar="NAME=VALUE")
     parser.add_argument(

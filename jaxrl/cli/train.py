@@ -1,17 +1,21 @@
-"""`jaxrl train`, and the scripts that preset it."""
+"""`jaxrl train`, and the scripts that give it other defaults."""
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxrl.algorithms import ALGORITHMS
-from jaxrl.cli.flags import Parser
+from jaxrl.algorithms.choice import EXTENSIONS, AlgorithmChoice, ExtensionSettings
+from jaxrl.cli.flags import Group, Parser, groups
+from jaxrl.config import user_code
 from jaxrl.envs.env_settings import EnvSettings
+from jaxrl.training import request
 from jaxrl.training.api import train
-from jaxrl.training.request import is_file_name
 from jaxrl.training.run_settings import LaunchSettings, OutputSettings, RunSettings
 
-CLASSES = (OutputSettings, RunSettings, EnvSettings, *ALGORITHMS.values(), LaunchSettings)
+_BEFORE_ALGORITHMS = (OutputSettings, RunSettings, EnvSettings, ExtensionSettings)
+CLASSES = (*_BEFORE_ALGORITHMS, *ALGORITHMS.values(), LaunchSettings)
 _DEFAULTS = "The preset of the env's family overrides the defaults in brackets."
 
 
@@ -19,30 +23,67 @@ def run(words: Sequence[str]) -> None:
     usage = "jaxrl train ALGO ENV [flags], or jaxrl train FILE [--algo ALGO] [flags]"
     parser = Parser(usage, f"Trains an algorithm on an env. {_DEFAULTS}")
     parser.add_argument(
-        "source", metavar="ALGO", help=f"{', '.join(ALGORITHMS)}, or a TOML, YAML or JSON file"
+        "source",
+        metavar="ALGO",
+        help=f"{', '.join(ALGORITHMS)}; your own, as file.py:Name; or a TOML, YAML or JSON file",
     )
     parser.add_argument("--algo", metavar="ALGO", help="which of a file's algorithms to train")
     parser.add_argument(
         "env_id", metavar="ENV", nargs="?", help="an id from `jaxrl envs`, or file.py:Name"
     )
-    given = _with_flags(parser).read(words)
+    given = _with_flags(parser, _find_choice(words, usage)).read(words)
     if "env_id" in given and "env" in given:
         parser.error("the env is given twice")
     if "env_id" in given:
         given["env"] = given.pop("env_id")
     source = given.pop("source")
-    if "algo" in given and not is_file_name(source):
+    if "algo" in given and not request.is_file_name(source):
         parser.error("the algorithm is given twice")
     train(**given | ({"file": source} if "algo" in given else {"algo": source}))
 
 
-def run_experiment(algo: str, env: str, defaults: dict[str, Any], words: Sequence[str]) -> None:
+def run_experiment(algo: Any, env: str, defaults: dict[str, Any], words: Sequence[str]) -> None:
     usage = f"python {sys.argv[0].replace('%', '%%')} [--env ID] [flags]"
-    parser = Parser(usage, f"Trains {algo} on {env}, or on another --env. {_DEFAULTS}")
-    train(algo, **{"env": env, **defaults, **_with_flags(parser).read(words)})
+    choice = request.find_choice(algo, defaults | _early_arguments(words, usage))
+    parser = Parser(usage, f"Trains {choice.name} on {env}, or on another --env. {_DEFAULTS}")
+    train(algo, **{"env": env, **defaults, **_with_flags(parser, choice).read(words)})
 
 
-def _with_flags(parser: Parser) -> Parser:
+def _early_arguments(words: Sequence[str], usage: str) -> dict[str, Any]:
+    """Reads the arguments that name the algorithm and its extensions, whose flags are not known yet."""
+    parser = Parser(usage, "", add_help=False)
+    parser.add_argument("source", nargs="?")
+    parser.add_argument("--algo")
+    parser.add_argument("--env")
+    parser.add_settings(*_BEFORE_ALGORITHMS, LaunchSettings)
+    given, _ = parser.read_known(words)
+    return {name: x for name, x in given.items() if name in ("source", "algo", *EXTENSIONS)}
+
+
+def _find_choice(words: Sequence[str], usage: str) -> AlgorithmChoice | None:
+    """Imports the user's own code that a command line names, or that its run file does."""
+    given = _early_arguments(words, usage)
+    source = given.pop("source", "")
+    algo = given.pop("algo", None)
+    if source.strip().lower() in ALGORITHMS or user_code.is_reference(source):
+        return request.find_choice(source, given)
+    if request.is_file_name(source) and Path(source).is_file():
+        return request.find_choice(algo, given, Path(source))
+    return None  # The source is missing or wrong, which the full parser or `train` reports.
+
+
+def _with_flags(parser: Parser, choice: AlgorithmChoice | None) -> Parser:
+    """A built-in algorithm gets the flags of all of them, so that an error can say whose one is."""
     parser.add_argument("--env", metavar="ID", help="the env, in place of the script's or file's")
-    parser.add_settings(*CLASSES)
+    if choice is None:
+        parser.add_settings(*CLASSES)
+        return parser
+    cls = choice.algorithm_class
+    wrapped = ALGORITHMS.values() if cls in ALGORITHMS.values() else [cls]
+    _, *extensions = choice.settings_by_owner()
+    own = [Group(title, list(settings.values())) for title, settings in extensions]
+    all_groups = [*groups(*_BEFORE_ALGORITHMS), *own, *groups(*wrapped, LaunchSettings)]
+    listed = {x.name for group in all_groups for x in group.settings}
+    rest = [x for name, x in choice.settings.items() if name not in listed]
+    parser.add_groups([*all_groups, Group("The wrapped algorithm", rest)] if rest else all_groups)
     return parser

@@ -1,32 +1,35 @@
 """Settings: how one is declared, and how flags, files and Python give it a value.
 
-Settings are the fields of frozen dataclasses, which may nest. Each has one flat name.
+Settings are the fields of frozen dataclasses, which may nest. Each has one flat name, which is its
+flag, its key in a run file and its keyword in Python.
 """
 
 import dataclasses
+import functools
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import jax
 
-from jaxrl.config.parsers import (
-    _PARSERS,
-    _choice,
-    _is_none,
-)
+from jaxrl.config import parsers
 from jaxrl.config.tables import Values, merged
 from jaxrl.errors import ErrorCollector, UsageError, suggest
 
 T = TypeVar("T")
 
-_MAX_HINTS = 100  # finding the nearest name is slow
+_MAX_HINTS = 100  # Finding the nearest name is slow, so only the first errors get one.
 
 
 @dataclass(frozen=True)
 class Condition:
-    """When a run uses a setting. `test` sees every setting and the facts about the env."""
+    """Says when a run uses a setting. Giving a setting that a run does not use is an error.
+
+    Attributes:
+        description: Completes the sentence "It needs ...".
+        test: Takes every setting by name, and also "spec", "family" and "is_recurrent".
+    """
 
     description: str
     test: Callable[[Mapping[str, Any]], bool]
@@ -34,7 +37,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Setting:
-    """One declared setting."""
+    """One declared setting. `setting` explains the fields."""
 
     name: str
     kind: Any
@@ -46,36 +49,48 @@ class Setting:
     le: float | None = None
     needs: Condition | None = None
     replaces: str | None = None
-    parser: Callable[[Any], Any] | None = None  # in place of the one for `kind`
+    parser: Callable[[Any], Any] | None = None
     metavar: str | None = None
-    shapes_policy: bool = False  # whether a run that starts from a policy must share it
-    env_specific: bool = False  # whether it means nothing to another env than the run's own
+    shapes_policy: bool = False
+    is_path: bool = False
+    only_at_start: bool = False
+    checksum: str | None = None
+    env_specific: bool = False
     sweepable: bool = True
-    affects_memory: bool = False  # whether lowering it lets a run fit in less memory
-    stored_if_set: bool = False  # whether a config leaves it out while it has its default
-    borrows: str | None = None  # it names a policy, whose tensors with this prefix a run takes
-    caveat: Callable[[Mapping[str, Any]], str | None] | None = None  # from the settings in use
+    affects_memory: bool = False
+    stored_if_set: bool = False
+    adjusts_preset: Callable[[Mapping[str, Any]], Values] | None = None
+    caveat: Callable[[Mapping[str, Any]], str | None] | None = None
 
     @property
     def choices(self) -> tuple[str, ...]:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     def parse(self, given: Any) -> Any:
-        """The checked value of `given`, which may be text, as a flag's value is."""
-        if self.optional and (given is None or (isinstance(given, str) and _is_none(given))):
+        """Returns the checked value of `given`, which may be text, as a flag's value is."""
+        if self.optional and parsers.is_none(given):
             return None
         if self.kind is float and isinstance(given, jax.core.Tracer):
             return given
         try:
-            read = self.parser or _PARSERS.get(self.kind)
-            value = read(given) if read else _choice(given, self.choices)
+            value = self._read(given)
             self._check_range(value)
         except UsageError:
             raise
         except ValueError as error:
-            shown = text if len(text := repr(given)) < 200 else f"{text[:200]}..."
+            text = repr(given)
+            shown = text if len(text) < 200 else f"{text[:200]}..."
             raise UsageError(f"{self.name} = {shown}: it must be {error}.") from None
         return value
+
+    def _read(self, given: Any) -> Any:
+        if self.parser:
+            return self.parser(given)
+        if self.is_path:
+            return parsers.path(given)
+        if self.choices:
+            return parsers.choice(given, self.choices)
+        return parsers.BY_TYPE[self.kind](given)
 
     def _check_range(self, value: Any) -> None:
         if self.ge is not None and value < self.ge:
@@ -86,142 +101,251 @@ class Setting:
             raise ValueError(f"at most {self.le}")
 
 
-def setting(default: Any, help: str, **rules: Any) -> Any:
-    """Declares a dataclass field as a setting. `rules` are the later fields of `Setting`."""
-    metadata = {"setting": {"default": default, "help": help, **rules}}
-    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+def setting(
+    default: Any,
+    help: str = "",
+    *,
+    ge: float | None = None,
+    gt: float | None = None,
+    le: float | None = None,
+    schedule: bool | str = False,
+    needs: Condition | None = None,
+    shapes_policy: bool = False,
+    is_path: bool = False,
+    checksum: str | None = None,
+    only_at_start: bool = False,
+    sweepable: bool = True,
+    affects_memory: bool = False,
+    env_specific: bool = False,
+    stored_if_set: bool = False,
+    replaces: str | None = None,
+    parser: Callable[[Any], Any] | None = None,
+    metavar: str | None = None,
+    adjusts_preset: Callable[[Mapping[str, Any]], Values] | None = None,
+    caveat: Callable[[Mapping[str, Any]], str | None] | None = None,
+) -> Any:
+    """Declares a field as a setting, which gets a flag, a key in run files and a keyword.
+
+    The field's type is `float`, `int`, `bool`, `str`, a `Literal` of strings or `tuple[int, ...]`,
+    and may allow None. A float is traced, so its values share one compiled program in a sweep.
+    Every other type is static.
+
+    Args:
+        default: The value where neither the user nor a preset gives one.
+        help: What `--help` says about it.
+        ge: The least value that is allowed.
+        gt: A bound that every value must be above.
+        le: The greatest value that is allowed.
+        schedule: Whether a float `x` also gets the setting `x_schedule`. Text, such as
+            "linear:0.05@10%", is the default schedule.
+        needs: The `Condition` under which a run uses it.
+        shapes_policy: Whether a run that starts from a saved policy takes it from that policy.
+        is_path: Whether it names a file or a folder. A config stores the absolute path, and a
+            stranger's run may use it only with `trust`.
+        checksum: For the path of a `DataSource`, the name of the setting in which a run stores
+            the data's checksum.
+        only_at_start: Whether a run that has a checkpoint no longer reads that path.
+        sweepable: Whether `sweep` may name it.
+        affects_memory: Whether an error about memory should suggest lowering it.
+        env_specific: Whether it is dropped when a run file is used on another env.
+        stored_if_set: Whether a config leaves it out while it has its default.
+        replaces: The name of a setting that it is an alternative to.
+        parser: Reads a value in place of the type's own parser, and raises a `ValueError` whose
+            text completes "it must be ...".
+        metavar: What `--help` shows in place of a value.
+        adjusts_preset: If the user sets it, this takes the user's settings and returns values
+            that replace the preset's.
+        caveat: Takes the settings in use, and returns a warning or None.
+
+    Returns:
+        A dataclass field.
+    """
+    declaration = dict(locals())
+    return dataclasses.field(default_factory=lambda: default, metadata={"setting": declaration})
 
 
 def one_of(chooser: str, options: Mapping[str, Any]) -> Any:
-    """Declares a field that holds the one of these dataclasses which the setting `chooser` names.
+    """Declares a field that holds whichever of these classes the setting `chooser` names.
 
-    The settings of them all are declared, and each is used only with an option that has it.
+    The settings of all the classes are declared, and each is used only with a class that has it.
     """
-    return dataclasses.field(metadata={"one_of": (chooser, options)})
+    return dataclasses.field(default=None, metadata={"one_of": (chooser, options)})
 
 
-def chosen_options(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The name and class of what each `one_of` field of `cls` would hold."""
-    fields = (x.metadata["one_of"] for x in dataclasses.fields(cls) if "one_of" in x.metadata)
-    names = ((values.get(chooser, declared(cls)[chooser].default), x) for chooser, x in fields)
-    return {name: options[name] for name, options in names}
+def leaf() -> Any:
+    """Declares a field that holds a pytree of arrays, and is no setting. Its default is None."""
+    return dataclasses.field(default=None, metadata={"leaf": True})
+
+
+def pytree(cls: T) -> T:
+    """Registers a dataclass as a pytree whose floats are leaves and whose sizes are static."""
+    leaves = []
+    static = []
+    for field, kind in _typed_fields(cls):
+        is_marked = "leaf" in field.metadata or "one_of" in field.metadata
+        if is_marked or kind in (float, float | None) or is_pytree(kind):
+            leaves.append(field.name)
+        else:
+            static.append(field.name)
+    cls._has_leaves = True  # type: ignore[attr-defined]
+    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)  # type: ignore[arg-type, return-value]
+
+
+def is_pytree(thing: Any) -> bool:
+    """Returns whether `pytree` has registered this class, or this object's class."""
+    return hasattr(thing, "_has_leaves")
 
 
 def parse(known: Mapping[str, Setting], given: Mapping[str, Any]) -> Values:
-    """The checked values, or a `UsageError` with a line for each mistake."""
-    mistakes = ErrorCollector()
-    values = parse_valid(known, given, mistakes)
-    mistakes.raise_if_any()
+    """Returns the checked values, or raises a `UsageError` with a line for each error."""
+    errors = ErrorCollector()
+    values = parse_valid(known, given, errors)
+    errors.raise_if_any()
     return values
 
 
 def parse_valid(
-    known: Mapping[str, Setting],
-    given: Mapping[str, Any],
-    mistakes: ErrorCollector,
-    where: str = "",
+    known: Mapping[str, Setting], given: Mapping[str, Any], errors: ErrorCollector, where: str = ""
 ) -> Values:
-    """The checked values that hold no mistake."""
+    """Returns the values that pass their checks, and adds a line to `errors` for each other."""
     values = {}
     for name, value in given.items():
-        with mistakes.noted(where):
+        with errors.noted(where):
             if name not in known:
-                hint = suggest(name, known) if len(mistakes.lines) < _MAX_HINTS else ""
+                hint = suggest(name, known) if len(errors.lines) < _MAX_HINTS else ""
                 raise UsageError(f"unknown setting {name!r}.{hint}")
             values[name] = known[name].parse(value)
     return values
 
 
 def override(known: Mapping[str, Setting], under: Values, over: Values) -> Values:
-    """`over` laid on `under`. Tables are merged, and a setting drops the one that it replaces."""
+    """Lays `over` on `under`. Tables are merged, and a setting drops the one that it replaces."""
     replaced = {known[name].replaces for name, value in over.items() if value is not None}
     return merged({name: x for name, x in under.items() if name not in replaced}, over)
 
 
-def leaf() -> Any:
-    """Declares a field of a `pytree` that holds arrays, or by default None."""
-    return dataclasses.field(default=None, metadata={"leaf": True})
-
-
-def pytree(cls: type[T]) -> type[T]:
-    """Registers a dataclass as a pytree whose floats are leaves and whose sizes are static."""
-    kinds = typing.get_type_hints(cls)
-    leaves = [
-        name
-        for name, kind in kinds.items()
-        if kind in (float, float | None) or any(map(is_pytree, (kind, *typing.get_args(kind))))
-    ]
-    leaves += [x.name for x in dataclasses.fields(cls) if "leaf" in x.metadata]  # type: ignore[arg-type]
-    cls._has_leaves = True  # type: ignore[attr-defined]
-    static = [name for name in kinds if name not in leaves]
-    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)
-
-
-def is_pytree(thing: Any) -> bool:
-    """Whether `pytree` has registered it, or its class."""
-    return hasattr(thing, "_has_leaves")
-
-
 def declared(*classes: Any) -> dict[str, Setting]:
-    """The settings of some dataclasses and of those nested in them, by flat name."""
-    found = {}
-    for field in (field for cls in classes for field in dataclasses.fields(cls)):
+    """Returns the settings of some dataclasses, and of those nested in them, by flat name."""
+    return {name: x for cls in classes for name, x in _declared(cls).items()}
+
+
+def own_settings(cls: Any) -> list[Setting]:
+    """Returns the settings that are fields of `cls` itself, and not of a nested class."""
+    known = _declared(cls)
+    return [known[field.name] for field in dataclasses.fields(cls) if "setting" in field.metadata]
+
+
+def nested_classes(cls: Any) -> Iterator[Any]:
+    """Yields the classes of the fields that are groups of settings."""
+    return (kind for field, kind in _typed_fields(cls) if _is_group(field, kind))
+
+
+def chosen_options(cls: Any, values: Mapping[str, Any]) -> list[Any]:
+    """Returns the class that each `one_of` field of `cls` holds under these settings."""
+    choices = (x.metadata["one_of"] for x in dataclasses.fields(cls) if "one_of" in x.metadata)
+    known = _declared(cls)
+    return [options[values.get(chooser, known[chooser].default)] for chooser, options in choices]
+
+
+def build(cls: Any, values: Mapping[str, Any], **fixed: Any) -> Any:
+    """Builds an instance of `cls` from flat, parsed values.
+
+    `fixed` gives the fields that are no settings, to `cls` and to each nested class that has them.
+    """
+    arguments = {}
+    for field, kind in _typed_fields(cls):
         if "setting" in field.metadata:
-            kind, *rest = _alternatives(field.type)
-            found[field.name] = Setting(field.name, kind, bool(rest), **field.metadata["setting"])
-        elif dataclasses.is_dataclass(field.type):
-            found.update(declared(field.type))
+            if field.name in values:
+                arguments[field.name] = values[field.name]
+        elif field.name in fixed:
+            arguments[field.name] = fixed[field.name]
         elif "one_of" in field.metadata:
-            found.update(_of_options(*field.metadata["one_of"]))
+            (option,) = chosen_options(cls, values)
+            arguments[field.name] = build(option, values, **fixed)
+        elif _is_group(field, kind):
+            arguments[field.name] = build(kind, values, **fixed)
+    return cls(**arguments)
+
+
+def flatten(instance: Any) -> Values:
+    """Returns the settings of an instance by their flat names. It is the inverse of `build`."""
+    values = {}
+    for field, kind in _typed_fields(instance.__class__):
+        value = getattr(instance, field.name)
+        if "setting" in field.metadata:
+            values[field.name] = value
+        elif _is_group(field, kind) or "one_of" in field.metadata:
+            values.update(flatten(value))
+    return values
+
+
+@functools.cache
+def _typed_fields(cls: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
+    """Returns each field with its type, also where the annotation is a string."""
+    kinds = typing.get_type_hints(cls)
+    return [(field, kinds[field.name]) for field in dataclasses.fields(cls)]
+
+
+def _is_group(field: dataclasses.Field[Any], kind: Any) -> bool:
+    return not field.metadata and dataclasses.is_dataclass(kind)
+
+
+@functools.cache
+def _declared(cls: Any) -> dict[str, Setting]:
+    found: dict[str, Setting] = {}
+    owners: dict[str, str] = {}
+    for field, kind in _typed_fields(cls):
+        owner = cls.__name__
+        if "setting" in field.metadata:
+            new = {field.name: _setting_of(cls, field, kind)}
+        elif "one_of" in field.metadata:
+            new = _settings_of_options(*field.metadata["one_of"])
+        elif _is_group(field, kind):
+            new = _declared(kind)
+            owner = f"{cls.__name__}.{field.name}"
+        else:
+            continue
+        for name in sorted(new.keys() & found.keys()):
+            raise UsageError(
+                f"the setting {name} is declared twice, by {owners[name]} and by {owner}. Rename "
+                f"yours, or change only its default with defaults = {{{name!r}: ...}}."
+            )
+        found |= new
+        owners |= dict.fromkeys(new, owner)
     return found
 
 
-def _of_options(chooser: str, options: Mapping[str, Any]) -> dict[str, Setting]:
+def _setting_of(cls: Any, field: dataclasses.Field[Any], annotation: Any) -> Setting:
+    alternatives = typing.get_args(annotation)
+    optional = type(None) in alternatives
+    kind = alternatives[0] if optional else annotation
+    rules = {name: x for name, x in field.metadata["setting"].items() if name != "schedule"}
+    found = Setting(field.name, kind, optional, **rules)
+    if not found.parser and not parsers.can_read(kind):
+        raise UsageError(
+            f"the setting {cls.__name__}.{field.name} has the type {annotation}. Use float, int, "
+            "bool, str, a Literal of strings or tuple[int, ...], or give it a parser."
+        )
+    return found
+
+
+def _settings_of_options(chooser: str, options: Mapping[str, Any]) -> dict[str, Setting]:
     def joined(owners: dict[str, Setting]) -> Setting:
-        def test(s: Mapping[str, Any]) -> bool:
-            own = owners.get(s[chooser])
-            return bool(own and (not own.needs or own.needs.test(s)))
+        def test(values: Mapping[str, Any]) -> bool:
+            own = owners.get(values[chooser])
+            return bool(own and (not own.needs or own.needs.test(values)))
 
         first = next(iter(owners.values()))
-        said = [f"{chooser} = {' or '.join(owners)}"] * (len(owners) < len(options))
-        said += [first.needs.description] if first.needs else []
-        return dataclasses.replace(
-            first, needs=Condition(", and ".join(said), test) if said else None
-        )
+        parts = []
+        if len(owners) < len(options):
+            parts.append(f"{chooser} = {' or '.join(owners)}")
+        if first.needs:
+            parts.append(first.needs.description)
+        condition = Condition(", and ".join(parts), test) if parts else None
+        return dataclasses.replace(first, needs=condition)
 
-    each = {option: declared(cls) for option, cls in options.items()}
+    each = {option: _declared(cls) for option, cls in options.items()}
     return {
         name: joined({option: own[name] for option, own in each.items() if name in own})
         for name in declared(*options.values())
     }
-
-
-def build(cls: Any, values: Mapping[str, Any], **fixed: Any) -> Any:
-    """An instance of `cls` from flat, parsed values. `fixed` gives fields that are no settings."""
-    given = dict(fixed)
-    for field in dataclasses.fields(cls):
-        if "setting" in field.metadata:
-            if field.name in values:
-                fixed[field.name] = values[field.name]
-        elif "one_of" in field.metadata:
-            (option,) = chosen_options(cls, values).values()
-            fixed[field.name] = build(option, values, **given)
-        elif field.name not in fixed:
-            fixed[field.name] = build(field.type, values)
-    return cls(**fixed)
-
-
-def flatten(instance: Any) -> Values:
-    """The inverse of `build`."""
-    values = {}
-    for field in dataclasses.fields(instance):
-        if "setting" in field.metadata:
-            values[field.name] = getattr(instance, field.name)
-        elif dataclasses.is_dataclass(field.type) or "one_of" in field.metadata:
-            values.update(flatten(getattr(instance, field.name)))
-    return values
-
-
-def _alternatives(kind: Any) -> tuple[Any, ...]:
-    """`(X, None)` for `X | None`, else `(kind,)`."""
-    return typing.get_args(kind) if type(None) in typing.get_args(kind) else (kind,)

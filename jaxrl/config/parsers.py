@@ -1,4 +1,7 @@
-"""Reads the value of a setting from text, from a file or from Python."""
+"""Reads the value of a setting from text, from a file or from Python.
+
+A parser raises a `ValueError` whose text completes the sentence "it must be ...".
+"""
 
 import ast
 import functools
@@ -7,9 +10,10 @@ import math
 import numbers
 import os
 import re
+import typing
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,17 +21,16 @@ from jaxrl.config import literals
 from jaxrl.config.tables import merged, nested
 
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
-
-
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def _is_none(text: str) -> bool:
-    return text.strip().lower() in ("none", "null")
+def is_none(given: Any) -> bool:
+    """Returns whether `given` is None, or one of the words for it."""
+    return given is None or (isinstance(given, str) and given.strip().lower() in ("none", "null"))
 
 
 def count(given: Any) -> int:
-    """Reads 1000000, 1e6, 1_000_000 and 1M alike."""
+    """Reads a whole number, such as 1000000, 1e6, 1_000_000 or 1M."""
     text = str(given).strip().lower()
     if text[-1:] in _SUFFIXES:
         text = text[:-1] + _SUFFIXES[text[-1]]
@@ -41,6 +44,9 @@ def count(given: Any) -> int:
 
 
 def number(given: Any) -> float:
+    """Reads a finite float."""
+    if callable(given):
+        raise ValueError("a number. Give a schedule to the setting whose name ends in _schedule")
     try:
         if not isinstance(given, bool) and math.isfinite(float(given)):
             return float(given)
@@ -49,21 +55,17 @@ def number(given: Any) -> float:
     raise ValueError("a finite number, such as 0.5 or 3e-4")
 
 
-def _switch(given: Any) -> bool:
-    value = _WORDS.get(given.strip().lower()) if isinstance(given, str) else given
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError("true or false")
-    return bool(value)
-
-
-def _choice(given: Any, choices: tuple[str, ...]) -> str:
-    if (text := str(given).strip().lower()) not in choices:
+def choice(given: Any, choices: tuple[str, ...]) -> str:
+    """Reads one of `choices`, in upper or lower case."""
+    by_lower_case = {option.lower(): option for option in choices}
+    text = str(given).strip().lower()
+    if text not in by_lower_case:
         raise ValueError(f"one of {', '.join(choices)}")
-    return text
+    return by_lower_case[text]
 
 
 def sizes(given: Any) -> tuple[int, ...]:
-    """Reads 64, "64,64", "64x64", "[64,64]", ["64", "64"] and (64, 64)."""
+    """Reads layer widths, such as 64, "64,64", "64x64", "[64,64]", ["64", "64"] or (64, 64)."""
     parts = given if isinstance(given, list | tuple) else [given]
     words = [word for part in parts for word in re.findall(r"[^][,x\s]+", str(part))]
     try:
@@ -75,40 +77,31 @@ def sizes(given: Any) -> tuple[int, ...]:
     raise ValueError("a list of layer widths above 0, such as 64,64")
 
 
-def _path(given: Any) -> str:
+def path(given: Any) -> str:
+    """Reads the path of a file or a folder, and expands a leading `~`."""
     if not isinstance(given, str | os.PathLike) or not os.fspath(given) or "\0" in os.fspath(given):
         raise ValueError("a path, as text")
     return os.path.expanduser(given)
 
 
 def names(given: Any) -> tuple[str, ...]:
-    """Reads "a,b", "a b", ["a", "b"] and "none"."""
-    parts = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    """Reads a list of names, such as "a,b", "a b", ["a", "b"] or "none"."""
+    if given is None:
+        return ()
+    parts = given if isinstance(given, list | tuple) else [given]
     if not all(isinstance(part, str) for part in parts):
         raise ValueError("a list of names")
     words = [word for part in parts for word in part.replace(",", " ").split()]
-    return tuple(word for word in dict.fromkeys(words) if not _is_none(word))
-
-
-def _keywords(given: Any) -> dict[str, Any]:
-    """Reads a mapping, or the `name=value` and `table.name=value` words of a flag."""
-    if given is None:  # a table with nothing in it, in YAML
-        return {}
-    if isinstance(given, Mapping):
-        return {str(name): literals.restored(plain(value)) for name, value in given.items()}
-    words = given if isinstance(given, list | tuple) else [given]
-    pairs = [str(word).partition("=") for word in words]
-    if not all(name and equals for name, equals, _ in pairs):
-        raise ValueError("name=value pairs, such as max_episode_steps=200")
-    return functools.reduce(merged, (nested(name, literal(text)) for name, _, text in pairs), {})
+    return tuple(word for word in dict.fromkeys(words) if not is_none(word))
 
 
 def plain(value: Any) -> Any:
-    """NumPy's scalars as Python's, which files can hold."""
+    """Returns a NumPy scalar as a Python one, which files can hold, and all else unchanged."""
     return value.item() if isinstance(value, np.generic) else value
 
 
 def literal(text: str) -> Any:
+    """Reads a Python or JSON literal. Other text stays text."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
@@ -121,12 +114,45 @@ def literal(text: str) -> Any:
     return value if isinstance(value, numbers.Real | str | list | tuple | dict) else text
 
 
-_PARSERS: dict[Any, Callable[[Any], Any]] = {
+def can_read(kind: Any) -> bool:
+    """Returns whether a setting of this type needs no parser of its own."""
+    if typing.get_origin(kind) is Literal:
+        return all(isinstance(option, str) for option in typing.get_args(kind))
+    return kind in list(BY_TYPE)
+
+
+def _text(given: Any) -> str:
+    if not isinstance(given, str):
+        raise ValueError("text")
+    return given
+
+
+def _switch(given: Any) -> bool:
+    value = _WORDS.get(given.strip().lower()) if isinstance(given, str) else given
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError("true or false")
+    return bool(value)
+
+
+def _keywords(given: Any) -> dict[str, Any]:
+    """Reads a mapping, or the `name=value` and `table.name=value` words of a flag."""
+    if given is None:  # This is how YAML gives a table with nothing in it.
+        return {}
+    if isinstance(given, Mapping):
+        return {str(name): literals.restored(plain(value)) for name, value in given.items()}
+    words = given if isinstance(given, list | tuple) else [given]
+    pairs = [str(word).partition("=") for word in words]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise ValueError("name=value pairs, such as max_episode_steps=200")
+    return functools.reduce(merged, (nested(name, literal(text)) for name, _, text in pairs), {})
+
+
+BY_TYPE: dict[Any, Callable[[Any], Any]] = {
     int: count,
     float: number,
-    str: _path,
-    tuple[str, ...]: names,
+    str: _text,
     bool: _switch,
+    tuple[str, ...]: names,
     tuple[int, ...]: sizes,
     dict[str, Any]: _keywords,
 }

@@ -1,8 +1,11 @@
 """How a numeric setting changes as training goes on.
 
-A setting `x` has its schedule in `x_schedule`, as text: "constant", or legs joined by "/". A leg is
-`SHAPE[:END][@WHEN]`. It starts where the one before it ended, and by default ends at 0 with the
-budget. The driver applies the schedules, so an agent sees plain numbers.
+A setting `x` has its schedule in `x_schedule`. As text, a schedule is "constant", or segments
+joined by "/". A segment is `SHAPE[:END][@WHEN]`. It starts where the one before it ended, and by
+default it ends at 0 when the budget does. A schedule may also be a function from the env steps
+taken so far to the value, such as one of optax's.
+
+The trainer applies the schedules before each update, so an algorithm sees plain numbers.
 """
 
 import dataclasses
@@ -15,71 +18,89 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.config import user_code
 from jaxrl.config.fields import Condition, Setting, is_pytree, setting
 from jaxrl.config.parsers import count, number
+from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
 
 T = TypeVar("T")
 Scalar = float | Array
+Schedule = str | ObjectRef
 
 SUFFIX = "_schedule"
-FORMS = "constant, linear, cosine, or legs such as linear:3e-4@5%/cosine:1e-5"
-ADAPTIVE_RANGE = (0.01, 10.0)
+FORMS = (
+    "constant, linear, cosine, segments such as linear:3e-4@5%/cosine:1e-5, or FILE.py:NAME for "
+    "a function of the env steps"
+)
 _SEGMENT = re.compile(r"(linear|cosine|exponential|step)(?::([^@]+))?(?:@(.+))?")
-_MAX_LEGS = 64
+_MAX_SEGMENTS = 64
 
 
 class Segment(NamedTuple):
+    """One part of a schedule. It ends at a `share` of the budget, or else at a `step`."""
+
     shape: str
     end: float
-    share: float | None  # of the budget, at which it ends
-    step: int | None  # or else the step at which it does
+    share: float | None
+    step: int | None
 
 
-def of(name: str, needs: Condition | None = None, default: str = "constant") -> Any:
-    """Declares the schedule of the setting `name`, which itself has these `needs`."""
+def declare(name: str, declaration: Mapping[str, Any]) -> Any:
+    """Declares the schedule of the setting `name`, given the arguments of its `setting`."""
+    condition = declaration["needs"]
+    default = declaration["schedule"]
 
-    def moves(s: Mapping[str, Any]) -> bool:
-        ends = [s[name], *(segment.end for segment in segments(s[name + SUFFIX]))]
-        return s[name] is not None and any(ends) and (needs is None or needs.test(s))
+    def can_change(s: Mapping[str, Any]) -> bool:
+        schedule = s[name + SUFFIX]
+        if s[name] is None or (condition and not condition.test(s)):
+            return False
+        ends = [s[name], *(segment.end for segment in segments(schedule))]
+        return isinstance(schedule, ObjectRef) or any(ends)
 
-    description = f"{name} above 0" + (f" and {needs.description}" if needs else "")
-    rules = {"parser": read, "metavar": "SCHEDULE", "needs": Condition(description, moves)}
-    return setting(default, f"how {name} changes, written as for lr_schedule", **rules)
+    description = f"{name} above 0" + (f" and {condition.description}" if condition else "")
+    return setting(
+        default if isinstance(default, str) else "constant",
+        f"how {name} changes, written as for lr_schedule",
+        parser=read,
+        metavar="SCHEDULE",
+        needs=Condition(description, can_change),
+    )
 
 
-def read(given: Any, others: tuple[str, ...] = ()) -> str:
-    """The text of a schedule, checked. `others` are names that the caller gives a meaning."""
+def read(given: Any, others: tuple[str, ...] = ()) -> Schedule:
+    """Reads and checks a schedule. `others` are further names, which the caller gives a meaning."""
     text = "".join(str(given).lower().split())
-    if text not in ("constant", *others) and not segments(text):
-        raise ValueError(f"one of {', '.join([*others, FORMS])}")
-    return text
+    if isinstance(given, str) and (text in ("constant", *others) or segments(text)):
+        return text
+    return user_code.read_callable(given, f"one of {', '.join([*others, FORMS])}")
 
 
 @functools.lru_cache(maxsize=1024)
-def segments(text: str) -> tuple[Segment, ...]:
-    """A name such as "constant" has no legs."""
-    found = [_SEGMENT.fullmatch(part) for part in text.split("/")]
-    parts = [match.groups() for match in found if match]
-    if len(parts) < len(found):
+def segments(schedule: Schedule) -> tuple[Segment, ...]:
+    """Returns the segments of a schedule. A function has none, and nor has "constant"."""
+    if isinstance(schedule, ObjectRef):
         return ()
-    if len(parts) > _MAX_LEGS:
-        raise ValueError(f"at most {_MAX_LEGS} legs")
+    matches = [_SEGMENT.fullmatch(part) for part in schedule.split("/")]
+    parts = [match.groups() for match in matches if match]
+    if len(parts) < len(matches):
+        return ()
+    if len(parts) > _MAX_SEGMENTS:
+        raise ValueError(f"at most {_MAX_SEGMENTS} segments")
     made = tuple(_segment(*part) for part in parts)
-    timed = [segment for segment, (*_, when) in zip(made, parts, strict=True) if when]
+    has_time = [when is not None for _, _, when in parts]
+    timed = list(itertools.compress(made, has_time))
     times = [0, *(segment.share or segment.step or 0 for segment in timed)]
     if (
-        not all(when for *_, when in parts[:-1])
+        not all(has_time[:-1])
         or len({segment.step is None for segment in timed}) > 1
         or any(a >= b for a, b in itertools.pairwise(times))
         or any(segment.share and segment.share > 1 for segment in made)
     ):
-        raise ValueError("legs that end in rising order, all in steps or all at up to 100%")
-    if any(segment.share == 1 for segment in made[:-1]) or (made[-1].shape, made[-1].share) == (
-        "step",
-        1,
-    ):
-        raise ValueError("without a step or a leg that starts at 100%, where the run is over")
+        raise ValueError("segments that end in rising order, all in steps or all at up to 100%")
+    jumps_at_the_end = made[-1].shape == "step" and made[-1].share == 1
+    if jumps_at_the_end or any(segment.share == 1 for segment in made[:-1]):
+        raise ValueError("without a step or a segment that starts at 100%, where the run is over")
     return made
 
 
@@ -92,44 +113,50 @@ def _segment(shape: str, end: str | None, when: str | None) -> Segment:
             return Segment(shape, last, None, count(when))
         return Segment(shape, last, number(when[:-1]) / 100 if when else 1.0, None)
     except ValueError:
-        raise ValueError("legs of the form SHAPE:END@WHEN, such as linear:1e-5@2M") from None
+        raise ValueError("segments of the form SHAPE:END@WHEN, such as linear:1e-5@2M") from None
 
 
-def follows_budget(text: str) -> bool:
-    return any(segment.share for segment in segments(text))
+def follows_budget(schedule: Schedule) -> bool:
+    """Returns whether a schedule depends on where the budget ends."""
+    return any(segment.share for segment in segments(schedule))
 
 
-def outlasts(text: str, steps: int) -> bool:
-    """Whether a run of so many steps ends before the schedule's last leg does."""
-    own = segments(text)
-    # Only a last leg that moves all along may end with the run.
-    return any(
-        segment.step and segment.step + (segment.shape == "step" or segment is not own[-1]) > steps
-        for segment in own
-    )
+def outlasts(schedule: Schedule, steps: int) -> bool:
+    """Returns whether a run of so many steps ends before the schedule's last segment does."""
+    own = segments(schedule)
+    for segment in own:
+        # Only a last segment that changes the value all along may end together with the run.
+        may_end_with_run = segment is own[-1] and segment.shape != "step"
+        if segment.step and segment.step > (steps if may_end_with_run else steps - 1):
+            return True
+    return False
 
 
-def check(declared: Setting, start: Any, text: str) -> None:
+def check(declared: Setting, start: Any, schedule: Schedule) -> None:
     """Refuses a schedule that takes its setting out of range."""
-    for segment in segments(text):
-        where = f"{declared.name}{SUFFIX} = {text!r}"
-        if segment.shape == "exponential" and (
-            segment.end <= 0 or (isinstance(start, float) and not start)
-        ):
-            raise UsageError(f"{where}: an exponential leg must start and end above 0.")
+    where = f"{declared.name}{SUFFIX} = {schedule!r}"
+    for segment in segments(schedule):
+        starts_at_zero = isinstance(start, float) and not start
+        if segment.shape == "exponential" and (segment.end <= 0 or starts_at_zero):
+            raise UsageError(f"{where}: an exponential segment must start and end above 0.")
         start = segment.end
-        if segment.end or segment.share != 1:  # the last iteration stops short of the budget's end
+        if segment.end or segment.share != 1:  # The last iteration stops short of the budget's end.
             try:
                 declared.parse(segment.end)
             except UsageError as error:
                 raise UsageError(f"{where} leads to {error}") from None
 
 
-def value(start: Scalar, text: str, iteration: Array, iterations: Scalar, batch: int) -> Scalar:
-    """The setting in one of `iterations` iterations, each of `batch` steps."""
-    now, result = iteration.astype(jnp.float32), start
+def value(
+    start: Scalar, schedule: Schedule, iteration: Array, iterations: Scalar, batch: int
+) -> Scalar:
+    """Returns a setting's value in one of `iterations` iterations, each of `batch` env steps."""
+    now = iteration.astype(jnp.float32)
+    if isinstance(schedule, ObjectRef):
+        return _call(schedule, now * batch)
+    result = start
     begin: Scalar = 0.0
-    for shape, end, share, step in segments(text):
+    for shape, end, share, step in segments(schedule):
         until = share * iterations if share else (step or 0) / batch
         done = jnp.where(now < until, (now - begin) / (until - begin), 1.0)
         if shape == "exponential":
@@ -137,8 +164,19 @@ def value(start: Scalar, text: str, iteration: Array, iterations: Scalar, batch:
         else:
             reached = end + (start - end) * _share_left(shape, done)
         result = jnp.where(now >= begin, reached, result)
-        start, begin = end, until
+        start = end
+        begin = until
     return result
+
+
+def _call(schedule: ObjectRef, steps: Array) -> Array:
+    result = schedule.load()(steps)
+    if callable(result) or jnp.shape(result):
+        raise UsageError(
+            f"the schedule {schedule.short_name} must take the env steps and return one number, "
+            f"but it returns {result!r:.100}."
+        )
+    return jnp.asarray(result, jnp.float32)
 
 
 def _share_left(shape: str, done: Array) -> Array:
@@ -148,17 +186,15 @@ def _share_left(shape: str, done: Array) -> Array:
 
 
 def applied(settings: T, iteration: Array, iterations: Scalar, batch: int) -> T:
-    """A dataclass of settings, and those nested in it, with the values of this iteration."""
+    """Returns a group of settings, and those nested in it, with the values of this iteration."""
     changed: dict[str, Any] = {}
-    for name, x in vars(settings).items():
+    for field in dataclasses.fields(settings):  # type: ignore[arg-type]
+        x = getattr(settings, field.name)
+        schedule = getattr(settings, field.name + SUFFIX, None)
         if is_pytree(x):
-            changed[name] = applied(x, iteration, iterations, batch)
-        elif x is not None and (text := getattr(settings, name + SUFFIX, None)):
-            changed[name] = value(x, text, iteration, iterations, batch)
+            changed[field.name] = applied(x, iteration, iterations, batch)
+        elif isinstance(x, tuple) and all(map(is_pytree, x)):
+            changed[field.name] = tuple(applied(y, iteration, iterations, batch) for y in x)
+        elif x is not None and schedule:
+            changed[field.name] = value(x, schedule, iteration, iterations, batch)
     return dataclasses.replace(settings, **changed)  # type: ignore[type-var]
-
-
-def adapt_to_kl(scale: Array, kl: Array, target: Scalar) -> Array:
-    """Divides `scale` by 1.5 above twice the target KL, and multiplies it below half of it."""
-    change = jnp.where(kl > 2 * target, 1 / 1.5, jnp.where(kl < target / 2, 1.5, 1.0))
-    return jnp.clip(scale * change, *ADAPTIVE_RANGE)

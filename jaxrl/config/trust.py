@@ -8,23 +8,22 @@ from numbers import Number
 from typing import Any
 
 from jaxrl.config import literals
+from jaxrl.config.fields import Setting
 from jaxrl.config.literals import Missing
 from jaxrl.config.parsers import literal
 from jaxrl.config.tables import Values
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
 
-MODULES = ("encoder", "network")
+MODULES = ("algo", "encoder", "network")  # A policy's own code, which a user may give again.
 OF_ENV = ("env", "backend", "env_kwargs", "wrapper")
-ALLOW = "Allow it with --trust (trust=True)"
 OPTIONS = ("env_kwargs", "eval_env_kwargs")
-PATHS = ("expert", "init_from", "model_from", "pretrained")
 
 _WORD = re.compile(r"\w[\w-]*", re.ASCII)
 _TAKES_A_PLACE = re.compile(
     r"(path|dir|directory|folder|file|filename|module|program|executable)s?(\.|$)", re.IGNORECASE
 )
-# Those of Gymnasium's wrappers that only change observations, actions, rewards or episodes.
+# These wrappers of Gymnasium's only change observations, actions, rewards or episodes.
 _SAFE_WRAPPERS = (
     *("AddRenderObservation", "AddWhiteNoise", "AtariPreprocessing", "Autoreset", "ClipAction"),
     *("ClipReward", "DelayObservation", "DiscretizeAction", "DiscretizeObservation"),
@@ -39,45 +38,70 @@ _SAFE_WRAPPERS = (
 
 @dataclass(frozen=True)
 class Trusted:
-    """What a policy needs beside its description, as the user gave it in this process."""
+    """What a policy needs beside its description, as the user gave it in this process.
 
-    modules: tuple[ObjectRef, ...] = ()  # loaded
-    env: Values = field(default_factory=dict, compare=False)  # the values of OF_ENV
+    Attributes:
+        modules: The loaded code that builds its network.
+        env: The values of the settings in `OF_ENV`.
+    """
+
+    modules: tuple[ObjectRef, ...] = ()
+    env: Values = field(default_factory=dict, compare=False)
 
 
 def named(value: Any) -> Iterator[ObjectRef]:
-    """The code in a setting's value."""
+    """Yields the references to code in a setting's value."""
     for part in value if isinstance(value, tuple | list) else [value]:
-        if isinstance(code := getattr(part, "code", part), ObjectRef):
+        code = getattr(part, "code", part)
+        if isinstance(code, ObjectRef):
             yield code
 
 
-def check(owner: str, values: Mapping[str, Any]) -> None:
-    """Refuses if these settings, which come from a file, could name code, a program or a path."""
-    found = {name: list(_doubtful(name, value)) for name, value in values.items()}
-    if found := {name: texts for name, texts in sorted(found.items()) if texts}:
-        code = ", ".join(text for texts in found.values() for text in texts)
-        is_code = all(any(x.is_code for x in named(values[name])) for name in found)
-        what = "names code to run" if is_code else "holds what could name code, a program or a path"
+def check(
+    owner: str,
+    values: Mapping[str, Any],
+    known: Mapping[str, Setting] | None = None,
+    offers_trust: bool = True,
+) -> None:
+    """Refuses stored settings that could name code, a program or a path.
+
+    Args:
+        owner: The run or the policy that stored them, for the message.
+        values: The parsed settings.
+        known: Their declarations, which say which are paths and how swept values are read.
+        offers_trust: Whether the caller has a `trust` option, which the message then names.
+    """
+    known = known or {}
+    found = {name: list(_unsafe(name, values[name], known)) for name in sorted(values)}
+    found = {name: texts for name, texts in found.items() if texts}
+    if not found:
+        return
+    is_code = all(any(x.is_code for x in named(values[name])) for name in found)
+    what = "names code to run" if is_code else "holds what could name code, a program or a path"
+    fixes = ["allow it with --trust (trust=True)"] if offers_trust else []
+    if not any(name == "sweep" or (name in known and known[name].is_path) for name in found):
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in found)
-        optional = " ".join(f"--{name} none" for name in ("callbacks", "loggers") if name in found)
-        spare = f", or go without it with {optional}" if optional else ""
-        again = f", {'' if spare else 'or '}name it again with {flags}{spare}"
-        can_repeat = found.keys().isdisjoint((*PATHS, "sweep"))
-        raise UsageError(f"{owner} {what}: {code}. {ALLOW}{again * can_repeat}.")
+        fixes.append(f"name it again with {flags}")
+        optional = [f"--{name} none" for name in ("callbacks", "loggers") if name in found]
+        if optional:
+            fixes.append(f"go without it with {' '.join(optional)}")
+    fix = ", or ".join([", ".join(fixes[:-1]), fixes[-1]]) if len(fixes) > 1 else "".join(fixes)
+    listed = ", ".join(text for texts in found.values() for text in texts)
+    advice = f" {fix[0].upper()}{fix[1:]}." if fix else ""
+    raise UsageError(f"{owner} {what}: {listed}.{advice}")
 
 
 def not_given(stored: Values, given: Values) -> Values:
-    """The options in a `stored` table that those which the user has `given` do not replace."""
+    """Returns the entries of a `stored` table that the user's `given` ones do not replace."""
     both = [n for n, x in given.items() if type(x) is dict and type(stored.get(n)) is dict]
     rest = {name: x for name, x in stored.items() if name not in given}
     return rest | {name: not_given(stored[name], given[name]) for name in both}
 
 
-def _doubtful(name: str, value: Any) -> Iterator[str]:
-    """What in a setting's value is not known to be safe."""
+def _unsafe(name: str, value: Any, known: Mapping[str, Setting]) -> Iterator[str]:
+    """Yields whatever in a setting's value is not known to be safe."""
     yield from (code.name for code in named(value) if code.is_code)
-    if name in PATHS and value:
+    if name in known and known[name].is_path and value:
         yield f"{name} = {value!r:.200}"
     elif name in OPTIONS:
         yield from _not_plain(name, value)
@@ -85,9 +109,9 @@ def _doubtful(name: str, value: Any) -> Iterator[str]:
         for path, values in value.items():
             if "." in path:
                 yield from _not_plain(path, literals.restored(list(map(_as_swept, values))))
-            elif path in (*MODULES, *PATHS):
-                swept = map(ObjectRef.of, filter(None, values)) if path in MODULES else values
-                yield from (text for x in swept for text in _doubtful(path, x))
+            elif path in known and known[path].sweepable:  # Any other is refused before its use.
+                for x in values:
+                    yield from _unsafe(path, known[path].parse(x), known)
     elif name == "wrapper":
         for wrapper in (x for x in value if not x.code.is_code and not x.code.is_unresolved):
             if wrapper.code.name not in _SAFE_WRAPPERS:
@@ -100,7 +124,7 @@ def _as_swept(value: Any) -> Any:
 
 
 def _not_plain(path: str, value: Any) -> Iterator[str]:
-    """All but numbers, flags, plain words, and lists and tables of those."""
+    """Yields all but numbers, flags, plain words, and lists and tables of those."""
     if isinstance(value, dict):
         for key, part in value.items():
             if not isinstance(key, Number) and not (isinstance(key, str) and _WORD.fullmatch(key)):
@@ -114,7 +138,7 @@ def _not_plain(path: str, value: Any) -> Iterator[str]:
 
 
 def _is_plain_word(path: str, value: Any) -> bool:
-    """Even one word is a path or a module if the option takes such, or if it names a run's file."""
+    """Returns False for a word that the option takes as a place, or that names a run's file."""
     if not isinstance(value, str) or not value:
         return value == ""
     words = value.split(",")
@@ -123,27 +147,3 @@ def _is_plain_word(path: str, value: Any) -> bool:
     is_inside_a_run = any(map(os.path.exists, ("config.toml", "policy.safetensors")))
     files = (word + suffix for word in words for suffix in ("", ".py"))
     return not (is_inside_a_run and any(map(os.path.lexists, files)))
-
-
-def modules(
-    owner: str, stored: Values, given: Values, trust: bool, known: Trusted
-) -> tuple[ObjectRef, ...]:
-    """The loaded modules of a policy whose settings are `stored`, under their stored names."""
-    if not trust and not stored.get("encoder"):  # which would then be read from `pretrained`
-        check(owner, {"pretrained": stored.get("pretrained")})
-    found = []
-    for name in MODULES:
-        code, again = stored.get(name), given.get(name)
-        if again and not (isinstance(code, ObjectRef) and isinstance(again, ObjectRef)):
-            raise UsageError(f"{name} would have no effect: it stands for a policy's own module.")
-        if isinstance(code, ObjectRef):
-            again = again or next((x for x in known.modules if x.name == code.name), None)
-            if not again and not trust:
-                check(owner, {name: code})
-            if not again and code.is_unresolved:
-                raise UsageError(
-                    f"the {name} {code.short_name} was given in Python, and not stored. Give it "
-                    f"again as {name}."
-                )
-            found.append(ObjectRef(code.name, (again or code).load()))
-    return tuple(found)

@@ -96,8 +96,20 @@ class ObjectRef:
 
 
 def is_reference(text: str) -> bool:
+    """Returns whether `text` has the form `file.py:name` or `package.module:name`."""
     place, name = ObjectRef(text).parts
     return _is_dotted(name) and (place.endswith(".py") or _is_dotted(place))
+
+
+def read_callable(given: Any, form: str) -> ObjectRef:
+    """Reads a class or a function, or a reference to one, and imports nothing.
+
+    `form` completes the sentence "it must be ..." in the error for anything else.
+    """
+    code = ObjectRef.of(given)
+    if not (callable(code.value) or code.is_unresolved or is_reference(code.name)):
+        raise ValueError(form)
+    return code
 
 
 def located(path: str, folder: Path) -> str:

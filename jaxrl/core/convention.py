@@ -43,14 +43,6 @@ def first_timestep(obs: Any, zero: Any, info_size: int = 0, absent: Any = None) 
     )
 
 
-def valid_steps(steps: TimeStep | Players) -> Any:
-    """Returns which of the T actions between timesteps `[T + 1, ...]` the env really took.
-
-    When an episode ends, the env spends one step on resetting, and discards that step's action.
-    """
-    return ~steps.last[:-1]
-
-
 def next_timestep(
     previous: TimeStep,
     obs: Any,
@@ -58,7 +50,7 @@ def next_timestep(
     terminated: Any,
     truncated: Any,
     *,
-    game_over: Any,
+    episode_over: Any,
     clip_rewards: bool,
     info: Sequence[Any] = (),
     episode_end: str = "all",
@@ -75,7 +67,7 @@ def next_timestep(
         terminated: Whether `obs` is terminal, of the same shape. In a multi-agent env, either flag
             says that an agent is out, even on a reset step.
         truncated: Whether the episode was cut short, of the same shape.
-        game_over: Whether a termination ends the whole episode, and not just one life.
+        episode_over: Whether a termination ends the whole episode, and not just one life.
         clip_rewards: Whether to clip the learner's reward to [-1, 1]. The return stays raw.
         info: An array `[...]` for each of the env's `info_keys`.
         episode_end: Whether a multi-agent episode ends when "all" agents are out, or "any".
@@ -103,7 +95,7 @@ def next_timestep(
         truncated=truncated & valid,
         first=first,
         episode_first=episode_first,
-        episode_last=((terminated & game_over) | truncated) & valid,
+        episode_last=((terminated & episode_over) | truncated) & valid,
         episode_return=xp.where(episode_first, 0, previous.episode_return) + reward,
         length=xp.where(episode_first, 0, previous.length) + valid.astype("int32"),
         info=xp.stack([x.astype(reward.dtype) for x in info], axis=-1) if info else None,

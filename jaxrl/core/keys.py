@@ -26,6 +26,7 @@ class Purpose(enum.IntEnum):
     LEARN = 3
     EVALUATE = 4
     MONITOR = 5
+    REWARD_TRANSFORMS = 6
 
 
 def derive(key: Array, purpose: Purpose, iteration: ArrayLike = 0) -> Array:

@@ -5,6 +5,9 @@ Shapes use T for the length of a rollout, N for the number of envs and P for the
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from jaxrl.core.types import PyTree
 
 
@@ -100,6 +103,14 @@ class TimeStep(NamedTuple):
         return self.terminated | self.truncated
 
 
+def valid_steps(steps: TimeStep | Players) -> Any:
+    """Returns which of the T actions between timesteps `[T + 1, ...]` the env really took.
+
+    When an episode ends, the env spends one step on resetting, and discards that step's action.
+    """
+    return ~steps.last[:-1]
+
+
 class Rollout(NamedTuple):
     """T actions of each of N envs, and the T + 1 timesteps around them.
 
@@ -119,3 +130,32 @@ class Rollout(NamedTuple):
     action: PyTree
     extras: PyTree
     carry: PyTree
+
+    @property
+    def obs(self) -> PyTree:
+        """The observation on which each action was taken, `[T, N, ...]`."""
+        return jax.tree.map(lambda x: x[:-1], self.steps.obs)
+
+    @property
+    def next_obs(self) -> PyTree:
+        """The observation that followed each action, `[T, N, ...]`, also at an episode's end."""
+        return jax.tree.map(lambda x: x[1:], self.steps.obs)
+
+    @property
+    def valid(self) -> Any:
+        """False on reset steps, whose action was discarded and must be masked out, `[T, N]`."""
+        return valid_steps(self.steps.per_agent)
+
+    @property
+    def reward(self) -> Any:
+        """The reward of each action, `[T, N]`. It is 0 on reset steps."""
+        return jnp.where(self.valid, self.steps.per_agent.reward[1:], 0.0)
+
+    def with_reward(self, reward: Any) -> "Rollout":
+        """Returns this rollout with other rewards, `[T, N]`, for its actions."""
+        padded = jnp.pad(reward, [(1, 0)] + [(0, 0)] * (reward.ndim - 1))
+        if self.steps.players:
+            steps = self.steps._replace(players=self.steps.players._replace(reward=padded))
+        else:
+            steps = self.steps._replace(reward=padded)
+        return self._replace(steps=steps)

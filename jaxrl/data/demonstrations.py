@@ -1,72 +1,109 @@
-"""From an expert's episodes to rows that fit a run's env, or to the reason why they do not."""
+"""The settings that name an expert's demonstrations, and how those are loaded."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl import spaces
-from jaxrl.algorithms.imitation.expert import ADD_STARTS, Expert
-from jaxrl.core.context import Demonstrations
-from jaxrl.core.types import PyTree
+from jaxrl.config import conditions
+from jaxrl.config.fields import Condition, setting
+from jaxrl.core.extensions import DataSource, SharedData
 from jaxrl.data import readers
+from jaxrl.data.fitting import Demonstrations, are_stacks, as_timesteps, count_steps
 from jaxrl.data.readers import Episode, Source
 from jaxrl.errors import UsageError
-from jaxrl.spaces import Box, Leaf, Space, convert
-from jaxrl.spaces.env_spec import EnvSpec, under, with_mask
-from jaxrl.spaces.preprocessing import MASK
+from jaxrl.spaces.env_spec import EnvSpec
 
-_ROUNDING = 1e-5  # how far past a bound an action may lie, as a share of that bound's size
+ADD_STARTS = "Add an array episode_starts, which is true on each episode's first step"
 
 
-class _ShapeError(UsageError):
-    """The parts or shapes are another space's."""
+class Expert(DataSource):
+    """The demonstrations that an imitation algorithm learns from."""
+
+    title = "Demonstrations"
+    expert: str | None = setting(
+        None,
+        "an .npz file of jaxrl's, of OpenAI Baselines', or with obs and actions; or a local Minari "
+        "dataset, by its folder or id",
+        metavar="PATH|ID",
+        is_path=True,
+        checksum="expert_sha256",
+        replaces="expert_sha256",
+    )
+    max_trajectories: int | None = setting(
+        None,
+        "use only the first so many of the expert's episodes",
+        ge=1,
+        stored_if_set=True,
+        affects_memory=True,
+    )
+    expert_time_limit: int | None = setting(
+        None,
+        "for a file that does not say how its episodes ended: those of fewer steps terminated. "
+        "Default: the longest one's steps",
+        ge=1,
+        stored_if_set=True,
+        needs=Condition("gail with absorbing", lambda s: s.get("absorbing", False)),
+    )
+    clip_expert: bool = setting(
+        False,
+        "clip the expert's actions to the env's bounds, in place of refusing them",
+        needs=conditions.CONTINUOUS,
+    )
+    expert_sha256: str | None = setting(
+        None,
+        "the checksum of the expert's files. A run stores it, to notice a changed file",
+        metavar="HEX",
+    )
+
+    def load(self, spec: EnvSpec) -> SharedData:
+        """Reads the demonstrations. The arrays are a `Demonstrations`."""
+        if self.expert is None:
+            raise UsageError(
+                "this algorithm learns from demonstrations, so it needs expert. "
+                "`jaxrl record RUN --episodes 10 --dataset expert.npz` makes some."
+            )
+        try:
+            return _load(self, readers.read(self.expert, self.max_trajectories), spec)
+        except UsageError as error:
+            raise UsageError(f"expert = {self.expert!r}: {error}") from None
 
 
-class Loaded(NamedTuple):
-    rows: Demonstrations
-    sha256: str
-    remark: str
+def require_episodes(expert: Demonstrations | None, what: str) -> None:
+    """Refuses demonstrations that do not say where their episodes end."""
+    if expert is not None and expert.terminated is None:
+        raise UsageError(f"{what} needs to know where the expert's episodes start. {ADD_STARTS}.")
 
 
-def load(asked: Expert, spec: EnvSpec) -> Loaded:
-    if asked.expert is None:
-        raise UsageError(
-            "this algorithm learns from demonstrations, so it needs expert. "
-            "`jaxrl record RUN --episodes 10 --dataset expert.npz` makes some."
-        )
-    try:
-        return _load(asked, readers.read(asked.expert, asked.max_trajectories), spec)
-    except UsageError as error:
-        raise UsageError(f"expert = {asked.expert!r}: {error}") from None
-
-
-def _load(asked: Expert, source: Source, spec: EnvSpec) -> Loaded:
+def _load(asked: Expert, source: Source, spec: EnvSpec) -> SharedData:
     if asked.expert_sha256 not in (None, source.sha256):
         raise UsageError(
             "its contents are not those of expert_sha256. Put the run's file back; or for a new "
             "run, give expert again."
         )
-    if not any(_length(episode.action) for episode in source.episodes):
+    if not any(count_steps(episode.action) for episode in source.episodes):
         raise UsageError("it holds no episodes.")
     if not source.is_divided and (asked.max_trajectories or asked.expert_time_limit):
         name = "max_trajectories" if asked.max_trajectories else "expert_time_limit"
         raise UsageError(f"{name} needs to know where its episodes start. {ADD_STARTS}.")
     notes = _origin(source.description, spec)
     episodes = _with_endings(source.episodes, asked.expert_time_limit)[: asked.max_trajectories]
-    if not source.is_divided and spec.steps.frame_stack > 1 and not _are_stacks(episodes, spec):
+    if (
+        not source.is_divided
+        and spec.preprocessor.frame_stack > 1
+        and not are_stacks(episodes, spec)
+    ):
         raise UsageError(f"frame_stack needs to know where its episodes start. {ADD_STARTS}.")
     if source.is_divided and source.episodes[0].terminated is None:
         ended = sum(bool(episode.terminated) for episode in episodes)
         notes.append(f"{ended:,} of them count as terminated (expert_time_limit decides)")
-    steps, parts = sum(_length(episode.action) for episode in episodes), []
+    steps, parts = sum(count_steps(episode.action) for episode in episodes), []
     readers.check_room(steps * spaces.size_in_bytes(spec.observation), " Set max_trajectories.")
     for number, episode in enumerate(episodes):
         try:
-            parts.append(_as_rows(episode, spec, asked.clip_expert))
+            parts.append(as_timesteps(episode, spec, asked.clip_expert))
         except UsageError as error:
             raise UsageError(f"in episode {number}, {error}") from None
 
@@ -74,27 +111,19 @@ def _load(asked: Expert, source: Source, spec: EnvSpec) -> Loaded:
     mean = sum(episode.episode_return for episode in episodes) / len(episodes)
     score = f"{mean:.5g}" if math.isfinite(mean) else "unknown"
     held = f"expert: {len(episodes):,} episodes{fewer}, {steps:,} steps, mean return {score}"
-    rows = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    timesteps = jax.tree.map(lambda *x: np.concatenate(x), *parts)
     if not source.is_divided:
         held = f"expert: {steps:,} steps, not divided into episodes"
-        rows = dataclasses.replace(rows, terminated=None)
-    return Loaded(rows, source.sha256, "; ".join([held, *notes]))
-
-
-def _are_stacks(episodes: list[Episode], spec: EnvSpec) -> bool:
-    try:
-        _fitted(spec.observation, episodes[0].obs, "observation", (_length(episodes[0].obs),))
-    except _ShapeError:
-        return False
-    return True
+        timesteps = timesteps._replace(terminated=None)
+    return SharedData(timesteps, source.sha256, "; ".join([held, *notes]))
 
 
 def _origin(description: dict[str, Any] | None, spec: EnvSpec) -> list[str]:
     """What the user should know of how the steps were recorded."""
-    repeat = spec.steps.action_repeat
+    repeat = spec.preprocessor.action_repeat
     if description is None:
         return [f"each step is taken to be {repeat} of the env's"] * (repeat > 1)
-    if (its := EnvSpec.from_json(description["spec"]).steps.action_repeat) != repeat:
+    if (its := EnvSpec.from_json(description["spec"]).preprocessor.action_repeat) != repeat:
         raise UsageError(f"it was recorded with action_repeat = {its}, and this run has {repeat}.")
     lives = description.get("settings", {}).get("episodic_life")
     return [
@@ -108,135 +137,9 @@ def _with_endings(episodes: list[Episode], limit: int | None) -> list[Episode]:
         if limit:
             raise UsageError("expert_time_limit would have no effect: it stores its own endings.")
         return episodes
-    longest = max(_length(episode.action) for episode in episodes)
+    longest = max(count_steps(episode.action) for episode in episodes)
     if longest > (limit := limit or longest):
         raise UsageError(
             f"expert_time_limit = {limit}, but it has an episode of {longest:,} steps."
         )
-    return [x._replace(terminated=_length(x.action) < limit) for x in episodes]
-
-
-def _as_rows(episode: Episode, spec: EnvSpec, clip: bool) -> Demonstrations:
-    if not (length := _length(episode.action)):
-        raise UsageError("there are no steps.")
-    action = _fitted(spec.action, episode.action, "action", (length,), clip)
-    obs = _observations(spec, episode.obs, (length, length + 1))
-    if spec.mask:
-        _check_masks(spec, obs, action)
-
-    def padded(x: np.ndarray) -> np.ndarray:
-        """No loss sees the final row's values."""
-        return x if len(x) > length else np.concatenate([x, x[-1:]])
-
-    first, last = np.arange(length + 1) == 0, np.arange(length + 1) == length
-    ended = last & bool(episode.terminated)
-    obs, action = jax.tree.map(padded, (obs, action))
-    return Demonstrations(obs, action, first, last, ended)
-
-
-def _observations(spec: EnvSpec, obs: PyTree, lengths: tuple[int, ...]) -> PyTree:
-    """They may be the agent's, or the env's own, which get its preprocessing here."""
-    try:
-        return _fitted(spec.observation, obs, "observation", lengths)
-    except _ShapeError as error:
-        if not spec.preprocessing:
-            raise
-        mismatch = str(error).removesuffix(".")
-    steps = spec.preprocessing
-    stacks: list[PyTree] = []
-    try:
-        frames = steps.frame(_fitted(steps.raw, obs, "observation", lengths))
-    except _ShapeError as error:
-        raise UsageError(
-            f"{mismatch} after preprocessing, such as frame_stack. Before it, {error}"
-        ) from None
-    for t in range(_length(frames)):
-        frame = jax.tree.map(lambda x, t=t: x[t : t + 1], frames)
-        stacks.append(steps.stacked(frame, stacks[-1] if t else None, False))
-    obs = jax.tree.map(lambda *x: np.concatenate(x), *stacks)
-    allowed = np.ones((len(stacks), spaces.choices(spec.action)), np.int8)
-    return with_mask(obs, allowed) if spec.mask == "beside" else obs
-
-
-def _fitted(
-    space: Space,
-    value: Any,
-    what: str,
-    lengths: tuple[int, ...],
-    clip: bool = False,
-    path: str = "",
-) -> PyTree:
-    """In the space's structure, shapes and dtypes. Keys that the space lacks are left out."""
-    name = convert.where(what, path)
-    if isinstance(space, Leaf):
-        return _fitted_array(space, value, name, lengths, clip)
-    wanted = spaces.children(space)
-    given = dict(enumerate(value)) if isinstance(value, tuple) else value
-    if not isinstance(given, Mapping) or not given.keys() >= wanted.keys():
-        found = f"has {list(given)}" if isinstance(given, Mapping) else "is one array"
-        raise _ShapeError(f"{name} {found}, but the env's has the parts {list(wanted)}.")
-    made = {
-        key: _fitted(part, given[key], what, lengths, clip, spaces.joined(path, key))
-        for key, part in wanted.items()
-    }
-    return made if isinstance(space, spaces.Dict) else tuple(made.values())
-
-
-def _fitted_array(
-    leaf: Leaf, x: Any, name: str, lengths: tuple[int, ...], clip: bool
-) -> np.ndarray:
-    if not isinstance(x, np.ndarray) or x.dtype.kind not in "fiub":
-        raise _ShapeError(
-            f"{name} is no array of numbers, and the env's is one of shape {leaf.shape}."
-        )
-    if [n for n in x.shape[1:] if n != 1] != [n for n in leaf.shape if n != 1]:
-        raise _ShapeError(f"{name} has shape {x.shape[1:]}, but the env's has {leaf.shape}.")
-    if len(x) not in lengths:
-        raise UsageError(f"{name} has {len(x):,} rows for {lengths[0]:,} steps.")
-    x = x.reshape(len(x), *leaf.shape)
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = x.astype(leaf.dtype)
-
-    def refuse(wrong: np.ndarray, rule: str) -> None:
-        if wrong.any():
-            place = tuple(np.argwhere(wrong)[0])
-            raise UsageError(f"{name} of step {place[0]:,} holds {x[place]}, {rule}.")
-
-    refuse(~(np.isfinite(x) & np.isfinite(cast)), "which is not a finite float32")
-    if cast.dtype.kind != "f":
-        refuse(cast != x, f"but the env's are {leaf.dtype} integers")
-    if not isinstance(leaf, Box):
-        lowest, highest = leaf.lowest, leaf.highest
-        refuse((x < lowest) | (x > highest), f"but the env's run from {lowest} to {highest}")
-    elif leaf.layout and cast.dtype.kind == "f" and x.dtype == np.uint8:
-        refuse(x > leaf.white, f"but the env's pixels are floats up to {leaf.white:g}")
-    elif leaf.low:
-        inside = cast.clip(*leaf.bounds(x.shape))
-        unit = np.subtract(leaf.high, leaf.low).clip(max=1).reshape(leaf.shape)
-        outside = abs(cast - inside) > _ROUNDING * np.maximum(abs(inside), unit)
-        bounds = f"{min(leaf.low):g} to {max(leaf.high):g}"
-        refuse(outside & (not clip), f"outside the env's bounds ({bounds}). clip_expert clips them")
-        return inside
-    return cast
-
-
-def _check_masks(spec: EnvSpec, obs: PyTree, action: PyTree) -> None:
-    length, seen = _length(action), spaces.values(spec.observation, obs)
-    parts = zip(spaces.leaves(spec.observation), seen, strict=True)
-    mask = np.column_stack(
-        [x[:length].reshape(length, -1) for path, x in parts if under(path, MASK)]
-    )
-    offset, taken = 0, spaces.values(spec.action, action)
-    for leaf, x in zip(spaces.leaves(spec.action).values(), taken, strict=True):
-        if isinstance(leaf, Box):
-            continue
-        for count, index in zip(leaf.counts, (x - leaf.lowest).reshape(length, -1).T, strict=True):
-            own, offset = mask[:, offset : offset + count] != 0, offset + count
-            if (wrong := own.any(1) & ~own[np.arange(length), index]).any():
-                raise UsageError(
-                    f"the action of step {wrong.argmax():,} is one that its mask rules out."
-                )
-
-
-def _length(tree: PyTree) -> int:
-    return len(next(iter(jax.tree.leaves(tree)), ()))
+    return [x._replace(terminated=count_steps(x.action) < limit) for x in episodes]

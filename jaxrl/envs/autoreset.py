@@ -87,7 +87,7 @@ class AutoResetEnv:
         """Returns the env's own picture, or else one of the first agent's first image or part."""
         from jaxrl.envs import drawing  # Pillow is slow to import.
 
-        space = self.spec.steps.frame_space
+        space = self.spec.preprocessor.frame_space
         agent_axes = len(self.spec.agent_shape)
 
         def newest(leaf: spaces.Leaf, x: np.ndarray) -> np.ndarray:

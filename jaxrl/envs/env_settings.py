@@ -23,7 +23,7 @@ STACKS_ITSELF = ("atari", "vizdoom")  # The families whose envs stack their own 
 HOST = Condition("a host env, such as envpool's or Gymnasium's", lambda s: not s["on_device"])
 _GYMNASIUM = Condition("a Gymnasium env", lambda s: s["backend"] == "gymnasium")
 _WORKERS = Condition("workers above 0", lambda s: s["backend"] == "gymnasium" and s["workers"] > 0)
-_IMAGES = Condition("images", lambda s: bool(spaces.images(s["spec"].steps.raw)))
+_IMAGES = Condition("images", lambda s: bool(spaces.images(s["spec"].preprocessor.raw)))
 _MAX_SIDE = 4096
 
 
@@ -106,7 +106,7 @@ class PreprocessingSettings:
         "plain numbers. Default: inferred from the shape",
         needs=Condition(
             "observations with two or more axes",
-            lambda s: any(len(x.shape) > 1 for x in spaces.boxes(s["spec"].steps.raw)),
+            lambda s: any(len(x.shape) > 1 for x in spaces.boxes(s["spec"].preprocessor.raw)),
         ),
         shapes_policy=True,
     )

@@ -149,7 +149,7 @@ class PoolEnv(HostEnv):
             reward.astype(np.float64),
             terminated,
             truncated,
-            game_over=info["terminated"] != 0 if has_lives else True,
+            episode_over=info["terminated"] != 0 if has_lives else True,
             clip_rewards=self.clip_rewards,
             info=[value_at(info, name) for name in self.info_keys],
             episode_end=self.episode_end,
@@ -158,7 +158,7 @@ class PoolEnv(HostEnv):
     def observe(self, obs: PyTree, info: dict[str, Any], previous: TimeStep | None) -> PyTree:
         """Preprocesses a pool's observations. `previous` is None after the first reset."""
         spec = self.spec
-        preprocessing = spec.steps
+        preprocessing = spec.preprocessor
         obs = spaces.apply(lambda leaf, x: x.astype(leaf.dtype, copy=False), preprocessing.raw, obs)
         if not spec.preprocessing:
             return obs

@@ -42,8 +42,8 @@ def find_obstacle(spec: EnvSpec, states: dict[str, Any]) -> str | None:
         return "envpool cannot step an env with several players from a compiled program"
     if any(x.dtype == object or -1 in x.shape[1:] for x in states.values()):
         return "envpool cannot pass this env's arrays of varying size to a compiled program"
-    resamples = spec.steps.resize or spec.steps.greyscale
-    if resamples and any(image.dtype != "uint8" for image in spaces.images(spec.steps.raw)):
+    resamples = spec.preprocessor.resize or spec.preprocessor.greyscale
+    if resamples and any(image.dtype != "uint8" for image in spaces.images(spec.preprocessor.raw)):
         return "a compiled program would round this env's float images differently"
     return None
 

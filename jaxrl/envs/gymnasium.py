@@ -170,7 +170,7 @@ class GymEnv(HostEnv):
         )
         self._check_settings()
         self.layout = SharedMemoryLayout(
-            preprocessing=self.spec.steps,
+            preprocessing=self.spec.preprocessor,
             action=self.spec.action,
             masks=self.spec.mask == "beside",
             info_keys=self.info_keys,
@@ -247,7 +247,7 @@ class RunningGymEnvs:
     def __init__(self, pools: list[WorkerPool], env: GymEnv) -> None:
         self._pools = pools
         self._env = env
-        self._preprocessing = env.spec.steps
+        self._preprocessing = env.spec.preprocessor
         self._checker = ValueChecker(
             self._preprocessing.frame_space, env.env_info.bounds, env.resources
         )
@@ -293,7 +293,7 @@ class RunningGymEnvs:
             table["reward"],
             table["terminated"],
             table["truncated"],
-            game_over=~table["lives_left"] if self._env.layout.episodic_life else True,
+            episode_over=~table["lives_left"] if self._env.layout.episodic_life else True,
             clip_rewards=self._env.settings.clip_rewards,
             info=list(info.T),
             episode_end=self._env.settings.episode_end,

@@ -73,7 +73,7 @@ class TimeStepBuilder:
         else:
             zero = np.zeros(np.shape(leaf)[:1], "float64")
         xp = zero.__array_namespace__()
-        preprocessing = self.spec.steps
+        preprocessing = self.spec.preprocessor
         obs = preprocessing.stacked(preprocessing.frame(self.checked_obs(obs, zero, "reset")))
         obs = self._with_mask(obs, action_mask, zero, "reset")
         absent = xp.zeros(self.spec.agent_shape, bool) if self.spec.players else None
@@ -97,7 +97,7 @@ class TimeStepBuilder:
             terminated = terminated & ~previous.last
             truncated = truncated & ~previous.last
 
-        preprocessing = self.spec.steps
+        preprocessing = self.spec.preprocessor
         frame = preprocessing.frame(self.checked_obs(step.obs, like, "step"))
         history = self.spec.without_mask(previous.obs)
         obs = preprocessing.stacked(frame, history, previous.per_agent.last)
@@ -107,7 +107,7 @@ class TimeStepBuilder:
             reward,
             terminated,
             truncated,
-            game_over=True,
+            episode_over=True,
             clip_rewards=self._settings.clip_rewards,
             info=self._logged_info(step.info or {}, like),
             episode_end=self._settings.episode_end,
@@ -121,7 +121,7 @@ class TimeStepBuilder:
             like: An array with the batch shape and the array library that the result should have.
             method: The env's method that returned the observation, for the error.
         """
-        space = self.spec.steps.raw
+        space = self.spec.preprocessor.raw
         leaves = spaces.leaves(space)
         try:
             parts = list(spaces.values(space, obs))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrl.networks import kernels
 from jaxrl.networks.initializers import orthogonal
 
 
@@ -46,6 +47,17 @@ def cpu_convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID") -
         x.swapaxes(2, 3).reshape(batch, height, width, -1),
         kernel.reshape(*tiles, -1, kernel.shape[-1]),
     )
+
+
+def cpu_conv_general_dilated(
+    x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
+) -> Array:
+    """Stands in for `lax.conv_general_dilated` in Flax's layers, and uses `cpu_convolve` if it can."""
+    dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
+    is_plain = {*dilations, options["feature_group_count"]} == {1}
+    if x.ndim == 4 and strides[0] == strides[1] and is_plain:
+        return cpu_convolve(x, kernel, strides[0], padding)
+    return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
 
 def max_pool(x: Array) -> Array:
@@ -119,7 +131,7 @@ class Conv(nn.Module):
         shape = (self.size, self.size, x.shape[-1], self.channels)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
-        on_cpu = self.platform == "cpu"
+        on_cpu = self.platform == "cpu" and not kernels.in_forward_mode()
         apply, add = (cpu_convolve, _cpu_add_bias) if on_cpu else (convolve, _add_bias)
         y = apply(x, kernel.astype(x.dtype), self.stride, [(self.padding, self.padding)] * 2)
         return add(y, bias.astype(x.dtype))

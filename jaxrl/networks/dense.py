@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 from jax import Array, lax
 
+from jaxrl.networks import kernels
 from jaxrl.networks.initializers import orthogonal
 
 
@@ -61,7 +62,6 @@ class Dense(nn.Module):
     """`[B, inputs] -> [B, width]`, starting from an orthogonal kernel."""
 
     width: int
-    cpu_gradient: bool
     gain: float = 2**0.5
 
     @nn.compact
@@ -69,4 +69,4 @@ class Dense(nn.Module):
         shape = (x.shape[-1], self.width)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.width,), "float32")
-        return (cpu_product(x, kernel) if self.cpu_gradient else x @ kernel) + bias[None]
+        return (cpu_product(x, kernel) if kernels.in_cpu_gradient() else x @ kernel) + bias[None]

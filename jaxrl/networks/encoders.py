@@ -30,12 +30,11 @@ class MLP(nn.Module):
 
     widths: tuple[int, ...]
     activation: Activation
-    cpu_gradient: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, width in enumerate(self.widths):
-            x = self.activation(Dense(width, self.cpu_gradient, name=f"dense{index}")(x))
+            x = self.activation(Dense(width, name=f"dense{index}")(x))
         return x
 
 

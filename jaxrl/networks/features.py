@@ -14,7 +14,7 @@ from jaxrl import spaces
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
 from jaxrl.networks import encoders, inputs, resnet, user_modules
-from jaxrl.networks.blueprint import NetworkConfig
+from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.inputs import Inputs, flattened
 from jaxrl.spaces import Box, Leaf
 
@@ -61,8 +61,8 @@ class Encoders(nn.Module):
         if not isinstance(code := self.config.settings.encoder, ObjectRef):
             return self._built_in(parts, owner)
         obs, batch = user_modules.observation(self.config.spec, parts), batch_size(parts)
-        with user_modules.fast_gradients(self.config.cpu_gradient):
-            y = self.config.own(code).copy(name=owner + ENCODER)(obs)
+        with user_modules.fast_gradients():
+            y = self.config.user_module(code).copy(name=owner + ENCODER)(obs)
         fits = isinstance(y, Array) and y.ndim > 1 and len(y) == batch
         user_modules.check_output(code, "features", y, fits, "one array, [batch, features]")
         return [y.reshape(batch, -1).astype(jnp.float32)]
@@ -84,7 +84,7 @@ class Encoders(nn.Module):
             strides = [1, *(settings.pixel_stride if axis in "HW" else 1 for axis in leaf.layout)]
             return jax.lax.slice(x, [0] * x.ndim, x.shape, strides).reshape(len(x), -1)
         if blocks := resnet.BLOCKS.get(str(settings.encoder)):
-            module = resnet.ResNet(blocks, precision, config.cpu_gradient, name=name)
+            module = resnet.ResNet(blocks, precision, name=name)
             return module(_as_rgb(leaf, x)).reshape(len(x), -1)
         shape = config.activation, config.platform
         stack: encoders.Impala | encoders.CNN

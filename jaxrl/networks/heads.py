@@ -25,14 +25,13 @@ class PolicyHead(nn.Module):
     """Categorical for discrete parts; else Gaussian, with one learnt deviation per entry.
 
     Unless it `projects`, it takes the logits and means themselves, in the order of the parts.
-    If the deviation `varies`, it depends on the observation too.
+    With `state_dependent_std`, the deviation depends on the observation too.
     """
 
     space: Space
     log_std_init: float
-    cpu_gradient: bool
     projects: bool = True
-    varies: bool = False
+    state_dependent_std: bool = False
 
     @nn.compact
     def __call__(self, x: Array, mask: Array | None) -> Distribution:
@@ -42,15 +41,15 @@ class PolicyHead(nn.Module):
             number = "" if lone else index
             if self.projects:
                 name = f"{'mean' if isinstance(leaf, Box) else 'logits'}{number}"
-                y = Dense(size, self.cpu_gradient, GAIN, name=name)(x)
+                y = Dense(size, GAIN, name=name)(x)
             else:
                 y, offset = x[:, offset : offset + size], offset + size
             if isinstance(leaf, Box):
                 start = nn.initializers.constant(self.log_std_init)
                 log_std = self.param(f"log_std{number}", start, leaf.shape, "float32")
                 mean = y.reshape(len(y), *leaf.shape)
-                if self.varies:
-                    change = Dense(size, self.cpu_gradient, GAIN, name=f"spread{number}")(x)
+                if self.state_dependent_std:
+                    change = Dense(size, GAIN, name=f"spread{number}")(x)
                     log_std = log_std[None] + change.reshape(mean.shape)
                 made.append(_continuous(leaf, mean, log_std))
             else:

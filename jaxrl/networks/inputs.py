@@ -35,6 +35,26 @@ def as_inputs(spec: EnvSpec, obs: PyTree) -> Inputs:
     return Inputs(parts, jnp.concatenate(masks, 1) if masks else None, dict(parts))
 
 
+def flatten_observation(spec: EnvSpec, obs: PyTree) -> Array:
+    """Turns raw observations into vectors of floats, for a small network of your own.
+
+    Discrete parts become one-hot, pixels are scaled to [0, 1], and the parts of a Dict are joined.
+
+    Args:
+        spec: The env's spaces, as in `self.context.spec`.
+        obs: Observations with any leading axes, such as `[B]` or `[T, N]`.
+
+    Returns:
+        An array with the same leading axes, and one more for the features.
+    """
+    leaves = spaces.leaves(spec.observation)
+    parts = []
+    for (path, leaf), x in zip(leaves.items(), spaces.values(spec.observation, obs), strict=True):
+        if spec.seen_by(path):
+            parts.append(as_floats(leaf, x).reshape(*x.shape[: x.ndim - len(leaf.shape)], -1))
+    return jnp.concatenate(parts, -1)
+
+
 def blank(spec: EnvSpec) -> Inputs:
     """A batch of one row, or of each player's, for its shapes."""
     return as_inputs(spec, spaces.zeros(spec.observation, jnp, math.prod(spec.agent_shape)))

@@ -1,138 +1,33 @@
 """What the players of one env tell each other. Features are `[rows, P, ...]`."""
 
-import dataclasses
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl import spaces
-from jaxrl.config import conditions, schedules
-from jaxrl.config.fields import Condition, pytree, setting
 from jaxrl.core.types import PyTree
-from jaxrl.errors import UsageError, suggest
-from jaxrl.networks import recurrent
+from jaxrl.networks import inputs, recurrent
+from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.encoders import Activation
 from jaxrl.networks.initializers import orthogonal
+from jaxrl.networks.inputs import Inputs
 from jaxrl.ops.distributions import RULED_OUT
 from jaxrl.ops.minibatches import flatten_agents
-from jaxrl.spaces import Discrete, MultiDiscrete
-from jaxrl.spaces.env_spec import EnvSpec
 
 WIDTH = 64  # of the layer that joins what a player hears, if there is no hidden layer to follow
-_MAX_CELLS = 2**14
-
-
-def _team(description: str = "", test: Callable[[Any], Any] = bool) -> dict[str, Any]:
-    def holds(s: Any) -> bool:
-        return conditions.TEAM.test(s) and not s["network"] and bool(test(s))
-
-    said = description or f"{conditions.TEAM.description}, and no network"
-    return {"needs": Condition(said, holds), "shapes_policy": True}
-
-
-_TALKS = _team("communication", lambda s: s["communication"])
-_RECONSTRUCTS = _team("reconstruction", lambda s: s["communication"] and s["reconstruction"])[
-    "needs"
-]
-
-
-@pytree
-@dataclass(frozen=True)
-class TeamSettings:
-    """All players share the weights. By default each acts on its own observations."""
-
-    title = "Teams"
-    communication: Literal["commnet", "map"] | None = setting(
-        None,
-        "after the hidden layers, players hear the mean of the others' messages, or write and "
-        "read a shared map at their positions. Default: none",
-        **_team(),
-    )
-    message_size: int = setting(32, "the width of a message or a map's cell", ge=1, **_TALKS)
-    message_rounds: int = setting(
-        1,
-        "exchanges of messages in each step",
-        ge=1,
-        le=16,
-        **_team("communication = 'commnet'", lambda s: s["communication"] == "commnet"),
-    )
-    map_key: str = setting(
-        "position",
-        "the part of the observation that holds a player's cell: a Discrete or MultiDiscrete",
-        metavar="KEY",
-        **_team("communication = 'map'", lambda s: s["communication"] == "map"),
-    )
-    reconstruction: bool = setting(
-        False, "also train each message to give back its sender's observation", **_TALKS
-    )
-    reconstruction_coef: float = setting(
-        1.0, "weight of that mean squared error", ge=0, needs=_RECONSTRUCTS
-    )
-    reconstruction_coef_schedule: str = schedules.of("reconstruction_coef", _RECONSTRUCTS)
-    central_critic: bool = setting(
-        False, "the critic has its own trunk, and sees all players' features", **_team()
-    )
-    player_id: bool = setting(False, "each player also sees its own number", **_team())
-
-    def validate(self, spec: EnvSpec, built_in: bool) -> "TeamSettings":
-        if not spec.players or not built_in:  # the planner reports those that were given
-            return dataclasses.replace(self, communication=None, central_critic=False)
-        if self.communication == "map" and (cells := self.cells(spec)) > _MAX_CELLS:
-            raise UsageError(
-                f"map_key = {self.map_key!r} has {cells:,} values, and a map has at most "
-                f"{_MAX_CELLS:,} cells. Give the players a coarser position."
-            )
-        return self
-
-    def position(self, spec: EnvSpec) -> tuple[str, tuple[int, ...]]:
-        """The path of `map_key`, and the counts of its entries in one frame."""
-        frames = spaces.leaves(spec.steps.frame_space)
-        usable = {
-            spec.inner(path): path
-            for path, leaf in spaces.leaves(spec.observation).items()
-            if isinstance(leaf, Discrete | MultiDiscrete) and spec.seen_by(path) == "both"
-        }
-        if self.map_key not in usable:
-            raise UsageError(
-                "communication = 'map' needs each player's cell as a Discrete or MultiDiscrete "
-                f"part of its observation, and it has none under map_key = {self.map_key!r}."
-                f"{suggest(self.map_key, usable)} Add one with a wrapper, or use 'commnet'."
-            )
-        return usable[self.map_key], frames[self.map_key].counts  # type: ignore[union-attr]
-
-    def cells(self, spec: EnvSpec) -> int:
-        return math.prod(self.position(spec)[1])
-
-    def cell(self, spec: EnvSpec, plain: dict[str, Array]) -> Array:
-        """One-hot, from the one-hot entries of the newest frame's position."""
-        path, counts = self.position(spec)
-        entries, made = plain[path][:, -sum(counts) :], jnp.ones((len(plain[path]), 1))
-        for count in counts:
-            made = (made[:, :, None] * entries[:, None, :count]).reshape(len(made), -1)
-            entries = entries[:, count:]
-        return made
-
-    def empty_map(self, spec: EnvSpec) -> Array:
-        """The last entry of a cell says whether it has been written."""
-        return jnp.zeros((self.cells(spec), self.message_size + 1), jnp.float32)
 
 
 class _Layers(nn.Module):
     size: int  # of a message
     width: int  # of the result
     activation: Activation
-    cpu_gradient: bool
 
     def dense(self, width: int, name: str, *parts: Array, gain: float = 1.0) -> Array:
         x = jnp.concatenate(parts, -1)
-        y = Dense(width, self.cpu_gradient, gain, name=name)(x.reshape(-1, x.shape[-1]))
+        y = Dense(width, gain, name=name)(x.reshape(-1, x.shape[-1]))
         return y.reshape(*x.shape[:-1], width)
 
     def joined(self, name: str, *parts: Array) -> Array:
@@ -223,3 +118,67 @@ def each_player(
     flat = flatten_agents(carry, 1)
     after, y = function(flat, swapped(x, length, players), first.repeat(players, 0))
     return jax.tree.map(lambda a, b: a.reshape(b.shape), after, carry), swapped(y, players, length)
+
+
+def with_player_id(config: NetworkConfig, x: Array) -> Array:
+    """With `player_id`, joins each player's one-hot number to its features, `[B * P, F]`."""
+    players = len(config.spec.players)
+    if not players or not config.settings.team.player_id:
+        return x
+    return inputs.flattened([x, jnp.tile(jnp.eye(players), (len(x) // players, 1))])
+
+
+def communicate(
+    config: NetworkConfig,
+    owner: str,
+    carry: PyTree,
+    x: Array,
+    observed: Inputs | None,
+    first: Array,
+    alive: Array | None,
+) -> tuple[dict[str, Array], Array, Array | None]:
+    """Adds the layers in which the players of one trunk exchange messages.
+
+    Returns:
+        The next carry of any map, each player's new features, and what each has sent.
+    """
+    team = config.settings.team
+    name = f"{owner}_team"
+
+    def by_player(y: Array) -> Array:
+        return y.reshape(-1, *config.spec.agent_shape, *y.shape[1:])
+
+    is_alive = by_player(jnp.ones(len(x), bool) if alive is None else alive)
+    x = jnp.where(is_alive[..., None], by_player(x), 0.0)
+    maps = {}
+    sent = None
+    sizes = team.message_size, (config.settings.hidden or (WIDTH,))[-1], config.activation
+    if owner == "critic" and team.central_critic:
+        x = Central(*sizes, name=name)(x, is_alive)
+    elif team.communication == "commnet":
+        x, sent = CommNet(*sizes, team.message_rounds, name=name)(x, is_alive)
+    elif team.communication == "map":
+        assert observed
+        cell = by_player(team.cell(config.spec, observed.plain))
+        maps[name], x, sent = NeuralMap(*sizes, name=name)(carry[name], x, cell, is_alive, first)
+    return maps, flatten_agents(x, 1), flatten_agents(sent, 1)
+
+
+def initial_maps(config: NetworkConfig, owner: str) -> dict[str, Array]:
+    """Returns the part of one env's first carry that `communicate` reads for this trunk."""
+    team = config.settings.team
+    if team.communication != "map" or (owner == "critic" and team.central_critic):
+        return {}
+    return {f"{owner}_team": team.empty_map(config.spec)}
+
+
+def reconstruction_error(
+    config: NetworkConfig, message: Array | None, observed: Inputs | None
+) -> Array | None:
+    """With `reconstruction`, decodes each message, and returns its error from the observation."""
+    if message is None or not config.settings.team.reconstruction:
+        return None
+    assert observed
+    target = inputs.flattened(inputs.for_actor(config.spec, observed.parts).values())
+    decoded = Dense(target.shape[1], 1.0, name="reconstruction")(message)
+    return jnp.square(decoded - target).mean(1)

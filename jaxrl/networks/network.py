@@ -1,6 +1,5 @@
-"""What an agent uses of its network."""
+"""A model together with its encoders, as an algorithm uses them."""
 
-import dataclasses
 import math
 import traceback
 from dataclasses import dataclass
@@ -16,33 +15,55 @@ from jaxrl import spaces
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError, suggest
-from jaxrl.networks import inputs, models, pretrained
-from jaxrl.networks.blueprint import Kind, NetworkConfig
+from jaxrl.networks import base_model, inputs, pretrained
+from jaxrl.networks.base_model import Model, Outputs
+from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.features import ENCODER, Encoders, Features
 from jaxrl.networks.inputs import Inputs
-from jaxrl.networks.models import Body, Outputs
+from jaxrl.networks.models import MODELS
+from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.spaces.env_spec import EnvSpec
 
-Variables = dict[str, Any]  # Flax's collections, of which only "params" is trained
-_CPU_IMAGE_BATCH = 64  # the activations of more images fall out of the cache
+Variables = dict[str, Any]  # These are Flax's collections, of which only "params" is trained.
+_CPU_IMAGE_BATCH = 64  # The activations of more images fall out of the cache.
 _LIBRARIES = ("jax", "flax", "jaxrl/networks")
 
 
 @dataclass(frozen=True)
-class Network(NetworkConfig):
-    """`encode` and then `apply` map a carry and a batch of inputs to a carry and `Outputs`."""
+class Network:
+    """A network in two halves: `encode` makes features of observations, and `apply` runs the model.
+
+    They are apart so that a frozen encoder need only run once for each observation.
+    """
+
+    model: Model
+
+    @property
+    def config(self) -> NetworkConfig:
+        return self.model.config
+
+    @property
+    def spec(self) -> EnvSpec:
+        return self.config.spec
+
+    @property
+    def settings(self) -> NetworkSettings:
+        return self.config.settings
 
     def init(self, key: Array) -> Variables:
-        features, made = Encoders(self).init_with_output(key, inputs.blank(self.spec))
-        carry = jax.tree.map(lambda x: x[None], self.initial_carry())
-        rest = Body(self).init(key, carry, features, jnp.ones((1, 1), bool))
-        return {name: {**made.get(name, {}), **rest.get(name, {})} for name in {**made, **rest}}
+        """Returns the first variables of the encoders and the model."""
+        features, own = Encoders(self.config).init_with_output(key, inputs.blank(self.spec))
+        rest = self.model.init(key, self._one_carry(), features, jnp.ones((1, 1), bool))
+        return {name: {**own.get(name, {}), **rest.get(name, {})} for name in {**own, **rest}}
 
     def initial_carry(self) -> PyTree:
-        return models.initial_carry(self)
+        """Returns one env's recurrent state before its first observation, or `()`."""
+        return base_model.initial_carry(self.config)
 
     def encode(self, variables: Variables, x: Inputs) -> Features:
-        with self.at_precision():
-            return Encoders(self).apply(variables, x)  # type: ignore[return-value]
+        """Runs the encoders on a batch of normalised observations."""
+        with self.config.at_precision():
+            return Encoders(self.config).apply(variables, x)  # type: ignore[return-value]
 
     def apply(
         self,
@@ -53,80 +74,89 @@ class Network(NetworkConfig):
         action: PyTree = None,
         alive: Array | None = None,
     ) -> tuple[PyTree, Outputs]:
-        with self.at_precision():
-            return Body(self).apply(variables, carry, x, first, action, alive)  # type: ignore[return-value]
+        """Runs the model. `Model.__call__` explains the arguments."""
+        with self.config.at_precision():
+            return self.model.apply(variables, carry, x, first, action, alive)  # type: ignore[return-value]
 
-    def for_loss(self) -> "Network":
-        return dataclasses.replace(self, in_loss=True)
-
-    def for_tangents(self) -> "Network":
-        """Without the CPU's own gradients, which have no forward mode."""
-        return dataclasses.replace(self, platform="any", in_loss=False)
+    def blank_outputs(self, variables: Variables) -> Outputs:
+        """Returns the outputs for one observation of zeros, or for one of each player."""
+        features = self.encode(variables, inputs.blank(self.spec))
+        return self.apply(variables, self._one_carry(), features, jnp.ones((1, 1), bool))[1]
 
     @property
     def is_recurrent(self) -> bool:
         return bool(jax.tree.leaves(jax.eval_shape(self.initial_carry)))
 
     @property
-    def frozen(self) -> bool:
+    def is_built_in(self) -> bool:
+        """Whether the model is one of jaxrl's, with nothing joined to it."""
+        return type(self.model) in MODELS.values() and not self.config.extra_features
+
+    @property
+    def has_frozen_encoder(self) -> bool:
         return self.settings.freeze_encoder and not self.settings.network
 
     @property
-    def stores_features(self) -> bool:
-        """Whether a rollout keeps them for learning. It does not where they are large."""
-        is_large = self.reads_inputs or self.settings.encoder == "fullyconv"
-        return self.frozen and self.kind is Kind.STATE_VALUE and not is_large
+    def has_reusable_features(self) -> bool:
+        """Whether the encoder is frozen, and its features are small enough to keep in a rollout."""
+        are_large = self.config.reads_inputs or self.settings.encoder == "fullyconv"
+        return self.has_frozen_encoder and not are_large
+
+    @property
+    def has_separate_critic(self) -> bool:
+        """Whether it is cheaper to run the critic on a whole rollout than at each step."""
+        settings = self.settings
+        has_bytes = any(x.dtype == "uint8" for x in spaces.leaves(self.spec.observation).values())
+        shares_work = settings.shared_trunk or settings.network or self.config.extra_features
+        return settings.encoder == "mlp" and not (shares_work or self.is_recurrent or has_bytes)
+
+    @property
+    def batch_limit(self) -> int | None:
+        """The most samples whose gradient is worth computing at once, or None for any number."""
+        settings = self.settings
+        trains_encoder = settings.encoder != "mlp" and not self.has_frozen_encoder
+        convolves = settings.network or trains_encoder or self.config.extra_features
+        if self.config.platform == "cpu" and convolves and spaces.images(self.spec.observation):
+            return max(1, _CPU_IMAGE_BATCH // math.prod(self.spec.agent_shape))
+        return None
 
     def trained(self, weights: PyTree) -> PyTree:
-        """The weights that are not frozen."""
-        return {name: x for name, x in weights.items() if not (self.frozen and ENCODER in name)}
+        """Returns the weights that are not frozen."""
+        if not self.has_frozen_encoder:
+            return dict(weights)
+        return {name: x for name, x in weights.items() if ENCODER not in name}
 
-    def by_owner(self, weights: PyTree) -> tuple[PyTree, PyTree]:
-        """The trained weights on which the policy depends, and those of the critic alone."""
-        trained = self.trained(weights)
-        critic = {name: x for name, x in trained.items() if name.startswith(("critic", "value"))}
-        return {name: x for name, x in trained.items() if name not in critic}, critic
+    def policy_weights(self, weights: PyTree) -> PyTree:
+        """Returns the trained weights on which the policy depends."""
+        of_critic = self.critic_weights(weights)
+        return {name: x for name, x in self.trained(weights).items() if name not in of_critic}
+
+    def critic_weights(self, weights: PyTree) -> PyTree:
+        """Returns the trained weights on which only the values depend."""
+        return {n: x for n, x in self.trained(weights).items() if n.startswith(("critic", "value"))}
+
+    def shared_weights(self, weights: PyTree) -> PyTree:
+        """Returns the trained weights on which both the policy and the values depend."""
+        return {n: x for n, x in self.trained(weights).items() if n.startswith("shared")}
 
     def takes_raw(self, path: str) -> bool:
-        """Whether a part of the observation goes to an encoder that was trained elsewhere."""
+        """Returns whether a part of the observation goes to an encoder that was pretrained."""
         settings = self.settings
         if isinstance(settings.encoder, ObjectRef):
             return bool(settings.pretrained) and self.spec.seen_by(path) == "both"
         leaf = spaces.leaves(self.spec.observation)[path]
         return bool(settings.pretrained) and settings.convolves(leaf)
 
-    @property
-    def values_later(self) -> bool:
-        """Whether it is cheaper to run the critic on a whole rollout than at each step."""
-        settings, leaves = self.settings, spaces.leaves(self.spec.observation).values()
-        as_floats_is_larger = any(leaf.dtype == "uint8" for leaf in leaves)
-        tied = settings.shared_trunk or self.is_recurrent or settings.network or self.side
-        apart = settings.encoder == "mlp" and not tied and not as_floats_is_larger
-        return apart or self.kind is not Kind.STATE_VALUE  # whose learners need none of acting's
-
-    @property
-    def batch_limit(self) -> int | None:
-        """The most rows whose gradient is worth computing at once."""
-        learns_to_see = self.settings.network or (
-            self.settings.encoder != "mlp" and not self.frozen
-        )
-        heavy = (learns_to_see or self.side) and spaces.images(self.spec.observation)
-        rows = max(1, _CPU_IMAGE_BATCH // math.prod(self.spec.agent_shape))
-        return rows if self.platform == "cpu" and heavy else None
-
     def check(self) -> None:
-        """Traces a user's module, so that its faults are reported before anything starts."""
+        """Traces a user's module or model, so that its errors show before anything starts."""
         code = self.settings.network or self.settings.encoder
-        if not isinstance(code, ObjectRef):
+        names = [code.short_name] if isinstance(code, ObjectRef) else []
+        if type(self.model) not in MODELS.values():
+            names.append(type(self.model).__name__)
+        if not names:
             return
-
-        def once(key: Array) -> None:
-            variables, first = self.init(key), jnp.ones((1, 1), bool)
-            carry = jax.tree.map(lambda x: x[None], self.initial_carry())
-            self.apply(variables, carry, self.encode(variables, inputs.blank(self.spec)), first)
-
         try:
-            jax.eval_shape(once, jax.random.key(0))
+            jax.eval_shape(lambda key: self._check_outputs(self.init(key)), jax.random.key(0))
         except UsageError:
             raise
         except Exception as error:
@@ -135,25 +165,44 @@ class Network(NetworkConfig):
             place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
             shapes = {path: x.shape for path, x in inputs.blank(self.spec).parts.items()}
             raise UsageError(
-                f"{code.short_name} fails on inputs of shape {shapes.get('', shapes)}{place}: "
+                f"{' with '.join(names)} fails on inputs of shape {shapes.get('', shapes)}{place}: "
                 f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
             ) from error
 
-    def with_pretrained(self, variables: Variables) -> Variables:
-        """With the weights of `pretrained` in each encoder. Leading axes pass through."""
+    def pretrained_variables(self) -> Variables:
+        """Reads the variables of each encoder from the setting `pretrained`."""
         source = self.settings.pretrained
         assert source
-        is_own = isinstance(self.settings.encoder, ObjectRef)
-        stored = pretrained.of_module(source) if is_own else pretrained.of_resnet(source)
+        is_users = isinstance(self.settings.encoder, ObjectRef)
+        stored = pretrained.of_module(source) if is_users else pretrained.of_resnet(source)
         wanted = traverse_util.flatten_dict(jax.eval_shape(self.init, jax.random.key(0)))
-        flat = traverse_util.flatten_dict(variables)
-        for path in (path for path in flat if ENCODER in path[1]):
-            name, shape = "/".join((path[0], *path[2:])), wanted[path].shape
-            if name not in stored or np.shape(stored[name]) != shape:
-                found = f"has shape {np.shape(stored[name])}" if name in stored else "is missing"
+        found = {}
+        for path, like in wanted.items():
+            collection, module, *rest = path
+            if ENCODER not in module:
+                continue
+            name = "/".join((collection, *rest))
+            if name not in stored or np.shape(stored[name]) != like.shape:
+                problem = f"has shape {np.shape(stored[name])}" if name in stored else "is missing"
+                hint = "" if name in stored else suggest(name, stored)
                 raise UsageError(
-                    f"pretrained = {source!r} does not fit the encoder: {name} {found}, and should "
-                    f"have shape {shape}.{'' if name in stored else suggest(name, stored)}"
+                    f"pretrained = {source!r} does not fit the encoder: {name} {problem}, and "
+                    f"should have shape {like.shape}.{hint}"
                 )
-            flat[path] = np.broadcast_to(stored[name].astype(flat[path].dtype), flat[path].shape)
-        return traverse_util.unflatten_dict(flat)
+            found[path] = stored[name].astype(like.dtype)
+        return traverse_util.unflatten_dict(found)
+
+    def _one_carry(self) -> PyTree:
+        return jax.tree.map(lambda x: x[None], self.initial_carry())
+
+    def _check_outputs(self, variables: Variables) -> None:
+        outputs = self.blank_outputs(variables)
+        name = f"{type(self.model).__name__}.heads"
+        if not isinstance(outputs, Outputs):
+            raise UsageError(f"{name} must return Outputs, and not a {type(outputs).__name__}.")
+        batch = math.prod(self.spec.agent_shape)
+        if np.shape(outputs.value) != (batch,):
+            raise UsageError(
+                f"{name} returns a value of shape {list(np.shape(outputs.value))} for a batch of "
+                f"{batch}, but it must be [batch]."
+            )

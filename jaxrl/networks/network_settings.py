@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxrl import spaces
 from jaxrl.config import conditions, user_code
-from jaxrl.config.fields import Condition, pytree, setting
+from jaxrl.config.fields import Condition, setting
+from jaxrl.config.settings import Settings
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.context import AlgorithmContext
 from jaxrl.errors import UsageError
 from jaxrl.networks import encoders, pretrained, resnet
 from jaxrl.networks.encoders import Layer
-from jaxrl.networks.multi_agent import TeamSettings
+from jaxrl.networks.team_settings import TeamSettings
 from jaxrl.ops.distributions import LOG_STD_RANGE
 from jaxrl.spaces import Box, Leaf, Space, StructuredAction
 from jaxrl.spaces.env_spec import EnvSpec
@@ -36,10 +36,8 @@ def _longest_side(space: Space) -> int:
 
 
 def read_module(given: Any, form: str = _MODULE) -> ObjectRef:
-    code = ObjectRef.of(given)
-    if not (callable(code.value) or code.is_unresolved or user_code.is_reference(code.name)):
-        raise ValueError(form)
-    return code
+    """Reads a Flax module, what makes one, or a reference to either."""
+    return user_code.read_callable(given, form)
 
 
 def _encoder(given: Any) -> str | ObjectRef:
@@ -56,13 +54,16 @@ def _with(*names: str) -> Condition:
     return _built_in(f"encoder = {' or '.join(map(repr, names))}", lambda s: s["encoder"] in names)
 
 
+def _keep_inputs_of_frozen_encoder(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's frozen encoder was trained on observations that were not normalised."""
+    return {"normalize_obs": False} if isinstance(given.get("encoder"), ObjectRef) else {}
+
+
 _NO_NETWORK = Condition("no network", lambda s: not s["network"])
 _ENCODER = _built_in("an encoder other than mlp", lambda s: s["encoder"] != "mlp")
 
 
-@pytree
-@dataclass(frozen=True)
-class NetworkSettings:
+class NetworkSettings(Settings):
     """Encoder, hidden layers, core, and then the actor's and the critic's own layers."""
 
     title = "Network"
@@ -102,6 +103,9 @@ class NetworkSettings:
         "the encoder's first weights: a timm ResNet on the Hugging Face hub or in a folder, or a "
         "file for your own module",
         metavar="ID|PATH",
+        is_path=True,
+        only_at_start=True,
+        stored_if_set=True,
         shapes_policy=True,
         needs=_NO_NETWORK,
     )
@@ -109,6 +113,7 @@ class NetworkSettings:
         False,
         "keep the encoder's weights. Without replay, it then runs once per observation",
         needs=_ENCODER,
+        adjusts_preset=_keep_inputs_of_frozen_encoder,
     )
     pixel_stride: int = setting(
         1,
@@ -123,6 +128,7 @@ class NetworkSettings:
     hidden: tuple[int, ...] = setting(
         (64, 64),
         "widths of the dense layers after the encoder",
+        affects_memory=True,
         shapes_policy=True,
         needs=_NO_NETWORK,
     )
@@ -169,6 +175,7 @@ class NetworkSettings:
         "your own Flax module in place of all of the above",
         parser=read_module,
         metavar="FILE.py:NAME",
+        stored_if_set=True,
         shapes_policy=True,
     )
     autoregressive: bool = setting(

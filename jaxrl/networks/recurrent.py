@@ -97,20 +97,19 @@ class Core(nn.Module):
 
     kind: str
     size: int
-    in_loss: bool
-    cpu_gradient: bool
+    own_gradient: bool
 
     @nn.compact
     def __call__(self, carry: Carry, x: Array, first: Array) -> tuple[Carry, Array]:
         cell, gates, _ = _CELLS[self.kind]
         width, weights = gates * self.size, {}
-        given = Dense(width, self.cpu_gradient, 1.0, name="input")(x)  # of all steps at once
+        given = Dense(width, 1.0, name="input")(x)  # of all steps at once
         kernel = self.param("kernel", orthogonal(1.0), (self.size, width), "float32")
         if self.kind == "ln-lstm":
             for name, size in (("given", width), ("recalled", width), ("cell", self.size)):
                 weights[name] = self.param(f"{name}_scale", nn.initializers.ones, (size,))
             weights["bias"] = self.param("bias", nn.initializers.zeros, (width,))
-        unroll = _unroll_for_gradient if self.in_loss else _unroll
+        unroll = _unroll_for_gradient if self.own_gradient else _unroll
         carry, outputs = unroll(cell, kernel, first.T, weights, carry, by_time(given, first))
         return carry, by_sequence(outputs)
 

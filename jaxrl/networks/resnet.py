@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.networks import kernels
 from jaxrl.networks.convolution import convolve, cpu_convolve, max_pool
 
 BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
@@ -22,7 +23,6 @@ class _Unit(nn.Module):
     channels: int
     size: int
     stride: int
-    cpu_gradient: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -30,7 +30,7 @@ class _Unit(nn.Module):
             return self.param(name, nn.initializers.zeros, (*shape, self.channels)).astype(x.dtype)
 
         kernel = weight("kernel", self.size, self.size, x.shape[-1])
-        apply = cpu_convolve if self.cpu_gradient else convolve
+        apply = cpu_convolve if kernels.in_cpu_gradient() else convolve
         y = apply(x, kernel, self.stride, [(self.size // 2,) * 2] * 2)
         return y * weight("scale")[None, None, None] + weight("bias")[None, None, None]
 
@@ -40,13 +40,12 @@ class ResNet(nn.Module):
 
     blocks: tuple[int, ...]
     precision: str
-    cpu_gradient: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         def unit(x: Array, name: str, *sizes: int) -> Array:
             channels, size, stride = sizes
-            return _Unit(channels, size, stride, self.cpu_gradient, name=name)(x)
+            return _Unit(channels, size, stride, name=name)(x)
 
         mean, std = (self.variable("pixels", n, jnp.ones, 3).value for n in ("mean", "std"))
         x = ((x - mean[None, None, None]) / std[None, None, None]).astype(self.precision)

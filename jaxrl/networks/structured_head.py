@@ -21,7 +21,6 @@ class StructuredHead(nn.Module):
     space: StructuredAction
     autoregressive: bool
     log_std_init: float
-    cpu_gradient: bool
 
     @nn.compact
     def __call__(
@@ -30,7 +29,7 @@ class StructuredHead(nn.Module):
         space, leaves = self.space, spaces.leaves(self.space)
         points, heads = dict(space.points), {}
         for number, name in enumerate(space.order):
-            shape = leaves[name], name in points, self.log_std_init, self.cpu_gradient
+            shape = leaves[name], name in points, self.log_std_init
             head = _Part(*shape, name=f"part{number}")
             # The distribution outlives this call, and a bound module would not.
             heads[name] = head if self.is_initializing() else as_function(head)
@@ -55,22 +54,19 @@ class _Part(nn.Module):
     space: Leaf
     is_point: bool
     log_std_init: float
-    cpu_gradient: bool
 
     @nn.compact
     def __call__(
         self, x: Array, earlier: list[Array], cells: Array | None, mask: Array | None
     ) -> Distribution:
         def dense(width: int, gain: float, name: str, y: Array) -> Array:
-            return Dense(width, self.cpu_gradient, gain, name=name)(y)
+            return Dense(width, gain, name=name)(y)
 
         if earlier:
             told = dense(_CONTEXT, 2.0, "earlier", jnp.concatenate(earlier, 1))
             x = nn.relu(dense(_CONTEXT, 1.0, "features", x) + told)
         if not self.is_point:
-            return PolicyHead(self.space, self.log_std_init, self.cpu_gradient, name="head")(
-                x, mask
-            )
+            return PolicyHead(self.space, self.log_std_init, name="head")(x, mask)
         assert isinstance(self.space, MultiDiscrete)
         height, width = self.space.counts
         logits = (

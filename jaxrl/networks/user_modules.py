@@ -1,61 +1,60 @@
 """Users' own Flax modules, as the encoder or as the whole network."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
 import jax
-from jax import Array, lax
 
 from jaxrl import spaces
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.networks.convolution import cpu_convolve
-from jaxrl.networks.inputs import channels_last
+from jaxrl.networks import convolution, inputs, kernels
+from jaxrl.networks.heads import output_sizes
 from jaxrl.spaces import Box, Dict, Leaf, Space
 from jaxrl.spaces.env_spec import EnvSpec
 
-_SIZE = "action_size"
 
+def instance(code: ObjectRef, spec: EnvSpec) -> Any:
+    """Returns the Linen module for a user's module, its class, or a function that makes it.
 
-def instance(code: ObjectRef, action_size: int) -> Any:
-    """The module, from itself, its class or a function. Those may ask for `action_size`."""
+    The class or function may ask for `action_size`, `observation_shape` and, in NNX, `rngs`.
+    """
     made = code.value
-    if callable(made) and not isinstance(made, nn.Module):
-        asks = _SIZE in inspect.signature(made).parameters
-        made = made(**{_SIZE: action_size} if asks else {})
+    if callable(made) and not isinstance(made, nn.Module) and not _is_nnx(made):
+        wanted = inspect.signature(_constructor(made)).parameters
+        offered = {
+            "action_size": sum(output_sizes(spec.action)),
+            "observation_shape": _observation_shape(spec),
+        }
+        make = functools.partial(made, **{n: x for n, x in offered.items() if n in wanted})
+        if "rngs" in wanted:
+            return _adapted(lambda rngs: make(rngs=rngs))
+        made = make()
+    if _is_nnx(made):
+        return _adapted(lambda _: made)
     if not isinstance(made, nn.Module):
-        raise UsageError(f"{code.short_name} gives {made!r:.100}, and not a flax.linen.Module.")
+        raise UsageError(f"{code.short_name} gives {made!r:.100}, and not a Flax module.")
     return made
 
 
 def as_function(module: nn.Module) -> Any:
-    """A bound module with its variables, as a function that can be called anywhere."""
+    """Returns a bound module with its variables as a function that can be called anywhere."""
     unbound, variables = module.unbind()
     return lambda *arguments: unbound.apply(variables, *arguments)
 
 
-def observation(spec: EnvSpec, parts: dict[str, Array]) -> PyTree:
-    """`parts` in the structure of the env's observations, with images as `[B, H, W, C]`."""
-    return _shaped(spec.steps.space, parts, spec.own_path)
-
-
-def _shaped(space: Space, parts: dict[str, Array], path: str) -> PyTree:
-    if isinstance(space, Leaf):
-        x = parts.get(path)
-        is_image = x is not None and isinstance(space, Box) and space.layout
-        return channels_last(space, x) if is_image else x  # type: ignore[arg-type]
-    own = spaces.children(space).items()
-    made = {key: _shaped(part, parts, spaces.joined(path, key)) for key, part in own}
-    if isinstance(space, Dict):
-        return {key: x for key, x in made.items() if jax.tree.leaves(x)}
-    return tuple(made.values())
+def observation(spec: EnvSpec, parts: dict[str, jax.Array]) -> PyTree:
+    """Returns `parts` in the structure of the env's observations, with images as `[B, H, W, C]`."""
+    return _shaped(spec.preprocessor.space, parts, spec.own_path)
 
 
 def check_output(code: ObjectRef, what: str, x: Any, fits: bool, wanted: str) -> None:
+    """Refuses what a user's module has returned, unless it `fits`."""
     if not fits:
         found = jax.tree.map(lambda leaf: list(getattr(leaf, "shape", ())), x)
         raise UsageError(
@@ -65,25 +64,52 @@ def check_output(code: ObjectRef, what: str, x: Any, fits: bool, wanted: str) ->
 
 
 @contextlib.contextmanager
-def fast_gradients(wanted: bool) -> Iterator[None]:
-    """Gives `nn.Conv` the form whose gradient a CPU computes fast inside a loop."""
+def fast_gradients() -> Iterator[None]:
+    """In a gradient on a CPU, gives each `nn.Conv` the form that is fast inside a loop."""
 
     def intercept(method: Any, arguments: Any, options: Any, context: Any) -> Any:
         module = context.module
         if isinstance(module, nn.Conv) and module.conv_general_dilated is None:
-            object.__setattr__(module, "conv_general_dilated", _convolve)
+            object.__setattr__(module, "conv_general_dilated", convolution.cpu_conv_general_dilated)
         return method(*arguments, **options)
 
-    with nn.intercept_methods(intercept) if wanted else contextlib.nullcontext():
+    with nn.intercept_methods(intercept) if kernels.in_cpu_gradient() else contextlib.nullcontext():
         yield
 
 
-def _convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
-    dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
-    if (
-        x.ndim == 4
-        and strides[0] == strides[1]
-        and {*dilations, options["feature_group_count"]} == {1}
-    ):
-        return cpu_convolve(x, kernel, strides[0], padding)
-    return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+def _is_nnx(x: Any) -> bool:
+    from flax import nnx  # It is imported only for users' modules, since that takes a while.
+
+    return isinstance(x, nnx.Module)
+
+
+def _adapted(make: Any) -> nn.Module:
+    from jaxrl.networks.nnx_modules import NNXAdapter
+
+    return NNXAdapter(make)
+
+
+def _constructor(maker: Any) -> Any:
+    """Returns what has the signature of a class or a function. NNX's metaclass hides a class's."""
+    return maker.__init__ if isinstance(maker, type) else maker  # type: ignore[misc]
+
+
+def _observation_shape(spec: EnvSpec) -> PyTree:
+    """Returns the shape of one observation as a module gets it, or a dict or tuple of shapes."""
+    blank = jax.eval_shape(
+        lambda: observation(spec, inputs.for_actor(spec, inputs.blank(spec).parts))
+    )
+    return jax.tree.map(lambda x: x.shape[1:], blank)
+
+
+def _shaped(space: Space, parts: dict[str, jax.Array], path: str) -> PyTree:
+    if isinstance(space, Leaf):
+        x = parts.get(path)
+        if x is not None and isinstance(space, Box) and space.layout:
+            return inputs.channels_last(space, x)
+        return x
+    children = spaces.children(space).items()
+    made = {key: _shaped(part, parts, spaces.joined(path, key)) for key, part in children}
+    if isinstance(space, Dict):
+        return {key: x for key, x in made.items() if jax.tree.leaves(x)}
+    return tuple(made.values())

@@ -17,8 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.core.convention import valid_steps
-from jaxrl.core.timestep import Players, TimeStep
+from jaxrl.core.timestep import Players, TimeStep, valid_steps
 from jaxrl.core.types import PyTree, Scalar
 
 

@@ -22,7 +22,7 @@ def seen(
     spec: EnvSpec, obs: Any, mask: Any, alive: Any, first: Any = False, for_critic: bool = False
 ) -> Seen:
     """The actor does without what only the critic sees."""
-    raw, names = spec.steps.raw, players_in(spec, obs)
+    raw, names = spec.preprocessor.raw, players_in(spec, obs)
     leaves = spaces.leaves(raw)
     spared = [] if for_critic else [path for path in leaves if spec.seen_by(path) == "critic"]
     if names and alive is not None:
@@ -95,7 +95,7 @@ def as_numpy(space: Space, action: PyTree) -> PyTree:
 
 def players_in(spec: EnvSpec, given: Any, space: Space | None = None) -> dict[str, Any]:
     """The keys of a dict that holds players' own values, as PettingZoo's do, by their names."""
-    own = spaces.children(space or spec.steps.raw)
+    own = spaces.children(space or spec.preprocessor.raw)
     if not spec.players or not isinstance(given, Mapping) or (own and own.keys() & given.keys()):
         return {}
     names = {str(key): key for key in given}

@@ -1,13 +1,21 @@
 """Opens a stored policy."""
 
+import json
 import os
 from typing import Any
 
+import jax
+
+from jaxrl.algorithms.choice import read_algorithm
 from jaxrl.config import fields
+from jaxrl.config.tables import Values
 from jaxrl.config.trust import Trusted
+from jaxrl.core.algorithm import policy_shapes
 from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.policy import description
 from jaxrl.policy.policy import Policy
-from jaxrl.storage.policy_file import read
+from jaxrl.storage import files, policy_file
+from jaxrl.storage.policy_file import PolicyFile
 
 
 def load(
@@ -16,20 +24,49 @@ def load(
     member: int | None = None,
     best: bool = False,
     trust: bool = False,
+    algo: Any = None,
     encoder: Any = None,
     network: Any = None,
 ) -> Policy:
-    """The policy of a run folder or of a `.safetensors` file. It needs no env.
+    """Opens the policy of a run. It needs no env.
 
-    `best` takes the one that scored highest in the run's evaluations, in place of the latest.
-    Of a population it takes `member`, or else the best one. If its `encoder` or `network` is the
-    user's own code, give that again, or allow its import with `trust`.
+    Args:
+        path: A run's folder, or a `.safetensors` file.
+        member: Which member of a population. By default it is the best one.
+        best: Take the policy that scored highest in the run's evaluations, and not the latest.
+        trust: Allow the import of code that the policy names.
+        algo: The user's own algorithm again, if it has a model of its own.
+        encoder: The user's own encoder again.
+        network: The user's own network again.
+
+    Returns:
+        The `Policy`.
     """
-    given = {"encoder": encoder, "network": network}
-    given = fields.parse(fields.declared(NetworkSettings), given)
-    return read(path, best).policy(member, trust, given, trusted_in(path))
+    given = fields.parse(fields.declared(NetworkSettings), {"encoder": encoder, "network": network})
+    if algo is not None:
+        given["algo"] = read_algorithm(algo)
+    return policy_from(policy_file.read(path, best), member, given, trust, trusted_in(path))
+
+
+def policy_from(
+    stored: PolicyFile,
+    member: int | None,
+    given: Values,
+    trust: bool = False,
+    known: Trusted | None = None,
+    offers_trust: bool = True,
+) -> Policy:
+    """Builds one member's policy. `description.load_code` explains where its code comes from."""
+    member = stored.member(member)
+    known = known or Trusted()
+    described = stored.description(member)
+    modules = description.load_code(str(stored.file), described, given, trust, known, offers_trust)
+    text = json.dumps(described, sort_keys=True)
+    like = policy_shapes(description.build(text, modules))
+    params = files.from_named(stored.arrays(member), like, stored.file)
+    return Policy(jax.device_put(params, may_alias=False), text, Trusted(modules, known.env))
 
 
 def trusted_in(source: Any) -> Trusted:
-    """What a policy, or a `Run` that this process has trained, knows of its code."""
+    """Returns what a policy, or a `Run` that this process has trained, knows of its code."""
     return getattr(getattr(source, "policy", source), "_trusted", Trusted())

@@ -1,10 +1,9 @@
-"""A trained policy, and the description from which its network is built."""
+"""A trained policy."""
 
 import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,27 +13,15 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.algorithms import algorithm_class
-from jaxrl.config import fields
-from jaxrl.config.tables import Values
 from jaxrl.config.trust import Trusted
-from jaxrl.config.user_code import ObjectRef
-from jaxrl.core.context import Agent, AlgorithmContext, policy_shapes
+from jaxrl.core.algorithm import Algorithm, policy_shapes
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.policy import arguments
+from jaxrl.policy import arguments, description
 from jaxrl.policy.step import PolicyStep, Seen
-from jaxrl.runtime import xla
 from jaxrl.spaces import Discrete
 from jaxrl.spaces.env_spec import EnvSpec
-from jaxrl.storage import config_file
-
-
-def describe(algo: str, env: str, values: Values, spec: EnvSpec) -> str:
-    """JSON from which the network can be built again, and the env found."""
-    stored = config_file.to_json(values)
-    described = {"algo": algo, "env": env, "settings": stored, "spec": spec.to_json()}
-    return json.dumps(described, sort_keys=True, default=repr)
+from jaxrl.storage import files, policy_file
 
 
 @jax.tree_util.register_dataclass
@@ -93,8 +80,8 @@ class Policy:
 
         Without a `mask`, DQN and ACER allow every action. GAIL's value is in its own rewards.
         """
-        if not getattr(algorithm_of(self), "has_critic", True):
-            raise UsageError("this policy was cloned, and has learnt no values.")
+        if not algorithm_of(self).has_critic:
+            raise UsageError("this policy's algorithm has learnt no values.")
         seen = arguments.seen(self._spec, obs, mask, alive, for_critic=True)
         return arguments.by_player(self._spec, obs, _mapped(self, "value", seen, carry))
 
@@ -120,11 +107,6 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.safetensors` file for `jaxrl.load`."""
-        from jaxrl.storage import (
-            files,
-            policy_file,  # which imports this module
-        )
-
         path, like = Path(path), files.named(policy_shapes(algorithm_of(self)))
         files.check_target("path", path, (".safetensors",))
         if any(np.shape(x) != like[name].shape for name, x in files.named(self.params).items()):
@@ -146,28 +128,14 @@ def description_of(policy: Policy) -> dict[str, Any]:
     return json.loads(policy._description)
 
 
-def algorithm_of(policy: Policy) -> Agent:
-    return _agent(policy._description, policy._trusted.modules)
-
-
-def algorithm_settings(described: Mapping[str, Any]) -> Values:
-    """It imports nothing."""
-    stored, known = described["settings"], fields.declared(algorithm_class(described["algo"]))
-    return {name: own.parse(stored[name]) for name, own in known.items() if name in stored}
-
-
-@functools.lru_cache(maxsize=32)
-def _agent(description: str, modules: tuple[ObjectRef, ...]) -> Agent:
-    described, loaded = json.loads(description), {code.name: code for code in modules}
-    values = algorithm_settings(described)
-    values |= {name: loaded[x.name] for name, x in values.items() if isinstance(x, ObjectRef)}
-    context = AlgorithmContext(EnvSpec.from_json(described["spec"]), xla.platform())
-    return fields.build(algorithm_class(described["algo"]), values, context=context)
+def algorithm_of(policy: Policy) -> Algorithm:
+    """Returns an algorithm whose actor is the policy's."""
+    return description.build(policy._description, policy._trusted.modules)
 
 
 def _over_batch(policy: Policy, function: Any, seen: Seen, *others: PyTree) -> Any:
     """Applies `function(actor, seen, *others)` over the batch axes."""
-    raw = algorithm_of(policy).context.spec.steps.raw
+    raw = algorithm_of(policy).context.spec.preprocessor.raw
     seen = seen._replace(obs=spaces.apply(lambda leaf, x: x.astype(leaf.dtype), raw, seen.obs))
     batch = seen.first.shape
     if any(x.shape[: len(batch)] != batch for x in jax.tree.leaves(others)):

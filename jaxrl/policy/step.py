@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.core.context import Agent
+from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.convention import first_timestep
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
@@ -39,7 +39,7 @@ class Carry(NamedTuple):
 class PolicyStep:
     """A carry of None starts an episode. A policy that keeps nothing has the carry `()`."""
 
-    algorithm: Agent
+    algorithm: Algorithm
     params: PyTree
 
     def step(self, seen: Seen, carry: Any, key: Array, greedy: bool) -> tuple[PyTree, Any]:
@@ -47,11 +47,13 @@ class PolicyStep:
         memory, frames, row = self._row(seen, carry)
         action, memory, _ = self.algorithm.actor.act(self.params, key, memory, row, greedy=greedy)
         action = spaces.to_env(spec.action, action)
-        after = Carry(memory, frames if spec.steps.frame_stack > 1 else None, None, None)
-        if spec.steps.frame_stack > 1:
+        after = Carry(memory, frames if spec.preprocessor.frame_stack > 1 else None, None, None)
+        if spec.preprocessor.frame_stack > 1:
             after = after._replace(alive=seen.alive)
-        if spec.steps.action_repeat > 1:
-            after = after._replace(action=action, repeats=jnp.int32(spec.steps.action_repeat - 1))
+        if spec.preprocessor.action_repeat > 1:
+            after = after._replace(
+                action=action, repeats=jnp.int32(spec.preprocessor.action_repeat - 1)
+            )
             if carry:
                 held, goes_on = carry._replace(repeats=carry.repeats - 1), ~row.first
                 goes_on &= carry.repeats > 0
@@ -86,7 +88,7 @@ class PolicyStep:
         return jnp.exp(jax.vmap(self.log_prob, (None, None, -1), -1)(seen, carry, actions))
 
     def _row(self, seen: Seen, carry: Any) -> tuple[PyTree, PyTree, TimeStep]:
-        steps, first = self.algorithm.context.spec.steps, seen.first | (not carry)
+        steps, first = self.algorithm.context.spec.preprocessor, seen.first | (not carry)
         enters = first if not carry or carry.alive is None else first | ~carry.alive
         frames = steps.stacked(steps.frame(seen.obs), carry.frames if carry else None, enters)
         obs = frames if seen.mask is None else with_mask(frames, seen.mask)

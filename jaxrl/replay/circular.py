@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.core.convention import valid_steps
-from jaxrl.core.timestep import Rollout, TimeStep
+from jaxrl.core.timestep import Rollout, TimeStep, valid_steps
 from jaxrl.core.types import PyTree
 from jaxrl.ops.returns import zero_reset_steps
 from jaxrl.spaces import Space
@@ -147,7 +146,7 @@ class CircularBuffer:
 
         return self._by_part(part, stored.steps.obs)
 
-    def draw(
+    def sample(
         self, stored: BufferState, key: Array, shape: tuple[int, ...], youngest: int = 1
     ) -> Indices:
         """Uniform over the rows from an age of `youngest` up."""
@@ -155,9 +154,9 @@ class CircularBuffer:
         age, env = jnp.divmod(jax.random.randint(key, shape, 0, count), self.num_envs)
         return Indices(stored.head - youngest - age, env)
 
-    def draw_usable(self, stored: BufferState, key: Array, size: int) -> tuple[Indices, Array]:
+    def sample_usable(self, stored: BufferState, key: Array, size: int) -> tuple[Indices, Array]:
         """Uniform over the transitions, and whether each draw has found one."""
-        indices = self.draw(stored, key, (_DRAWS, size))
+        indices = self.sample(stored, key, (_DRAWS, size))
         usable = self.usable(stored, indices)
         chosen = usable.argmax(0)[None]
         return Indices(*(jnp.take_along_axis(x, chosen, 0)[0] for x in indices)), usable.any(0)

@@ -1,13 +1,12 @@
 """Proportional prioritised replay (Schaul et al. 2016, arXiv:1511.05952)."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.config import schedules
-from jaxrl.config.fields import Condition, pytree, setting
+from jaxrl.config.fields import Condition, setting
+from jaxrl.config.settings import Settings
 from jaxrl.replay import sum_tree
 from jaxrl.replay.circular import BufferState, CircularBuffer, Indices
 
@@ -20,9 +19,7 @@ class PriorityState(NamedTuple):
     highest: Array  # of those so far, which new rows get
 
 
-@pytree
-@dataclass(frozen=True)
-class Priorities:
+class Priorities(Settings):
     """Draws a transition in proportion to a power of its latest error."""
 
     title = "Prioritised replay"
@@ -31,42 +28,52 @@ class Priorities:
         0.6, "the power of the error: 0 is uniform", ge=0, le=1, needs=_ON
     )
     priority_beta: float = setting(
-        0.4, "how far weights undo the bias of those draws: 1 is fully", ge=0, le=1, needs=_ON
+        0.4,
+        "how far importance weights undo the bias of the priorities: 1 is fully",
+        ge=0,
+        le=1,
+        schedule="linear:1",
+        needs=_ON,
     )
-    priority_beta_schedule: str = schedules.of("priority_beta", _ON, "linear:1")
 
-    def init(self, ring: CircularBuffer) -> PriorityState:
-        return PriorityState(sum_tree.init(ring.rows * ring.num_envs), jnp.ones((), jnp.float32))
+    def init(self, buffer: CircularBuffer) -> PriorityState:
+        return PriorityState(
+            sum_tree.init(buffer.rows * buffer.num_envs), jnp.ones((), jnp.float32)
+        )
 
     def add(
-        self, ring: CircularBuffer, stored: BufferState, priority_state: PriorityState, length: int
+        self,
+        buffer: CircularBuffer,
+        stored: BufferState,
+        priority_state: PriorityState,
+        length: int,
     ) -> PriorityState:
         """Follows `CircularBuffer.add` of `length` steps, which also ends the rows on either side of them."""
-        indices = ring.near_head(stored, -length - 1, ring.frames)
-        slots = ring.slots(indices)
+        indices = buffer.near_head(stored, -length - 1, buffer.frames)
+        slots = buffer.slots(indices)
         weights = (
             jnp.full(slots.shape, priority_state.highest)
             .at[0]
             .set(sum_tree.get(priority_state.tree, slots[0]))
         )
-        weights = jnp.where(ring.usable(stored, indices), weights, 0.0)
+        weights = jnp.where(buffer.usable(stored, indices), weights, 0.0)
         return priority_state._replace(
             tree=sum_tree.put(priority_state.tree, slots.ravel(), weights.ravel())
         )
 
-    def draw(
-        self, ring: CircularBuffer, priority_state: PriorityState, key: Array, size: int
+    def sample(
+        self, buffer: CircularBuffer, priority_state: PriorityState, key: Array, size: int
     ) -> tuple[Indices, Array]:
         """With importance weights, of which the batch's largest is 1. With no transition, all 0."""
         slots = sum_tree.draw(priority_state.tree, key, size)
         chances = sum_tree.get(priority_state.tree, slots)
         weights = jnp.where(chances > 0, (chances.min() / chances) ** self.priority_beta, 0.0)
-        return Indices(*jnp.divmod(slots, ring.num_envs)), weights
+        return Indices(*jnp.divmod(slots, buffer.num_envs)), weights
 
     def update(
-        self, ring: CircularBuffer, priority_state: PriorityState, indices: Indices, errors: Array
+        self, buffer: CircularBuffer, priority_state: PriorityState, indices: Indices, errors: Array
     ) -> PriorityState:
-        slots = ring.slots(indices)
+        slots = buffer.slots(indices)
         weights = (jnp.abs(errors) + _LEAST) ** self.priority_alpha
         weights = jnp.where(sum_tree.get(priority_state.tree, slots) > 0, weights, 0.0)
         highest = jnp.maximum(priority_state.highest, weights.max())

@@ -1,16 +1,16 @@
-"""A buffer of transitions: n-step, drawn uniformly or by priority, and with goals in hindsight."""
+"""A buffer of transitions: n-step, sampled uniformly or by priority, with goals in hindsight."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.config.fields import pytree, setting
+from jaxrl.config.fields import setting
+from jaxrl.config.settings import Settings
 from jaxrl.core.context import AlgorithmContext
-from jaxrl.core.timestep import Rollout
+from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree, Scalar
 from jaxrl.ops import returns
 from jaxrl.ops.returns import Transitions
@@ -19,54 +19,79 @@ from jaxrl.replay.hindsight import Hindsight
 from jaxrl.replay.priorities import Priorities
 from jaxrl.replay.replay_state import ReplayState
 from jaxrl.replay.storage import Contents, Storage
-from jaxrl.spaces.env_spec import DESIRED
 
 
-class Batch(NamedTuple):
-    """`reward + discount * V(later)` estimates the value of `action` in `obs`."""
+class ReplayBatch(NamedTuple):
+    """B transitions from a replay buffer. Every array is `[B, ...]`.
+
+    `reward + discount * V(next_obs)` estimates the value of `action` in `obs`.
+
+    Attributes:
+        obs: The raw observations.
+        action: The actions, as the policy drew them.
+        reward: The discounted sum of up to `n_step` rewards, after any normalisation.
+        discount: γ to the power of the number of those steps, or 0 after a termination.
+        next_obs: The observation after those steps. At a time limit it is the episode's last.
+        weight: Each transition's share of a mean, with its importance weight. It is 0 where no
+            transition was found.
+        indices: Where in the buffer the transitions are.
+    """
 
     obs: PyTree
     action: PyTree
     reward: Array
     discount: Array
-    later: PyTree
-    weight: Array  # of each in a mean; 0 for a draw that found no transition
+    next_obs: PyTree
+    weight: Array
     indices: Indices
 
     def mean(self, x: Array) -> Array:
-        """Over the transitions that were found, without importance weights."""
+        """Returns the mean of `x`, `[B]`, over the transitions, without importance weights."""
         found = self.weight > 0
         return jnp.where(found, x, 0.0).sum() / jnp.maximum(found.sum(dtype=jnp.float32), 1)
 
 
-@pytree
-@dataclass(frozen=True)
-class Buffer:
-    """Pure functions of `Contents`."""
+class Replay(Settings):
+    """A replay buffer's settings, and pure functions of its `Contents`."""
 
-    title = "Replayed transitions"
     storage: Storage
     priorities: Priorities
     hindsight: Hindsight
-    batch_size: int = setting(64, "transitions per gradient step", ge=1, le=2**20)
+    train_freq: int = setting(
+        4, "steps, of all envs together, for each round of gradient steps", ge=1, le=2**20
+    )
+    gradient_steps: int = setting(1, "gradient steps in each round", ge=1, le=2**10)
+    batch_size: int = setting(
+        64, "transitions per gradient step", ge=1, le=2**20, affects_memory=True
+    )
     n_step: int = setting(1, "rewards that a target adds up before it bootstraps", ge=1, le=64)
 
+    def validate(
+        self, context: AlgorithmContext, rollout_length: int, rescales_rewards: bool
+    ) -> None:
+        """Refuses settings that do not go with the env or with each other."""
+        self.hindsight.validate(context, rescales_rewards)
+        self.storage.check(context, rollout_length)
+
     def init(self, context: AlgorithmContext) -> ReplayState:
-        priority_state = (
-            self.priorities.init(self.storage.ring(context))
-            if self.priorities.prioritized
-            else None
-        )
+        """Returns an empty buffer."""
+        priority_state = None
+        if self.priorities.prioritized:
+            priority_state = self.priorities.init(self.storage.buffer(context))
         return self.storage.init(context, priority_state=priority_state)
 
     def add(self, context: AlgorithmContext, contents: Contents, rollout: Rollout) -> Contents:
-        ring, priority_state = self.storage.ring(context), contents.priority_state
-        stored = ring.add(contents.buffer, rollout)
+        """Stores a rollout in place of the oldest steps."""
+        buffer = self.storage.buffer(context)
+        stored = buffer.add(contents.buffer, rollout)
+        priority_state = contents.priority_state
         if priority_state:
-            priority_state = self.priorities.add(
-                ring, stored, priority_state, len(rollout.steps.reward) - 1
-            )
+            priority_state = self.priorities.add(buffer, stored, priority_state, len(rollout.valid))
         return contents._replace(buffer=stored, priority_state=priority_state)
+
+    def other_observations(self, rollout: Rollout) -> list[PyTree]:
+        """Returns observations that samples may hold beside the rollout's own, for the normaliser."""
+        return self.hindsight.other_observations(rollout)
 
     def sample(
         self,
@@ -75,35 +100,35 @@ class Buffer:
         key: Array,
         gamma: Scalar,
         scaled: Callable[[Transitions], Transitions] = lambda transitions: transitions,
-    ) -> Batch:
-        """`scaled` changes each step's reward, before those of n steps are added up."""
-        ring, stored = self.storage.ring(context), contents.buffer
+    ) -> ReplayBatch:
+        """Samples a batch. `scaled` changes each step's reward before n of them are added up."""
+        buffer = self.storage.buffer(context)
+        stored = contents.buffer
         key, goal_key = jax.random.split(key)
         if contents.priority_state:
-            indices, weight = self.priorities.draw(
-                ring, contents.priority_state, key, self.batch_size
+            indices, weight = self.priorities.sample(
+                buffer, contents.priority_state, key, self.batch_size
             )
         else:
-            indices, weight = ring.draw_usable(stored, key, self.batch_size)
-        steps, goals = ring.signals(stored, indices.spans(jnp.arange(self.n_step + 1))), None
-        if self.hindsight.hindsight:
-            goals, steps = self.hindsight.relabel(context, ring, stored, indices, steps, goal_key)
-        reward, discount, rows = returns.n_step(scaled(returns.transitions(steps, gamma)))
-        obs, later = (ring.observations(stored, at) for at in (indices, indices.later(rows)))
-        if goals is not None:
-            obs, later = obs | {DESIRED: goals}, later | {DESIRED: goals}
-            # A host env that has failed for good has no rewards to give, and ends the run.
-            weight, reward = (
-                weight * ~jnp.isposinf(reward),
-                jnp.where(jnp.isposinf(reward), 0, reward),
-            )
-        weight = weight / jnp.maximum((weight > 0).sum(dtype=jnp.float32), 1)
-        return Batch(obs, ring.actions(stored, indices), reward, discount, later, weight, indices)
+            indices, weight = buffer.sample_usable(stored, key, self.batch_size)
+
+        def as_batch(steps: TimeStep) -> ReplayBatch:
+            reward, discount, taken = returns.n_step(scaled(returns.transitions(steps, gamma)))
+            obs = buffer.observations(stored, indices)
+            next_obs = buffer.observations(stored, indices.later(taken))
+            action = buffer.actions(stored, indices)
+            return ReplayBatch(obs, action, reward, discount, next_obs, weight, indices)
+
+        steps = buffer.signals(stored, indices.spans(jnp.arange(self.n_step + 1)))
+        batch = self.hindsight.batch(context, buffer, stored, indices, steps, goal_key, as_batch)
+        found = (batch.weight > 0).sum(dtype=jnp.float32)
+        return batch._replace(weight=batch.weight / jnp.maximum(found, 1))
 
     def set_priorities(
-        self, context: AlgorithmContext, priority_state: PyTree, batch: Batch, errors: Array
+        self, context: AlgorithmContext, priority_state: PyTree, batch: ReplayBatch, errors: Array
     ) -> PyTree:
-        ring = self.storage.ring(context)
-        return priority_state and self.priorities.update(
-            ring, priority_state, batch.indices, errors
-        )
+        """Gives the batch's transitions the priorities of their `errors`, if there are priorities."""
+        if not priority_state:
+            return None
+        buffer = self.storage.buffer(context)
+        return self.priorities.update(buffer, priority_state, batch.indices, errors)

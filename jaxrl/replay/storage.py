@@ -1,13 +1,13 @@
 """How much a replay buffer holds, when learning from it starts, and whether it is saved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.config.fields import Condition, setting
+from jaxrl.config.settings import Settings
 from jaxrl.core.context import AlgorithmContext
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
@@ -37,13 +37,17 @@ class Contents(NamedTuple):
     )
 
 
-@dataclass(frozen=True)
-class Storage:
+class Storage(Settings):
     """The settings that every replay buffer has."""
 
     title = "Replay buffer"
     buffer_size: int = setting(
-        100_000, "steps that it holds, of all envs", ge=1, le=MAX_STEPS, needs=_REPLAYS
+        100_000,
+        "steps that it holds, of all envs",
+        ge=1,
+        le=MAX_STEPS,
+        needs=_REPLAYS,
+        affects_memory=True,
     )
     learning_starts: int = setting(
         1000,
@@ -57,13 +61,13 @@ class Storage:
         True, "keep it in checkpoints, without which a resume refills it", needs=_REPLAYS
     )
 
-    def ring(self, context: AlgorithmContext) -> CircularBuffer:
+    def buffer(self, context: AlgorithmContext) -> CircularBuffer:
         return CircularBuffer(
             context.spec, context.num_envs, -(-self.buffer_size // context.num_envs), context.frames
         )
 
     def check(self, context: AlgorithmContext, rollout_length: int) -> None:
-        if self.ring(context).length <= rollout_length:
+        if self.buffer(context).length <= rollout_length:
             raise UsageError(
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
                 f"rollout_length = {context.num_envs} * {rollout_length}. Raise it."
@@ -74,6 +78,6 @@ class Storage:
     ) -> ReplayState:
         pending_steps = jnp.array(-self.learning_starts, jnp.int32)
         return ReplayState(
-            Contents(self.ring(context).init(extras), priority_state, pending_steps),
+            Contents(self.buffer(context).init(extras), priority_state, pending_steps),
             self.save_replay,
         )

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl.config import fields
-from jaxrl.errors import ErrorCollector, UsageError, suggest
+from jaxrl.errors import UsageError, suggest
 from jaxrl.loggers.csv import EVALUATIONS, METRICS, read_table
 from jaxrl.storage import run_dir
 from jaxrl.training import population, ranking, request
-from jaxrl.training.resolve import known_settings
 from jaxrl.training.run_settings import RunSettings
 
 _MAX_POINTS = 200
@@ -88,14 +87,12 @@ def read(
     curves: dict[str, list[Curve]] = {}
     for path in {path.resolve(): path for path in runs}.values():
         run_dir.check_is_run(path)
-        asked = request.make(None, None, {}, path / run_dir.CONFIG)
-        ErrorCollector(asked.mistakes).raise_if_any()
-        stored = asked.stored
+        file, stored, defaults = request.read_config(path / run_dir.CONFIG)
+        env = file.top.get("env")
         members = _read_members(path, metric, against, smooth)
         if not members:
             warn(f"{path} has no {metric} yet.")
         seeds = stored.get("seeds") or [stored.get("seed", 0)]
-        defaults = {name: s.default for name, s in known_settings(asked.algo).items()}
         shared = {name: x for name, x in stored.items() if name not in _IGNORED}
         for index, point in enumerate(population.grid(stored.get("sweep", {}))):
             numbered = enumerate(seeds, index * len(seeds))
@@ -108,12 +105,12 @@ def read(
                 for name, x in (shared | point).items()
                 if name not in defaults or x != defaults[name]
             }
-            key = repr([asked.algo, asked.env, sorted(chosen.items())])
+            key = repr([file.algo, env, sorted(chosen.items())])
             alike = curves.setdefault(key, [])
             # A seed that a curve has already is a repeat and not more evidence, so it starts anew.
             curve = next((c for c in alike if c.seeds.keys().isdisjoint(by_seed)), None)
             if curve is None:
-                curve = Curve(str(asked.env), population.label(point))
+                curve = Curve(str(env), population.label(point))
                 alike.append(curve)
             curve.runs.append(path)
             curve.seeds |= by_seed

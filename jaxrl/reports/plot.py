@@ -30,6 +30,7 @@ class PlotSettings:
         None,
         "the .png, .svg or .pdf file to write. Default: curves.png, or curves-N.png if that exists",
         metavar="FILE",
+        is_path=True,
     )
     metric: str = setting(
         "episode_return",

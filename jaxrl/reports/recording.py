@@ -26,7 +26,7 @@ from jaxrl.loggers.console import Console
 from jaxrl.reports import video
 from jaxrl.rollout.episodes import find_non_finite
 from jaxrl.storage import config_file, files
-from jaxrl.training.evaluation import EvalSetup, PlaySettings, Source, describe_cut, playing
+from jaxrl.training.eval_setup import EvalSetup, PlaySettings, Source, describe_cut, open_resources
 
 _DESCRIBED = ("backend", "env_kwargs", "wrapper", "frame_stack", "time_limit", "episodic_life")
 
@@ -37,8 +37,10 @@ class RecordSettings:
 
     title = "Recording"
     play: PlaySettings
-    video: str | None = setting(None, "the .mp4 or .gif video to write", metavar="FILE")
-    dataset: str | None = setting(None, "the .npz dataset to write", metavar="FILE")
+    video: str | None = setting(
+        None, "the .mp4 or .gif video to write", metavar="FILE", is_path=True
+    )
+    dataset: str | None = setting(None, "the .npz dataset to write", metavar="FILE", is_path=True)
     overwrite: bool = setting(False, "replace the dataset if it exists")
     episodes: int = setting(1, "the number of whole episodes to record", ge=1)
     fps: int = setting(25, "the video's frames per second, at one frame a step", ge=1, le=240)
@@ -66,7 +68,7 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
     final_steps: list[TimeStep] = []
     with files.watching_room(targets[0]), contextlib.ExitStack() as stack:
         env_resources = stack.enter_context(
-            playing(asked.play, console.warn, drawn=bool(asked.video))
+            open_resources(asked.play, console.warn, render=bool(asked.video))
         )
         setup = EvalSetup(source, env, given, 1, env_resources, console.say)
         if asked.dataset and setup.env.spec.players:
@@ -130,7 +132,7 @@ def _frames(setup: EvalSetup, asked: RecordSettings) -> Generator[_Frame, None, 
     pictures: deque[np.ndarray] = deque()
     if asked.video and not isinstance(env, DeviceEnv):
         env = env.with_rendering(pictures.append)
-    runner = setup.player(env)
+    runner = setup.runner(env)
     for attempt in itertools.count():
         pictures.clear()
         with contextlib.closing(runner.rollouts(setup.params, setup.roots, attempt)) as stream:

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.core import keys
-from jaxrl.core.context import Act
+from jaxrl.core.algorithm import Act
 from jaxrl.core.keys import Purpose
 from jaxrl.core.timestep import Players, TimeStep
 from jaxrl.core.types import PyTree

@@ -81,7 +81,9 @@ class CompiledCollector(HostCollector):
     def _set_latest_steps(self, state: HostCollectorState, steps: list[TimeStep]) -> None:
         assert isinstance(state, CompiledCollectorState)
         super()._set_latest_steps(state, steps)
-        state.latest_episodes = self._mesh.put_local([state.traced.pack_stats(step) for step in steps])
+        state.latest_episodes = self._mesh.put_local(
+            [state.traced.pack_stats(step) for step in steps]
+        )
 
     def _fill(
         self,

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.core import keys
-from jaxrl.core.context import Act
+from jaxrl.core.algorithm import Act
 from jaxrl.core.env import DeviceEnv
 from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree

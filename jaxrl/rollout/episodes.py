@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl.core import keys
-from jaxrl.core.context import Act
+from jaxrl.core.algorithm import Act
 from jaxrl.core.env import DeviceEnv, HostEnv, info_columns
 from jaxrl.core.keys import Purpose, derive
 from jaxrl.core.timestep import Rollout

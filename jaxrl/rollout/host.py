@@ -21,7 +21,7 @@ from jax import Array
 from jax.stages import Compiled, Lowered
 
 from jaxrl.core import keys
-from jaxrl.core.context import Act
+from jaxrl.core.algorithm import Act
 from jaxrl.core.env import HostEnv, RunningEnvs, info_columns
 from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree

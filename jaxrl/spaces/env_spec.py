@@ -45,14 +45,14 @@ class EnvSpec:
         return agent_shape_of(self.players)
 
     @property
-    def steps(self) -> Preprocessing:
+    def preprocessor(self) -> Preprocessing:
         """This is `preprocessing`, or one that changes nothing if that is None."""
         return self.preprocessing or Preprocessing(self.observation)
 
     @property
     def own_path(self) -> str:
         """The env's own observation lies at this path, which is "" unless a mask has nested it."""
-        is_nested = self.mask == "beside" and not isinstance(self.steps.raw, Dict)
+        is_nested = self.mask == "beside" and not isinstance(self.preprocessor.raw, Dict)
         return _BESIDE_THE_MASK if is_nested else ""
 
     def without_mask(self, obs: Any) -> Any:
@@ -107,10 +107,10 @@ class EnvSpec:
             expected = _describe_players(made_for.players)
             return f"{name} has {found}, but the policy was made for {expected}."
         pairs = {
-            "observation": (self.steps.raw, made_for.steps.raw),
+            "observation": (self.preprocessor.raw, made_for.preprocessor.raw),
             "action": (self.action, made_for.action),
             "action mask": (self.mask, made_for.mask),
-            "preprocessing": (self.steps, made_for.steps),
+            "preprocessing": (self.preprocessor, made_for.preprocessor),
             "critic_keys": (self.critic_keys, made_for.critic_keys),
         }
         for what, pair in pairs.items():

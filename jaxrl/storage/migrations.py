@@ -16,6 +16,7 @@ _LIKE_ATARI = re.compile(r"(ALE/)?\w+-v[045]")
 # patterns start at the root, since the names below `collector/env` are those of the env's state.
 _REPLAY = r"\d+/algorithm/replay_state/contents"
 _TIMESTEP = rf"(?:\d+/collector/step|{_REPLAY}/buffer/steps)"
+_GENERATOR = re.compile(r"\d+/algorithm/generator/")
 _RENAMED_IN_CHECKPOINTS = (
     (r"\d+", "agent", "algorithm"),
     (r"\d+/algorithm", "experience", "replay_state"),
@@ -92,7 +93,20 @@ def checkpoint(
         for parent, old, new in _RENAMED_IN_CHECKPOINTS:
             pattern = re.compile(rf"^({parent})/{old}(?=/|$)")
             arrays = {pattern.sub(rf"\1/{new}", name): x for name, x in arrays.items()}
+        arrays = _with_discriminator_apart(arrays)
     return record, arrays
+
+
+def _with_discriminator_apart(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Before version 5, the state of GAIL's discriminator lay beside that of its generator."""
+    roots = {name.partition("generator/")[0] for name in arrays if _GENERATOR.match(name)}
+    moved = {}
+    for name, x in arrays.items():
+        root = next((root for root in roots if name.startswith(root)), None)
+        if root and not _GENERATOR.match(name):
+            name = f"{root}discriminator/{name.removeprefix(root)}"
+        moved[name] = x
+    return moved
 
 
 def _with_info_counts(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -7,18 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrl.config import trust as trusting
-from jaxrl.config.tables import Values
-from jaxrl.config.trust import Trusted
-from jaxrl.core.context import policy_shapes
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.policy.policy import Policy, algorithm_of, algorithm_settings
 from jaxrl.storage import files, migrations
 
 FORMAT_VERSION = 5
@@ -76,30 +70,22 @@ class PolicyFile:
     descriptions: list[dict[str, Any]]
     absent: Sequence[int] = ()
 
-    def policy(
-        self,
-        member: int | None = None,
-        trust: bool = False,
-        given: Values | None = None,
-        known: Trusted = Trusted(),  # noqa: B008
-    ) -> Policy:
-        """Its own modules come from `given`, from `known`, or with `trust` from where it says."""
+    def member(self, asked: int | None) -> int:
+        """Returns the number of the member that was asked for, or else of the best one."""
         size = len(self.places)
-        member = self.default if member is None else member
-        whole = isinstance(member, int | np.integer) and not isinstance(member, bool)
-        if not whole or not 0 <= member < size:
+        member = self.default if asked is None else asked
+        is_whole = isinstance(member, int | np.integer) and not isinstance(member, bool)
+        if not is_whole or not 0 <= member < size:
             held = f"members 0 to {size - 1}" if size > 1 else "only member 0"
             raise UsageError(f"member = {member!r}, but {self.file} holds {held}.")
         if member in self.absent:
             raise UsageError(f"member {member} has no best policy: no evaluation has scored it.")
-        described = self.places[member][-1]
-        description = json.dumps(self.descriptions[described], sort_keys=True)
-        stored = algorithm_settings(self.descriptions[described])
-        modules = trusting.modules(str(self.file), stored, given or {}, trust, known)
-        trusted = Trusted(modules, known.env)
-        like = policy_shapes(algorithm_of(Policy(None, description, trusted)))
-        params = files.from_named(self.arrays(member), like, self.file)
-        return Policy(jax.device_put(params, may_alias=False), description, trusted)
+        return member
+
+    def description(self, member: int) -> dict[str, Any]:
+        """Returns what a member's policy says of its algorithm, settings and spaces."""
+        *_, number = self.places[member]
+        return self.descriptions[number]
 
     def arrays(self, member: int) -> dict[str, np.ndarray]:
         stack, row, _ = self.places[member]

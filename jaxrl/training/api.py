@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import math
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl.config import fields as declarations
+from jaxrl.config import fields
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs import suites
-from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import ErrorCollector, UsageError
 from jaxrl.loggers.console import Console
@@ -21,18 +19,18 @@ from jaxrl.policy.run import Run
 from jaxrl.runtime import hardware, listening, multihost, xla
 from jaxrl.runtime.multihost import ProcessGroup
 from jaxrl.storage import checkpoints, config_file, files, run_dir, run_file
-from jaxrl.training import budget, callbacks, request, resuming, warm_start
+from jaxrl.training import announcements, callbacks, request, resuming, shared_data, warm_start
 from jaxrl.training.population import Population, make_population
 from jaxrl.training.request import RunRequest
-from jaxrl.training.resolve import ConfigResolver, known_settings
-from jaxrl.training.run_settings import LaunchSettings, RunSettings
+from jaxrl.training.resolve import COMMON_SETTINGS, ConfigResolver
+from jaxrl.training.run_settings import LaunchSettings
 from jaxrl.training.trainer import Trainer
 
 PathLike = str | os.PathLike[str]
 
 
-class Ready(NamedTuple):
-    """A request that has passed every check."""
+class PreparedRun(NamedTuple):
+    """A request that has passed every check. `start` is the policy of `init_from`."""
 
     population: Population
     start: Policy | None
@@ -41,7 +39,7 @@ class Ready(NamedTuple):
 
 
 def train(
-    algo: PathLike,
+    algo: Any,
     env: Any = None,
     *,
     file: PathLike | None = None,
@@ -49,27 +47,44 @@ def train(
     quiet: bool | None = None,
     **settings: Any,
 ) -> Run:
-    """Trains `algo` on `env`, and writes the run to the folder `out`.
+    """Trains an algorithm on an env, and writes the run to a folder.
 
-    `algo` is a name, such as "ppo", or the path of a run file. To pick one of a file's algorithms,
-    give its name and the `file`. `env` is an id, "file.py:Name", a class, a factory or an env.
-    `settings` override the file, which overrides the preset of the env's family. `quiet` hides all
-    output but warnings.
+    Args:
+        algo: A built-in algorithm's name, such as "ppo"; an `Algorithm` class or instance;
+            "file.py:Name"; or the path of a run file.
+        env: An id, "file.py:Name", a class, a function that makes an env, or an env. A run file may
+            name it instead.
+        file: A run file, if `algo` picks one of its algorithms.
+        out: The run's folder, new or empty. By default it is `runs/ALGO-ENV-N`.
+        quiet: Show only warnings and errors.
+        **settings: Any settings by name. They override the run file, which overrides the preset.
+
+    Returns:
+        The finished `Run`, with its `path`, `summary` and `policy`.
+
+    Raises:
+        UsageError: If the settings or the env have an error. Nothing is written then.
+        DivergenceError: If every member has met a NaN or an infinity.
+        EnvError: If an env has failed for good.
     """
-    launched, name = time.monotonic(), os.fspath(algo)
-    settings |= {} if quiet is None else {"quiet": bool(quiet)}
-    settings |= {} if out is None else {"out": Path(out)}
-    if file is None and request.is_file_name(name):
-        asked = request.make(None, env, settings, Path(name))
+    launched = time.monotonic()
+    if quiet is not None:
+        settings["quiet"] = bool(quiet)
+    if out is not None:
+        settings["out"] = Path(out)
+    if file is None and request.is_file_name(algo):
+        asked = request.make(None, env, settings, Path(algo))
     else:
-        asked = request.make(name, env, settings, None if file is None else Path(file))
-    if asked.mistakes:  # with whatever else is wrong, and without waiting for other processes
+        asked = request.make(algo, env, settings, None if file is None else Path(file))
+    if asked.errors:
+        # This raises them with whatever else is wrong, and does not wait for other processes.
         with contextlib.ExitStack() as stack:
             _prepare(asked, ProcessGroup(), Console(quiet=True, silent=True), stack)
-    path, quiet = Path(asked.output.out) if asked.output.out else None, asked.output.quiet
-    command = [asked.algo, asked.env, *map(config_file.to_json, (asked.stored, asked.given)), path]
-    process_group = multihost.join(asked.launch, command, Console(quiet))
-    console = Console(quiet, silent=not process_group.is_primary)
+    path = Path(asked.output.out) if asked.output.out else None
+    values = map(config_file.to_json, (asked.stored, asked.given))
+    command = [asked.choice.algorithm, asked.env, *values, path]
+    process_group = multihost.join(asked.launch, command, Console(asked.output.quiet))
+    console = Console(asked.output.quiet, silent=not process_group.is_primary)
 
     with process_group.watching(), contextlib.ExitStack() as stack:
         if path:
@@ -81,7 +96,7 @@ def train(
         trainer.start(None, start)
 
         def claim() -> str:
-            name = f"{population.config.algo}-{ObjectRef(population.config.env).short_name}"
+            name = f"{asked.choice.name}-{ObjectRef(population.config.env).short_name}"
             return str(stack.enter_context(run_dir.created(path, name, text)))
 
         path = Path(process_group.on_primary(claim))
@@ -92,7 +107,6 @@ def train(
 def resume(
     path: PathLike,
     *,
-    env: Any = None,
     steps: int | float | str | None = None,
     devices: int | str | None = None,
     env_loop: str | None = None,
@@ -101,20 +115,36 @@ def resume(
     exact_resume: bool | None = None,
     trust: bool = False,
     quiet: bool = False,
+    algo: Any = None,
+    env: Any = None,
     **others: Any,
 ) -> Run:
     """Carries on from a run's latest sound checkpoint.
 
-    `steps` is a new total budget, and `devices` a new number of them. `env_loop`, `callbacks` and
-    `loggers` replace the run's; code that only the run names is imported only with `trust`.
-    `exact_resume=False` gives up replaying. `env`, `env_kwargs`, `eval_env_kwargs`, `wrapper`,
-    `encoder` and `network` give the run's own again. The other keywords are `profile`,
-    `coordinator`, `processes` and `process_id`.
+    Args:
+        path: The run's folder.
+        steps: A new total budget.
+        devices: A new number of devices.
+        env_loop: The env loop, in place of the run's.
+        callbacks: The callbacks, in place of the run's.
+        loggers: The user's loggers, in place of the run's.
+        exact_resume: False starts new episodes, in place of replaying the run's actions.
+        trust: Allow the code and the paths that only the run names.
+        quiet: Show only warnings and errors.
+        algo: The run's own algorithm again, which then needs no trust.
+        env: The run's own env again.
+        **others: The run's other code and options again, such as `encoder`, `optimizer`,
+            `loss_terms`, `wrapper` or `env_kwargs`. Also `profile`, `coordinator`, `processes` and
+            `process_id`.
+
+    Returns:
+        The finished `Run`.
     """
-    launched, path = time.monotonic(), Path(path)
-    again = {name: others.pop(name, None) for name in resuming.GIVEN_AGAIN}
-    values = declarations.parse(declarations.declared(LaunchSettings), others)
-    launch: LaunchSettings = declarations.build(LaunchSettings, values)
+    launched = time.monotonic()
+    path = Path(path)
+    of_launch = fields.declared(LaunchSettings)
+    launch_values = {name: others.pop(name) for name in of_launch if name in others}
+    launch = fields.build(LaunchSettings, fields.parse(of_launch, launch_values))
     changed = {
         "steps": steps,
         "devices": devices,
@@ -124,10 +154,11 @@ def resume(
         "exact_resume": exact_resume,
     }
     changed = {name: x for name, x in changed.items() if x is not None}
-    known = declarations.declared(RunSettings) | declarations.declared(EnvSettings)
-    given = declarations.parse(known, changed)
-    process_group = multihost.join(launch, [path, config_file.to_json(given)], Console(quiet))
-    console, file = Console(quiet, silent=not process_group.is_primary), path / run_dir.CONFIG
+    given = changed | {name: x for name, x in others.items() if x is not None}
+    command = [path, config_file.to_json(fields.parse(COMMON_SETTINGS, changed))]
+    process_group = multihost.join(launch, command, Console(quiet))
+    console = Console(quiet, silent=not process_group.is_primary)
+    file = path / run_dir.CONFIG
 
     with process_group.watching(), contextlib.ExitStack() as stack:
 
@@ -137,21 +168,22 @@ def resume(
             return run_file.read_text(file), _has_checkpoint(path, console)
 
         text, saved = process_group.on_primary(claim)
-        changed |= {name: x for name, x in again.items() if x is not None}
-        asked = request.make(None, None, changed, file, text)
+        asked = request.make(algo, None, given, file, text, trust)
         env = None if env is None else suites.read(env).with_absolute_path(Path())
         asked = resuming.validate(path, asked, env, trust, saved)
         population, start, functions, env_resources = _prepare(
-            asked, process_group, console, stack, not saved
+            asked, process_group, console, stack, from_the_start=not saved
         )
-        resuming.check_experts(asked.stored, population.config.settings)
+        known = population.experiments[0].known
+        shared_data.check_unchanged(known, asked.stored, population.config.settings)
         trainer = Trainer(population, functions, env_resources, process_group, console, launched)
         stack.callback(trainer.close)
         trainer.start(path if saved else None, start)
-        if population.run.steps != (before := asked.stored.get("steps", population.run.steps)):
-            console.say(_new_budget(population, before, trainer))
-        changes = config_file.to_json(asked.stored) != config_file.to_json(asked.chosen)
-        if process_group.is_primary and (changes or env is not None):
+        before = asked.stored.get("steps", population.run.steps)
+        if population.run.steps != before:
+            console.say(announcements.new_budget(population, before, trainer.iteration_of))
+        has_changes = config_file.to_json(asked.stored) != config_file.to_json(asked.chosen)
+        if process_group.is_primary and (has_changes or env is not None or algo is not None):
             with files.watching_room(path):
                 files.write_whole(file, population.config.to_toml().encode())
         return trainer.run(path, launch.profile)
@@ -169,105 +201,60 @@ def _has_checkpoint(path: Path, console: Console) -> bool:
     return False
 
 
-def _new_budget(population: Population, before: float, trainer: Trainer) -> str:
-    """Of a sweep, it tells of the first member that has a schedule to move."""
-    head = f"the budget has changed from {before:,} to {population.run.steps:,} steps"
-    for number in range(0, len(population.members), len(population.seeds)):
-        member, iteration = population.members[number], trainer.iteration_of(number)
-        experiment = member.experiment
-        if moves := ", ".join(
-            budget.jumps(
-                experiment.config.settings, before, iteration, experiment.steps_per_iteration
-            )
-        ):
-            who = f" in member {number}" if member.settings else ""
-            return f"{head}: schedules now end with it, which{who} moves {moves}"
-    return f"{head}, which moves no setting now"
-
-
 def _prepare(
     asked: RunRequest,
     process_group: ProcessGroup,
     console: Console,
     stack: contextlib.ExitStack,
     from_the_start: bool = True,
-) -> Ready:
-    """Starts JAX, and reports all the mistakes that can be found. No env has stepped yet.
+) -> PreparedRun:
+    """Starts JAX, and raises all the errors that can be found before any env has stepped.
 
     `stack` closes the envs that it has built.
     """
-    mistakes, chosen = ErrorCollector(asked.mistakes), asked.chosen
+    errors = ErrorCollector(asked.errors)
+    chosen = asked.chosen
+    _start_jax(chosen, process_group, console)
+    seed = (chosen.get("seeds") or [chosen.get("seed", 0)])[0]
+    env_resources = EnvResources(seed, index=process_group.index, count=process_group.count)
+    stack.callback(env_resources.close)
+    start = None
+    functions = []
+    with process_group.barrier():
+        if from_the_start and chosen.get("init_from"):
+            with errors.noted("init_from: "):
+                start = warm_start.load(asked.choice, chosen)
+        if process_group.is_primary:
+            with errors.noted():
+                functions = callbacks.load(chosen.get("callbacks", ()), console.warn)
+        if asked.env:
+            with errors.noted():
+                resolver = ConfigResolver(
+                    asked.choice, asked.env, asked.same_env, start, env_resources
+                )
+                population = make_population(
+                    resolver, asked.stored, asked.given, process_group.count
+                )
+                if from_the_start:  # This reads any first weights, to report their errors now.
+                    for experiment in population.experiments:
+                        warm_start.initial_arrays(experiment.algorithm, start and start.params)
+        errors.raise_if_any()
+    checksums = process_group.all_gather([x.data_checksum for x in population.experiments])
+    if any(own != checksums[0] for own in checksums):
+        paths = shared_data.checksum_settings(population.experiments[0].known) or ["data"]
+        raise UsageError(
+            f"the processes have read different files as {', '.join(paths)}. Copy one to all hosts."
+        )
+    announcements.announce(population, console)
+    for notice in dict.fromkeys(env_resources.notices):
+        console.say(notice)
+    return PreparedRun(population, start, functions, env_resources)
+
+
+def _start_jax(chosen: dict[str, Any], process_group: ProcessGroup, console: Console) -> None:
     devices = chosen.get("devices", 1)
     multihost.show_own_gpus(process_group, devices)
     if process_group.count == 1 and devices != 1:
         listening.confine_gpus_to_this_host()
     cpu_devices = min(process_group.all_gather(xla.cores() if devices == "all" else devices))
     hardware.prepare(chosen.get("deterministic", True), console.warn, cpu_devices)
-    start, functions, seed = None, [], (chosen.get("seeds") or [chosen.get("seed", 0)])[0]
-    env_resources = stack.enter_context(
-        contextlib.closing(EnvResources(seed, index=process_group.index, count=process_group.count))
-    )
-    with process_group.barrier():
-        if from_the_start and chosen.get("init_from"):
-            with mistakes.noted("init_from: "):
-                start = warm_start.load(chosen)
-        if process_group.is_primary:
-            with mistakes.noted():
-                functions = callbacks.load(chosen.get("callbacks", ()), console.warn)
-        if asked.env:
-            with mistakes.noted():
-                resolver = ConfigResolver(
-                    asked.algo, asked.env, asked.same_env, start, env_resources
-                )
-                population = make_population(
-                    resolver, asked.stored, asked.given, process_group.count
-                )
-                for member in population.members[:: len(population.seeds)] * from_the_start:
-                    warm_start.changes(
-                        member.experiment.algorithm, member.experiment.config.settings
-                    )
-        mistakes.raise_if_any()
-    experiments = (member.experiment for member in population.members[:: len(population.seeds)])
-    experts = process_group.all_gather(
-        [experiment.config.settings.get("expert_sha256") for experiment in experiments]
-    )
-    if any(own != experts[0] for own in experts):
-        raise UsageError(
-            "the processes have read different files as expert. Copy one to all hosts."
-        )
-    _announce(population, console)
-    for remark in dict.fromkeys(env_resources.notices):
-        console.say(remark)
-    return Ready(population, start, functions, env_resources)
-
-
-def _announce(population: Population, console: Console) -> None:
-    members, seeds = population.members, len(population.seeds)
-    experiment, who = members[0].experiment, f"seed {members[0].seed}"
-    if len(members) > 1:
-        who = f"{len(members):,} members (settings: {len(members) // seeds:,}, seeds: {seeds:,})"
-    console.say(f"{experiment.config.algo} on {experiment.env_id}, {who}")
-    known = known_settings(experiment.config.algo)
-    found = [
-        budget.warnings(known, x.experiment.config.settings, x.experiment.steps)
-        for x in members[::seeds]
-    ]
-    for line in dict.fromkeys(line for lines in found for line in lines):
-        console.warn(line)
-    each = " each" if len(members) > 1 else ""
-    if experiment.run.steps == math.inf:
-        console.say("there is no budget, so the preset's schedules that follow one are constant")
-    elif len(budgets := sorted({member.experiment.run.steps for member in members})) > 1:
-        console.warn(f"the presets of the swept choices have budgets of {budgets}. Give steps.")
-    elif len({member.experiment.steps_per_iteration for member in members}) > 1:
-        console.say(f"{experiment.run.steps:,} steps each, rounded up to whole iterations")
-    else:
-        rounded = (
-            ""
-            if experiment.steps == experiment.run.steps
-            else f" (rounded up from {experiment.run.steps:,})"
-        )
-        console.say(
-            f"{experiment.steps:,} steps{each}{rounded}, in {experiment.iterations:,} iterations of "
-            f"{experiment.steps_per_iteration:,}"
-        )

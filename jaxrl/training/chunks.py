@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.loggers.base import Columns
 from jaxrl.loggers.console import Console
 from jaxrl.runtime.interrupts import Guard
@@ -43,6 +44,7 @@ class ChunkRunner:
         reporter: Reporter,
         callbacks: CallbackRunner,
         process_group: ProcessGroup,
+        env_resources: EnvResources,
         guard: Guard,
         console: Console,
         is_interrupted: Callable[[], bool],
@@ -56,6 +58,7 @@ class ChunkRunner:
         self._reporter = reporter
         self._callbacks = callbacks
         self._process_group = process_group
+        self._env_resources = env_resources
         self._guard = guard
         self._console = console
         self._is_interrupted = is_interrupted
@@ -73,13 +76,14 @@ class ChunkRunner:
             The seconds that the training alone took.
         """
         was_alive = group.alive
-        log_at, eval_at, save_at = map(group.reaching, group.dues())
+        log_at, eval_at, save_at = map(group.reaching, group.steps_due())
         stop = min(group.iteration + max_iterations, log_at, eval_at, save_at)
         began = time.monotonic()
         with self._guard.waiting():
-            transitions = group.advance(stop, clear_window=stop == log_at)
+            transitions = group.advance(stop, clear_sums=stop == log_at)
         seconds = time.monotonic() - began
-        self._env_resources.restore_generators()  # A callback or a logger must not draw from the envs' streams.
+        # A callback or a logger must not draw from the envs' streams.
+        self._env_resources.restore_generators()
         self._totals.transitions += transitions
         self._read_clock()
         self._reporter.write_episodes(group)
@@ -100,7 +104,7 @@ class ChunkRunner:
         reached_goal = np.zeros_like(was_alive)
         if stop == eval_at and group in self._evaluators and group.alive.any():
             reached_goal = self._evaluate(group)
-        group.halt(reached_goal)
+        group.stop_early(reached_goal)
         if not logged.any():
             columns = self._reporter.write_train(group, reached_goal)
         self._call_back(group, logged | reached_goal, columns)
@@ -111,7 +115,7 @@ class ChunkRunner:
         assert self._totals.unevaluated is not None
         group = self._groups[self._totals.unevaluated]
         reached_goal = self._evaluate(group)
-        group.halt(reached_goal)
+        group.stop_early(reached_goal)
         chosen = reached_goal & (group.stats.sums.iterations > 0)
         self._call_back(group, chosen, self._reporter.write_train(group, chosen))
 
@@ -177,4 +181,4 @@ def _has_unlogged_steps(group: MemberGroup) -> np.ndarray:
     """Returns the mask of members that trained to the end, and since their last row."""
     stats = group.stats
     trained = (stats.iteration == group.iteration) & (stats.sums.iterations > 0)
-    return np.asarray(trained & ~group.halted)
+    return np.asarray(trained & ~group.stopped_early)

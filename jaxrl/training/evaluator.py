@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import keys
-from jaxrl.core.context import policy_shapes
+from jaxrl.core.algorithm import policy_shapes
 from jaxrl.core.env import info_columns
 from jaxrl.core.keys import Purpose
 from jaxrl.core.types import PyTree

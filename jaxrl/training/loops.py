@@ -1,17 +1,18 @@
-"""Runs a chunk of iterations for a batch of members: as one call, or from the host."""
+"""Runs a chunk of iterations for a batch of members: as one compiled call, or from the host."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
-from jaxrl.core.context import Agent, Demonstrations, policy_shapes, with_expert
+from jaxrl.core.algorithm import Algorithm, policy_shapes
+from jaxrl.core.context import with_data
 from jaxrl.core.env import DeviceEnv, HostEnv
 from jaxrl.core.keys import Purpose, derive
 from jaxrl.core.timestep import Rollout
@@ -24,30 +25,47 @@ from jaxrl.runtime.interrupts import Guard
 from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, SHARED, DeviceMesh, shapes
 from jaxrl.training.step import TrainState, begin, train_step
 
-STATE_SPECS = TrainState(BY_MEMBER, BY_MEMBER, BY_ENV, BY_MEMBER)  # type: ignore[arg-type]
-Fixed = tuple[Agent, Any, Demonstrations]  # the agents, roots and expert of a `MemberBatch`
+STATE_SPECS = TrainState(
+    algorithm=BY_MEMBER,
+    reward_transforms=BY_MEMBER,
+    params=BY_MEMBER,
+    collector=BY_ENV,
+    stats=BY_MEMBER,  # type: ignore[arg-type]
+)
+
+
+class FixedInputs(NamedTuple):
+    """The arguments of a batch's programs that never change.
+
+    Attributes:
+        algorithms: The algorithm, with each float setting as an array over the members.
+        roots: The data of each member's root key.
+        data: The algorithm's `context.data`, which all members share.
+    """
+
+    algorithms: Algorithm
+    roots: Any
+    data: PyTree
 
 
 @dataclass
 class MemberBatch:
-    """The members that one call trains. Every array has a leading member axis."""
+    """The members that one vmapped call trains. `state` has a leading axis over them."""
 
-    algorithms: Agent  # without their expert
-    roots: Array  # key data
-    expert: Demonstrations  # with no member axis
+    fixed: FixedInputs
     state: TrainState
-    playing: HostCollectorState | None
+    host_envs: HostCollectorState | None
     guard: Guard
-
-    @property
-    def fixed(self) -> Fixed:
-        return self.algorithms, self.roots, self.expert
 
 
 class Loop(Protocol):
-    """The programs for batches of one size and shape."""
+    """The programs for batches of one size and shape.
 
-    lowered: list[Lowered]  # the first takes `MemberBatch.fixed`, and returns `(state,)`
+    Attributes:
+        lowered: The programs to compile. The first takes `FixedInputs`, and returns `(state,)`.
+    """
+
+    lowered: list[Lowered]
 
     @property
     def seconds(self) -> Mapping[str, float]:
@@ -57,12 +75,13 @@ class Loop(Protocol):
         """Takes the compiled forms of all but the first of `lowered`."""
 
     def start_early(self) -> None:
-        """For a loop that was made `early`, builds the envs that `start_envs` will return."""
+        """If the loop was made `early`, builds the envs that `start_envs` will return."""
 
     def start_envs(self, roots: np.ndarray, iteration: int) -> HostCollectorState | None:
-        """The envs that are no part of the state."""
+        """Returns the envs of a batch, if they are not part of its state."""
 
-    def advance(self, batch: MemberBatch, start: int, stop: int) -> None: ...
+    def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
+        """Runs the iterations from `start` up to `stop`, and replaces the batch's state."""
 
     def release(self) -> None:
         """Frees the memory that is kept between calls of `advance`."""
@@ -73,17 +92,20 @@ class Loop(Protocol):
 
 @dataclass(frozen=True)
 class DeviceProgram:
-    """Training one member on a device env, as pure functions."""
+    """Trains one member on a device env, as pure functions."""
 
     env: DeviceEnv
 
-    def init(self, algorithm: Agent, key: Array) -> TrainState:
+    def init(self, algorithm: Algorithm, key: Array) -> TrainState:
+        """Returns the state before the first iteration."""
         envs = self.collector(algorithm).init(derive(key, Purpose.ENVS))
-        rollout = jax.eval_shape(self._collect, algorithm, envs, policy_shapes(algorithm), key)[1]
+        _, rollout = jax.eval_shape(self._collect, algorithm, envs, policy_shapes(algorithm), key)
         return begin(algorithm, key, envs, rollout)
 
-    def chunk(self, algorithm: Agent, key: Array, state: TrainState, bounds: Array) -> TrainState:
-        """Iterations `bounds[0]` to `bounds[1]`. Traced bounds let all chunks share a program."""
+    def chunk(
+        self, algorithm: Algorithm, key: Array, state: TrainState, bounds: Array
+    ) -> TrainState:
+        """Runs iterations `bounds[0]` up to `bounds[1]`. They are traced, so chunks share a program."""
 
         def iterate(iteration: Array, state: TrainState) -> TrainState:
             act_key = derive(key, Purpose.ACT, iteration)
@@ -92,55 +114,62 @@ class DeviceProgram:
 
         return jax.lax.fori_loop(bounds[0], bounds[1], iterate, state)
 
-    def collector(self, algorithm: Agent) -> DeviceCollector:
-        sizes = algorithm.context.num_envs, algorithm.rollout_length
+    def collector(self, algorithm: Algorithm) -> DeviceCollector:
+        actor = algorithm.actor
+        num_envs = algorithm.context.num_envs
         return DeviceCollector(
-            self.env, algorithm.actor.act, algorithm.actor.initial_carry(), *sizes
+            self.env, actor.act, actor.initial_carry(), num_envs, algorithm.rollout_length
         )
 
-    @functools.partial(jax.jit, static_argnums=0)  # so that `init` and `chunk` share one trace
+    @functools.partial(jax.jit, static_argnums=0)  # With this, `init` and `chunk` share one trace.
     def _collect(
-        self, algorithm: Agent, envs: PyTree, params: PyTree, key: Array
+        self, algorithm: Algorithm, envs: PyTree, params: PyTree, key: Array
     ) -> tuple[PyTree, Rollout]:
         with jax.named_scope("collect"):
             return self.collector(algorithm).collect(envs, params, key)
 
 
 class DeviceLoop:
-    def __init__(self, env: DeviceEnv, mesh: DeviceMesh, fixed: Fixed) -> None:
+    """The `Loop` for device envs, which are part of the state. A whole chunk is one call."""
+
+    def __init__(self, env: DeviceEnv, mesh: DeviceMesh, fixed: FixedInputs) -> None:
         self.seconds: Mapping[str, float] = {}
-        self._mesh, program = mesh, DeviceProgram(env)
-        first = _lower(mesh, program.init, fixed)
-        state, bounds = (first.out_info[0], STATE_SPECS), (np.zeros(2, np.int32), SHARED)
-        self.lowered = [first, _lower(mesh, program.chunk, fixed, state, bounds)]
+        self._mesh = mesh
+        program = DeviceProgram(env)
+        init = _lower(mesh, program.init, fixed)
+        state = (init.out_info[0], STATE_SPECS)
+        bounds = (np.zeros(2, np.int32), SHARED)
+        self.lowered = [init, _lower(mesh, program.chunk, fixed, state, bounds)]
 
     def use(self, programs: list[Compiled]) -> None:
         (self._chunk,) = programs
-
-    def start_early(self) -> None:
-        """Device envs are part of the state."""
-
-    def start_envs(self, roots: np.ndarray, iteration: int) -> None:
-        """Device envs are part of the state."""
 
     def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
         bounds = self._mesh.hand_over(np.array([start, stop], np.int32), SHARED)
         with batch.guard.changing():
             (batch.state,) = self._chunk(*batch.fixed, batch.state, bounds)
 
+    def start_early(self) -> None:
+        """There are no envs to build."""
+
+    def start_envs(self, roots: np.ndarray, iteration: int) -> None:
+        """There are no envs to build."""
+
     def release(self) -> None:
-        """A call frees its own memory."""
+        """Each call frees its own memory."""
 
     def close(self) -> None:
-        """Device envs are part of the state."""
+        """There are no envs to close."""
 
 
 class HostLoop:
-    def __init__(self, env: HostEnv, mesh: DeviceMesh, fixed: Fixed, early: bool) -> None:
-        algorithms, roots, _ = fixed
-        # What `act` needs of the swept numbers is in its parameters, so one agent acts for all.
-        first = jax.tree.map(lambda x: x[0], algorithms)
-        self._mesh, self._early_roots = mesh, roots if early else None
+    """The `Loop` for host envs. Each iteration collects a rollout, and then calls the update."""
+
+    def __init__(self, env: HostEnv, mesh: DeviceMesh, fixed: FixedInputs, early: bool) -> None:
+        # What acting needs of the swept numbers is in its parameters, so one actor serves all.
+        first = jax.tree.map(lambda x: x[0], fixed.algorithms)
+        self._mesh = mesh
+        self._early_roots = fixed.roots if early else None
         self._early_envs: HostCollectorState | None = None
         self._closing = contextlib.ExitStack()
         self._collector = env_loops.for_training(env, mesh)(
@@ -149,34 +178,33 @@ class HostLoop:
             first.actor.initial_carry(),
             policy_shapes(first),
             mesh,
-            members=len(roots),
+            members=len(fixed.roots),
             num_envs=first.context.num_envs,
             length=first.rollout_length,
         )
         with self._closing:
             if isinstance(self._collector, CompiledCollector):
-                self.start_early()  # so that their program compiles while the others are traced
+                self.start_early()  # Their program then compiles while the others are traced.
             self.lowered = self._lower_all(fixed)
             self._closing = self._closing.pop_all()
 
-    def _lower_all(self, fixed: Fixed) -> list[Lowered]:
-        mesh, roots = self._mesh, fixed[1]
-        collecting, rollout = self._collector.lower(), self._collector.rollout_shapes
+    def _lower_all(self, fixed: FixedInputs) -> list[Lowered]:
+        collecting = self._collector.lower()
+        rollout = self._collector.rollout_shapes
 
-        def init(algorithm: Agent, key: Array) -> TrainState:
+        def init(algorithm: Algorithm, key: Array) -> TrainState:
             carry = jax.vmap(algorithm.actor.initial_carry, axis_size=algorithm.context.num_envs)()
             return begin(algorithm, key, carry, rollout)
 
-        def update(*arguments: PyTree) -> TrainState:
-            return train_step(*arguments)
-
-        starting = _lower(mesh, init, fixed)
-        rest = (
+        starting = _lower(self._mesh, init, fixed)
+        learning = _lower(
+            self._mesh,
+            train_step,
+            fixed,
             (starting.out_info[0], STATE_SPECS),
-            (shapes(rollout, len(roots)), ROLLOUT_SPECS),
+            (shapes(rollout, len(fixed.roots)), ROLLOUT_SPECS),
             (np.int32(0), SHARED),
         )
-        learning = _lower(mesh, update, fixed, *rest)
         return [starting, learning, *collecting]
 
     @property
@@ -184,7 +212,7 @@ class HostLoop:
         return self._collector.stopwatch.seconds
 
     def use(self, programs: list[Compiled]) -> None:
-        self._learn, *collecting = programs
+        self._train_step, *collecting = programs
         self._collector.use(collecting)
 
     def start_early(self) -> None:
@@ -194,29 +222,32 @@ class HostLoop:
     def start_envs(self, roots: np.ndarray, iteration: int) -> HostCollectorState:
         if self._early_envs:
             return self._early_envs
-        playing = self._collector.start(roots, iteration)
-        self._closing.callback(playing.close)
-        return playing
+        envs = self._collector.start(roots, iteration)
+        self._closing.callback(envs.close)
+        return envs
 
     def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
         """The host queues each call while the one before it runs."""
-        playing, stopwatch = batch.playing, self._collector.stopwatch
-        assert playing
+        envs = batch.host_envs
+        stopwatch = self._collector.stopwatch
+        assert envs
 
         def update(iteration: int, rollout: Rollout) -> None:
-            state = batch.state._replace(collector=playing.carry)
+            state = batch.state._replace(collector=envs.carry)
             number = self._mesh.hand_over(np.array(iteration, np.int32), SHARED)
             with batch.guard.changing():
-                (batch.state,) = self._learn(*batch.fixed, state, rollout, number)
+                (batch.state,) = self._train_step(*batch.fixed, state, rollout, number)
 
         stopwatch.restart()
         for iteration in range(start, stop):
-            playing.carry, then = batch.state.collector, functools.partial(update, iteration)
-            self._collector.collect(playing, batch.state.params, batch.roots, iteration, then)
+            envs.carry = batch.state.collector
+            then = functools.partial(update, iteration)
+            self._collector.collect(envs, batch.state.params, batch.fixed.roots, iteration, then)
         stopwatch.lap("learn", batch.state.params)
 
-    def replay(self, playing: HostCollectorState, actions: PyTree, iteration: int) -> None:
-        self._collector.replay(playing, actions, iteration)
+    def replay(self, envs: HostCollectorState, actions: PyTree, iteration: int) -> None:
+        """Steps the envs through the logged actions of one iteration."""
+        self._collector.replay(envs, actions, iteration)
 
     def release(self) -> None:
         self._collector.release()
@@ -226,23 +257,21 @@ class HostLoop:
 
 
 def make_loop(
-    env: DeviceEnv | HostEnv, mesh: DeviceMesh, fixed: Fixed, early: bool = False
+    env: DeviceEnv | HostEnv, mesh: DeviceMesh, fixed: FixedInputs, early: bool = False
 ) -> Loop:
-    """`early` promises that the loop will train these members alone, from the first iteration."""
+    """Returns the loop for an env. `early` promises that it trains only this batch, from the start."""
     if isinstance(env, DeviceEnv):
         return DeviceLoop(env, mesh, fixed)
     return HostLoop(env, mesh, fixed, early)
 
 
 def _lower(
-    mesh: DeviceMesh, function: Callable[..., TrainState], fixed: Fixed, *rest: Any
+    mesh: DeviceMesh, function: Callable[..., TrainState], fixed: FixedInputs, *rest: Any
 ) -> Lowered:
-    """`function` takes a whole agent, its key and the `rest`, of which the first is donated."""
+    """Lowers `function(algorithm, key, *rest)` for a batch. The first of the `rest` is donated."""
 
-    def program(
-        algorithm: Agent, root: Array, expert: Demonstrations, *rest: Any
-    ) -> tuple[TrainState]:
-        return (function(with_expert(algorithm, expert), jax.random.wrap_key_data(root), *rest),)
+    def program(algorithm: Algorithm, root: Array, data: PyTree, *rest: Any) -> tuple[TrainState]:
+        return (function(with_data(algorithm, data), jax.random.wrap_key_data(root), *rest),)
 
     program.__name__ = function.__name__
     arguments = zip(fixed, (BY_MEMBER, BY_MEMBER, SHARED), strict=True)

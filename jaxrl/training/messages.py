@@ -9,7 +9,7 @@ from jaxrl.policy.run import Run
 from jaxrl.training import ranking
 from jaxrl.training.member_group import MemberGroup
 from jaxrl.training.population import Population, label
-from jaxrl.training.step import describe_fault
+from jaxrl.training.step import describe_divergence
 
 _MAX_NAMED = 8
 
@@ -21,7 +21,7 @@ def diverged(population: Population, group: MemberGroup, chosen: np.ndarray) -> 
         number = group.numbers[index]
         member = population.members[number]
         who = f"seed={member.seed} {label(member.settings)}".strip()
-        yield f"member {number} ({who}) has stopped: {describe_fault(group.stats.status[index])}."
+        yield f"member {number} ({who}) has stopped: {describe_divergence(group.stats.status[index])}."
     if len(indices) > _MAX_NAMED:
         yield f"so have {len(indices) - _MAX_NAMED:,} more; see summary.json."
 

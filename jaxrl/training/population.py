@@ -1,4 +1,4 @@
-"""From seeds and sweeps to members, and to the cohorts of them that can share a program."""
+"""From seeds and sweeps to members, and to the groups of them that can share a compiled program."""
 
 import functools
 import itertools
@@ -9,31 +9,37 @@ from typing import Any
 
 import jax
 
-from jaxrl.config import fields, literals, parsers, tables
+from jaxrl.config import literals, parsers, tables
 from jaxrl.config.fields import Setting, override
 from jaxrl.config.tables import Values
 from jaxrl.core.env import DeviceEnv
 from jaxrl.errors import ErrorCollector, UsageError, suggest
 from jaxrl.storage.config_file import Config
-from jaxrl.training import limits
-from jaxrl.training.resolve import ConfigResolver, Experiment, idle_in_all
+from jaxrl.training import fixed_numbers, limits, shared_data, unused
+from jaxrl.training.experiment import Experiment
+from jaxrl.training.resolve import ConfigResolver
 from jaxrl.training.run_settings import RunSettings
 
 _SPLIT = "Split it into several runs."
+_INSTEAD_OF_SWEEPING = {
+    "seed": "Use seeds.",
+    "seeds": "Use seeds.",
+    "env_kwargs": "Name one option: env_kwargs.NAME=a,b.",
+}
 
 
 @dataclass(frozen=True)
 class Member:
-    """One agent of a run. Members are numbered by their settings, and within those by seed."""
+    """One agent of a run. Members are numbered by their swept `settings`, and then by seed."""
 
     seed: int
-    settings: Values  # those that are swept
+    settings: Values
     experiment: Experiment
 
 
 @dataclass(frozen=True)
 class Population:
-    """All the members of a run. A lone run is a population of one."""
+    """All the members of a run. A single run is a population of one."""
 
     config: Config
     members: list[Member]
@@ -43,16 +49,23 @@ class Population:
     def run(self) -> RunSettings:
         return self.members[0].experiment.run
 
+    @property
+    def experiments(self) -> list[Experiment]:
+        """The experiment of each choice of the swept settings."""
+        return [member.experiment for member in self.members[:: len(self.seeds)]]
+
     def groups(self) -> list[list[int]]:
-        """The members' numbers, grouped so that only seeds and floats differ within a group."""
+        """Returns the members' numbers, grouped so that only seeds and floats differ in a group."""
         groups: dict[Any, list[int]] = {}
-        for first in range(0, len(self.members), len(self.seeds)):
-            experiment = self.members[first].experiment
+        for index, experiment in enumerate(self.experiments):
             program = (
                 id(experiment.env),
                 jax.tree.structure(experiment.algorithm),
                 experiment.iterations,
+                experiment.data_checksum,
+                *fixed_numbers.of_actor(experiment.algorithm),
             )
+            first = index * len(self.seeds)
             groups.setdefault(program, []).extend(range(first, first + len(self.seeds)))
         return list(groups.values())
 
@@ -60,45 +73,48 @@ class Population:
 def make_population(
     resolver: ConfigResolver, stored: Values, given: Values, processes: int = 1
 ) -> Population:
-    """Plans every point of the grid. `stored` is a file's, and `given` overrides it."""
+    """Resolves every point of a sweep's grid. `stored` is a run file's, and `given` overrides it."""
     sweep = _sweep_in_force(resolver, stored, given)
     # A file's setting may have served values of the file's sweep that flags have now taken out.
-    narrowed = stored.get("sweep", {}).keys() & {*given, *given.get("sweep", {})}
-    spared = stored.keys() - given.keys() - sweep.keys() if narrowed else set()
-    stored, given = ({n: x for n, x in v.items() if n != "sweep"} for v in (stored, given))
+    is_narrowed = stored.get("sweep", {}).keys() & {*given, *given.get("sweep", {})}
+    spared = stored.keys() - given.keys() - sweep.keys() if is_narrowed else set()
+    stored = tables.without(stored, "sweep")
+    given = tables.without(given, "sweep")
     chosen = override(resolver.known, stored, given)
     seeds = chosen.get("seeds") or [chosen.get("seed", resolver.known["seed"].default)]
     size = len(seeds) * math.prod(map(len, sweep.values()))
     limits.check(size, limits.MAX_MEMBERS, "seeds and sweep make {} members", _SPLIT)
-    points, resolver.env_resources.members, experiments = grid(sweep), size, []
+    resolver.env_resources.members = size
+
+    points = grid(sweep)
+    experiments = []
     for point in points:
-        experiments.append(_plan_point(resolver, stored, given, point))
+        experiments.append(_resolve_point(resolver, stored, given, point))
         _check_host_envs(experiments[-1], size / processes)
-    common = set.intersection(*(set(experiment.mistakes) for experiment in experiments))
-    wrong = [
+    common = set.intersection(*(set(experiment.errors) for experiment in experiments))
+    errors = [
         line if line in common else f"with {label(point)}: {line}"
         for point, experiment in zip(points, experiments, strict=True)
-        for line in experiment.mistakes
+        for line in experiment.errors
     ]
-    ErrorCollector(wrong + idle_in_all(experiments, spared)).raise_if_any()
+    ErrorCollector(errors + unused.in_all(experiments, spared)).raise_if_any()
     members = [
         Member(seed, point, experiment)
         for point, experiment in zip(points, experiments, strict=True)
         for seed in seeds
     ]
-    shared = _shared_settings(experiments, sweep) | ({"sweep": sweep} if sweep else {})
-    return Population(
-        Config(experiments[0].config.algo, experiments[0].config.env, shared), members, seeds
-    )
+    settings = _shared_settings(experiments, sweep) | ({"sweep": sweep} if sweep else {})
+    first = experiments[0].config
+    return Population(Config(first.algo, first.env, settings), members, seeds)
 
 
 def grid(sweep: Mapping[str, Sequence[Any]]) -> list[Values]:
-    """Every choice of the swept settings, in the order of their members."""
+    """Returns every choice of the swept settings, in the order of their members."""
     return [dict(zip(sweep, x, strict=True)) for x in itertools.product(*sweep.values())]
 
 
 def label(swept: Values) -> str:
-    """Settings as `--sweep` writes them."""
+    """Returns settings as `--sweep` writes them."""
 
     def text(value: Any) -> str:
         if isinstance(value, tuple | list):
@@ -111,6 +127,7 @@ def label(swept: Values) -> str:
 def _sweep_in_force(
     resolver: ConfigResolver, stored: Values, given: Values
 ) -> dict[str, list[Any]]:
+    """Returns the parsed sweep. A setting that is given leaves the run file's sweep."""
     fixed = {*given, *tables.by_path(given.get("env_kwargs", {}), "env_kwargs.")}
     sweep = {
         name: values
@@ -119,22 +136,23 @@ def _sweep_in_force(
     } | given.get("sweep", {})
     choices = math.prod(map(len, sweep.values()))
     limits.check(choices, limits.MAX_CHOICES, "sweep makes {} choices of settings", _SPLIT)
-    both, checked = sorted(fixed & sweep.keys()), {}
-    mistakes = ErrorCollector(
-        f"{n} is both given and swept. Leave out one of the two." for n in both
+    errors = ErrorCollector(
+        f"{name} is both given and swept. Leave out one of the two."
+        for name in sorted(fixed & sweep.keys())
     )
+    parsed = {}
     for name, values in sweep.items():
-        with mistakes.noted():
-            checked[name] = _values(resolver.known, name, values)
-    mistakes.raise_if_any()
+        with errors.noted():
+            parsed[name] = _parse_values(resolver.known, name, values)
+    errors.raise_if_any()
     programs = math.prod(
         len(values)
-        for name, values in checked.items()
+        for name, values in parsed.items()
         if "." in name or not any(isinstance(x, float) for x in values)
     )
     what = "the sweep's sizes, switches and env options need {} compiled programs"
     limits.check(programs, limits.MAX_PROGRAMS, what, _SPLIT)
-    return checked
+    return parsed
 
 
 def _check_host_envs(experiment: Experiment, members: float) -> None:
@@ -147,26 +165,26 @@ def _check_host_envs(experiment: Experiment, members: float) -> None:
         limits.check(number, most, f"{name} of all members comes to {{}} in one process", fix)
 
 
-def _values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:
+def _parse_values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:
     if name.startswith("env_kwargs."):
         parsed = [parsers.literal(x) if isinstance(x, str) else parsers.plain(x) for x in values]
         parsed = literals.restored(parsed)
     elif name not in known:
         raise UsageError(f"sweep: unknown setting {name!r}.{suggest(name, known)}")
-    elif name in (*fields.declared(RunSettings), "backend", "env_kwargs", "wrapper", "log_info"):
-        fixes = {"seed": "Use seeds.", "env_kwargs": "Name one option: env_kwargs.NAME=a,b."}
-        fix = fixes.get(name.replace("seeds", "seed"), "Start a run for each value.")
+    elif not known[name].sweepable:
+        fix = _INSTEAD_OF_SWEEPING.get(name, "Start a run for each value.")
         raise UsageError(f"sweep: {name} cannot be swept. {fix}")
     else:
         parsed = [known[name].parse(value) for value in values]
     if len(set(map(repr, parsed))) < len(parsed):
-        widths = f" Join the widths of one network with x: {name}=64x64,256."
-        hint = widths if isinstance(parsed[0], tuple) else ""
+        hint = ""
+        if isinstance(parsed[0], tuple):
+            hint = f" Join the widths of one network with x: {name}=64x64,256."
         raise UsageError(f"sweep: {name} has the same value twice in {values}.{hint}")
     return parsed
 
 
-def _plan_point(
+def _resolve_point(
     resolver: ConfigResolver, stored: Values, given: Values, point: Values
 ) -> Experiment:
     options = [tables.nested(name, x)["env_kwargs"] for name, x in point.items() if "." in name]
@@ -181,15 +199,13 @@ def _plan_point(
         raise UsageError(f"with {label(point)}: {error}") from None
 
 
-def _shared_settings(experiments: list[Experiment], sweep: Mapping[str, Any]) -> Values:
-    """The settings that have one value wherever they are used, and are not swept."""
+def _shared_settings(experiments: list[Experiment], sweep: Values) -> Values:
+    """Returns the settings that have one value wherever they are used, and are not swept."""
     shared: Values = {}
     varying = set(sweep)
     for experiment in experiments:
         used = functools.reduce(tables.without, sweep, experiment.config.settings)
         varying |= {name for name, value in used.items() if shared.setdefault(name, value) != value}
     shared = {name: value for name, value in shared.items() if name not in varying}
-    if "expert" in sweep:  # a resume compares these, to notice a changed file
-        checksums = (experiment.config.settings["expert_sha256"] for experiment in experiments)
-        shared["expert_sha256"] = " ".join(dict.fromkeys(checksums))
-    return shared
+    points = [experiment.config.settings for experiment in experiments]
+    return shared | shared_data.of_sweep(experiments[0].known, sweep, points)

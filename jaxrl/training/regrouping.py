@@ -24,8 +24,8 @@ def for_policy(spec: EnvSpec, made_for: EnvSpec) -> tuple[EnvSpec, Callable[[PyT
         `spec` with its observation grouped as the policy expects, and a function that regroups an
         observation. If there is nothing to adapt, they are `spec` and the identity.
     """
-    given = spec.steps.raw
-    expected = made_for.steps.raw
+    given = spec.preprocessor.raw
+    expected = made_for.preprocessor.raw
     if spec.mask or not (_hold_the_same(given, expected) or _hold_the_same(expected, given)):
         return spec, lambda obs: obs
 
@@ -34,7 +34,7 @@ def for_policy(spec: EnvSpec, made_for: EnvSpec) -> tuple[EnvSpec, Callable[[PyT
             return jnp.stack(obs, -1).astype(expected.dtype)
         return tuple(jnp.unstack(obs.astype(Discrete.dtype), axis=-1))
 
-    steps = dataclasses.replace(spec.steps, raw=expected)
+    steps = dataclasses.replace(spec.preprocessor, raw=expected)
     return dataclasses.replace(spec, observation=steps.space, preprocessing=steps), regroup
 
 

@@ -97,7 +97,7 @@ class Reporter:
         """Writes the episodes that have ended in any process since the last call."""
         if not self._on_host:
             return
-        by_process = self._process_group.all_gather(list(group.finished_games()))
+        by_process = self._process_group.all_gather(list(group.finished_episodes()))
         episodes = [FinishedEpisode(*fields) for part in by_process for fields in part]
         if not episodes:
             return

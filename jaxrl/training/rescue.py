@@ -35,7 +35,7 @@ class Rescue:
 
         experiment = groups[0].experiment
         # A Python env may hang after other batches or processes have gone on to their updates.
-        staggered = not self._alone or any(group.turns > 1 for group in groups)
+        staggered = not self._alone or any(group.num_batches > 1 for group in groups)
         may_fall_behind = staggered and experiment.env.can_fail
         # Other envs may hang inside a compiled call, with the update queued behind it.
         self._may_hang = may_fall_behind or experiment.env_id.family == "vizdoom"

@@ -1,27 +1,41 @@
-"""What a resume takes of the code and objects that the user gives again. It changes no setting."""
+"""Checks the code and the objects that a user gives again on a resume, which changes no setting."""
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config import literals, tables, trust
+from jaxrl.algorithms.choice import AlgorithmChoice
+from jaxrl.config import literals, tables, trust, user_code
+from jaxrl.config.fields import Setting
 from jaxrl.config.tables import Values
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
 from jaxrl.storage import policy_file
 from jaxrl.training.request import RunRequest
+from jaxrl.training.resolve import known_settings
 
-GIVEN_AGAIN = ("backend", "env_kwargs", "eval_env_kwargs", "wrapper", *trust.MODULES)
+# These settings do not change what the steps so far have learnt, so a resume may change them.
+CHANGEABLE = ("steps", "devices", "env_loop", "callbacks", "loggers", "exact_resume")
 
 
 def validate(
     path: Path, asked: RunRequest, env: ObjectRef | None, trusted: bool, has_checkpoint: bool
 ) -> RunRequest:
-    """`asked` has the run's own env, and `env` is the one that the user has given, if any."""
-    stored: Values = {**asked.stored, "env": asked.env}
-    given: Values = asked.given | ({"env": env} if env else {})
-    for name in given.keys() & {"env", *GIVEN_AGAIN}:
+    """Returns the request of a resume, with what the user gave again in place of the run's own.
+
+    Args:
+        path: The run's folder.
+        asked: The run's config, under the settings that the user has given. Its env is the run's.
+        env: The env that the user has given, if any.
+        trusted: Whether the user allows the code and the paths that only the run names.
+        has_checkpoint: Whether the run goes on from a checkpoint, or starts again.
+    """
+    known = known_settings(asked.choice)
+    stored: Values = {**asked.stored, "env": asked.env, "algo": asked.written_algo}
+    given: Values = {**asked.given, "algo": asked.choice.algorithm} | ({"env": env} if env else {})
+    for name in sorted(given.keys() - CHANGEABLE):
         try:
             given[name] = _again(stored.get(name), given[name])
         except ValueError:
@@ -30,36 +44,37 @@ def validate(
                 f"{path}/config.toml has, or start a new run with init_from."
             ) from None
     if not trusted:
-        trust.check(str(path), _taken_on_trust(stored, given, has_checkpoint))
-    env, kept = given.pop("env", asked.env), _masks_as_begun(path, asked)
-    return dataclasses.replace(asked, env=env, stored=kept, given=given)
-
-
-def check_experts(stored: Values, planned: Values) -> None:
-    """The files of a swept `expert` have their checksums side by side in the config."""
-    if stored.get("expert_sha256") not in (None, planned.get("expert_sha256")):
-        raise UsageError(
-            "a file that the sweep names as expert has changed since the run began. Put it back."
-        )
-
-
-def _taken_on_trust(stored: Values, given: Values, has_checkpoint: bool) -> Values:
-    """The run's settings that a resume acts on, and that the user has not given again."""
-    sweep, unread = stored.get("sweep", {}), []
-    if stored.get("expert_sha256") and "expert" not in sweep:
-        unread += ["expert"]  # no file is used but the one that the run has already read
-    if has_checkpoint:  # which has replaced the first weights
-        unread += ["init_from", "model_from"] + ["pretrained"] * bool(stored.get("encoder"))
-    values = trust.not_given(
-        stored | {"sweep": trust.not_given(sweep, dict.fromkeys(unread))}, given
+        trust.check(str(path), _taken_on_trust(known, stored, given, has_checkpoint), known)
+    return dataclasses.replace(
+        asked,
+        choice=AlgorithmChoice.load(given.pop("algo"), asked.stored | given),
+        env=given.pop("env", asked.env),
+        stored=_masks_as_begun(path, asked),
+        given=given,
     )
-    return {name: x for name, x in values.items() if name not in unread}
+
+
+def _taken_on_trust(
+    known: Mapping[str, Setting], stored: Values, given: Values, has_checkpoint: bool
+) -> Values:
+    """Returns the run's settings that a resume acts on, and that the user has not given again."""
+    sweep = stored.get("sweep", {})
+    harmless = set()
+    for name, declared in known.items():
+        # With a checksum, no file is used but the one that the run has read already.
+        is_verified = declared.checksum and stored.get(declared.checksum) and name not in sweep
+        if is_verified or (declared.only_at_start and has_checkpoint):
+            harmless.add(name)
+    if not stored.get("encoder"):  # The kind of encoder would then be read from `pretrained`.
+        harmless.discard("pretrained")
+    values = stored | {"sweep": {name: x for name, x in sweep.items() if name not in harmless}}
+    return {name: x for name, x in trust.not_given(values, given).items() if name not in harmless}
 
 
 def _masks_as_begun(path: Path, asked: RunRequest) -> Values:
     """A config does not say whether an env's masks were found, and the run's policy does."""
     if asked.stored.get("backend") == "gymnasium" and "action_mask" not in asked.stored:
-        with contextlib.suppress(UsageError):  # the run may have no sound policy yet
+        with contextlib.suppress(UsageError):  # The run may have no sound policy yet.
             described = policy_file.read(path).descriptions
             if all(x["settings"].get("action_mask") is False for x in described):
                 return asked.stored | {"action_mask": False}
@@ -67,11 +82,15 @@ def _masks_as_begun(path: Path, asked: RunRequest) -> Values:
 
 
 def _again(stored: Any, given: Any) -> Any:
-    """An object that stands for named code keeps that name in the config."""
+    """Returns the value to use, or raises a `ValueError` if `given` does not stand for `stored`.
+
+    An object that stands for named code keeps that name in the config.
+    """
     if isinstance(given, ObjectRef):
         if not isinstance(stored, ObjectRef) or not given.stands_for(stored):
             raise ValueError
-        return given if given.value is None else ObjectRef(stored.name, given.value)
+        is_object = given.name.startswith(user_code.NOT_STORED)
+        return ObjectRef(stored.name, given.value) if is_object else given
     if isinstance(given, tuple):
         return tuple(_again(*pair) for pair in zip(stored or (), given, strict=True))
     if isinstance(given, dict):

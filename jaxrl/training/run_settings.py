@@ -239,6 +239,8 @@ class RunSettings:
         None,
         "start from the policy of this run or .safetensors file",
         metavar="PATH",
+        is_path=True,
+        only_at_start=True,
         stored_if_set=True,
     )
     init_member: int | None = _run_setting(
@@ -290,6 +292,9 @@ class OutputSettings:
 
     title = "Output (not stored in the config)"
     out: str | None = setting(
-        None, "the run's folder, new or empty. Default: runs/ALGO-ENV-N", metavar="DIR"
+        None,
+        "the run's folder, new or empty. Default: runs/ALGO-ENV-N",
+        metavar="DIR",
+        is_path=True,
     )
     quiet: bool = setting(False, "show only warnings and errors")

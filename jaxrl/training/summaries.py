@@ -16,7 +16,7 @@ from jaxrl.storage.policy_file import Stack
 from jaxrl.training import ranking
 from jaxrl.training.member_group import MemberGroup
 from jaxrl.training.population import Population
-from jaxrl.training.step import describe_fault
+from jaxrl.training.step import describe_divergence
 
 
 class Results:
@@ -82,11 +82,11 @@ class Results:
             steps = int(group.stats.iteration[index]) * group.experiment.steps_per_iteration
             if steps != self.step or self._stop_return is not None:
                 entry["steps"] = steps
-            cause = describe_fault(group.stats.status[index])
+            cause = describe_divergence(group.stats.status[index])
             if cause:
                 entry["diverged"] = cause
             if number in bests:
                 entry["best"] = bests[number]
-            if group.halted[index]:
+            if group.stopped_early[index]:
                 entry["reached_stop_return"] = True
             yield number, entry

@@ -121,6 +121,7 @@ class Trainer:
             reporter=self._reporter,
             callbacks=self._callbacks,
             process_group=self._process_group,
+            env_resources=self._env_resources,
             guard=self._guard,
             console=self._console,
             is_interrupted=lambda: bool(self._guard.signals or self._env_resources.failure),
@@ -180,10 +181,10 @@ class Trainer:
             offload = self._devices.must_offload(
                 state_bytes=sum(group.resting_bytes() for group in groups),
                 copied_bytes=sum(group.resting_bytes(replay_state.emptied) for group in groups),
-                batches=sum(group.turns for group in groups),
+                batches=sum(group.num_batches for group in groups),
             )
         self._compile_seconds = time.monotonic() - began
-        self._console.say(self._devices.describe([group.turns for group in groups]))
+        self._console.say(self._devices.describe([group.num_batches for group in groups]))
         if not self._resumed and any(group.omits_replay for group in groups):
             self._console.say("checkpoints leave the replay buffer out, since save_replay is off")
         return offload
@@ -201,7 +202,7 @@ class Trainer:
         if any(self._process_group.all_gather(profile)):
             self._profile()
         self._train()
-        any_finite = any((group.alive | group.halted).any() for group in self._groups)
+        any_finite = any((group.alive | group.stopped_early).any() for group in self._groups)
         run = self._save(checkpoint=any_finite)
         self._chunks.write_last_rows()
         self._loggers.finish(run.summary)
@@ -221,11 +222,11 @@ class Trainer:
         while max_chunks and not self._stopping and self._unfinished():
             max_chunks -= 1
             # Taking the group that is due first keeps the order of rows independent of the clock.
-            group = min(self._unfinished(), key=lambda group: min(group.dues()))
+            group = min(self._unfinished(), key=lambda group: min(group.steps_due()))
             if previous and previous is not group:
                 previous.loop.release()
             previous = group
-            save_step = min(x.due(checkpoint_every) for x in self._unfinished())
+            save_step = min(x.next_multiple(checkpoint_every) for x in self._unfinished())
             size = self._train_chunk(group, sizes[group], timer)
             if time.monotonic() - shown > pacing.CHUNK_SECONDS / 2:  # Frequent rows shorten chunks.
                 self._reporter.show_progress()
@@ -249,11 +250,11 @@ class Trainer:
     def _train_chunk(self, group: MemberGroup, size: int, timer: pacing.SaveTimer) -> int:
         """Trains up to `size` iterations of a group, and returns a size for its next chunk."""
         first = group.iteration
-        stopped_before = group.halted.sum()
+        stopped_before = group.stopped_early.sum()
         began = time.monotonic()
         self._rescue.note_chunk(group, self._chunks.advance(group, size))
         seconds = time.monotonic() - began
-        if group.halted.sum() > stopped_before:
+        if group.stopped_early.sum() > stopped_before:
             timer.request()  # A member that has reached `stop_return` has its final policy.
         if group.experiment.env.can_fail:
             self._check_envs()

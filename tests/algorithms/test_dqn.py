@@ -2,9 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxrl.networks.action_values import dueling
 
 from jaxrl.algorithms.dqn import DQN
-from jaxrl.networks.action_values import dueling
 from jaxrl.ops.distributions import RULED_OUT, EpsilonGreedy
 from jaxrl.replay.sampling import Batch
 from tests.support import DISCRETE, make_algorithm, rollout_of, start

@@ -17,7 +17,9 @@ def steps_of(rewards, lengths, terminates=True):
         over = rows[-1].length + 1 == lengths
         ends = over & terminates, over & (not terminates)
         rows.append(
-            next_timestep(rows[-1], zero, zero + reward, *ends, game_over=True, clip_rewards=False)
+            next_timestep(
+                rows[-1], zero, zero + reward, *ends, episode_over=True, clip_rewards=False
+            )
         )
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 

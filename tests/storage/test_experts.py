@@ -10,9 +10,9 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from jaxrl.algorithms.imitation.expert import Expert
 
 import jaxrl
-from jaxrl.algorithms.imitation.expert import Expert
 from jaxrl.data import dataset
 from jaxrl.data.demonstrations import load
 from jaxrl.envs.env_settings import PreprocessingSettings
@@ -73,7 +73,9 @@ def test_a_stored_dataset_of_ours_keeps_its_final_observations_and_endings():
     np.testing.assert_array_equal(rows.obs, stored.observations)
     np.testing.assert_array_equal(rows.action[~rows.last], stored.actions)
     np.testing.assert_array_equal(rows.terminated[1:][~rows.last[:-1]], stored.terminated)
-    repeating = make_spec(Box((4,)), Discrete(2), PreprocessingSettings(action_repeat=2), masks_beside=False)
+    repeating = make_spec(
+        Box((4,)), Discrete(2), PreprocessingSettings(action_repeat=2), masks_beside=False
+    )
     with pytest.raises(jaxrl.UsageError, match="recorded with action_repeat = 1"):
         load(Expert(str(path)), repeating)
 
@@ -188,7 +190,9 @@ def test_a_missing_damaged_or_huge_file_is_refused_before_it_is_read():
 
 
 def test_raw_observations_get_the_envs_preprocessing_within_each_episode():
-    spec = make_spec(Box((3,)), Discrete(2), PreprocessingSettings(frame_stack=2), masks_beside=True)
+    spec = make_spec(
+        Box((3,)), Discrete(2), PreprocessingSettings(frame_stack=2), masks_beside=True
+    )
     rows = loaded(spec, actions=np.ones(5)).rows
     assert rows.obs["observation"][~rows.last, :, 0].tolist() == [
         [0, 0],

@@ -1,53 +1,56 @@
-"""Acting with a network, which every algorithm does alike."""
+"""Acting with a network, which every built-in algorithm does alike."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.algorithms.common.normalizer import Normalizer
 from jaxrl.algorithms.common.params import Params
-from jaxrl.core.context import AlgorithmContext
 from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree
-from jaxrl.errors import UsageError
-from jaxrl.networks.blueprint import Kind
+from jaxrl.networks.base_model import Outputs
 from jaxrl.networks.features import Features
-from jaxrl.networks.models import Outputs
 from jaxrl.networks.network import Network
-from jaxrl.networks.network_settings import NetworkSettings
 from jaxrl.ops.distributions import Distribution
 from jaxrl.ops.minibatches import flatten_agents
 
 
 class Extras(NamedTuple):
+    """What acting records beside each action. A field that the algorithm does not use is None.
+
+    Attributes:
+        log_prob: The log-probability of the action.
+        value: The value of the observation, in scaled rewards.
+        carry: The recurrent state after the action.
+        features: The result of a frozen encoder.
+        logits: The logits of all discrete actions.
+    """
+
     log_prob: Array
-    value: Array | None  # in scaled rewards; None where `learn` works it out
-    carry: PyTree  # after the action
-    features: Features | None  # those of a frozen encoder
-    logits: Array | None  # of all actions, for a critic that values them all, or to be distilled
+    value: Array | None
+    carry: PyTree
+    features: Features | None
+    logits: Array | None
+
+
+class Forward(NamedTuple):
+    """The result of one pass through the network."""
+
+    carry: PyTree
+    features: Features
+    outputs: Outputs
 
 
 @dataclass(frozen=True)
-class Actor:
-    """Draws actions from the network's policy, and takes values from its critic."""
+class NetworkActor:
+    """An `Actor` that draws actions from a network's policy. The flags choose its `Extras`."""
 
     network: Network
-
-    @classmethod
-    def of(
-        cls, settings: NetworkSettings, context: AlgorithmContext, kind: Kind = Kind.STATE_VALUE
-    ) -> "Actor":
-        return cls(Network(settings, context.spec, context.platform, kind, side=context.side))
-
-    def init(self, key: Array, normalizer: Normalizer, normalize_value: bool = False) -> Params:
-        statistics = normalizer.init(self.network.spec, self.network.takes_raw, normalize_value)
-        return Params.of(self.network.init(key), statistics)
-
-    def pretrained(self, params: Params) -> Params:
-        return Params.of(self.network.with_pretrained(params.variables), params.statistics)
+    stores_values: bool = False
+    stores_features: bool = False
+    stores_logits: bool = False
 
     def initial_carry(self) -> PyTree:
         return self.network.initial_carry()
@@ -55,50 +58,44 @@ class Actor:
     def act(
         self, params: Params, key: Array, carry: PyTree, step: TimeStep, *, greedy: bool = False
     ) -> tuple[PyTree, PyTree, Extras]:
-        network = self.network
-        carry, features, (policy, value, *_) = self._one(params, carry, step)
+        carry, features, outputs = self._forward_one(params, carry, step)
+        policy = outputs.policy
         action = policy.mode() if greedy else policy.sample(key)
         extras = Extras(
-            policy.log_prob(action),
-            None if network.values_later else params.statistics.from_output(value),
-            None,
-            features if network.stores_features else None,
-            policy.logits if network.kind is Kind.ACTION_VALUES or network.side else None,
+            log_prob=policy.log_prob(action),
+            value=params.statistics.from_output(outputs.value) if self.stores_values else None,
+            carry=None,
+            features=features if self.stores_features else None,
+            logits=policy.logits if self.stores_logits else None,
         )
-        action, extras = self._of_one((action, extras))
+        action, extras = self._without_batch_axis((action, extras))
         carry = jax.tree.map(lambda x: x[0], carry)
         return action, carry, extras._replace(carry=carry)
 
     def value(self, params: Params, carry: PyTree, step: TimeStep) -> Array:
-        output = self._of_one(self._one(params, carry, step)[2].value)
+        output = self._without_batch_axis(self._forward_one(params, carry, step).outputs.value)
         return params.statistics.unscaled(params.statistics.from_output(output))
 
     def distribution(self, params: Params, carry: PyTree, step: TimeStep) -> Distribution:
-        return self._one(params, carry, step)[2].policy
+        return self._forward_one(params, carry, step).outputs.policy
 
-    def step(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
-        """The network on one row of each of a batch of envs. Its outputs are by env and player."""
+    def forward(self, params: Params, carry: PyTree, step: TimeStep) -> Forward:
+        """Runs the network on one timestep of each of N envs. The outputs are `[N]` or `[N * P]`."""
         network = self.network
         obs, alive = flatten_agents((step.obs, step.alive), len(network.spec.agent_shape))
-        features, first = params.encode(network, obs), step.first[:, None]
+        features = params.encode(network, obs)
+        first = step.first[:, None]
         carry, outputs = network.apply(params.variables, carry, features, first, alive=alive)
-        return carry, features, outputs
+        return Forward(carry, features, outputs)
 
-    def _of_one(self, rows: PyTree) -> PyTree:
-        return rows if self.network.spec.players else jax.tree.map(lambda x: x[0], rows)
+    def _forward_one(self, params: Params, carry: PyTree, step: TimeStep) -> Forward:
+        return self.forward(params, *jax.tree.map(lambda x: jnp.asarray(x)[None], (carry, step)))
 
-    def _one(self, params: Params, carry: PyTree, step: TimeStep) -> tuple[Any, Features, Outputs]:
-        return self.step(params, *jax.tree.map(lambda x: jnp.asarray(x)[None], (carry, step)))
+    def _without_batch_axis(self, tree: PyTree) -> PyTree:
+        """For a team, the batch axis is that of the players, and stays."""
+        return tree if self.network.spec.players else jax.tree.map(lambda x: x[0], tree)
 
 
 def carries_before(rollout: Rollout) -> PyTree:
-    """Those that acting had before each action, `[T, N]`."""
+    """Returns the recurrent state that acting had before each action, `[T, N, ...]`."""
     return jax.tree.map(lambda a, b: jnp.r_[a[None], b[:-1]], rollout.carry, rollout.extras.carry)
-
-
-def refuse_whole_network(settings: NetworkSettings, why: str) -> None:
-    if settings.network:
-        raise UsageError(
-            f"network is one module for a policy and a state's value, but {why}. Give your module "
-            "as encoder, or use ppo or a2c."
-        )

@@ -1,10 +1,9 @@
-"""Means and gradients over a rollout's rows: over all of them, or over a minibatch."""
+"""Means and gradients over a rollout's samples: over all of them, or over a minibatch."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,56 +12,55 @@ from jax import Array
 
 from jaxrl.config import conditions
 from jaxrl.config.fields import Condition, setting
+from jaxrl.config.settings import Settings
 from jaxrl.core.types import Metrics, PyTree
 from jaxrl.errors import UsageError
 from jaxrl.ops import minibatches
 
-# From weights, the carries at which B sequences start and their samples, to the loss and metrics
-# of each of their B * L rows, or B * L * P. Without a memory, L is 1.
+# A loss takes the weights, the carries at which B sequences start, and their samples. It returns the
+# loss and the metrics of each of the B * L samples, or B * L * P. Without recurrence, L is 1.
 Loss = Callable[[PyTree, PyTree, Any], tuple[Array, Metrics]]
 
 
-@dataclass(frozen=True)
-class Minibatches:
-    """How a rollout is dealt."""
+class Minibatches(Settings):
+    """How a rollout is split into minibatches."""
 
-    title = "Minibatches"
     minibatches: int = setting(
         4,
         "gradient steps per epoch",
         ge=1,
         replaces="minibatch_size",
-        needs=Condition("no minibatch_size", lambda s: s["minibatch_size"] is None),
+        needs=Condition("minibatch_size to be unset", lambda s: s["minibatch_size"] is None),
     )
     minibatch_size: int | None = setting(
-        None, "rows per gradient step, in place of minibatches", ge=1, replaces="minibatches"
+        None, "samples per gradient step, in place of minibatches", ge=1, replaces="minibatches"
     )
     sequence_length: int | None = setting(
         None,
-        "steps through which a memory's gradient flows. Default: as many as divide both "
+        "steps through which a recurrent network's gradient flows. Default: as many as divide both "
         "rollout_length and a minibatch",
         ge=1,
-        needs=conditions.MEMORY,
+        needs=conditions.RECURRENT,
     )
 
     def count(self, num_envs: int, rollout_length: int) -> int:
-        """Minibatches per epoch, or a `UsageError` that offers sizes which fit."""
-        rows = num_envs * rollout_length
+        """Returns the minibatches per epoch, or raises a `UsageError` that offers sizes which fit."""
+        samples = num_envs * rollout_length
         asked = self.minibatch_size or self.minibatches
-        if rows % asked == 0:
-            return rows // asked if self.minibatch_size else asked
-        small = [d for d in range(1, math.isqrt(rows) + 1) if rows % d == 0]
-        divisors = sorted({*small, *(rows // d for d in small)})
+        if samples % asked == 0:
+            return samples // asked if self.minibatch_size else asked
+        small = [d for d in range(1, math.isqrt(samples) + 1) if samples % d == 0]
+        divisors = sorted({*small, *(samples // d for d in small)})
         near = [d for d in divisors if d < asked][-1:] + [d for d in divisors if d > asked][:1]
         parts = f"minibatches of {asked}" if self.minibatch_size else f"{asked} minibatches"
         name = "minibatch_size" if self.minibatch_size else "minibatches"
         raise UsageError(
-            f"num_envs * rollout_length = {num_envs} * {rollout_length} = {rows} does not divide "
-            f"into {parts}. Set {name} to {' or '.join(map(str, near))}."
+            f"num_envs * rollout_length = {num_envs} * {rollout_length} = {samples} does not "
+            f"divide into {parts}. Set {name} to {' or '.join(map(str, near))}."
         )
 
     def validate(self, num_envs: int, rollout_length: int, is_recurrent: bool) -> "Minibatches":
-        """With the `sequence_length` of a network that `remembers`, or else with none."""
+        """Returns these settings with `sequence_length` chosen, or None without recurrence."""
         size = num_envs * rollout_length // self.count(num_envs, rollout_length)
         if not is_recurrent:
             return dataclasses.replace(self, sequence_length=None)
@@ -71,48 +69,64 @@ class Minibatches:
             fix = f"Set it to {longest}, or to a divisor of that."
             raise UsageError(
                 f"sequence_length = {self.sequence_length or 'any above 1'} must divide both "
-                f"rollout_length = {rollout_length} and a minibatch of {size} rows. "
+                f"rollout_length = {rollout_length} and a minibatch of {size} samples. "
                 + (fix if longest > 1 else "Change one of these two.")
             )
         return dataclasses.replace(self, sequence_length=self.sequence_length or longest)
 
 
 class RolloutDataset(NamedTuple):
-    """A rollout to learn from. `chosen` sequences are `[blocks, share]`, and by default all."""
+    """A rollout to learn from, divided into sequences.
 
-    carries: PyTree  # [T, N]: those that acting had before each row
-    samples: PyTree  # [T or more, N]
-    valid: Array  # [T, N]; this and `samples` may have a player axis too
-    span: int  # the rows of a sequence
-    limit: int | None  # the most rows to work on at once
+    The envs are divided into blocks, as `ops.minibatches` explains. A minibatch is given as the
+    numbers of its sequences within each block, `[blocks, share]`.
+
+    Attributes:
+        carries: The recurrent state that acting had before each step, `[T, N, ...]`.
+        samples: A pytree of arrays, `[T or more, N, ...]`, which may have a player axis too.
+        valid: False on reset steps, `[T, N]` or `[T, N, P]`.
+        sequence_length: The steps in a sequence.
+        limit: The most samples to work on at once, or None for any number.
+    """
+
+    carries: PyTree
+    samples: PyTree
+    valid: Array
+    sequence_length: int
+    limit: int | None
 
     def blocks(self, count: int) -> tuple[int, int]:
-        """The blocks of envs for `count` minibatches, and the sequences in each block."""
+        """Returns the number of blocks for `count` minibatches, and the sequences in each block."""
         length, num_envs = self.valid.shape[:2]
-        blocks = minibatches.count_blocks(length // self.span, num_envs, count, self._most)
-        return blocks, length * num_envs // self.span // blocks
+        per_env = length // self.sequence_length
+        blocks = minibatches.count_blocks(per_env, num_envs, count, self._max_sequences)
+        return blocks, per_env * num_envs // blocks
 
-    def valid_among(self, chosen: Array) -> Array:
+    def count_valid(self, chosen: Array) -> Array:
+        """Returns the number of valid samples in a minibatch."""
         return self._take(self.valid, chosen).sum(dtype=jnp.float32)
 
     def gradient(
         self, loss: Loss, weights: PyTree, chosen: Array | None = None
     ) -> tuple[PyTree, Metrics]:
-        """That of the mean loss of the valid rows, and the means of the metrics."""
+        """Returns the gradient of the mean loss of the valid samples, and the metrics' means.
+
+        It uses the minibatch `chosen`, or else the whole rollout.
+        """
         chosen = self._all() if chosen is None else chosen
-        share_of_mean = functools.partial(self._share_of_mean, loss, self.valid_among(chosen))
+        share_of_mean = functools.partial(self._share_of_mean, loss, self.count_valid(chosen))
         gradient = functools.partial(jax.grad(share_of_mean, has_aux=True), weights)
-        return minibatches.sum_in_microbatches(gradient, chosen, self._most)
+        return minibatches.sum_in_microbatches(gradient, chosen, self._max_sequences)
 
     def mean(self, loss: Loss, weights: PyTree) -> tuple[Array, Metrics]:
-        """The mean loss and metrics of all valid rows."""
+        """Returns the mean loss and the mean metrics of all valid samples."""
         total = self.valid.sum(dtype=jnp.float32)
         share_of_mean = functools.partial(self._share_of_mean, loss, total, weights)
-        return minibatches.sum_in_microbatches(share_of_mean, self._all(), self._most)
+        return minibatches.sum_in_microbatches(share_of_mean, self._all(), self._max_sequences)
 
     @property
-    def _most(self) -> int | None:
-        return self.limit and max(1, self.limit // self.span)
+    def _max_sequences(self) -> int | None:
+        return self.limit and max(1, self.limit // self.sequence_length)
 
     def _all(self) -> Array:
         blocks, each = self.blocks(1)
@@ -120,14 +134,15 @@ class RolloutDataset(NamedTuple):
 
     def _take(self, tree: PyTree, chosen: Array) -> PyTree:
         block_size = self.valid.shape[1] // len(chosen)
-        return minibatches.take(tree, minibatches.rows_of(chosen, self.span, block_size))
+        return minibatches.take(tree, minibatches.rows_of(chosen, self.sequence_length, block_size))
 
     def _share_of_mean(
-        self, loss: Loss, total: Array, weights: PyTree, piece: Array
+        self, loss: Loss, total: Array, weights: PyTree, microbatch: Array
     ) -> tuple[Array, Metrics]:
-        taken = self._take((self.samples, self.valid), piece)
-        batch, counts = minibatches.flatten_agents(taken, self.valid.ndim - 2)
-        share = counts.astype(jnp.float32) / jnp.maximum(total, 1)
-        starts = jax.tree.map(lambda x: x[:: self.span], self.carries)
-        per_row = loss(weights, minibatches.take(starts, piece), batch)
-        return jax.tree.map(lambda x: (x * share).sum(), per_row)
+        """Returns what a microbatch adds to the means over `total` valid samples."""
+        taken = self._take((self.samples, self.valid), microbatch)
+        batch, valid = minibatches.flatten_agents(taken, self.valid.ndim - 2)
+        share = valid.astype(jnp.float32) / jnp.maximum(total, 1)
+        starts = jax.tree.map(lambda x: x[:: self.sequence_length], self.carries)
+        per_sample = loss(weights, minibatches.take(starts, microbatch), batch)
+        return jax.tree.map(lambda x: (x * share).sum(), per_sample)

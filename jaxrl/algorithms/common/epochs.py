@@ -1,7 +1,6 @@
 """Several passes of minibatch gradient steps over one rollout."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +9,16 @@ from jax import Array
 
 from jaxrl.algorithms.common.batches import Loss, Minibatches, RolloutDataset
 from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
-from jaxrl.config import schedules
-from jaxrl.config.fields import Condition, pytree, setting
+from jaxrl.config.fields import Condition, setting
+from jaxrl.config.settings import Settings
 from jaxrl.core.types import Metrics, PyTree
+from jaxrl.errors import UsageError
 from jaxrl.ops import minibatches
 
 
 def _takes_several_steps(s: Mapping[str, Any]) -> bool:
-    rows = s["num_envs"] * s["rollout_length"]
-    return s["epochs"] > 1 or (s["minibatch_size"] or rows // s["minibatches"]) < rows
+    samples = s["num_envs"] * s["rollout_length"]
+    return s["epochs"] > 1 or (s["minibatch_size"] or samples // s["minibatches"]) < samples
 
 
 # The first gradient of an update is taken at the policy that acted: its ratio is 1 and its KL 0.
@@ -26,72 +26,95 @@ SEVERAL_STEPS = Condition("more than one gradient step per update", _takes_sever
 
 
 class SGDState(NamedTuple):
+    """What the gradient steps carry along. `stopped` says that the KL has passed `target_kl`."""
+
     weights: PyTree
     optimizer: OptimizerState
-    stopped: Array  # whether the KL has passed `target_kl`
+    stopped: Array
 
 
-@pytree
-@dataclass(frozen=True)
-class Epochs:
+class Epochs(Settings):
     """The passes over a rollout, and the gradient steps in each."""
 
-    title = "Epochs"
     sizes: Minibatches
     epochs: int = setting(4, "passes over each rollout", ge=1)
     target_kl: float | None = setting(
         None,
         "end an update at the first minibatch whose KL divergence passes this",
         gt=0,
+        schedule=True,
         needs=SEVERAL_STEPS,
     )
-    target_kl_schedule: str = schedules.of("target_kl", SEVERAL_STEPS)
 
     def run_sgd_epochs(
         self,
         loss: Loss,
-        rows: RolloutDataset,
+        dataset: RolloutDataset,
         weights: PyTree,
         optimizer: Optimizer,
         optimizer_state: OptimizerState,
         key: Array,
-    ) -> tuple[SGDState, Metrics]:
-        """Lowers the mean loss of the valid rows. To follow a KL, `loss` must give "approx_kl"."""
-        length, num_envs = rows.valid.shape[:2]
-        count = self.sizes.count(num_envs, length)
-        rows = rows._replace(span=self.sizes.sequence_length or 1)
+        after_epoch: Callable[[OptimizerState, Metrics], OptimizerState] | None = None,
+    ) -> tuple[PyTree, OptimizerState, Metrics]:
+        """Lowers the mean loss of the valid samples, with one gradient step on each minibatch.
 
-        def descend(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:
-            grads, metrics = rows.gradient(loss, now.weights, chosen)
-            metrics["minibatches"] = jnp.minimum(rows.valid_among(chosen), 1)
+        Args:
+            loss: The loss of each sample. With `target_kl`, its metrics must have "approx_kl".
+            dataset: The rollout.
+            weights: What is trained.
+            optimizer: The update rule.
+            optimizer_state: Its state.
+            key: Decides the order of the samples.
+            after_epoch: Changes the optimiser's state, given the mean metrics of an epoch.
+
+        Returns:
+            The new weights, the optimiser's state, and the metrics' means. The metric "minibatches"
+            counts the gradient steps.
+        """
+        length, num_envs = dataset.valid.shape[:2]
+        count = self.sizes.count(num_envs, length)
+        dataset = dataset._replace(sequence_length=self.sizes.sequence_length or 1)
+
+        def gradient_step(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:
+            grads, metrics = dataset.gradient(loss, now.weights, chosen)
+            metrics["minibatches"] = jnp.minimum(dataset.count_valid(chosen), 1)
             moved = SGDState(*optimizer.step(now.weights, now.optimizer, grads), now.stopped)
             if self.target_kl is None:
                 return moved, metrics
-            stop = metrics["approx_kl"] > self.target_kl
+            stop = approx_kl(metrics, "target_kl") > self.target_kl
             kept = jax.tree.map(lambda old, new: jnp.where(stop, old, new), now, moved)
             return kept._replace(stopped=stop), metrics
 
         def unless_stopped(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:
-            nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, now, chosen)[1])
-            return jax.lax.cond(now.stopped, lambda *_: (now, nothing), descend, now, chosen)
+            _, shapes = jax.eval_shape(gradient_step, now, chosen)
+            nothing = jax.tree.map(jnp.zeros_like, shapes)
+            return jax.lax.cond(now.stopped, lambda *_: (now, nothing), gradient_step, now, chosen)
 
         def epoch(now: SGDState, order: Array) -> tuple[SGDState, Metrics]:
-            step = descend if self.target_kl is None else unless_stopped
+            step = gradient_step if self.target_kl is None else unless_stopped
             now, metrics = jax.lax.scan(step, now, order)
-            mean = _average(metrics)
-            adapted = optimizer.adapt(now.optimizer, mean.get("approx_kl"), mean["minibatches"] > 0)
-            return now._replace(optimizer=adapted), metrics
+            if after_epoch:
+                now = now._replace(optimizer=after_epoch(now.optimizer, _average(metrics)))
+            return now, metrics
 
-        start = SGDState(weights, optimizer_state, jnp.array(False))
-        blocks, each = rows.blocks(count)
+        blocks, each = dataset.blocks(count)
         orders = minibatches.shuffle(key, self.epochs, blocks, each)
+        # The shape becomes [epochs, minibatches, blocks, share].
         orders = orders.reshape(self.epochs, blocks, count, -1).swapaxes(1, 2)
+        start = SGDState(weights, optimizer_state, jnp.array(False))
         end, metrics = jax.lax.scan(epoch, start, orders)
-        return end, _average(metrics)
+        return end.weights, end.optimizer, _average(metrics)
+
+
+def approx_kl(metrics: Metrics, user: str) -> Array:
+    """Returns the KL divergence among a loss's metrics. `user` is the setting that needs it."""
+    if "approx_kl" not in metrics:
+        raise UsageError(f"{user} needs the metric approx_kl, which this algorithm's loss lacks.")
+    return metrics["approx_kl"]
 
 
 def _average(metrics: Metrics) -> Metrics:
-    """Means over the minibatches that ran and held a valid row, and how many those are."""
+    """Returns the means over the minibatches that ran and held a valid sample, and their number."""
     count = metrics["minibatches"].sum()
     means = {name: x.sum() / jnp.maximum(count, 1) for name, x in metrics.items()}
     return {**means, "minibatches": count}

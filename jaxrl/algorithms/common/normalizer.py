@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from jaxrl import spaces
 from jaxrl.algorithms.common import declarations
 from jaxrl.algorithms.common.reward_offset import RewardOffset
 from jaxrl.config.fields import setting
+from jaxrl.config.settings import Settings
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree, Scalar
 from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
@@ -82,7 +82,7 @@ class Statistics(NamedTuple):
     ) -> tuple["Statistics", Array]:
         """Counts a rollout's returns so far. `running`, `[N]`, carries them between rollouts."""
         moves = transitions(steps.per_agent, gamma)
-        new = self._replace(offset=self.offset and self.offset.seeing(steps, moves, gamma))
+        new = self._replace(offset=self.offset and self.offset.update(steps, moves, gamma))
         if self.returns is None:
             return new, running
         so_far, restarts = (
@@ -117,8 +117,7 @@ def _see(valid: Array, leaf: Leaf, so_far: Moments | None, obs: Array) -> Moment
     return add(so_far, slice(len(valid)))[0]
 
 
-@dataclass(frozen=True)
-class Normalizer:
+class Normalizer(Settings):
     """Which quantities are normalised."""
 
     title = "Normalisation"

@@ -1,134 +1,222 @@
-"""What DQN and SAC share: storing a rollout, and the gradient steps that it pays for."""
+"""The base class of off-policy algorithms, which learn from a replay buffer of transitions."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.algorithms.common.normalizer import Normalizer, Statistics
+from jaxrl.algorithms.common import declarations, loss_terms
+from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
+from jaxrl.algorithms.common.normalizer import Normalizer
+from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
 from jaxrl.algorithms.common.params import Params
+from jaxrl.algorithms.common.target_network import PeriodicTarget
 from jaxrl.algorithms.common.updates import repeat, updates_due
-from jaxrl.config.fields import pytree, setting
-from jaxrl.core.context import AlgorithmContext
+from jaxrl.core import contract
+from jaxrl.core.algorithm import DISCRETE_ACTIONS
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import Metrics, PyTree, Scalar
 from jaxrl.errors import UsageError
-from jaxrl.networks.features import Features
-from jaxrl.networks.models import Outputs
-from jaxrl.networks.network import Network
+from jaxrl.networks import Outputs, QNetwork
+from jaxrl.networks.features import Features, batch_size
 from jaxrl.replay.replay_state import ReplayState
-from jaxrl.replay.sampling import Batch, Buffer
-from jaxrl.spaces.env_spec import ACHIEVED, DESIRED, EnvSpec
-
-# One gradient step: from the parameters, what else the algorithm learns, a key and a batch in
-# scaled rewards, to the first two, each transition's error, and metrics.
-Update = Callable[[Params, PyTree, Array, Batch], tuple[Params, PyTree, Array, Metrics]]
+from jaxrl.replay.sampling import Replay, ReplayBatch
+from jaxrl.spaces.env_spec import EnvSpec
 
 
-class State(NamedTuple):
+class OffPolicyState(NamedTuple):
+    """The training state.
+
+    Attributes:
+        params: The network's parameters.
+        learner: What else the algorithm learns, such as a `LearnerState`.
+        running_return: Each env's discounted return so far, `[N]`, for the reward normaliser.
+        replay_state: The replay buffer.
+    """
+
     params: Params
-    learner: PyTree  # the algorithm's own: optimiser, targets
-    running_return: Array  # [N], for the reward normaliser
+    learner: PyTree
+    running_return: Array
     replay_state: ReplayState
 
-    def seeing(self, spec: EnvSpec, rollout: Rollout, gamma: Scalar) -> "State":
-        """With statistics that count the rollout."""
-        steps, old = rollout.steps, self.params.statistics
-        statistics, running = old.update_reward_stats(steps, gamma, self.running_return)
-        statistics = statistics.update_obs_stats(spec.observation, steps.obs, ~steps.last[:-1])
+    def update_statistics(self, spec: EnvSpec, rollout: Rollout, gamma: Scalar) -> "OffPolicyState":
+        """Returns this state with normaliser statistics that count the rollout."""
+        old = self.params.statistics
+        statistics, running = old.update_reward_stats(rollout.steps, gamma, self.running_return)
+        statistics = statistics.update_obs_stats(spec.observation, rollout.steps.obs, rollout.valid)
         params = self.params._replace(statistics=statistics)
         return self._replace(params=params, running_return=running)
 
 
-@pytree
-@dataclass(frozen=True)
-class Replay:
-    """Gradient steps on a buffer, at a rate that does not depend on the number of envs."""
+class LearnerState(NamedTuple):
+    """The target network's weights, the optimiser's state, and any counter of the target's rule."""
 
-    title = "Replay"
-    buffer: Buffer
-    train_freq: int = setting(
-        4, "steps, of all envs together, for each round of gradient steps", ge=1, le=2**20
-    )
-    gradient_steps: int = setting(1, "gradient steps in each such round", ge=1, le=2**10)
+    target: PyTree
+    optimizer: OptimizerState
+    clock: Array | None
 
-    def check(
-        self,
-        context: AlgorithmContext,
-        rollout_length: int,
-        network: Network,
-        normalizer: Normalizer,
-    ) -> None:
-        network.check()
-        if network.is_recurrent:
-            raise UsageError(
-                "a network with a memory needs sequences, and this algorithm replays single "
-                "transitions. Use frame_stack in place of core, or one of: ppo, a2c, trpo, acer."
-            )
-        if self.buffer.hindsight.hindsight:
-            self.buffer.hindsight.check(context)
-            if normalizer.normalize_reward or normalizer.center_rewards:
-                raise UsageError(
-                    "normalize_reward and center_rewards know only the rewards of real goals, "
-                    "which may never vary. With hindsight, leave them off."
-                )
-        self.buffer.storage.check(context, rollout_length)
 
-    def init(self, context: AlgorithmContext, params: Params, learner: PyTree) -> State:
-        return State(
-            params, learner, jnp.zeros(context.num_envs, "float32"), self.buffer.init(context)
+class OffPolicyAlgorithm(NetworkAlgorithm):
+    """An algorithm that stores each rollout in a replay buffer, and learns from samples of that.
+
+    A subclass implements `loss`, and gets a target network, n-step returns, prioritised replay and
+    hindsight replay. Declare `target: SoftTarget` for a target that follows by averaging. For more
+    than one loss or optimiser, override `init_learner` and `gradient_step`, as SAC does.
+    """
+
+    supported_actions = DISCRETE_ACTIONS
+    model: ClassVar[Any] = QNetwork
+    uses_loss_terms = True
+
+    optimizer: Optimizer
+    normalizer: Normalizer
+    replay: Replay
+    target: PeriodicTarget
+    rollout_length: int = declarations.rollout_length(4)
+    gamma: float = declarations.gamma()
+
+    def loss(
+        self, params: Params, target_params: Params, batch: ReplayBatch, key: Array
+    ) -> tuple[Array, Metrics]:
+        """Computes the loss of each of the B transitions of a batch.
+
+        Args:
+            params: The parameters that are trained. Pass them to `apply`.
+            target_params: The target network's parameters, which get no gradient.
+            batch: The transitions. `batch.reward + batch.discount * V(batch.next_obs)` estimates
+                the value of `batch.action` in `batch.obs`.
+            key: A PRNG key.
+
+        Returns:
+            The loss, `[B]`, and a dict of metrics, each `[B]`. jaxrl applies the importance
+            weights, and logs the mean loss as "value_loss". Prioritised replay uses the metric
+            "td_error", which is not logged, or else the loss.
+        """
+        raise UsageError(
+            f"{type(self).__name__} must implement loss(self, params, target_params, batch, key)."
         )
 
+    def apply(self, params: Params, obs: PyTree, action: PyTree = None) -> Outputs:
+        """Runs the network on raw observations, `[B, ...]`, and on actions if its critics take any."""
+        return self.apply_to_features(params, params.encode(self.net, obs), action)
+
+    def apply_to_features(
+        self, params: Params, features: Features, action: PyTree = None
+    ) -> Outputs:
+        """Runs the model on the result of `params.encode(self.net, obs)`."""
+        first = jnp.ones((batch_size(features), 1), bool)
+        return self.net.apply(params.variables, (), features, first, action)[1]
+
+    def init_learner(self, params: Params) -> PyTree:
+        """Returns the first state of all that is learnt beside `params`. It has a field `target`."""
+        weights = self.net.trained(params.weights)
+        optimizer_state = self.optimizer.init(weights, small_batches=True)
+        return LearnerState(
+            self.target_weights(params), optimizer_state, self.target.initial_clock()
+        )
+
+    def target_weights(self, params: Params) -> PyTree:
+        """Returns the weights of which the target network has its own copy."""
+        return self.net.trained(params.weights)
+
+    def gradient_step(
+        self, params: Params, learner: PyTree, key: Array, batch: ReplayBatch
+    ) -> tuple[Params, PyTree, Array, Metrics]:
+        """Takes one gradient step, and updates the target network.
+
+        Returns:
+            The new parameters, the new `learner`, each transition's error for prioritised replay,
+            `[B]`, and a dict of scalar metrics.
+        """
+        target_params = params.with_weights(learner.target)
+
+        def total_loss(weights: PyTree) -> tuple[Array, tuple[Array, Metrics]]:
+            current = params.with_weights(weights)
+            result = self.loss(current, target_params, batch, key)
+            loss, per_sample = contract.per_sample(self, "loss", result, len(batch.reward))
+            errors = per_sample.pop("td_error", loss)
+            metrics = {name: batch.mean(x) for name, x in per_sample.items()}
+            value_loss = (batch.weight * loss).sum()
+            total, metrics = self.add_loss_terms(current, batch, value_loss, metrics)
+            return total, (errors, {"value_loss": value_loss} | metrics)
+
+        weights = self.net.trained(params.weights)
+        grads, (errors, metrics) = jax.grad(total_loss, has_aux=True)(weights)
+        weights, optimizer_state = self.optimizer.step(weights, learner.optimizer, grads)
+        params = params.with_weights(weights)
+        target, clock = self.target(
+            learner.target, self.target_weights(params), learner.clock, self.replay
+        )
+        return params, LearnerState(target, optimizer_state, clock), errors, metrics
+
+    def add_loss_terms(
+        self, params: Params, batch: ReplayBatch, loss: Array, metrics: Metrics
+    ) -> tuple[Array, Metrics]:
+        """Returns a batch's scalar loss and metrics, with the means of the `loss_terms` added."""
+        for term in self.loss_terms:
+            outputs = self.apply(params, batch.obs, batch.action)
+            own_loss, own = loss_terms.added([term], params, outputs, batch, jnp.zeros(()), {})
+            loss = loss + batch.mean(own_loss)
+            metrics = contract.merged_metrics(term, metrics, jax.tree.map(batch.mean, own))
+        return loss, metrics
+
+    def validate(self) -> Self:
+        self.target.validate(self.replay)
+        algorithm = super().validate()
+        if algorithm.net.is_recurrent:
+            raise UsageError(
+                "a recurrent network needs sequences, and this algorithm replays single "
+                "transitions. Use frame_stack in place of core, or one of: ppo, a2c, trpo, acer."
+            )
+        rescales = self.normalizer.normalize_reward or self.normalizer.center_rewards
+        self.replay.validate(self.context, self.rollout_length, rescales)
+        return algorithm
+
+    def init(self, key: Array) -> OffPolicyState:
+        params = self.init_params(key, self.normalizer)
+        running_return = jnp.zeros(self.context.num_envs, jnp.float32)
+        replay_state = self.replay.init(self.context)
+        return OffPolicyState(params, self.init_learner(params), running_return, replay_state)
+
+    def load_params(self, state: OffPolicyState, params: Params) -> OffPolicyState:
+        state = super().load_params(state, params)
+        learner = state.learner._replace(target=self.target_weights(state.params))
+        return state._replace(learner=learner)
+
     def update(
-        self,
-        context: AlgorithmContext,
-        state: State,
-        key: Array,
-        rollout: Rollout,
-        gamma: Scalar,
-        update: Update,
-    ) -> tuple[State, Metrics]:
-        state, buffer = state.seeing(context.spec, rollout, gamma), self.buffer
+        self, state: OffPolicyState, key: Array, rollout: Rollout
+    ) -> tuple[OffPolicyState, Metrics]:
+        context = self.context
+        replay = self.replay
+        state = state.update_statistics(context.spec, rollout, self.gamma)
         statistics = state.params.statistics
-        if buffer.hindsight.hindsight:
-            statistics = _with_hindsight(statistics, context.spec, rollout)
-        contents = buffer.add(context, state.replay_state.contents, rollout)
+        for obs in replay.other_observations(rollout):
+            statistics = statistics.update_obs_stats(context.spec.observation, obs, rollout.valid)
+        params = state.params._replace(statistics=statistics)
+        params = loss_terms.update_states(self.loss_terms, params, rollout)
+        contents = replay.add(context, state.replay_state.contents, rollout)
         rounds, pending_steps = updates_due(
-            contents.pending_steps, rollout.steps.reward[1:].size, self.train_freq
+            contents.pending_steps, rollout.valid.size, replay.train_freq
         )
 
         def step(number: Array, now: PyTree) -> tuple[PyTree, Metrics]:
-            params, learner, priority_state = now
-            draw_key, own_key = jax.random.split(jax.random.fold_in(key, number))
-            ranking = contents._replace(priority_state=priority_state)
-            batch = buffer.sample(context, ranking, draw_key, gamma, statistics.scaled)
-            params, learner, errors, metrics = update(params, learner, own_key, batch)
-            return (
-                params,
-                learner,
-                buffer.set_priorities(context, priority_state, batch, errors),
-            ), metrics
+            params, learner, priorities = now
+            sample_key, step_key = jax.random.split(jax.random.fold_in(key, number))
+            buffer = contents._replace(priority_state=priorities)
+            batch = replay.sample(context, buffer, sample_key, self.gamma, statistics.scaled)
+            params, learner, errors, metrics = self.gradient_step(params, learner, step_key, batch)
+            priorities = replay.set_priorities(context, priorities, batch, errors)
+            return (params, learner, priorities), metrics
 
-        start = state.params._replace(statistics=statistics), state.learner, contents.priority_state
-        (params, learner, priority_state), metrics = repeat(
-            rounds * self.gradient_steps, step, start
-        )
-        contents = contents._replace(priority_state=priority_state, pending_steps=pending_steps)
-        experience = dataclasses.replace(state.replay_state, contents=contents)
-        return State(params, learner, state.running_return, experience), metrics
+        start = (params, state.learner, contents.priority_state)
+        (params, learner, priorities), metrics = repeat(rounds * replay.gradient_steps, step, start)
+        contents = contents._replace(priority_state=priorities, pending_steps=pending_steps)
+        replay_state = dataclasses.replace(state.replay_state, contents=contents)
+        metrics |= self.exploration() | self.learner_metrics(learner)
+        return OffPolicyState(params, learner, state.running_return, replay_state), metrics
 
-
-def outputs(network: Network, params: Params, features: Features, action: PyTree = None) -> Outputs:
-    """Those of a network without a memory."""
-    first = jnp.ones((len(jax.tree.leaves(features)[0]), 1), bool)
-    return network.apply(params.variables, (), features, first, action)[1]
-
-
-def _with_hindsight(statistics: Statistics, spec: EnvSpec, rollout: Rollout) -> Statistics:
-    """Counts achieved goals as desired ones too, which may otherwise never vary."""
-    obs = rollout.steps.obs | {DESIRED: rollout.steps.obs[ACHIEVED]}
-    return statistics.update_obs_stats(spec.observation, obs, ~rollout.steps.last[:-1])
+    def learner_metrics(self, learner: PyTree) -> Metrics:
+        """Returns what is logged of the learner after each update. By default that is the rate."""
+        return self.optimizer.metrics(learner.optimizer)

@@ -1,152 +1,125 @@
-"""What PPO, A2C and TRPO share: from a rollout to advantages and the critic's targets."""
+"""The base class of on-policy algorithms, which learn from each rollout once and then drop it."""
 
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import abc
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.algorithms.common.actor import Actor, carries_before
-from jaxrl.algorithms.common.batches import RolloutDataset
-from jaxrl.algorithms.common.normalizer import Statistics
-from jaxrl.algorithms.common.optimizer import OptimizerState
+from jaxrl.algorithms.common import declarations, loss_terms
+from jaxrl.algorithms.common.actor import NetworkActor
+from jaxrl.algorithms.common.advantages import Advantages, Minibatch, forward, on_policy_actor
+from jaxrl.algorithms.common.batches import Loss, RolloutDataset
+from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
+from jaxrl.algorithms.common.normalizer import Normalizer
+from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
 from jaxrl.algorithms.common.params import Params
-from jaxrl.config import schedules
-from jaxrl.config.fields import pytree, setting
+from jaxrl.algorithms.common.reconstruction import Reconstruction
+from jaxrl.core import contract
+from jaxrl.core.algorithm import ANY_ACTIONS
 from jaxrl.core.context import AlgorithmContext
-from jaxrl.core.timestep import Rollout, TimeStep
-from jaxrl.core.types import Metrics, PyTree, Scalar
-from jaxrl.networks.models import Outputs
-from jaxrl.networks.network import Network
-from jaxrl.ops import losses, moments, returns
-
-_LOG_RATIO_LIMIT = 20.0  # a narrow Gaussian's ratio would overflow
-_LEAST_VARIANCE = 1e-8  # of advantages, so that those of a rollout without rewards stay small
+from jaxrl.core.extensions import LossTerm
+from jaxrl.core.timestep import Rollout
+from jaxrl.core.types import Metrics, PyTree
+from jaxrl.networks import Outputs
 
 
-class State(NamedTuple):
+class OnPolicyState(NamedTuple):
+    """The training state. `running_return`, `[N]` or `[N, P]`, is for the reward normaliser."""
+
     params: Params
     optimizer: OptimizerState
-    running_return: Array  # [N] or [N, P], for the reward normaliser
+    running_return: Array
 
     @classmethod
-    def first(cls, context: AlgorithmContext, params: Params, optimizer: OptimizerState) -> "State":
-        return cls(
-            params, optimizer, jnp.zeros((context.num_envs, *context.spec.agent_shape), "float32")
+    def first(
+        cls, context: AlgorithmContext, params: Params, optimizer: OptimizerState
+    ) -> "OnPolicyState":
+        shape = (context.num_envs, *context.spec.agent_shape)
+        return cls(params, optimizer, jnp.zeros(shape, jnp.float32))
+
+
+class OnPolicyAlgorithm(NetworkAlgorithm):
+    """An algorithm that estimates advantages from each rollout, and then lowers a loss on it.
+
+    A subclass implements `loss`. It takes one gradient step on each rollout, unless it overrides
+    `optimize` as PPO does. It has the settings of the network, the optimiser, the normaliser and
+    the advantages, and `rollout_length` and `gamma`.
+    """
+
+    supported_actions = ANY_ACTIONS
+    uses_loss_terms = True
+
+    optimizer: Optimizer
+    normalizer: Normalizer
+    advantages: Advantages
+    reconstruction: Reconstruction
+    rollout_length: int = declarations.rollout_length(32)
+    gamma: float = declarations.gamma()
+
+    @abc.abstractmethod
+    def loss(self, outputs: Outputs, batch: Minibatch) -> tuple[Array, Metrics]:
+        """Computes the loss of each of the B samples of a minibatch.
+
+        Args:
+            outputs: The network's `policy` and `value` for the samples, under the current weights.
+            batch: The samples, with their `action`, `advantage` and `target`.
+
+        Returns:
+            The loss, `[B]`, and a dict of metrics, each `[B]`. jaxrl masks out the steps that an
+            env spent on resetting, and averages the rest.
+        """
+
+    def optimize(
+        self,
+        loss: Loss,
+        dataset: RolloutDataset,
+        weights: PyTree,
+        optimizer_state: OptimizerState,
+        key: Array,
+    ) -> tuple[PyTree, OptimizerState, Metrics]:
+        """Takes the gradient steps on one rollout. By default that is one step on all of it.
+
+        Returns:
+            The new weights, the optimiser's new state, and the means of the loss's metrics.
+        """
+        grads, metrics = dataset.gradient(loss, weights)
+        weights, optimizer_state = self.optimizer.step(weights, optimizer_state, grads)
+        return weights, optimizer_state, metrics
+
+    @property
+    def actor(self) -> NetworkActor:
+        return on_policy_actor(self.net)
+
+    @property
+    def loss_terms(self) -> tuple[LossTerm, ...]:
+        team = self.network.team
+        own = (self.reconstruction,) if team.communication and team.reconstruction else ()
+        return own + super().loss_terms
+
+    def init(self, key: Array) -> OnPolicyState:
+        params = self.init_params(key, self.normalizer, self.advantages.normalize_value)
+        optimizer_state = self.optimizer.init(self.net.trained(params.weights))
+        return OnPolicyState.first(self.context, params, optimizer_state)
+
+    def update(
+        self, state: OnPolicyState, key: Array, rollout: Rollout
+    ) -> tuple[OnPolicyState, Metrics]:
+        params = loss_terms.update_states(self.loss_terms, state.params, rollout)
+        estimate = self.advantages.estimate(
+            self.actor, params, state.running_return, rollout, self.gamma
         )
 
+        def total_loss(weights: PyTree, carry: PyTree, batch: Minibatch) -> tuple[Array, Metrics]:
+            current = params.with_weights(weights)
+            outputs = forward(self.net, current, carry, batch)
+            own = contract.per_sample(self, "loss", self.loss(outputs, batch), len(batch.target))
+            return loss_terms.added(self.loss_terms, current, outputs, batch, *own)
 
-class Minibatch(NamedTuple):
-    seen: PyTree  # observations, or a frozen encoder's features
-    first: Array
-    alive: Array | None  # which players are in the game
-    action: PyTree
-    log_prob: Array
-    value: Array  # this and `target` are in the units of the critic's output
-    target: Array
-    advantage: Array
-
-    def outputs(self, network: Network, params: Params, carry: PyTree) -> Outputs:
-        """Those of sequences that start at `carry`."""
-        features = self.seen if network.stores_features else params.encode(network, self.seen)
-        first = self.first[:: math.prod(network.spec.agent_shape)]
-        first = first.reshape(len(next(iter(jax.tree.leaves(carry)), first)), -1)
-        return network.apply(params.variables, carry, features, first, self.action, self.alive)[1]
-
-    def log_ratio(self, outputs: Outputs) -> Array:
-        """Of each action's chance now to its chance when it was taken."""
-        return jnp.minimum(outputs.policy.log_prob(self.action) - self.log_prob, _LOG_RATIO_LIMIT)
-
-
-class AdvantageEstimate(NamedTuple):
-    """What a rollout teaches."""
-
-    rows: RolloutDataset  # of `Minibatch`; with a memory, each env's are one sequence
-    statistics: Statistics
-    running_return: Array
-    explained_variance: Array
-
-    def state(self, params: Params, optimizer: OptimizerState) -> State:
-        """Only now do the statistics change, so learning has seen observations as acting did."""
-        return State(params._replace(statistics=self.statistics), optimizer, self.running_return)
-
-
-@pytree
-@dataclass(frozen=True)
-class Advantages:
-    """Generalised advantage estimation."""
-
-    title = "Advantages"
-    gae_lambda: float = setting(
-        0.95, "GAE's lambda: 0 is one-step, and 1 the return to the rollout's end", ge=0, le=1
-    )
-    gae_lambda_schedule: str = schedules.of("gae_lambda")
-    normalize_value: bool = setting(
-        False, "have the critic predict standardised returns", shapes_policy=True
-    )
-    normalize_advantage: bool = setting(True, "standardise advantages over each rollout")
-
-    def estimate(
-        self, actor: Actor, state: State, rollout: Rollout, gamma: Scalar
-    ) -> AdvantageEstimate:
-        network, steps, old = actor.network, rollout.steps, state.params.statistics
-        transitions, first = returns.transitions(steps.per_agent, gamma), steps.first
-        if steps.players:
-            first = jnp.broadcast_to(first[..., None], steps.players.reward.shape)
-        statistics, running = old.update_reward_stats(steps, gamma, state.running_return)
-        transitions = statistics.scaled(transitions)
-
-        values, valid = _values(actor, state.params, rollout), transitions.valid
-        advantage = returns.gae(transitions, values, self.gae_lambda)
-        target = values[:-1] + advantage
-        statistics = statistics.update_value_stats(target, valid)
-        explained = losses.explained_variance(target, advantage, valid)
-        if self.normalize_advantage:
-            spread = moments.of(advantage, valid)
-            advantage = spread._replace(var=spread.var + _LEAST_VARIANCE).standardize(advantage)
-
-        taken = rollout.action, rollout.extras.log_prob
-        judged = old.to_output(values[:-1]), statistics.to_output(target), advantage
-        seen = rollout.extras.features or steps.obs
-        blanked = returns.zero_reset_steps((*taken, *judged), valid)
-        samples = Minibatch(seen, first, steps.alive, *blanked)
-        span = len(valid) if network.is_recurrent else 1
-        return AdvantageEstimate(
-            RolloutDataset(carries_before(rollout), samples, valid, span, network.batch_limit),
-            statistics.update_obs_stats(network.spec.observation, steps.obs, valid),
-            running,
-            explained,
+        weights, optimizer_state, metrics = self.optimize(
+            total_loss, estimate.dataset, self.net.trained(params.weights), state.optimizer, key
         )
-
-
-def total_loss(
-    algorithm: Any, outputs: Outputs, policy_loss: Array, value_loss: Array
-) -> tuple[Array, Metrics]:
-    """Those two with the entropy bonus and the loss of any messages, and each of them by name."""
-    terms = {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": outputs.policy.entropy(),
-    }
-    loss = (
-        policy_loss + algorithm.value_coef * value_loss - algorithm.entropy_coef * terms["entropy"]
-    )
-    if outputs.reconstruction is None:
-        return loss, terms
-    loss += algorithm.network.team.reconstruction_coef * outputs.reconstruction
-    return loss, terms | {"reconstruction_loss": outputs.reconstruction}
-
-
-def _values(actor: Actor, params: Params, rollout: Rollout) -> Array:
-    """Those of all T + 1 rows, in scaled rewards."""
-
-    def of(carry: PyTree, step: TimeStep) -> Array:
-        output = actor.step(params, carry, step)[2].value
-        return params.statistics.from_output(output).reshape(step.per_agent.reward.shape)
-
-    if rollout.extras.value is None:
-        return jax.vmap(of)((), rollout.steps)
-    last = jax.tree.map(lambda x: x[-1], (rollout.extras.carry, rollout.steps))
-    return jnp.concatenate([rollout.extras.value, of(*last)[None]])
+        params = params.with_weights(weights)._replace(statistics=estimate.statistics)
+        metrics |= self.optimizer.metrics(optimizer_state)
+        metrics["explained_variance"] = estimate.explained_variance
+        return OnPolicyState(params, optimizer_state, estimate.running_return), metrics

@@ -1,99 +1,156 @@
 """Gradient steps and their learning rate."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl.config import schedules
-from jaxrl.config.fields import Condition, pytree, setting
-from jaxrl.core.types import PyTree
+from jaxrl.config import schedules, user_code
+from jaxrl.config.fields import Condition, setting
+from jaxrl.config.settings import Settings
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.types import Metrics, PyTree
 from jaxrl.errors import UsageError
 
-_ADAPTIVE = Condition("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive")
+_RULES = ("adam", "adamw", "rmsprop")
 _MANY_WEIGHTS = 100_000
+
+
+def _read_optimizer(given: Any) -> str | ObjectRef:
+    if isinstance(given, str) and given.strip().lower() in _RULES:
+        return given.strip().lower()
+    if isinstance(getattr(given, "value", given), optax.GradientTransformation):
+        return ObjectRef.of(given)
+    form = f"one of {', '.join(_RULES)}, or an optax optimiser, such as optax:lion or file.py:name"
+    return user_code.read_callable(given, form)
+
+
+def _has_own_rate(optimizer: str | ObjectRef) -> bool:
+    """Returns whether the user gave a finished optax optimiser, and not a function of the rate."""
+    return isinstance(getattr(optimizer, "value", None), optax.GradientTransformation)
+
+
+def _uses_lr(s: Mapping[str, Any]) -> bool:
+    return not _has_own_rate(s["optimizer"])
+
+
+_USES_LR = Condition("an optimizer that has no rate of its own", _uses_lr)
+_BUILT_IN = Condition("a built-in optimizer", lambda s: s["optimizer"] in _RULES)
 _ADAMW = Condition("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw")
 
 
-class OptimizerState(NamedTuple):
-    moments: PyTree
-    lr_scale: Array  # what the adaptive schedule has made of `lr`
-
-
-@pytree
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Optimizer:
-    """An update rule with its learning rate."""
+class OptimizerState:
+    """The state of an `Optimizer`.
+
+    Attributes:
+        moments: optax's state.
+        lr_scale: A factor on `lr`, which an algorithm may adapt.
+        is_flat: Whether optax sees the weights as one long vector.
+    """
+
+    moments: PyTree
+    lr_scale: Array
+    is_flat: bool = field(metadata={"static": True})
+
+
+class Optimizer(Settings):
+    """An update rule, with its learning rate and gradient clipping."""
 
     title = "Optimiser"
-    optimizer: Literal["adam", "adamw", "rmsprop"] = setting("adam", "the update rule")
-    lr: float = setting(3e-4, "learning rate", gt=0)
-    lr_schedule: str = setting(
+    optimizer: str | ObjectRef = setting(
+        "adam",
+        "the update rule: adam, adamw or rmsprop; an optax function of the learning rate, such as "
+        "optax:lion; or FILE.py:NAME for a finished optax optimiser",
+        parser=_read_optimizer,
+        metavar="NAME",
+    )
+    lr: float = setting(3e-4, "the learning rate", gt=0, needs=_USES_LR)
+    lr_schedule: str | ObjectRef = setting(
         "constant",
-        f"how lr changes: {schedules.FORMS}; or in PPO adaptive, which follows adaptive_kl",
+        f"how lr changes: {schedules.FORMS}. PPO also has adaptive, which follows adaptive_kl",
         parser=functools.partial(schedules.read, others=("adaptive",)),
         metavar="SCHEDULE",
+        needs=_USES_LR,
     )
-    adaptive_kl: float = setting(
-        0.01,
-        "the KL divergence from the acting policy that the adaptive schedule aims at",
-        gt=0,
-        needs=_ADAPTIVE,
+    optimizer_eps: float = setting(
+        1e-5, "added to the optimiser's denominator", gt=0, needs=_BUILT_IN
     )
-    adaptive_kl_schedule: str = schedules.of("adaptive_kl", _ADAPTIVE)
-    optimizer_eps: float = setting(1e-5, "added to the optimiser's denominator", gt=0)
-    weight_decay: float = setting(0.01, "AdamW's decay", ge=0, needs=_ADAMW)
-    weight_decay_schedule: str = schedules.of("weight_decay", _ADAMW)
-    max_grad_norm: float | None = setting(0.5, "clip gradients to this norm, or none", gt=0)
-    max_grad_norm_schedule: str = schedules.of("max_grad_norm")
+    weight_decay: float = setting(0.01, "AdamW's weight decay", ge=0, schedule=True, needs=_ADAMW)
+    max_grad_norm: float | None = setting(
+        0.5, "clip gradients to this norm, or none", gt=0, schedule=True
+    )
 
-    def refuse_adaptive(self) -> None:
-        """For algorithms that measure no KL divergence between their gradient steps."""
+    def validate(self) -> None:
+        """Refuses a schedule that needs an algorithm's help."""
         if self.lr_schedule == "adaptive":
             raise UsageError(
                 "lr_schedule = 'adaptive' follows the KL divergence between PPO's epochs. Use "
                 "constant, linear or cosine."
             )
 
-    def init(self, params: PyTree, small_batches: bool = False) -> OptimizerState:
-        """`small_batches` says that a step's own cost counts. `step` must be told the same."""
-        moments = self._direction(params, small_batches).init(params)
-        return OptimizerState(moments, jnp.ones((), jnp.float32))
+    def init(self, weights: PyTree, small_batches: bool = False) -> OptimizerState:
+        """Returns the first state.
 
-    def rate(self, state: OptimizerState) -> Array:
-        return self.lr * state.lr_scale
+        Args:
+            weights: What it will train.
+            small_batches: Whether batches are so small that the step's own cost matters.
+        """
+        # One long vector takes a few kernels, and a tree takes a few for each leaf. But the vector
+        # takes two more passes over the weights. A user's rule may depend on the layers' shapes.
+        is_large = sum(x.size for x in jax.tree.leaves(weights)) > _MANY_WEIGHTS
+        is_flat = self.optimizer in _RULES and not (small_batches and is_large)
+        moments = self._transformation(self.lr, is_flat).init(weights)
+        return OptimizerState(moments, jnp.ones((), jnp.float32), is_flat)
 
     def step(
-        self, params: PyTree, state: OptimizerState, grads: PyTree, small_batches: bool = False
+        self, weights: PyTree, state: OptimizerState, grads: PyTree
     ) -> tuple[PyTree, OptimizerState]:
-        rule = self._direction(params, small_batches)
-        direction, moments = rule.update(grads, state.moments, params)
-        rate = self.rate(state)
-        params = jax.tree.map(lambda p, d: p - rate * d, params, direction)
-        return params, state._replace(moments=moments)
+        """Takes one gradient step, and returns the new weights and the new state."""
+        rate = self.lr * state.lr_scale
+        rule = self._transformation(rate, state.is_flat)
+        updates, moments = rule.update(grads, state.moments, weights)
+        if self.optimizer in _RULES:
+            weights = jax.tree.map(lambda x, direction: x - rate * direction, weights, updates)
+        else:
+            weights = optax.apply_updates(weights, updates)
+        return weights, dataclasses.replace(state, moments=moments)
 
-    def adapt(self, state: OptimizerState, kl: Any, measured: Array) -> OptimizerState:
-        """Lets the adaptive schedule answer the KL divergence of the latest steps, if any."""
-        if self.lr_schedule != "adaptive":
-            return state
-        adapted = schedules.adapt_to_kl(state.lr_scale, kl, self.adaptive_kl)
-        return state._replace(lr_scale=jnp.where(measured, adapted, state.lr_scale))
+    def metrics(self, state: OptimizerState) -> Metrics:
+        """Returns the learning rate under the name "lr", if it is known."""
+        return {} if _has_own_rate(self.optimizer) else {"lr": self.lr * state.lr_scale}
 
-    def _direction(self, params: PyTree, small_batches: bool) -> optax.GradientTransformation:
-        clip = decay = optax.identity()
+    def _transformation(self, rate: Any, is_flat: bool) -> optax.GradientTransformation:
+        """A built-in rule gives only the direction, and a user's gives the whole update."""
+        clip = optax.identity()
         if self.max_grad_norm is not None:
             clip = optax.clip_by_global_norm(self.max_grad_norm)
+        if isinstance(self.optimizer, ObjectRef):
+            return optax.chain(clip, _users_rule(self.optimizer, rate))
         if self.optimizer == "rmsprop":
             rule = optax.scale_by_rms(decay=0.99, eps=self.optimizer_eps, initial_scale=1.0)
         else:
             rule = optax.scale_by_adam(eps=self.optimizer_eps)
+        decay = optax.identity()
         if self.optimizer == "adamw":
             decay = optax.add_decayed_weights(self.weight_decay)
-        # One long vector takes a few kernels, and a tree a few for each leaf. But the vector takes
-        # two more passes over the weights.
-        chain, size = optax.chain(clip, rule, decay), sum(x.size for x in jax.tree.leaves(params))
-        return chain if small_batches and size > _MANY_WEIGHTS else optax.flatten(chain)
+        chain = optax.chain(clip, rule, decay)
+        return optax.flatten(chain) if is_flat else chain
+
+
+def _users_rule(code: ObjectRef, rate: Any) -> optax.GradientTransformation:
+    given = code.load()
+    rule = given(rate) if callable(given) else given
+    if not isinstance(rule, optax.GradientTransformation):
+        raise UsageError(
+            f"optimizer = {code.short_name} must be an optax optimiser, or a function from the "
+            f"learning rate to one, but it gives {rule!r:.100}."
+        )
+    return rule

@@ -45,7 +45,7 @@ class RewardOffset(NamedTuple):
         """What that takes from a value."""
         return self.per_step * self.horizon
 
-    def seeing(self, steps: TimeStep, transitions: Transitions, gamma: Scalar) -> "RewardOffset":
+    def update(self, steps: TimeStep, transitions: Transitions, gamma: Scalar) -> "RewardOffset":
         """Counts a rollout, whose transitions are `moves`."""
         is_settled = (self.first.count >= _FIRST_REWARDS) & self._varies
         first = moments.merge(

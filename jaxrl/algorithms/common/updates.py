@@ -12,28 +12,37 @@ from jaxrl.core.types import Mean, Metrics, PyTree
 def repeat(
     count: Array, step: Callable[[Array, PyTree], tuple[PyTree, Metrics]], start: PyTree
 ) -> tuple[PyTree, Metrics]:
-    """The state after `count` gradient steps, and the means of their metrics."""
-    step = jax.jit(step)  # so that its shapes and the loop share one trace
+    """Returns the state after `count` calls of `step(number, state)`, and their metrics' means."""
+    step = jax.jit(step)  # With this, its shapes and the loop share one trace.
 
     def added(number: Array, so_far: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
-        now, metrics = step(number, so_far[0])
-        return now, jax.tree.map(jnp.add, so_far[1], metrics)
+        state, totals = so_far
+        state, metrics = step(number, state)
+        return state, jax.tree.map(jnp.add, totals, metrics)
 
-    nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(count, start)[1])
+    _, shapes = step.eval_shape(count, start)
+    nothing = jax.tree.map(jnp.zeros_like, shapes)
     end, totals = jax.lax.fori_loop(jnp.zeros_like(count), count, added, (start, nothing))
     steps = count.astype(jnp.float32)
     return end, {name: Mean(x, steps) for name, x in totals.items()} | {"gradient_steps": steps}
 
 
-def updates_due(pending_steps: Array, steps: int, period: int) -> tuple[Array, Array]:
-    """How many whole periods have passed after `steps` more, and what is still owed."""
-    periods = jnp.maximum(pending_steps + steps, 0) // period
-    return _same_for_all(periods), pending_steps + steps - periods * period
+def updates_due(pending_steps: Array, new_steps: int, period: int) -> tuple[Array, Array]:
+    """Works out how many rounds of gradient steps to take after a rollout.
+
+    One round is due for every `period` steps. Steps that do not fill a round carry over to the next
+    call. `pending_steps` starts at minus `learning_starts`, so nothing is due before then.
+
+    Returns:
+        The number of rounds to take now, and the new `pending_steps`.
+    """
+    rounds = jnp.maximum(pending_steps + new_steps, 0) // period
+    return _same_for_all(rounds), pending_steps + new_steps - rounds * period
 
 
 @jax.custom_batching.custom_vmap
 def _same_for_all(count: Array) -> Array:
-    """Tells `vmap` that members share a count, or a loop would copy its state at every turn."""
+    """Tells `vmap` that members share a count. Otherwise a loop would copy its state every time."""
     return count
 
 

@@ -4,7 +4,6 @@ They work on frames, `[B, H, W, C]`. An observation that is not one image is a f
 """
 
 import functools
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -14,10 +13,11 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.config.fields import setting
+from jaxrl.config.settings import Settings
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
 from jaxrl.networks import inputs, recurrent
-from jaxrl.networks.blueprint import NetworkConfig
+from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.convolution import Conv
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.inputs import Inputs
@@ -30,11 +30,9 @@ _MAX_CHANNELS = 2048  # the model has their square in weights
 _MAX_CELLS = 12  # along a side; a larger image is worked on in square patches
 
 
-@dataclass(frozen=True)
-class Imagination:
+class Imagination(Settings):
     """Its call makes the module that the agent's network is joined to."""
 
-    title = "Imagination"
     imagination_depth: int = setting(
         3, "steps of the rollout that follows each action", ge=1, le=16, shapes_policy=True
     )
@@ -103,7 +101,7 @@ class _OfFrames(nn.Module):
         width = width or self.channels
         if size > 1 and x.shape[1:3] != (1, 1):
             return Conv(width, size, 1, self.config.platform, size // 2, gain, name=name)(x)
-        y = Dense(width, self.config.cpu_gradient, gain, name=name)(x.reshape(-1, x.shape[-1]))
+        y = Dense(width, gain, name=name)(x.reshape(-1, x.shape[-1]))
         return y.reshape(*x.shape[:-1], width)
 
     def look(self, frame: Array) -> Array:
@@ -148,7 +146,7 @@ class Glance(_OfFrames):
     @nn.compact
     def __call__(self, frame: Array) -> Array:
         seen = nn.relu(self.look(frame)).reshape(len(frame), -1)
-        return Dense(self.width, self.config.cpu_gradient, self.gain, name="dense")(seen)
+        return Dense(self.width, self.gain, name="dense")(seen)
 
 
 class Rollouts(nn.Module):
@@ -185,11 +183,11 @@ class Rollouts(nn.Module):
 
         seen, rewards = jax.tree.map(lambda *y: recurrent.by_sequence(jnp.stack(y)), *steps[::-1])
         if settings.imagination_input == "codes":
-            seen = Dense(size, config.cpu_gradient, name="codes")(seen.reshape(len(seen), -1))
+            seen = Dense(size, name="codes")(seen.reshape(len(seen), -1))
         else:
             seen = Glance(config, settings.model_channels, size, 2**0.5, name="frames")(seen)
         start = jax.vmap(lambda: recurrent.initial_carry("lstm", size), axis_size=len(frame))()
-        core = recurrent.Core("lstm", size, config.core_gradient, config.cpu_gradient, name="core")
+        core = recurrent.Core("lstm", size, config.core_gradient, name="core")
         never = jnp.zeros((len(frame), len(steps)), bool)
         (encoded, _), _ = core(start, inputs.flattened([nn.relu(seen), rewards]), never)
         return encoded.reshape(-1, actions * size)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.core.context import Demonstrations
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import Scalar
+from jaxrl.data.fitting import Demonstrations
 
 _MEMORY = 0.98  # what the policy's tally keeps of itself for each episode that ends
 # Added to the shares. Where neither side terminates, a termination is unlike the expert.
@@ -33,7 +33,7 @@ class Endings(NamedTuple):
         zero = jnp.zeros((), jnp.float32)
         return cls(zero, zero, jnp.zeros(num_envs, jnp.int32))
 
-    def seeing(self, steps: TimeStep, gamma: Scalar) -> "Endings":
+    def update(self, steps: TimeStep, gamma: Scalar) -> "Endings":
         time = _time(steps.first, self.time)
         shares, episodes = _tally(time[1:], steps.last[1:], steps.terminated[1:], gamma)
         kept = _MEMORY**episodes

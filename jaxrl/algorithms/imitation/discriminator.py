@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.networks.blueprint import NetworkConfig
+from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.encoders import MLP
 from jaxrl.networks.features import Encoders
@@ -37,5 +37,5 @@ class Discriminator(nn.Module):
             Inputs(x.parts, None, x.parts)
         )
         features = [y for y in (seen.actor, seen.critic, x.action) if y is not None]
-        y = MLP(self.widths, nn.tanh, False, name="trunk")(jnp.concatenate(features, 1))
-        return Dense(1, False, 0.1, name="logit")(y)[:, 0]
+        y = MLP(self.widths, nn.tanh, name="trunk")(jnp.concatenate(features, 1))
+        return Dense(1, 0.1, name="logit")(y)[:, 0]

@@ -1,30 +1,49 @@
-"""Tuned settings: a TOML file per algorithm, with tables by env family and by env id."""
+"""Tuned settings: a TOML file for each algorithm, with tables by env family and by env id."""
 
 import functools
 import tomllib
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
+
+from jaxrl.errors import UsageError
 
 
-def preset(
-    algo: str, family: str, env_id: str, pixels: bool = False, custom: bool = False
-) -> dict[str, Any]:
-    """The general settings, under the family's, under those of the env.
+class EnvKind(NamedTuple):
+    """What a preset knows of an env.
 
-    If `general` lists its `families`, it serves only those, and `pixels` replaces their tables.
-    The table `custom` lies over all others. It is for envs whose units we do not know.
+    Attributes:
+        family: The env's family, such as "atari".
+        id: The env's id.
+        pixels: Whether it has images that are large enough for a CNN.
+        custom: Whether its units are unknown, as those of a user's own env are.
     """
-    tables = _read(algo)
+
+    family: str
+    id: str
+    pixels: bool = False
+    custom: bool = False
+
+
+def preset(name: str, env: EnvKind) -> dict[str, Any]:
+    """Returns the general settings, under those of the env's family, under those of its id.
+
+    If `general` lists its `families`, it serves only those, and its table `pixels` replaces their
+    own tables. For an env whose units are unknown, the table `custom` lies over all others.
+    """
+    tables = _read(name)
     general = tables["general"]
-    own = tables["family"].get(family, {})
+    own = tables["family"].get(env.family, {})
     if "families" not in general:
-        own = general["all"] | general["pixels" if pixels else "vectors"] | own
-    elif family in general["families"]:
-        own = general["all"] | (general["pixels"] if pixels else general["vectors"] | own)
-    own = own | tables.get("env", {}).get(env_id, {})
-    return own | tables.get("custom", {}) if custom else own
+        own = general["all"] | general["pixels" if env.pixels else "vectors"] | own
+    elif env.family in general["families"]:
+        own = general["all"] | (general["pixels"] if env.pixels else general["vectors"] | own)
+    own = own | tables.get("env", {}).get(env.id, {})
+    return own | tables.get("custom", {}) if env.custom else own
 
 
 @functools.cache
-def _read(algo: str) -> dict[str, Any]:
-    return tomllib.loads(resources.files(__name__).joinpath(f"{algo}.toml").read_text("utf-8"))
+def _read(name: str) -> dict[str, Any]:
+    file = resources.files(__name__).joinpath(f"{name}.toml")
+    if not file.is_file():
+        raise UsageError(f"preset = {name!r} must be general, or a built-in algorithm's name.")
+    return tomllib.loads(file.read_text("utf-8"))

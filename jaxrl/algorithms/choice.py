@@ -1,0 +1,253 @@
+"""The algorithm that a run trains, with any loss terms and reward transforms, and its settings."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrl import spaces
+from jaxrl.algorithms import ALGORITHMS, presets
+from jaxrl.config import fields, parsers, user_code
+from jaxrl.config.fields import Condition, Setting, setting
+from jaxrl.config.settings import Settings, arguments_of
+from jaxrl.config.tables import Values
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.core.extensions import LossTerm, RewardTransform
+from jaxrl.errors import UsageError
+from jaxrl.spaces.env_spec import EnvSpec
+
+
+def read_algorithm(given: Any) -> ObjectRef:
+    """Reads a built-in algorithm's name, a reference, a class or an instance. It imports nothing."""
+    for name, cls in ALGORITHMS.items():
+        if given is cls or (isinstance(given, str) and given.strip().lower() == name):
+            return ObjectRef(name, cls)
+        if type(given) is cls:
+            return ObjectRef(name, given)
+    code = ObjectRef.of(given)
+    if code.value is None and not code.is_unresolved and not user_code.is_reference(code.name):
+        raise UsageError(
+            f"unknown algorithm {code.name!r}. Use one of: {', '.join(ALGORITHMS)}; or your own, as "
+            "file.py:Name."
+        )
+    return code
+
+
+def _read_extensions(given: Any) -> tuple[ObjectRef, ...]:
+    form = "classes or their instances, each written as file.py:Name or package.module:Name"
+    parts = given if isinstance(given, list | tuple) else [given]
+    return tuple(user_code.read_callable(x, form) for x in parts if not parsers.is_none(x))
+
+
+def _extensions(help: str) -> Any:
+    return setting(
+        (),
+        help,
+        parser=_read_extensions,
+        metavar="FILE.py:NAME",
+        sweepable=False,
+        stored_if_set=True,
+    )
+
+
+@dataclass(frozen=True)
+class ExtensionSettings:
+    """The settings that add the user's own code to an algorithm."""
+
+    title = "Extensions"
+    loss_terms: tuple[Any, ...] = _extensions("LossTerm classes, which add to the algorithm's loss")
+    reward_transforms: tuple[Any, ...] = _extensions(
+        "RewardTransform classes, which change each rollout's rewards, in this order"
+    )
+
+
+EXTENSIONS = {"loss_terms": LossTerm, "reward_transforms": RewardTransform}
+
+
+@dataclass(frozen=True)
+class AlgorithmChoice:
+    """An algorithm and its extensions. Each reference is loaded, and holds a class or an instance."""
+
+    algorithm: ObjectRef
+    loss_terms: tuple[ObjectRef, ...] = ()
+    reward_transforms: tuple[ObjectRef, ...] = ()
+
+    @classmethod
+    def load(cls, algorithm: Any, values: Mapping[str, Any] | None = None) -> "AlgorithmChoice":
+        """Imports an algorithm, and the extensions among parsed `values`. The user must trust them."""
+        extensions = {
+            name: tuple(_loaded(name, code, base) for code in (values or {}).get(name, ()))
+            for name, base in EXTENSIONS.items()
+        }
+        return cls(_loaded("algo", read_algorithm(algorithm), Algorithm), **extensions)
+
+    @property
+    def name(self) -> str:
+        """The algorithm's name in messages."""
+        return self.algorithm.short_name
+
+    @property
+    def algorithm_class(self) -> type[Algorithm]:
+        return _class_of(self.algorithm)
+
+    @property
+    def extensions(self) -> tuple[ObjectRef, ...]:
+        return self.loss_terms + self.reward_transforms
+
+    def settings_by_owner(self) -> Iterator[tuple[str, dict[str, Setting]]]:
+        """Yields the name and the settings of the algorithm, and then of each extension."""
+        yield self.algorithm_class.__name__, fields.declared(self.algorithm_class)
+        for code in self.extensions:
+            yield _class_of(code).__name__, _prefixed_settings(_class_of(code))
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Setting]:
+        """All their settings, by flat name."""
+        return {name: x for _, own in self.settings_by_owner() for name, x in own.items()}
+
+    def arguments(self, only_from_python: bool = False) -> Values:
+        """Returns the settings that instances were made with, by their flat names."""
+        values: Values = {}
+        for code in (self.algorithm, *self.extensions):
+            if only_from_python and user_code.is_reference(code.name):
+                continue
+            prefix = "" if code is self.algorithm else f"{_class_of(code).prefix()}_"
+            values |= {prefix + name: x for name, x in _arguments(code).items()}
+        return {name: x for name, x in values.items() if name in self.settings}
+
+    def tuned(self, known: Mapping[str, Setting], chosen: Values, env: presets.EnvKind) -> Values:
+        """Returns the preset's values for an env, under the author's own defaults.
+
+        A wrapped algorithm's preset lies beneath that of its wrapper.
+        """
+        tuned: Values = {}
+        for cls in (*fields.chosen_options(self.algorithm_class, chosen), self.algorithm_class):
+            declared_anew = _declared_since_preset(cls)
+            values = presets.preset(cls.preset, env).items()
+            own = {name: x for name, x in values if name in known and name not in declared_anew}
+            tuned = fields.override(known, tuned, fields.parse(known, own))
+        defaults = {
+            name: x
+            for base in reversed(self.algorithm_class.__mro__)
+            for name, x in vars(base).get("defaults", {}).items()
+        }
+        try:
+            return fields.override(known, tuned, fields.parse(known, defaults | self.arguments()))
+        except UsageError as error:
+            raise UsageError(f"in the defaults of {self.name}: {error}") from None
+
+    def build(self, values: Values, context: AlgorithmContext) -> Algorithm:
+        """Builds the algorithm from flat, parsed settings, with its extensions in its context."""
+
+        def extension(code: ObjectRef) -> Any:
+            own = _without_prefix(_class_of(code), values)
+            return fields.build(_class_of(code), own, **_arguments(code) | {"context": context})
+
+        full = dataclasses.replace(
+            context,
+            loss_terms=tuple(map(extension, self.loss_terms)),
+            reward_transforms=tuple(map(extension, self.reward_transforms)),
+        )
+        fixed = _arguments(self.algorithm) | {"context": full}
+        return fields.build(self.algorithm_class, values, **fixed)
+
+    def check_spaces(self, spec: EnvSpec) -> None:
+        """Refuses an env that the algorithm cannot take, and names the algorithms that can."""
+
+        def supports(cls: type[Algorithm]) -> bool:
+            supported = cls.supported_actions
+            return supported.test(spec.action) and (supported.teams or not spec.players)
+
+        if supports(self.algorithm_class):
+            return
+        fix = f"Use one of: {', '.join(name for name, x in ALGORITHMS.items() if supports(x))}."
+        if spec.players and not self.algorithm_class.supported_actions.teams:
+            raise UsageError(f"{self.name} trains one player, and this env is a team's. {fix}")
+        raise UsageError(
+            f"{self.name} needs {self.algorithm_class.supported_actions.description}, and this "
+            f"env's actions are {_describe(spec.action)}. {fix}"
+        )
+
+    def check_extensions(self, algorithm: Algorithm) -> None:
+        """Refuses extensions that the built algorithm would ignore."""
+        if self.loss_terms and not algorithm.uses_loss_terms:
+            able = [name for name, cls in ALGORITHMS.items() if cls.uses_loss_terms is True]
+            raise UsageError(
+                f"loss_terms would have no effect: the loss of {self.name} takes none. Use one of: "
+                f"{', '.join(able)}."
+            )
+        if self.reward_transforms and not algorithm.uses_rewards:
+            raise UsageError(
+                f"reward_transforms would have no effect: {self.name} ignores the env's rewards."
+            )
+
+
+def _loaded(name: str, code: ObjectRef, base: type[Settings]) -> ObjectRef:
+    """Imports the code of the setting `name`, and checks that it is a complete subclass of `base`."""
+    if code.is_unresolved:
+        raise UsageError(
+            f"{code.short_name} was given in Python, and not stored. Give it again as {name}."
+        )
+    code = code.loaded()
+    cls = _class_of(code)
+    if not issubclass(cls, base):
+        raise UsageError(f"{name}: {code.short_name} must be a subclass of jaxrl.{base.__name__}.")
+    if inspect.isabstract(cls):
+        missing = " and ".join(sorted(cls.__abstractmethods__))
+        raise UsageError(f"{name}: {cls.__name__} must implement {missing}.")
+    if base is Algorithm and "rollout_length" not in fields.declared(cls):
+        raise UsageError(f"{name}: {cls.__name__} must declare the setting rollout_length.")
+    return code
+
+
+def _class_of(code: ObjectRef) -> Any:
+    return code.value if isinstance(code.value, type) else type(code.value)
+
+
+def _arguments(code: ObjectRef) -> Values:
+    return arguments_of(code.value) if isinstance(code.value, Settings) else {}
+
+
+def _declared_since_preset(cls: type) -> set[str]:
+    """Returns the fields that subclasses of the class which names the preset have declared."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if "preset" in vars(base):
+            break
+        names |= inspect.get_annotations(base).keys()
+    return names
+
+
+def _without_prefix(cls: Any, values: Mapping[str, Any]) -> Values:
+    """Returns an extension's settings under the names of its fields."""
+    names = {f"{cls.prefix()}_{name}": name for name in fields.declared(cls)}
+    return {names[name]: x for name, x in values.items() if name in names}
+
+
+def _prefixed_settings(cls: Any) -> dict[str, Setting]:
+    def prefixed(own: Setting) -> Setting:
+        condition = own.needs
+
+        def test(values: Mapping[str, Any]) -> bool:
+            return not condition or condition.test({**values, **_without_prefix(cls, values)})
+
+        return dataclasses.replace(
+            own,
+            name=f"{cls.prefix()}_{own.name}",
+            needs=condition and Condition(condition.description, test),
+            replaces=own.replaces and f"{cls.prefix()}_{own.replaces}",
+        )
+
+    return {x.name: x for x in map(prefixed, fields.declared(cls).values())}
+
+
+def _describe(space: spaces.Space) -> str:
+    if isinstance(space, spaces.StructuredAction):
+        return "functions with arguments"
+    if all(box.is_bounded for box in spaces.boxes(space)):
+        return f"a {type(space).__name__}"
+    return f"a {type(space).__name__} without bounds"

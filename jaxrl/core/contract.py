@@ -1,0 +1,100 @@
+"""Checks what an author's methods return, while they are traced, so that an error names them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core.types import Mean, Metrics, PyTree
+from jaxrl.errors import UsageError
+
+
+def unpack(owner: Any, method: str, result: Any, *parts: str) -> tuple[Any, ...]:
+    """Returns a method's result, which must be a plain tuple of these parts."""
+    if type(result) is not tuple or len(result) != len(parts):
+        found = f"{len(result)} values" if type(result) is tuple else f"a {type(result).__name__}"
+        raise UsageError(
+            f"{_name(owner, method)} must return ({', '.join(parts)}), but it returns {found}."
+        )
+    return result
+
+
+def per_sample(owner: Any, method: str, result: Any, size: int) -> tuple[Array, Metrics]:
+    """Returns a loss and its metrics, each of which must have one value for each of the samples."""
+    loss, metrics = unpack(owner, method, result, "loss", "metrics")
+    for name, x in {"the loss": loss, **_as_dict(owner, method, metrics)}.items():
+        if jnp.shape(x) != (size,):
+            raise UsageError(
+                f"{_name(owner, method)} returns {name} with shape {list(jnp.shape(x))}, but it "
+                f"must have one value for each sample, [{size}]. jaxrl masks and averages them."
+            )
+    return loss, {name: x.astype(jnp.float32) for name, x in metrics.items()}
+
+
+def scalars(owner: Any, method: str, metrics: Any) -> Metrics:
+    """Returns metrics as float32. Each must be one number."""
+    for name, x in _as_dict(owner, method, metrics).items():
+        if not isinstance(x, Mean) and jnp.shape(x):
+            raise UsageError(
+                f"{_name(owner, method)} returns the metric {name} with shape "
+                f"{list(jnp.shape(x))}, but it must be one number. Take its mean."
+            )
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(metrics))
+
+
+def merged_metrics(owner: Any, metrics: Metrics, own: Metrics) -> Metrics:
+    """Returns `metrics` with the owner's own, whose names must be new."""
+    for name in sorted(metrics.keys() & own.keys()):
+        raise UsageError(f"the metric {name} of {type(owner).__name__} exists already. Rename it.")
+    return metrics | own
+
+
+def arrays(owner: Any, method: str, state: PyTree) -> PyTree:
+    """Returns a state with Python's numbers as arrays. It must hold nothing but those two."""
+
+    def as_array(path: Any, x: Any) -> Array:
+        where = f"{_name(owner, method)} returns state{jax.tree_util.keystr(path)}"
+        if not isinstance(x, bool | int | float) and not hasattr(x, "dtype"):
+            raise UsageError(f"{where}, a {type(x).__name__}, but a state may hold only arrays.")
+        if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
+            raise UsageError(
+                f"{where}, a PRNG key. Use the new key that each update is given, or store "
+                "jax.random.key_data(key)."
+            )
+        return jnp.asarray(x, jnp.result_type(x))
+
+    return jax.tree.map_with_path(as_array, state)
+
+
+def same_state(owner: Any, method: str, old: PyTree, new: PyTree) -> PyTree:
+    """Returns the `new` state, which must have the structure, shapes and dtypes of the `old`."""
+    new = arrays(owner, method, new)
+    before, after = _describe(old), _describe(new)
+    for path in sorted(before.keys() | after.keys()):
+        if before.get(path) != after.get(path):
+            raise UsageError(
+                f"{_name(owner, method)} changes state{path} from {before.get(path, 'absent')} to "
+                f"{after.get(path, 'absent')}. A state must keep its structure, shapes and dtypes."
+            )
+    return new
+
+
+def _describe(state: PyTree) -> dict[str, str]:
+    return {
+        jax.tree_util.keystr(path): f"{jnp.result_type(x)}{list(jnp.shape(x))}"
+        for path, x in jax.tree.leaves_with_path(state)
+    }
+
+
+def _as_dict(owner: Any, method: str, metrics: Any) -> Mapping[str, Any]:
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise UsageError(
+            f"{_name(owner, method)} must return its metrics as a dict by name, which may be empty."
+        )
+    return metrics
+
+
+def _name(owner: Any, method: str) -> str:
+    return f"{type(owner).__name__}.{method}"

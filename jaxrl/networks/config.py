@@ -1,0 +1,64 @@
+"""All that decides the shape of a network."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from jaxrl.config.user_code import ObjectRef
+from jaxrl.networks import encoders, kernels, user_modules
+from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.spaces.env_spec import EnvSpec
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    """What a model is built from. A `Model` has it as `self.config`.
+
+    Attributes:
+        settings: The encoder, the hidden layers, the recurrent core and so on.
+        spec: The env's spaces, `spec.observation` and `spec.action`.
+        platform: "cpu", "gpu" or "tpu".
+        extra_features: Takes this config and a name, and returns a Flax module from the network's
+            `Inputs` to features, `[B, F]`, which are joined to the hidden layers' result.
+    """
+
+    settings: NetworkSettings
+    spec: EnvSpec
+    platform: str
+    extra_features: Callable[..., Any] | None = None
+
+    @property
+    def activation(self) -> encoders.Activation:
+        """The function that the setting `activation` names."""
+        return getattr(nn, self.settings.activation)
+
+    @property
+    def core_gradient(self) -> bool:
+        """Whether a recurrent core uses its own gradient, which ignores `at_precision`."""
+        return kernels.in_gradient() and not self._needs_full_precision
+
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether a part of the network other than the encoders reads the observation."""
+        return bool(self.extra_features) or self.settings.team.reads_inputs
+
+    def at_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which matrix products obey the setting `precision`.
+
+        By default a GPU uses TF32 for them, and a TPU bfloat16.
+        """
+        if self._needs_full_precision:
+            return jax.default_matmul_precision("highest")
+        return contextlib.nullcontext()
+
+    def user_module(self, code: ObjectRef) -> Any:
+        """Returns the user's encoder or network as a Linen module."""
+        return user_modules.instance(code, self.spec)
+
+    @property
+    def _needs_full_precision(self) -> bool:
+        return self.settings.precision == "float32" and self.platform != "cpu"

@@ -1,0 +1,46 @@
+"""Chooses between JAX's own derivatives and the faster ones that some layers write by hand.
+
+The hand-written ones are in `dense.py`, `convolution.py` and `recurrent.py`. The trainer turns them
+on around each update, so neither an algorithm nor a model has to ask for them. The choice is part
+of the key under which JAX caches a trace.
+"""
+
+import contextlib
+from typing import Any
+
+import jax
+
+_MODE = jax.make_user_context("plain")
+
+
+def for_gradients(platform: str) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which layers use the gradients that are fastest on `platform`."""
+    return _MODE("cpu gradient" if platform == "cpu" else "gradient")
+
+
+def plain() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which layers compute exactly as they do when acting."""
+    return _MODE("plain")
+
+
+def forward_mode() -> contextlib.AbstractContextManager[Any]:
+    """Returns the context that `jax.jvp` through a network needs.
+
+    Hand-written gradients have no forward mode, so in this context no layer uses one.
+    """
+    return _MODE("forward")
+
+
+def in_gradient() -> bool:
+    """Returns whether a gradient is about to be taken, on any platform."""
+    return _MODE.value in ("gradient", "cpu gradient")
+
+
+def in_cpu_gradient() -> bool:
+    """Returns whether a gradient is about to be taken on a CPU."""
+    return _MODE.value == "cpu gradient"
+
+
+def in_forward_mode() -> bool:
+    """Returns whether the caller is inside `forward_mode`."""
+    return _MODE.value == "forward"

@@ -1,0 +1,61 @@
+"""Runs a user's Flax NNX module inside a network, which is made of Linen modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax import nnx
+from jax import Array
+
+from jaxrl.core.types import PyTree
+from jaxrl.networks import convolution, kernels
+
+_CONSTANTS = "nnx"  # The collection of variables that are not trained, such as batch statistics.
+
+
+class NNXAdapter(nn.Module):
+    """Holds the variables of an NNX module as Linen variables, and calls it in evaluation mode.
+
+    Attributes:
+        make: Returns the module, given its `nnx.Rngs`.
+    """
+
+    make: Callable[[nnx.Rngs], nnx.Module]
+
+    @nn.compact
+    def __call__(self, x: PyTree) -> Any:
+        # XLA removes the initialisers of this copy, since none of their results is used.
+        graph, params, rngs, constants = _split(self.make(nnx.Rngs(0)))
+        first_values = {}
+        if self.is_initializing():
+            _, own_params, _, own_constants = _split(self.make(nnx.Rngs(self.make_rng("params"))))
+            first_values = _by_name(own_params) | _by_name(own_constants)
+
+        def stored(collection: str, state: PyTree) -> PyTree:
+            values = [
+                self.variable(collection, name, first_values.get, name).value
+                for name in _by_name(state)
+            ]
+            return jax.tree.unflatten(jax.tree.structure(state), values)
+
+        module = nnx.merge(graph, stored("params", params), rngs, stored(_CONSTANTS, constants))
+        module.eval()
+        if kernels.in_cpu_gradient():
+            for _, layer in nnx.iter_modules(module):
+                if isinstance(layer, nnx.Conv):
+                    layer.conv_general_dilated = convolution.cpu_conv_general_dilated
+        return module(x)
+
+
+def _split(module: nnx.Module) -> Any:
+    return nnx.split(module, nnx.Param, nnx.RngState, ...)
+
+
+def _by_name(state: PyTree) -> dict[str, Array]:
+    """Returns the arrays of a state under names such as "layers.0.kernel"."""
+    names = (
+        (jax.tree_util.keystr(path, simple=True, separator="."), x)
+        for path, x in jax.tree.leaves_with_path(state)
+    )
+    return {name.removesuffix(".value"): x for name, x in names}
