@@ -51,6 +51,7 @@ format: install
 
 docs: install
 	$(BIN)/python -m jaxrl.cli.reference > docs/settings.md
+	$(BIN)/python -m jaxrl.cli.api_reference > docs/api.md
 
 bench: install
 	$(BIN)/python benchmarks/bench.py $(ARGS)

@@ -15,9 +15,9 @@ from peers import install
 from jaxrl.algorithms.ppo import PPO
 from jaxrl.config import fields
 from jaxrl.core.context import AlgorithmContext
-from jaxrl.networks.network import Network
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
+from jaxrl.training import warm_start
 
 _SHAPES = ((224, 224, 3), (84, 84, 3), (57, 96, 3))
 _TOLERANCE = 1e-3
@@ -30,11 +30,10 @@ def ours(source: str, images: np.ndarray) -> np.ndarray:
     algorithm = fields.build(
         PPO, {"pretrained": source, "precision": "float32"}, context=context
     ).validate()
-    params = algorithm.actor.pretrained(jax.jit(algorithm.init)(jax.random.key(0)).params)
+    fresh = jax.jit(algorithm.init)(jax.random.key(0)).params
+    params = warm_start.laid_over(warm_start.initial_arrays(algorithm), fresh)
     with jax.default_matmul_precision("highest"):
-        return np.asarray(
-            params.encode(Network(algorithm.network, spec, context.platform), images).actor
-        )
+        return np.asarray(params.encode(algorithm.net, images).actor)
 
 
 def main(source: str = "timm/resnet18.a1_in1k") -> None:

@@ -1,4 +1,4 @@
-"""Short ways to build agents, rollouts and runs."""
+"""Short ways to build algorithms, rollouts and runs."""
 
 import csv
 import dataclasses
@@ -13,17 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrl
-from jaxrl import spaces
 from jaxrl.algorithms import ALGORITHMS
 from jaxrl.config import fields
 from jaxrl.config.fields import parse
-from jaxrl.core.context import AlgorithmContext, Demonstrations
-from jaxrl.core.convention import first_timestep, next_timestep
-from jaxrl.core.timestep import Rollout
+from jaxrl.core.context import AlgorithmContext
+from jaxrl.data.fitting import Demonstrations
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.storage import checkpoints
-from jaxrl.training import step as iterating
+from jaxrl.testing import rollouts
+from jaxrl.training import request, step
 from jaxrl.training.population import make_population
 from jaxrl.training.resolve import ConfigResolver, known_settings, resolve_config
 
@@ -41,7 +40,7 @@ def make_algorithm(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, 
     values = {"rollout_length": 8, "hidden": (8,), **REPLAYING, **values}
     context = AlgorithmContext(spec, platform, num_envs, float(iterations))
     if "expert" in known_settings(algo):
-        context = dataclasses.replace(context, expert=demonstrations(spec))
+        context = dataclasses.replace(context, data=demonstrations(spec))
     return fields.build(ALGORITHMS[algo], values, context=context).validate()
 
 
@@ -63,7 +62,8 @@ def write_expert(path, obs, actions, length):
 
 
 def experiment_for(env, algo="ppo", **given):
-    return resolve_config(algo, env, parse(known_settings(algo), given))
+    choice = request.find_choice(algo, given)
+    return resolve_config(choice, env, parse(known_settings(choice), given))
 
 
 def small(algo, generator=None):
@@ -77,55 +77,10 @@ def known_to(algo, values):
 
 
 def random_steps(rng, length, num_envs, space=DISCRETE.observation, ends=0.2, team=()):
-    """`length + 1` rows that follow the episode convention, in NumPy."""
-    lead = (num_envs, *team)
-
-    def part(leaf):
-        shape = (*lead, *leaf.shape)
-        if not isinstance(leaf, Box):
-            counts = np.reshape(leaf.counts, leaf.shape)
-            return (leaf.lowest + rng.integers(0, counts, shape)).astype(leaf.dtype)
-        if leaf.dtype == "uint8":
-            return rng.integers(0, 256, shape, dtype=np.uint8)
-        return rng.normal(size=shape).astype(np.float32)
-
-    def obs():
-        return spaces.apply(part, space)
-
-    rows = [
-        first_timestep(
-            obs(), np.zeros(num_envs, np.float32), absent=np.zeros(lead, bool) if team else None
-        )
-    ]
-    for _ in range(length):
-        reward = rng.normal(size=lead).astype(np.float32)
-        flags = rng.random((2, *lead)) < ends / 2
-        if team:  # the dead stay dead until a reset
-            flags = (flags | rows[-1].players.last) & ~rows[-1].last[:, None]
-        rows.append(
-            next_timestep(rows[-1], obs(), reward, *flags, episode_over=True, clip_rewards=False)
-        )
-    return jax.tree.map(lambda *x: np.stack(x), *rows)
+    return rollouts.random_steps(rng, length, num_envs, space, ends, team)
 
 
-def rollout_of(algorithm, state, seed=0, ends=0.2):
-    """What the agent does on random rows."""
-    shape = (algorithm.rollout_length, algorithm.context.num_envs)
-    spec = algorithm.context.spec
-    steps = random_steps(
-        np.random.default_rng(seed), *shape, spec.observation, ends, spec.agent_shape
-    )
-    carry = jax.vmap(algorithm.actor.initial_carry, axis_size=shape[1])()
-    params = algorithm.policy_params(state)
-
-    def act(carry, row):
-        action, carry, extras = jax.vmap(algorithm.actor.act, (None, 0, 0, 0))(
-            params, row[0], carry, row[1]
-        )
-        return carry, (action, extras)
-
-    rows = jax.random.split(jax.random.key(seed), shape), jax.tree.map(lambda x: x[:-1], steps)
-    return Rollout(jax.device_put(steps), *jax.lax.scan(act, carry, rows)[1], carry)
+random_rollout = jax.jit(rollouts.random_rollout, static_argnames=("seed", "ends"))
 
 
 @jax.jit
@@ -135,7 +90,10 @@ def start(algorithm, seed=0):
 
 @jax.jit
 def learn(algorithm, state, rollout, iteration=0):
-    return iterating.update(algorithm, state, jax.random.key(1), rollout, jnp.int32(iteration))
+    """Returns the algorithm's state and its metrics after one update."""
+    state = step.LearningState(state, {})
+    state, metrics = step.learn(algorithm, state, jax.random.key(1), rollout, jnp.int32(iteration))
+    return state.algorithm, metrics
 
 
 def train(env="CartPole-v1", algo="ppo", **given):

@@ -1,5 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import ast
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -8,9 +10,10 @@ import numpy as np
 import pytest
 
 from jaxrl.algorithms import ALGORITHMS
-from jaxrl.cli import main, reference
+from jaxrl.cli import api_reference, main, reference
 from jaxrl.data import readers
 from jaxrl.training.resolve import known_settings
+from tests.pages import follow
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,29 +47,6 @@ def test_the_sweep_example_ranks_its_settings_and_scores_a_member(capsys):
     printed = capsys.readouterr()
     assert len(re.findall(r"^ +[12] .* to .* lr=0\.0+3$", printed.err, re.MULTILINE)) == 2
     assert printed.out.startswith("return ")
-
-
-def small(words):
-    """The command with a short budget, unless it has none."""
-    if words[0] == "train" and "inf" not in words:
-        return [*words, "--steps=256", "--num-envs=4", "--rollout-length=16"]
-    return [*words, "--steps=512"] if words[0] == "resume" and "--steps" in words else words
-
-
-def follow(page):
-    """Does what a reader would. A block that starts with a file's name is saved as that file."""
-    names = {}
-    for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        if file := re.match(r"# (\S+\.\w+)\n", text):
-            Path(file[1]).write_text(text)
-        elif language == "python":
-            exec(text, names)
-        elif language == "sh":
-            for line in text.splitlines():
-                program, *words = shlex.split(line, comments=True)
-                assert program == "jaxrl"
-                main(small(words))
-    return names
 
 
 def converts(convert):
@@ -110,6 +90,16 @@ def test_a_pages_examples_run(page, leaves, holds, monkeypatch):
 
 def test_the_settings_reference_is_what_the_code_declares():
     assert (ROOT / "docs/settings.md").read_text() == reference.markdown(), "run `make docs`"
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    assert (ROOT / "docs/api.md").read_text() == api_reference.markdown(), "run `make docs`"
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    sources = {name: inspect.getsource(x) for name, x in api_reference.public_names()}
+    assert len(sources) > 80
+    assert [n for n, x in sources.items() if not ast.get_docstring(ast.parse(x).body[0])] == []
 
 
 def test_the_table_for_newcomers_names_real_settings():

@@ -12,7 +12,7 @@ from jaxrl.config import fields
 from jaxrl.envs.env_settings import PreprocessingSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.networks.inputs import as_floats
-from jaxrl.policy.policy import describe
+from jaxrl.policy.description import describe
 from jaxrl.spaces import Box, MultiDiscrete, convert
 from jaxrl.spaces.env_spec import EnvSpec
 from tests.support import make_algorithm, start
@@ -46,7 +46,7 @@ def test_log_prob_is_a_density_in_the_envs_units(low, high, squashed):
     space = Box((1,), low=(low,), high=(high,), scaled=True, squashed=squashed)
     spec = EnvSpec(Box((3,)), space)
     agent = make_algorithm(spec, log_std_init=-1.5)
-    policy = jaxrl.Policy(start(agent).params, describe("ppo", "", fields.flatten(agent), spec))
+    policy = jaxrl.Policy(start(agent).params, describe("ppo", "", fields.flatten(agent), agent))
     actions = space.to_env(np.linspace(-1, 1, 2001, dtype=np.float32)[:, None])
     density = np.exp(policy.log_prob(np.zeros((2001, 3)), actions))
     assert np.trapezoid(density, actions[:, 0]) == pytest.approx(1, abs=1e-3)

@@ -53,6 +53,7 @@ def _complete_declarations(cls: type) -> None:
     """Turns plain defaults into settings, and adds the schedules and the nested groups' defaults."""
     inherited = getattr(cls, "__dataclass_fields__", {})
     kinds = typing.get_type_hints(cls)
+    inherited_settings = fields.declared(*filter(dataclasses.is_dataclass, cls.__bases__))
     class_variables = [
         name for name, x in inherited.items() if typing.get_origin(x.type) is ClassVar
     ]
@@ -65,6 +66,11 @@ def _complete_declarations(cls: type) -> None:
             if isinstance(value, dataclasses.Field):
                 raise UsageError(
                     f"{cls.__name__}.{name} needs a type, as in `{name}: float = ...`."
+                )
+            if name in inherited_settings and not isinstance(value, property):
+                raise UsageError(
+                    f"{cls.__name__}.{name} would have no effect, since that setting belongs to a "
+                    f"group. Write defaults = {{{name!r}: {value!r}}}."
                 )
             continue
         kind = kinds[name]

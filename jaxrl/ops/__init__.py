@@ -12,3 +12,7 @@
 Shapes use T for the length of a rollout, N for the number of envs, P for the number of agents, B
 for the size of a batch and A for the number of discrete actions.
 """
+
+from jaxrl.ops import distributions, losses, minibatches, moments, returns, trust_regions
+
+__all__ = ["distributions", "losses", "minibatches", "moments", "returns", "trust_regions"]

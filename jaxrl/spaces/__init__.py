@@ -21,6 +21,8 @@ import numpy as np
 
 from jaxrl.spaces.scaling import INFINITE_BOUND, LARGE_BOUND, Scale
 
+__all__ = ["Box", "Dict", "Discrete", "MultiBinary", "MultiDiscrete", "StructuredAction", "Tuple", "choices", "from_env", "leaves", "to_env", "zeros"]
+
 
 @dataclass(frozen=True)
 class Discrete:

@@ -93,7 +93,7 @@ class AlgorithmCheck:
 
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
-        self.state = _init(algorithm, 0)
+        self.state = initial_state(algorithm, 0)
         self.rollout = _rollout(algorithm, self.state.algorithm)
 
     def run_all(self) -> None:
@@ -107,7 +107,7 @@ class AlgorithmCheck:
     @functools.cached_property
     def result(self) -> tuple[step.LearningState, PyTree]:
         """The state and the metrics after one update."""
-        return _update(self.algorithm, self.state, self.rollout)
+        return updated(self.algorithm, self.state, self.rollout)
 
     def changes_the_policy(self) -> None:
         self._require_finite(self.result, "after one update")
@@ -131,7 +131,7 @@ class AlgorithmCheck:
         spoilt = rollout._replace(action=jax.tree.map(spoil, rollout.action), extras=extras)
         reward = rollout.steps.per_agent.reward
         spoilt = _with_fields(spoilt, reward=reward.at[1:].set(spoil(reward[1:])))
-        changed = _differences(self.result, _update(self.algorithm, self.state, spoilt))
+        changed = _differences(self.result, updated(self.algorithm, self.state, spoilt))
         if changed:
             self._fail(
                 f"learns from reset steps: their actions or rewards change {changed[0]}. Mask "
@@ -142,7 +142,7 @@ class AlgorithmCheck:
         truncated = jnp.ones_like(self.rollout.steps.per_agent.truncated)
         for valid_steps in (0, 1):
             rollout = _with_fields(self.rollout, truncated=truncated.at[0, :valid_steps].set(False))
-            result = _update(self.algorithm, self.state, rollout)
+            result = updated(self.algorithm, self.state, rollout)
             self._require_finite(result, f"after a rollout with {valid_steps} valid steps")
 
     def is_pure(self) -> None:
@@ -169,10 +169,10 @@ class AlgorithmCheck:
     def trains_as_a_population(self) -> None:
         members = [
             (self.algorithm, self.state, self.rollout),
-            (self.algorithm, _init(self.algorithm, 1), self.rollout),
+            (self.algorithm, initial_state(self.algorithm, 1), self.rollout),
         ]
-        together = jax.vmap(_update)(*_stack(members))
-        apart = _stack([_update(*member) for member in members])
+        together = jax.vmap(updated)(*_stack(members))
+        apart = _stack([updated(*member) for member in members])
         changed = _differences(together, apart, tolerance=1e-3)
         if changed:
             self._fail(f"gives another {changed[0]} in a population than alone.")
@@ -189,12 +189,12 @@ class AlgorithmCheck:
 
 
 @jax.jit
-def _init(algorithm: Algorithm, seed: int) -> step.LearningState:
+def initial_state(algorithm: Algorithm, seed: int) -> step.LearningState:
     return step.init(algorithm, jax.random.key(seed))
 
 
 @jax.jit
-def _update(algorithm: Algorithm, state: step.LearningState, rollout: Rollout) -> Any:
+def updated(algorithm: Algorithm, state: step.LearningState, rollout: Rollout) -> Any:
     return step.learn(algorithm, state, jax.random.key(1), rollout, jnp.int32(0))
 
 

@@ -1,4 +1,4 @@
-"""What every registered agent owes the driver."""
+"""What every built-in algorithm owes the trainer."""
 
 import dataclasses
 import functools
@@ -13,6 +13,8 @@ from jaxrl.algorithms import ALGORITHMS
 from jaxrl.config import fields, schedules
 from jaxrl.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, StructuredAction, Tuple
 from jaxrl.spaces.env_spec import EnvSpec
+from jaxrl.testing import check_algorithm
+from jaxrl.testing.algorithms import AlgorithmCheck, initial_state, updated
 from jaxrl.training.resolve import known_settings
 from tests.support import (
     CONTINUOUS,
@@ -22,8 +24,9 @@ from tests.support import (
     SQUASHED,
     learn,
     make_algorithm,
-    rollout_of,
+    random_rollout,
     start,
+    write_expert,
 )
 
 MASKED = Dict.of({"action_mask": MultiBinary((5,)), "a": Discrete(3, -1), "b": Box((2,))})
@@ -83,6 +86,7 @@ CASES = {
         "parts": (EnvSpec(MASKED, Tuple((BOX, SQUASHED.action)), ("b",)), {"prioritized": True}),
     },
 }
+FAST = [(algo, "vectors") for algo in ALGORITHMS]
 # Floats and switches that the first case of an algorithm does not use, or that only shape a policy.
 IDLE = {"adaptive_kl", "weight_decay", "hindsight_share", "reconstruction_coef"}
 IDLE_IN = {
@@ -139,106 +143,91 @@ def built(algo, name="vectors", **changes):
 
 @functools.cache
 def prepared(algo, name):
-    algorithm = built(algo, name)
-    state = start(algorithm)
-    return algorithm, state, rollout_of(algorithm, state)
+    return AlgorithmCheck(built(algo, name))
 
 
 @pytest.fixture(
     params=[
-        pytest.param((algo, name), marks=[pytest.mark.slow] * (algo != "ppo" and name != "vectors"))
+        pytest.param((algo, name), marks=[] if (algo, name) in FAST else [pytest.mark.slow])
         for algo in ALGORITHMS
         for name in CASES[algo]
     ],
     ids="-".join,
 )
-def case(request):
+def check(request):
     return prepared(*request.param)
 
 
-def changed(steps, **fields):
-    """With these fields of whoever acts."""
-    own = steps.per_agent._replace(**fields)
-    return steps._replace(players=own) if steps.players else own
+def test_learning_needs_no_implicit_broadcasting(check):
+    def update(state):
+        return check.algorithm.update(state, jax.random.key(0), check.rollout)
 
-
-def test_learning_keeps_shapes_and_dtypes_without_implicit_broadcasting(case):
-    algorithm, state, rollout = case
     with jax.numpy_rank_promotion("raise"):
-        new, metrics = jax.eval_shape(learn, algorithm, state, rollout)
-    chex.assert_trees_all_equal_shapes_and_dtypes(new, state)
+        new, _ = jax.eval_shape(update, check.state.algorithm)
+    chex.assert_trees_all_equal_shapes_and_dtypes(new, check.state.algorithm)
     assert not any(x.weak_type for x in jax.tree.leaves(new))
-    assert {(x.shape, x.dtype.name) for x in jax.tree.leaves(metrics)} == {((), "float32")}
 
 
-def test_garbage_in_filler_rows_changes_nothing(case):
-    algorithm, state, rollout = case
-    filler = rollout.steps.per_agent.last[:-1]
-    assert filler.any()
-
-    def spoil(x):
-        return x.at[filler].set(jnp.nan if x.dtype.kind == "f" else 99)
-
-    reward, extras = rollout.steps.per_agent.reward, rollout.extras
-    log_prob, logits = jax.tree.map(spoil, (extras.log_prob, extras.logits))
-    spoilt = rollout._replace(
-        steps=changed(rollout.steps, reward=jnp.concatenate([reward[:1], spoil(reward[1:])])),
-        action=jax.tree.map(spoil, rollout.action),
-        extras=extras._replace(log_prob=log_prob, logits=logits),
-    )
-    learnt = learn(algorithm, state, rollout)
-    chex.assert_trees_all_equal(learn(algorithm, state, spoilt), learnt)
-    before, after = (algorithm.policy_params(x).weights for x in (state, learnt[0]))
-    if isinstance(algorithm, ALGORITHMS["bc"]):  # which has nothing to teach a critic
-        before, after = (algorithm.actor.network.by_owner(x)[0] for x in (before, after))
-    before, after = jax.tree.leaves(before), jax.tree.leaves(after)
-    assert not any(map(np.array_equal, before, after)), "a layer has not learnt"
-
-
-@pytest.mark.parametrize("valid_rows", [0, 1])
-def test_a_rollout_with_hardly_a_valid_row_leaves_everything_finite(case, valid_rows):
-    algorithm, state, rollout = case
-    truncated = jnp.ones_like(rollout.steps.per_agent.truncated).at[0, :valid_rows].set(False)
-    rollout = rollout._replace(steps=changed(rollout.steps, truncated=truncated))
-    chex.assert_tree_all_finite(learn(algorithm, state, rollout))
+def test_reset_steps_are_ignored_and_every_layer_learns(check):
+    assert not check.rollout.valid.all()
+    check.changes_the_policy()
+    check.ignores_reset_steps()
+    check.survives_a_rollout_of_resets()
+    check.loads_its_policy()
+    algorithm = check.algorithm
+    states = (check.state.algorithm, check.result[0].algorithm)
+    before, after = (algorithm.policy_params(x).weights for x in states)
+    if not algorithm.has_critic:
+        before, after = map(algorithm.actor.network.policy_weights, (before, after))
+    unchanged = map(np.array_equal, jax.tree.leaves(before), jax.tree.leaves(after))
+    assert not any(unchanged), "a layer has not learnt"
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_other_numbers_need_no_second_trace(algo):
-    algorithm, state, rollout = prepared(algo, "vectors")
-    traces = []
-
-    @jax.jit
-    def counted(algorithm):
-        traces.append(None)
-        return algorithm.update(state, jax.random.key(0), rollout)
-
-    counted.trace(algorithm)
-    counted.trace(jax.tree.map(lambda x: x / 2 if isinstance(x, float) else x, algorithm))
-    assert len(traces) == 1
+def test_other_floats_need_no_second_trace(algo):
+    usual = built(algo)
+    known = known_settings(algo)
+    values = fields.flatten(usual)
+    halved = {name: x / 2 for name, x in values.items() if known[name].kind is float and x}
+    assert len(halved) > 3
+    assert jax.tree.structure(built(algo, **halved)) == jax.tree.structure(usual)
+    assert jax.tree.structure(built(algo, hidden=(5,))) != jax.tree.structure(usual)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_check_algorithm_passes(algo):
+    if "expert" not in known_settings(algo):
+        check_algorithm(algo)
+        return
+    rng = np.random.default_rng(0)
+    expert = write_expert("expert.npz", rng.normal(size=(40, 3)), rng.integers(4, size=40), 10)
+    check_algorithm(algo, DISCRETE, expert=expert)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_vmapped_sweep_equals_a_loop(algo):
     slow = built(algo, lr=3e-4)
     fast = built(algo, lr=3e-3, vf_lr=3e-3, gamma=0.9)
     states = [start(slow, seed) for seed in (0, 1)]
-    members = [(a, s, rollout_of(a, s)) for a, s in zip((slow, fast), states, strict=True)]
+    members = [(a, s, random_rollout(a, s)) for a, s in zip((slow, fast), states, strict=True)]
 
     def stack(trees):
         return jax.tree.map(lambda *x: jnp.stack(x), *trees)
 
     looped = stack([learn(*member) for member in members])
-    atol = 1e-3 if algo == "trpo" else 1e-5  # conjugate gradient magnifies rounding
+    atol = 1e-3 if algo == "trpo" else 1e-5  # Conjugate gradient magnifies rounding.
     chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=atol, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_float32_means_full_precision_in_every_product_on_an_accelerator(algo):
     def products(precision):
         algorithm = built(algo, "images", platform="gpu", precision=precision)
         state = jax.eval_shape(start, algorithm)
-        rollout = jax.eval_shape(rollout_of, algorithm, state)
+        rollout = jax.eval_shape(random_rollout, algorithm, state)
         lines = learn.lower(algorithm, state, rollout).as_text().splitlines()
         return [x for x in lines if "stablehlo.dot_general" in x or "stablehlo.convolution" in x]
 
@@ -247,12 +236,13 @@ def test_float32_means_full_precision_in_every_product_on_an_accelerator(algo):
 
 
 def outcome(algo, **changes):
-    """The acting parameters after two rollouts."""
+    """The parameters of the policy after two rollouts."""
     algorithm = built(algo, **changes)
-    state, rollout = start(algorithm), prepared(algo, "vectors")[2]
-    for iteration in range(2):
-        state = learn(algorithm, state, rollout, iteration)[0]
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(algorithm.policy_params(state))])
+    state = initial_state(algorithm, 0)
+    for _ in range(2):
+        state, _ = updated(algorithm, state, prepared(algo, "vectors").rollout)
+    params = algorithm.policy_params(state.algorithm)
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(params)])
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

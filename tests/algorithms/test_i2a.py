@@ -14,7 +14,7 @@ from tests.support import (
     ROOT,
     learn,
     make_algorithm,
-    rollout_of,
+    random_rollout,
     rows,
     start,
     train,
@@ -30,9 +30,12 @@ def weights(params):
 def test_the_errors_are_those_before_the_step_and_the_first_ratio_is_one():
     algorithm = make_algorithm(DISCRETE, "i2a", learner="ppo", epochs=1, minibatches=1, **SIZES)
     state = start(algorithm)
-    rollout = rollout_of(algorithm, state)
+    rollout = random_rollout(algorithm, state)
     metrics, obs = learn(algorithm, state, rollout)[1], np.array(rollout.steps.obs)
-    valid, model = ~rollout.steps.last[:-1], algorithm.imagination.model(algorithm.actor.network)
+    valid, model = (
+        ~rollout.steps.last[:-1],
+        algorithm.imagination.model(algorithm.actor.network.config),
+    )
     own = {"params": weights(state.learner.params)["model"]}
     guess = jax.jit(model.apply)(own, obs[:-1][valid][:, None, None], rollout.action[valid]).frame
     expected = [np.square(x - obs[1:][valid]).mean() for x in (guess[:, 0, 0], obs[:-1][valid])]
@@ -45,7 +48,7 @@ def test_the_errors_are_those_before_the_step_and_the_first_ratio_is_one():
 def test_a_prediction_depends_on_the_patches_around_it_and_keeps_the_frames_shape():
     algorithm = make_algorithm(IMAGES, "i2a", **SIZES)
     frame = imagination.as_frame(IMAGES, inputs.blank(IMAGES))
-    model, action = algorithm.imagination.model(algorithm.actor.network), np.zeros(1, int)
+    model, action = algorithm.imagination.model(algorithm.actor.network.config), np.zeros(1, int)
     own = jax.jit(model.init)(jax.random.key(0), frame, action)
     own["params"]["inject"] = jax.tree.map(np.zeros_like, own["params"]["inject"])
     guess = jax.jit(model.apply)(own, frame.at[0, 17, 38, 0].set(1), action)

@@ -7,7 +7,8 @@ import pytest
 
 from jaxrl import UsageError
 from jaxrl.algorithms.common.batches import Minibatches
-from jaxrl.algorithms.common.optimizer import Optimizer
+from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
+from jaxrl.algorithms.ppo import KLAdaptiveOptimizer
 from jaxrl.config import schedules
 from tests.support import (
     CONTINUOUS,
@@ -16,7 +17,7 @@ from tests.support import (
     NORMALIZE_ALL,
     learn,
     make_algorithm,
-    rollout_of,
+    random_rollout,
     start,
 )
 
@@ -25,7 +26,7 @@ def test_the_first_ratio_of_every_update_is_one_although_actions_leave_their_bou
     algorithm = make_algorithm(CONTINUOUS, epochs=1, minibatches=1, lr=0.01, **NORMALIZE_ALL)
     state = start(algorithm)
     for seed in range(3):
-        rollout = rollout_of(algorithm, state, seed)
+        rollout = random_rollout(algorithm, state, seed)
         assert abs(rollout.action).max() > 0.5
         state, metrics = learn(algorithm, state, rollout)
         assert metrics["approx_kl"] < 1e-10
@@ -35,7 +36,7 @@ def test_the_first_ratio_of_every_update_is_one_although_actions_leave_their_bou
 def test_statistics_count_valid_rows_only():
     for spec, scale in ((DISCRETE, 1), (IMAGES, 255)):
         algorithm = make_algorithm(spec, epochs=2, **NORMALIZE_ALL)
-        rollout = rollout_of(algorithm, start(algorithm))
+        rollout = random_rollout(algorithm, start(algorithm))
         valid = np.array(~rollout.steps.last[:-1])
         statistics = learn(algorithm, start(algorithm), rollout)[0].params.statistics
         assert [moments.count for moments in statistics[:3]] == [valid.sum()] * 3
@@ -51,7 +52,7 @@ def test_the_update_ends_before_the_first_step_whose_kl_passes_the_target():
         make_algorithm(DISCRETE, epochs=6, target_kl=1e-6, **values),
     )
     state = start(once)
-    rollout = rollout_of(once, state)
+    rollout = random_rollout(once, state)
     stopped, metrics = learn(limited, state, rollout)
     chex.assert_trees_all_close(stopped.params, learn(once, state, rollout)[0].params, atol=1e-6)
     assert metrics["minibatches"] == 2
@@ -60,8 +61,19 @@ def test_the_update_ends_before_the_first_step_whose_kl_passes_the_target():
 
 def test_the_adaptive_rate_falls_when_steps_are_too_large():
     algorithm = make_algorithm(DISCRETE, epochs=3, lr=0.1, lr_schedule="adaptive", adaptive_kl=1e-9)
-    _, metrics = learn(algorithm, start(algorithm), rollout_of(algorithm, start(algorithm)))
+    _, metrics = learn(algorithm, start(algorithm), random_rollout(algorithm, start(algorithm)))
     assert metrics["lr"] == pytest.approx(0.1 / 1.5**3)
+
+
+@pytest.mark.parametrize(
+    ("scale", "kl", "expected"),
+    [(3, 0.021, 2), (3, 0.01, 3), (3, 0.004, 4.5), (9, 0, 10), (0.011, 1, 0.01)],
+)
+def test_the_adaptive_scale_follows_the_kl_within_its_range(scale, kl, expected):
+    optimizer = KLAdaptiveOptimizer(lr_schedule="adaptive", adaptive_kl=0.01)
+    state = OptimizerState((), jnp.float32(scale), True)
+    adapted = optimizer.adapt(state, {"approx_kl": kl, "minibatches": 1})
+    assert adapted.lr_scale == pytest.approx(expected)
 
 
 def test_the_cpus_small_batches_give_the_update_of_whole_ones():
@@ -72,13 +84,15 @@ def test_the_cpus_small_batches_give_the_update_of_whole_ones():
         "optimizer": "rmsprop",
         "lr": 0.1,
     }
-    in_pieces = make_algorithm(IMAGES, **values)
+    in_microbatches = make_algorithm(IMAGES, **values)
     whole = make_algorithm(IMAGES, platform="gpu", precision="float32", **values)
-    assert in_pieces.actor.network.batch_limit < 160
+    assert in_microbatches.actor.network.batch_limit < 160
     state = start(whole)
-    rollout = rollout_of(whole, state)
+    rollout = random_rollout(whole, state)
     expected = learn(whole, state, rollout)
-    chex.assert_trees_all_close(learn(in_pieces, state, rollout), expected, atol=1e-5, rtol=1e-4)
+    chex.assert_trees_all_close(
+        learn(in_microbatches, state, rollout), expected, atol=1e-5, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,7 +121,7 @@ def test_a_step_is_the_same_on_many_weights_that_are_not_joined_into_one_vector(
     params = {"a": jnp.linspace(-1, 1, 100_000), "b": jnp.ones((2, 2))}
     optimizer, grads = Optimizer(lr=0.1), jax.tree.map(jnp.sin, params)
     joined, apart = (
-        optimizer.step(params, optimizer.init(params, x), grads, x) for x in (False, True)
+        optimizer.step(params, optimizer.init(params, x), grads) for x in (False, True)
     )
     chex.assert_trees_all_close(joined[0], apart[0], atol=1e-6)
     assert len(jax.tree.leaves(apart[1])) > len(jax.tree.leaves(joined[1]))

@@ -24,8 +24,8 @@ def steps_of(rewards, lengths, terminates=True):
     return jax.tree.map(lambda *x: np.stack(x), *rows)
 
 
-def seeing(*rollouts):
-    statistics = Normalizer(False, True, True).init(DISCRETE, bool, False)
+def statistics_of(*rollouts):
+    statistics = Normalizer(normalize_reward=True, center_rewards=True).init(DISCRETE, bool, False)
     for steps in rollouts:
         statistics, _ = statistics.update_reward_stats(steps, 0.5, np.zeros(2, np.float32))
     return statistics
@@ -42,21 +42,21 @@ def seeing(*rollouts):
     ],
 )
 def test_only_a_large_and_harmless_offset_is_subtracted(rewards, lengths, terminates, offset):
-    assert seeing(steps_of(rewards, lengths, terminates)).offset.per_step == offset
+    assert statistics_of(steps_of(rewards, lengths, terminates)).offset.per_step == offset
 
 
 def test_an_early_termination_puts_it_back_with_the_scale_that_goes_with_it():
     even, uneven = steps_of([1000, 1002], [2, 2]), steps_of([1000, 1002], [1, 2])
     moves = transitions(uneven, 0.5)
-    assert seeing(even, uneven, even).offset.per_step == 0
+    assert statistics_of(even, uneven, even).offset.per_step == 0
     np.testing.assert_array_equal(
-        *(x.scaled(moves).reward for x in (seeing(even, uneven), seeing(uneven)))
+        *(x.scaled(moves).reward for x in (statistics_of(even, uneven), statistics_of(uneven)))
     )
 
 
 @pytest.mark.parametrize(("terminates", "horizon"), [(False, 2), (True, (1 + 1.5) / 2)])
 def test_a_value_gets_it_back_for_the_steps_that_are_left(terminates, horizon):
-    statistics = seeing(steps_of([1000, 1002], [2, 2], terminates))
+    statistics = statistics_of(steps_of([1000, 1002], [2, 2], terminates))
     assert statistics.unscaled(0.0) == pytest.approx(1001 * horizon)
 
 

@@ -6,11 +6,11 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.ops import trust_regions
-from tests.support import CONTINUOUS, DISCRETE, learn, make_algorithm, rollout_of, start
+from tests.support import CONTINUOUS, DISCRETE, learn, make_algorithm, random_rollout, start
 
 
 def policy_weights(algorithm, state):
-    return algorithm.actor.network.by_owner(state.params.weights)[0]
+    return algorithm.actor.network.policy_weights(state.params.weights)
 
 
 @pytest.mark.parametrize("spec", [DISCRETE, CONTINUOUS], ids=["discrete", "continuous"])
@@ -19,10 +19,10 @@ def test_the_step_is_the_natural_gradient_within_max_kl(spec):
         spec, "trpo", hidden=(3,), cg_iters=50, max_kl=0.003, entropy_coef=0.1
     )
     state = start(algorithm)
-    rollout = rollout_of(algorithm, state)
+    rollout = random_rollout(algorithm, state)
     samples = algorithm.advantages.estimate(
-        algorithm.actor, state, rollout, algorithm.gamma
-    ).rows.samples
+        algorithm.actor, state.params, state.running_return, rollout, algorithm.gamma
+    ).dataset.samples
     valid = np.array(~rollout.steps.last[:-1])
     batch = jax.tree.map(lambda x: x[: len(valid)][valid], samples)
     old, unravel = ravel_pytree(policy_weights(algorithm, state))
@@ -56,7 +56,7 @@ def test_the_old_policy_stays_if_the_line_search_finds_no_step(step, monkeypatch
     algorithm = make_algorithm(DISCRETE, "trpo")
     state = start(algorithm)
     learnt, metrics = jax.jit(algorithm.update)(
-        state, jax.random.key(0), rollout_of(algorithm, state)
+        state, jax.random.key(0), random_rollout(algorithm, state)
     )
     chex.assert_trees_all_equal(policy_weights(algorithm, learnt), policy_weights(algorithm, state))
     assert metrics["step_share"] == metrics["kl"] == 0

@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl import UsageError
-from jaxrl.algorithms.presets import preset
+from jaxrl.algorithms.presets import EnvKind, preset
 from jaxrl.cli import main
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs import registry, suites
@@ -118,9 +118,9 @@ def test_a_setting_that_the_suites_env_cannot_follow_is_refused(env, given, mess
 def test_a_suites_preset_is_used_and_every_preset_on_offer_exists():
     suite = suite_of(lambda context: Clock(), preset="mujoco")
     settings = experiment_for("clock", backend=suite).config.settings
-    assert settings["rollout_length"] == preset("ppo", "mujoco", "")["rollout_length"]
-    assert [name for name in registry.PRESETS if not preset("ppo", name, "")] == []
-    assert not preset("ppo", "no such family", "")
+    assert settings["rollout_length"] == preset("ppo", EnvKind("mujoco", ""))["rollout_length"]
+    assert [name for name in registry.PRESETS if not preset("ppo", EnvKind(name, ""))] == []
+    assert not preset("ppo", EnvKind("no such family", ""))
 
 
 def test_a_suite_in_a_file_runs_only_with_trust_or_when_named_again(monkeypatch):

@@ -33,7 +33,7 @@ ACTIONS = dict(
 
 def head(autoregressive, mask=(True,) * 4):
     """From actions to a distribution that is far from uniform, with a row for each of them."""
-    module, rng = StructuredHead(SPACE, autoregressive, 0.0, False), np.random.default_rng(0)
+    module, rng = StructuredHead(SPACE, autoregressive, 0.0), np.random.default_rng(0)
     one = rng.normal(size=(1, 5)), {"s": rng.normal(size=(1, 2, 3, 4))}, np.array([mask])
     like = jax.eval_shape(module.init, jax.random.key(0), *one, None)
     weights = jax.tree.map(lambda x: rng.normal(size=x.shape) / 4, like)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.networks import recurrent
-from tests.support import DISCRETE, ROOT, learn, make_algorithm, rollout_of, start
+from tests.support import DISCRETE, ROOT, learn, make_algorithm, random_rollout, start
 
 KINDS = ["lstm", "ln-lstm", "gru"]
 
@@ -42,7 +42,7 @@ def test_a_core_follows_its_equations_and_its_fast_gradient_is_the_plain_one(kin
     x = jax.random.normal(jax.random.key(0), (12, 2))
     first = jnp.array([[1, 0, 0, 1, 0, 0], [1, 0, 0, 0, 0, 1]], bool)
     carry = jax.tree.map(lambda x: jnp.ones((2, 3)), recurrent.initial_carry(kind, 3))
-    plain, fast = (recurrent.Core(kind, 3, in_loss, in_loss) for in_loss in (False, True))
+    plain, fast = (recurrent.Core(kind, 3, own_gradient) for own_gradient in (False, True))
     variables = plain.init(jax.random.key(1), carry, x, first)
     expected = by_hand(kind, variables["params"], x, first.ravel())
     np.testing.assert_allclose(plain.apply(variables, carry, x, first)[1], expected, atol=1e-4)
@@ -62,7 +62,7 @@ def test_learning_replays_the_carries_that_acting_saw(core, length):
     agent = make_algorithm(DISCRETE, core=core, lr=1e-20, **sizes)
     state = start(agent)
     state = state._replace(params=jax.tree.map(lambda x: 5 * x, state.params))  # a sharp policy
-    rollout = rollout_of(agent, state)
+    rollout = random_rollout(agent, state)
     assert rollout.steps.first[1:-1].any()
     assert learn(agent, state, rollout)[1]["approx_kl"] < 1e-8
     forgetful = rollout._replace(steps=rollout.steps._replace(first=rollout.steps.first | True))

@@ -11,7 +11,7 @@ from jaxrl.ops import returns
 from jaxrl.spaces import Box, Dict, Discrete, MultiDiscrete
 from jaxrl.spaces.env_spec import EnvSpec
 from tests.networks import modules
-from tests.support import learn, make_algorithm, rollout_of, start
+from tests.support import learn, make_algorithm, random_rollout, start
 
 PLACED = Dict.of({"position": MultiDiscrete.of([2, 3]), "x": Box((2,))})
 SPEC = EnvSpec(PLACED, Discrete(3), players=("a", "b", "c"))
@@ -80,7 +80,7 @@ def test_learning_replays_what_acting_saw_and_ignores_what_the_dead_see(values):
     state = state._replace(
         params=state.params.with_weights(jax.tree.map(lambda x: 3 * x, state.params.weights))
     )
-    rollout = rollout_of(agent, state, ends=0.3)
+    rollout = random_rollout(agent, state, ends=0.3)
     learnt = learn(agent, state, rollout)
     assert learnt[1]["approx_kl"] < 1e-9
     steps = rollout.steps

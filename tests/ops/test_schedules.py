@@ -81,8 +81,3 @@ def test_schedules_reach_nested_settings_and_may_rise_from_0():
         experiment_for("CartPole-v1", **values).algorithm, jnp.int32(1), 4.0, 512
     )
     assert (agent.entropy_coef, agent.optimizer.lr) == pytest.approx((0.025, 7.5e-4))
-
-
-def test_the_adaptive_scale_follows_the_kl_within_its_range():
-    scale, kl = jnp.array([3, 3, 3, 9, 0.011]), jnp.array([0.021, 0.01, 0.004, 0, 1])
-    np.testing.assert_allclose(schedules.adapt_to_kl(scale, kl, 0.01), [2, 3, 4.5, 10, 0.01], 1e-6)

@@ -1,4 +1,4 @@
-"""The ring and the draws from it. In these streams an observation is [its row, its env]."""
+"""The buffer and the draws from it. In these streams an observation is [its row, its env]."""
 
 import functools
 
@@ -14,12 +14,12 @@ from jaxrl.core.timestep import Rollout
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings, PreprocessingSettings
 from jaxrl.replay.circular import CircularBuffer, Indices
-from jaxrl.replay.sampling import Buffer
+from jaxrl.replay.sampling import Replay
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
 from tests.support import random_steps
 
-JOB = AlgorithmContext(EnvSpec(Box((2,)), Discrete(1000)), "cpu", num_envs=3)
+CONTEXT = AlgorithmContext(EnvSpec(Box((2,)), Discrete(1000)), "cpu", num_envs=3)
 
 
 def stream(length, seed=0, start=0):
@@ -36,11 +36,11 @@ def rollouts(steps, length):
 
 
 def filled(*streams, **values):
-    buffer = fields.build(Buffer, {"buffer_size": 60, "batch_size": 20_000, **values})
-    contents, add = buffer.init(JOB).contents, jax.jit(functools.partial(buffer.add, JOB))
+    buffer = fields.build(Replay, {"buffer_size": 60, "batch_size": 20_000, **values})
+    contents, add = buffer.init(CONTEXT).contents, jax.jit(functools.partial(buffer.add, CONTEXT))
     for rollout in (x for steps in streams for x in rollouts(steps, 7)):
         contents = add(contents, rollout)
-    batch = jax.jit(functools.partial(buffer.sample, JOB))(contents, jax.random.key(0), 0.5)
+    batch = jax.jit(functools.partial(buffer.sample, CONTEXT))(contents, jax.random.key(0), 0.5)
     return jax.tree.map(lambda x: np.array(x)[np.array(batch.weight) > 0], batch)
 
 
@@ -58,7 +58,7 @@ def test_samples_are_the_latest_transitions_evenly_with_their_n_step_returns(len
     for (t, n), i in zip(indices, first, strict=True):
         end = next(k for k in range(t, t + 4) if k in (t + 3, length) or steps.last[k, n])
         reward = sum(0.5 ** (k - t) * steps.reward[k + 1, n] for k in range(t, end))
-        assert (batch.action[i], *batch.later[i]) == (t, end, n)
+        assert (batch.action[i], *batch.next_obs[i]) == (t, end, n)
         assert batch.reward[i] == pytest.approx(reward, abs=1e-6)
         assert batch.discount[i] == (0 if steps.terminated[end, n] else 0.5 ** (end - t))
 
@@ -66,7 +66,7 @@ def test_samples_are_the_latest_transitions_evenly_with_their_n_step_returns(len
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_no_transition_joins_the_envs_before_a_resume_to_those_after_it(prioritized):
     batch = filled(stream(7), stream(7, seed=1, start=100), n_step=2, prioritized=prioritized)
-    before, after = batch.obs[:, 0] < 100, batch.later[:, 0] < 100
+    before, after = batch.obs[:, 0] < 100, batch.next_obs[:, 0] < 100
     assert 0 < before.mean() < 1
     np.testing.assert_array_equal(before, after)
 
@@ -97,14 +97,14 @@ def test_rebuilt_stacks_are_the_envs_across_lives_games_and_the_wrap(name, given
     spec, steps = played(name, 400, **given)
     assert steps.episode_first[1:].any()
     assert "Breakout" not in name or (steps.first & ~steps.episode_first).any()
-    ring = CircularBuffer(spec, num_envs=2, length=45, frames=4)
-    stored, add, read = ring.init(), jax.jit(ring.add), jax.jit(ring.observations)
+    buffer = CircularBuffer(spec, num_envs=2, length=45, frames=4)
+    stored, add, read = buffer.init(), jax.jit(buffer.add), jax.jit(buffer.observations)
     whole = sum(x[0].nbytes for x in jax.tree.leaves(steps.obs))
     assert sum(x.nbytes for x in jax.tree.leaves(stored.steps.obs)) == 49 * whole / 4
     for number, rollout in enumerate(rollouts(steps, 20), 1):
         stored = add(stored, rollout)
-        assert ring.reach(stored) == min(20 * number - 3, 45)
-        ages = np.minimum(np.arange(46), ring.reach(stored))
+        assert buffer.reach(stored) == min(20 * number - 3, 45)
+        ages = np.minimum(np.arange(46), buffer.reach(stored))
         indices = Indices(jnp.full(2, stored.head), jnp.arange(2)).spans(-ages)
         expected = jax.tree.map(lambda x, rows=20 * number - ages: x[rows], steps.obs)
         jax.tree.map(np.testing.assert_array_equal, read(stored, indices), expected)

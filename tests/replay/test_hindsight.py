@@ -16,7 +16,7 @@ from jaxrl.core.timestep import Rollout
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.envs.workers.goals import BatchedMethod
-from jaxrl.replay.sampling import Buffer
+from jaxrl.replay.sampling import Replay
 from jaxrl.spaces import Box, Dict, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
 from tests import probes
@@ -41,14 +41,14 @@ def sampled(strategy, goal_reward=reached, ends=0.1, **values):
         AlgorithmContext(SPEC, "cpu", goal_reward=goal_reward),
         values | {"hindsight": strategy},
     )
-    buffer = fields.build(Buffer, {"buffer_size": HELD, "batch_size": 200_000, **values})
+    buffer = fields.build(Replay, {"buffer_size": HELD, "batch_size": 200_000, **values})
     contents, add = buffer.init(context).contents, jax.jit(functools.partial(buffer.add, context))
     for t in range(0, LENGTH, 40):
         part = jax.tree.map(lambda x, t=t: x[t : t + 41], steps)
         contents = add(contents, Rollout(part, np.zeros((40, 1), np.int32), (), ()))
     batch = jax.jit(functools.partial(buffer.sample, context))(contents, jax.random.key(0), 0.5)
     batch = jax.tree.map(lambda x: np.array(x)[np.array(batch.weight) > 0], batch)
-    np.testing.assert_array_equal(batch.obs["desired_goal"], batch.later["desired_goal"])
+    np.testing.assert_array_equal(batch.obs["desired_goal"], batch.next_obs["desired_goal"])
     row, goal = (batch.obs[name].astype(int) for name in ("achieved_goal", "desired_goal"))
     return jax.tree.map(lambda x: x[:, 0], steps), batch, row, goal
 

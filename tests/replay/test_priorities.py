@@ -26,20 +26,23 @@ def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
 
 @pytest.mark.slow
 def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_right():
-    ring, priorities = CircularBuffer(DISCRETE, 1, 5000, 1), Priorities(True, 1.0, 1.0)
+    buffer, priorities = (
+        CircularBuffer(DISCRETE, 1, 5000, 1),
+        Priorities(prioritized=True, priority_alpha=1.0, priority_beta=1.0),
+    )
     steps = random_steps(np.random.default_rng(0), 4, 1, ends=0)
-    stored = ring.add(ring.init(), Rollout(steps, np.zeros((4, 1), np.int32), (), ()))
-    priority_state = priorities.add(ring, stored, priorities.init(ring), 4)
+    stored = buffer.add(buffer.init(), Rollout(steps, np.zeros((4, 1), np.int32), (), ()))
+    priority_state = priorities.add(buffer, stored, priorities.init(buffer), 4)
     indices = Indices(jnp.arange(50) % 5, jnp.zeros(50, int))  # the fifth holds no transition
 
     def update(priority_state, errors):
-        return priorities.update(ring, priority_state, indices, errors), None
+        return priorities.update(buffer, priority_state, indices, errors), None
 
     errors = 10 ** np.random.default_rng(0).uniform(-6, 8, (25_000, 50))
     priority_state = jax.lax.scan(
         update, priority_state, jnp.r_[errors, np.array([[1, -2, 3, 4, 5] * 10])]
     )[0]
-    drawn, weights = jax.jit(lambda key: priorities.draw(ring, priority_state, key, 100_000))(
+    drawn, weights = jax.jit(lambda key: priorities.sample(buffer, priority_state, key, 100_000))(
         jax.random.key(0)
     )
     np.testing.assert_allclose(np.bincount(drawn.row) / 100_000, [0.1, 0.2, 0.3, 0.4], atol=0.005)

@@ -49,7 +49,12 @@ def pair(*words, own=lambda rank: (), slurm=False):
             env = dict(os.environ)
             address = []
             if slurm:
-                step = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2, "STEP_NUM_TASKS": 2}
+                step = {
+                    "CONTEXT_ID": 1,
+                    "STEP_NODELIST": "127.0.0.1",
+                    "NTASKS": 2,
+                    "STEP_NUM_TASKS": 2,
+                }
                 step |= {"PROCID": rank, "LOCALID": rank}
                 env |= {f"SLURM_{name}": str(x) for name, x in step.items()}
                 env["JAX_COORDINATOR_PORT"] = str(port)

@@ -10,11 +10,10 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from jaxrl.algorithms.imitation.expert import Expert
 
 import jaxrl
 from jaxrl.data import dataset
-from jaxrl.data.demonstrations import load
+from jaxrl.data.demonstrations import Expert
 from jaxrl.envs.env_settings import PreprocessingSettings
 from jaxrl.envs.view import make_spec
 from jaxrl.runtime import xla
@@ -31,7 +30,7 @@ STACKED = make_spec(Box((3,)), CONTINUOUS.action, PreprocessingSettings(frame_st
 
 def loaded(spec=CONTINUOUS, arrays=STEPS, asked=None, **changes):
     np.savez("expert.npz", **arrays | changes)
-    return load(Expert("expert.npz", **asked or {}), spec)
+    return Expert(expert="expert.npz", **asked or {}).load(spec)
 
 
 def test_stable_baselines_episodes_get_a_final_row_and_the_shorter_count_as_terminated():
@@ -43,15 +42,17 @@ def test_stable_baselines_episodes_get_a_final_row_and_the_shorter_count_as_term
     assert remark.startswith(
         "expert: 2 episodes, 5 steps, mean return 5; 1 of them count as terminated"
     )
-    assert loaded(asked={"expert_time_limit": 9}).rows.terminated.sum() == 2
+    assert loaded(asked={"expert_time_limit": 9}).arrays.terminated.sum() == 2
     first = loaded(asked={"max_trajectories": 1}, rewards=np.full(5, np.nan))
-    assert first.remark.startswith("expert: 1 episodes, 2 steps, mean return unknown; 1 of them")
+    assert first.description.startswith(
+        "expert: 1 episodes, 2 steps, mean return unknown; 1 of them"
+    )
 
 
 def test_stable_baselines_stores_choices_and_a_vector_envs_rewards_as_columns():
     column = np.array([[-1], [0], [1], [1], [0]])
     spec = EnvSpec(Discrete(3, -1), Discrete(3, -1))
-    rows = loaded(spec, obs=column, actions=column, rewards=column).rows
+    rows = loaded(spec, obs=column, actions=column, rewards=column).arrays
     assert rows.obs[~rows.last].tolist() == rows.action[~rows.last].tolist() == [-1, 0, 1, 1, 0]
 
 
@@ -69,7 +70,7 @@ def test_openai_baselines_has_an_axis_of_episodes(more, steps):
 def test_a_stored_dataset_of_ours_keeps_its_final_observations_and_endings():
     path = ROOT / "tests/storage/samples/dataset-v1.npz"
     stored = dataset.read(path)
-    rows = load(Expert(str(path)), EnvSpec.from_json(stored.description["spec"])).rows
+    rows = Expert(expert=str(path)).load(EnvSpec.from_json(stored.description["spec"])).arrays
     np.testing.assert_array_equal(rows.obs, stored.observations)
     np.testing.assert_array_equal(rows.action[~rows.last], stored.actions)
     np.testing.assert_array_equal(rows.terminated[1:][~rows.last[:-1]], stored.terminated)
@@ -77,7 +78,7 @@ def test_a_stored_dataset_of_ours_keeps_its_final_observations_and_endings():
         Box((4,)), Discrete(2), PreprocessingSettings(action_repeat=2), masks_beside=False
     )
     with pytest.raises(jaxrl.UsageError, match="recorded with action_repeat = 1"):
-        load(Expert(str(path)), repeating)
+        Expert(expert=str(path)).load(repeating)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -95,13 +96,13 @@ def test_a_dataset_that_minari_wrote_opens_by_id_or_folder_and_names_no_code_to_
                 break
     env.create_dataset("cart/right-v0")
     for source in ("cart/right-v0", "home/cart/right-v0"):
-        rows = experiment_for("CartPole-v1", "bc", expert=source).algorithm.context.expert
+        rows = experiment_for("CartPole-v1", "bc", expert=source).algorithm.context.data
         np.testing.assert_array_equal(rows.obs, seen)
         assert (rows.terminated.sum(), set(rows.action)) == (3, {1})
     assert (
         experiment_for(
             "CartPole-v1", "bc", expert=source, max_trajectories=2
-        ).algorithm.context.expert.last.sum()
+        ).algorithm.context.data.last.sum()
         == 2
     )
 
@@ -166,7 +167,7 @@ def test_a_dataset_that_does_not_fit_is_refused_with_the_cause(changes, message)
 
 
 def test_actions_are_clipped_when_asked():
-    rows = loaded(actions=with_one(ACTIONS, 7), asked={"clip_expert": True}).rows
+    rows = loaded(actions=with_one(ACTIONS, 7), asked={"clip_expert": True}).arrays
     assert rows.action.max() == 0.5
 
 
@@ -177,7 +178,7 @@ def test_a_missing_damaged_or_huge_file_is_refused_before_it_is_read():
         jaxrl.train("gail", "CartPole-v1", expert="gone.npz")
     Path("cut.npz").write_bytes(b"PK")
     with pytest.raises(jaxrl.UsageError, match="damaged"):
-        load(Expert("cut.npz"), CONTINUOUS)
+        Expert(expert="cut.npz").load(CONTINUOUS)
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
         header, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 3)}
@@ -185,7 +186,7 @@ def test_a_missing_damaged_or_huge_file_is_refused_before_it_is_read():
     with zipfile.ZipFile("huge.npz", "w") as archive:
         archive.writestr("obs.npy", header.getvalue())
     with pytest.raises(jaxrl.UsageError, match=r"takes 12,000\.0 GB"):
-        load(Expert("huge.npz"), CONTINUOUS)
+        Expert(expert="huge.npz").load(CONTINUOUS)
     assert not Path("runs").exists()
 
 
@@ -193,7 +194,7 @@ def test_raw_observations_get_the_envs_preprocessing_within_each_episode():
     spec = make_spec(
         Box((3,)), Discrete(2), PreprocessingSettings(frame_stack=2), masks_beside=True
     )
-    rows = loaded(spec, actions=np.ones(5)).rows
+    rows = loaded(spec, actions=np.ones(5)).arrays
     assert rows.obs["observation"][~rows.last, :, 0].tolist() == [
         [0, 0],
         [0, 3],
@@ -211,10 +212,10 @@ def test_an_action_that_its_mask_rules_out_is_refused():
         {"spec": spec.to_json()}, obs, np.array([1, 0]), *[flags] * 3, np.array([2]), flags
     )
     dataset.save(Path("a.npz"), stored)
-    jax.tree.map(np.testing.assert_array_equal, load(Expert("a.npz"), spec).rows.obs, obs)
+    jax.tree.map(np.testing.assert_array_equal, Expert(expert="a.npz").load(spec).arrays.obs, obs)
     dataset.save(Path("a.npz"), dataclasses.replace(stored, actions=np.array([1, 1])))
     with pytest.raises(jaxrl.UsageError, match="action of step 1 is one that its mask rules out"):
-        load(Expert("a.npz"), spec)
+        Expert(expert="a.npz").load(spec)
 
 
 def test_observations_and_actions_alone_are_enough_to_clone():
@@ -250,6 +251,6 @@ def test_what_needs_episodes_asks_for_their_starts(algo, more, needs):
     ],
 )
 def test_flags_on_the_last_steps_divide_episodes_too(flags, terminated):
-    rows = loaded(arrays={"obs": OBS, "actions": ACTIONS} | flags).rows
+    rows = loaded(arrays={"obs": OBS, "actions": ACTIONS} | flags).arrays
     assert np.flatnonzero(rows.first).tolist() == [0, 3]
     assert np.flatnonzero(rows.terminated).tolist() == terminated

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl.config import fields
-from jaxrl.policy.policy import describe
+from jaxrl.policy.description import describe
 from jaxrl.spaces import Box, Discrete, convert
 from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.storage import files, policy_file
@@ -104,7 +104,7 @@ def test_a_cut_or_missing_file_is_refused(tmp_path):
 
 def test_pixels_that_were_scaled_already_are_refused():
     agent = make_algorithm(IMAGES)
-    description = describe("ppo", "any", fields.flatten(agent), IMAGES)
+    description = describe("ppo", "any", fields.flatten(agent), agent)
     policy = jaxrl.Policy(start(agent).params, description)
     assert policy.act(np.zeros(IMAGES.observation.shape, np.uint8)) in range(3)
     with pytest.raises(jaxrl.UsageError, match="raw uint8 pixels"):
@@ -120,7 +120,7 @@ def test_probabilities_are_those_with_which_actions_are_sampled():
     spec = EnvSpec(Box((3,)), Discrete(3, start=-1))
     agent = make_algorithm(spec)
     params = jax.tree.map(lambda x: 60 * x, start(agent).params)
-    policy = jaxrl.Policy(params, describe("ppo", "any", fields.flatten(agent), spec))
+    policy = jaxrl.Policy(params, describe("ppo", "any", fields.flatten(agent), agent))
     chances = jax.jit(policy.probabilities)(OBS)
     assert chances.shape == (3, 3)
     assert np.ptp(chances[1]) > 0.1
@@ -165,7 +165,7 @@ def policy_for(observation, action):
         convert.observations(observation), convert.inside_float32(convert.actions(action))
     )
     agent = make_algorithm(spec)
-    return jaxrl.Policy(start(agent).params, describe("ppo", "", fields.flatten(agent), spec))
+    return jaxrl.Policy(start(agent).params, describe("ppo", "", fields.flatten(agent), agent))
 
 
 def test_the_envs_space_contains_the_action_for_numpy_input():

@@ -176,6 +176,6 @@ def test_a_run_in_odd_units_acts_plays_and_resumes_with_the_scaling_that_it_bega
 def test_a_dataset_from_before_the_scaling_is_cloned():
     shutil.unpack_archive(SAMPLES / "v6.zip", ".")
     stored = dataset.read(Path("games.npz"))
-    expert = experiment_for(units.Boiler, "bc", expert="games.npz").algorithm.context.expert
+    expert = experiment_for(units.Boiler, "bc", expert="games.npz").algorithm.context.data
     for ours, its in zip(expert.action, stored.actions, strict=True):
         np.testing.assert_array_equal(ours[~expert.last], its)

@@ -11,6 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms import ALGORITHMS
+from jaxrl.algorithms.presets import EnvKind, preset
 from jaxrl.cli import main
 from jaxrl.training.resolve import known_settings
 from tests import probes
@@ -184,7 +185,11 @@ def test_every_preset_suits_its_envs(algo):
     discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
     for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer", "i2a")):
-        assert experiment_for(env, algo).config.algo == algo
+        experiment = experiment_for(env, algo)
+        tuned = preset(algo, EnvKind(experiment.env_id.family, env))
+        assert tuned.keys() <= experiment.known.keys(), "the preset has an unknown setting"
+        assert experiment.run.steps == tuned.get("steps", experiment.run.steps)
+        assert experiment.algorithm.context.num_envs == tuned.get("num_envs", 16)
 
 
 def test_help_has_each_algorithms_flags_and_defaults(capsys):

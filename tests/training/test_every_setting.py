@@ -1,9 +1,11 @@
 """Each setting changes the trained parameters, or else is tested where it shows."""
 
+import re
+
 import pytest
 
 from jaxrl.training.resolve import known_settings
-from tests.support import sha, train
+from tests.support import ROOT, sha, train
 
 BASES = {
     "vector": {
@@ -114,18 +116,27 @@ CHANGE_NO_RESULT = {
     "deterministic",
     "devices",
 }
-# In the tests of evaluation, checkpoints, resuming, init_from, callbacks, Gymnasium envs, workers,
-# users' modules and units.
+# Each of these is given a value in a test of the named file.
 SHOW_ELSEWHERE = {
-    *(
+    "training/test_evaluator.py": [
         f"eval_{name}"
         for name in ("every", "episodes", "envs", "seed", "env_kwargs", "stochastic", "max_steps")
-    ),
-    *("log_info", "keep_checkpoints", "exact_resume", "init_from", "init_member", "callbacks"),
-    "loggers",
-    *("wrapper", "time_limit", "action_repeat", "greyscale", "action_mask", "critic_keys"),
-    *("worker_restarts", "step_timeout", "pretrained", "network", "map_key"),
-    *("center_rewards", "atari_protocol"),
+    ],
+    "training/test_checkpoints.py": ["keep_checkpoints"],
+    "training/test_exact_resume.py": ["exact_resume"],
+    "training/test_init_from.py": ["init_from", "init_member"],
+    "training/test_callbacks.py": ["callbacks"],
+    "loggers/test_user_loggers.py": ["loggers"],
+    "extensions/test_hooks.py": ["loss_terms", "reward_transforms"],
+    "envs/test_gymnasium.py": [
+        *("log_info", "wrapper", "time_limit", "action_repeat", "greyscale", "action_mask"),
+        "critic_keys",
+    ],
+    "envs/workers/test_failures.py": ["worker_restarts", "step_timeout"],
+    "envs/test_atari.py": ["atari_protocol"],
+    "networks/test_own_modules.py": ["pretrained", "network"],
+    "training/test_teams.py": ["map_key"],
+    "algorithms/test_reward_offset.py": ["center_rewards"],
 }
 
 
@@ -135,7 +146,11 @@ def unchanged():
 
 
 def test_no_setting_is_left_out():
-    assert CHANGE_NO_RESULT.union(SHOW_ELSEWHERE, *CHANGES.values()) == set(known_settings("ppo"))
+    listed = CHANGE_NO_RESULT.union(*SHOW_ELSEWHERE.values(), *CHANGES.values())
+    assert listed == set(known_settings("ppo"))
+    for file, names in SHOW_ELSEWHERE.items():
+        text = (ROOT / "tests" / file).read_text()
+        assert [x for x in names if not re.search(rf'\b{x}=|"{x}":', text)] == [], file
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ from gymnax.environments import environment
 
 import jaxrl
 from jaxrl.algorithms.imitation.absorbing import Endings
-from jaxrl.core.context import Demonstrations, with_expert
+from jaxrl.core.context import with_data
+from jaxrl.data.fitting import Demonstrations
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
 from tests import probes
@@ -21,8 +22,8 @@ from tests.support import (
     learn,
     lose_the_end,
     make_algorithm,
+    random_rollout,
     random_steps,
-    rollout_of,
     rows,
     sha,
     start,
@@ -67,7 +68,7 @@ def test_whole_episodes_are_held_out_and_never_learnt_from(share, episodes):
     agent = make_algorithm(
         DISCRETE, "bc", validation_share=share, normalize_obs=True, gradient_steps=9
     )
-    agent = with_expert(agent, expert)
+    agent = with_data(agent, expert)
     state = start(agent)
     training, held = map(np.array, agent._split(jax.random.wrap_key_data(state.split)))
     np.testing.assert_array_equal(training ^ held, ~expert.last)
@@ -75,7 +76,7 @@ def test_whole_episodes_are_held_out_and_never_learnt_from(share, episodes):
 
     other = dataclasses.replace(expert, obs=obs + ~training[:, None], action=np.int32(~training))
     (first, metrics), (second, others) = (
-        learn(own, start(own), None) for own in (agent, with_expert(agent, other))
+        learn(own, start(own), None) for own in (agent, with_data(agent, other))
     )
     chex.assert_trees_all_equal(first, second)
     assert metrics["validation_loss"].values == (episodes > 0)
@@ -89,7 +90,7 @@ def test_a_recurrent_clone_recalls_a_cue_from_before_its_sequence():
     obs = ((2 * cue - 1) * (time == 0)).astype("float32")[:, None]
     expert = Demonstrations(obs, np.int32(cue), time == 0, time == 5, time < 0)
     values = {"core": "gru", "core_size": 8, "sequence_length": 4, "lr": 0.02, "batch_size": 64}
-    agent = with_expert(make_algorithm(EnvSpec(Box((1,)), Discrete(2)), "bc", **values), expert)
+    agent = with_data(make_algorithm(EnvSpec(Box((1,)), Discrete(2)), "bc", **values), expert)
     state = start(agent)
     for _ in range(4):
         state, metrics = learn(agent, state, None)
@@ -112,7 +113,7 @@ def test_scrambling_the_envs_reward_changes_no_bit_but_the_score(monkeypatch):
 def test_no_generator_ever_reads_the_reward(generator):
     agent = make_algorithm(DISCRETE, "gail", generator=generator, normalize_reward=True)
     state = jax.eval_shape(start, agent)
-    rollout = jax.eval_shape(rollout_of, agent, state)
+    rollout = jax.eval_shape(random_rollout, agent, state)
     hidden = rollout._replace(steps=rollout.steps._replace(reward=None, score=None))
     chex.assert_trees_all_equal_shapes(jax.eval_shape(learn, agent, state, hidden)[0], state)
 
@@ -123,7 +124,7 @@ def test_the_absorbing_states_odds_are_the_ratio_of_discounted_times_in_it():
     shares = 0.9 ** (np.diff(ends, prepend=-1) - 1) * steps.terminated[ends, 0]
     endings = Endings.none(1)
     for t in range(40):
-        endings = endings.seeing(jax.tree.map(lambda x, t=t: x[t : t + 2], steps), 0.9)
+        endings = endings.update(jax.tree.map(lambda x, t=t: x[t : t + 2], steps), 0.9)
     ours = np.average(shares, weights=0.98 ** -np.arange(len(shares)))
     time = np.array([0, 1, 2, 0, 1])  # one terminates after two steps, and one is cut short
     expert = Demonstrations(None, None, time == 0, np.roll(time == 0, -1), time == 2)

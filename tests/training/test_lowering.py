@@ -9,7 +9,7 @@ import pytest
 from jaxrl.core import keys
 from jaxrl.runtime import xla
 from jaxrl.runtime.mesh import DeviceMesh
-from jaxrl.training.loops import make_loop
+from jaxrl.training.loops import FixedInputs, make_loop
 from tests.support import experiment_for
 
 PLATFORMS = pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
@@ -34,7 +34,7 @@ def lowered(platform, experiment, members=1, early=False):
         loop = make_loop(
             experiment.env,
             DeviceMesh(jax.devices()[:1]),
-            (algorithms, keys.roots([0] * members), experiment.algorithm.context.expert),
+            FixedInputs(algorithms, keys.roots([0] * members), experiment.algorithm.context.data),
             early,
         )
     texts = [program.as_text() for program in loop.lowered]
@@ -58,7 +58,7 @@ def test_the_host_path_lowers(backend, platform, env, members, dtypes):
     assert "optimization_barrier" not in programs["update"]
 
 
-def test_the_compiled_rollout_of_pong_lowers_for_cuda(monkeypatch):
+def test_the_compiled_random_rollout_pong_lowers_for_cuda(monkeypatch):
     experiment = experiment_on("gpu", "Pong-v5", num_envs=4, env_groups=2, env_loop="compiled")
     rollouts = []
     monkeypatch.setattr(xla, "compile_uncached", rollouts.append)

@@ -65,7 +65,7 @@ def read(name, content, algo=None, **given):
 )
 def test_files_as_people_save_them_ask_for_the_same_run(name, text, change):
     asked = read(name, change(text))
-    assert (asked.algo, asked.env.name, asked.mistakes) == ("ppo", "CartPole-v1", [])
+    assert (asked.choice.name, asked.env.name, asked.errors) == ("ppo", "CartPole-v1", [])
     assert asked.stored == {
         "steps": 10**6,
         "seeds": range(1, 30),
@@ -140,7 +140,7 @@ def test_algo_picks_a_section_which_overrides_the_top_and_all_are_checked(monkey
     first, second = read("a.yaml", text, "ppo", gamma=0), read("a.yaml", text, "Other")
     assert (first.env.name, first.chosen) == ("A", {"lr": 2, "seed": 3, "gamma": 0})
     assert (second.env.name, second.chosen) == ("B", {"lr": 2, "tau": 4, "seeds": range(2)})
-    assert "section other: tau = 'x'" in read("a.yaml", text.replace("4", "x"), "ppo").mistakes[0]
+    assert "section other: tau = 'x'" in read("a.yaml", text.replace("4", "x"), "ppo").errors[0]
     with pytest.raises(jaxrl.UsageError, match=r"sections for ppo and other.*--algo"):
         read("a.yaml", text)
 

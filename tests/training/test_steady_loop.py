@@ -140,7 +140,9 @@ def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
 
 
 @pytest.mark.parametrize(("members", "env_loop"), [(1, "stepwise"), (8, "compiled")])
-def test_every_rollout_of_host_envs_is_written_into_the_same_memory(members, env_loop, monkeypatch):
+def test_every_random_rollout_host_envs_is_written_into_the_same_memory(
+    members, env_loop, monkeypatch
+):
     places, collect = [], HostCollector.collect
 
     def noted(*arguments):

@@ -1,0 +1,33 @@
+"""The examples in docs/extending.md run, and do what the page says."""
+
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from tests.pages import follow, save_files
+from tests.support import rows
+
+PAGE = "docs/extending.md"
+pytestmark = pytest.mark.slow
+
+
+def test_every_example_runs(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    names = follow(PAGE)
+    assert float(rows("runs/predicting/metrics.csv")[-1]["reward_error"]) > 0
+    assert float(rows("runs/ensemble/metrics.csv")[-1]["epsilon"]) < 1
+    assert float(rows("runs/curious/metrics.csv")[-1]["novelty"]) > 0
+    rates = [float(row["lr"]) for row in rows(names["scheduled"].path / "metrics.csv")]
+    assert rates[0] < rates[2] > rates[-1]
+    assert "lr" not in rows(names["finished"].path / "metrics.csv")[0]
+    weights = jaxrl.load("runs/nnx", trust=True).params.weights
+    assert weights["shared_encoder"]["conv.kernel"].shape == (3, 3, 4, 16)
+
+
+def test_curiosity_solves_a_task_that_plain_ppo_does_not():
+    save_files(PAGE)
+    task = {"env": "DeepSea-bsuite", "env_kwargs": {"size": 20}, "steps": "500k", "seed": 50}
+    bonus = {"reward_transforms": "curiosity.py:RND", "rnd_coef_schedule": "linear"}
+    assert jaxrl.evaluate(jaxrl.train("ppo", **task)).mean < 0.01
+    assert jaxrl.evaluate(jaxrl.train("ppo", **task, **bonus)).mean > 0.98
