@@ -4,56 +4,72 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
-_MAX_MISTAKES = 50
+_MAX_ERRORS = 50
 
 
 class UsageError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A setting, argument or file that the user gave is wrong.
+
+    The message names the cause and the fix, with one line for each error. The `jaxrl` command
+    prints it without a traceback, and exits with status 2.
+    """
 
 
 class DivergenceError(RuntimeError):
-    """A reward, observation, action or loss stopped being a finite number."""
+    """A reward, observation, action or loss became NaN or infinite.
+
+    Training raises it once every member of the run has diverged. The `jaxrl` command then exits
+    with status 1.
+    """
 
 
 class HostError(RuntimeError):
-    """Another process of a run that spans several has ended, or cannot be reached."""
+    """Another process of a multi-host run has ended, or cannot be reached."""
 
 
 class EnvError(RuntimeError):
-    """An env has failed for good. The message holds its own traceback, if it left one."""
+    """An env has failed, and jaxrl cannot recover it.
+
+    The message holds the env's own traceback, if it left one. The `jaxrl` command exits with status
+    1.
+    """
 
 
 class MismatchError(Exception):
-    """An env returned what its spaces rule out. A new one would do so again."""
+    """An env returned a value that does not fit its spaces, so restarting it would not help."""
 
 
 class DiskFullError(OSError):
-    """There was no room for what a run had to write."""
+    """The disk had no room for a file that a run had to write."""
 
 
 class ErrorCollector:
-    """Gathers `UsageError`s, so that a user hears of all at once."""
+    """Collects `UsageError`s, so that the user sees all of them at once."""
 
     def __init__(self, lines: Iterable[str] = ()) -> None:
         self.lines = list(lines)
 
     @contextlib.contextmanager
     def noted(self, where: str = "") -> Iterator[None]:
+        """Records a `UsageError` that the block raises, with `where` before each of its lines."""
         try:
             yield
         except UsageError as error:
             self.lines += [where + line for line in str(error).splitlines()]
 
     def raise_if_any(self) -> None:
-        """Raises them as one error with a line for each, if there are any."""
-        if lines := list(dict.fromkeys(self.lines)):
-            more = len(lines) - _MAX_MISTAKES
-            rest = [f"and {more:,} more."] if more > 1 else lines[_MAX_MISTAKES:]
-            raise UsageError("\n".join(lines[:_MAX_MISTAKES] + rest))
+        """Raises the collected errors as one `UsageError`, with a line for each."""
+        lines = list(dict.fromkeys(self.lines))
+        if not lines:
+            return
+        excess = len(lines) - _MAX_ERRORS
+        if excess > 1:
+            lines = [*lines[:_MAX_ERRORS], f"and {excess:,} more."]
+        raise UsageError("\n".join(lines))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known names nearest to `name`, or "" if none is near."""
+    """Returns a sentence that offers the known names nearest to `name`, or "" if none is near."""
     by_lower = {option.lower(): option for option in known}
     near = difflib.get_close_matches(name.lower(), by_lower, n=3)
     near += [option for option in by_lower if option.startswith(f"{name.lower()}-")]

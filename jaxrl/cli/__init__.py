@@ -17,16 +17,25 @@ from jaxrl.errors import DiskFullError, DivergenceError, EnvError, HostError, Us
 
 _COMMANDS = {
     "train": "train an algorithm on an env, or from a run file",
-    "resume": "carry on from a run's latest checkpoint",
-    "eval": "score a run's policy",
+    "resume": "continue from a run's latest checkpoint",
+    "eval": "evaluate a run's policy",
     "plot": "draw the learning curves of runs",
-    "record": "save a video or a dataset of a policy's games",
+    "record": "save a video or a dataset of a policy's episodes",
     "envs": "list or search the env ids",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Runs a command line."""
+    """Runs the `jaxrl` command, and returns if it succeeds.
+
+    Args:
+        argv: The words after `jaxrl`, such as `["train", "ppo", "CartPole-v1"]`. The default is
+            `sys.argv[1:]`.
+
+    Raises:
+        SystemExit: After printing an error. The status is 2 for a `UsageError`, 1 for a run that
+            has failed, and 130 for a `KeyboardInterrupt`.
+    """
     parser = argparse.ArgumentParser(
         prog="jaxrl",
         description="Fast, reproducible reinforcement learning in JAX.",
@@ -41,16 +50,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     _reporting_errors(lambda: importlib.import_module(f"jaxrl.cli.{command}").run(words[1:]))
 
 
-def experiment(algo: str, env: str, **settings: Any) -> None:
-    """Trains with these defaults, under `--env` and every flag of `jaxrl train`."""
+def experiment(algo: Any, env: str, **settings: Any) -> None:
+    """Turns a script into a training command, with its own defaults.
+
+    The script accepts `--env` and the flags of `jaxrl train`, which are read from `sys.argv` and
+    override the arguments given here.
+
+    Args:
+        algo: The algorithm, in any form that `jaxrl.train` takes: a built-in one's name, an
+            `Algorithm` class or instance, "file.py:Name", or the path of a run file.
+        env: The default env, as an id or "file.py:Name".
+        **settings: Defaults for any settings, by name.
+
+    Raises:
+        SystemExit: After printing an error, as in `main`.
+    """
     from jaxrl.cli.train import run_experiment
 
     _reporting_errors(lambda: run_experiment(algo, env, settings, sys.argv[1:]))
 
 
 @contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Python's collector takes over a second to find no garbage in the imports and at the exit."""
+def _rare_garbage_collection() -> Iterator[None]:
+    """Runs Python's garbage collector less often, which saves over a second at import and exit."""
     before = gc.get_threshold()
     gc.set_threshold(100_000, *before[1:])
     atexit.register(gc.freeze)
@@ -61,8 +83,9 @@ def _collecting_rarely() -> Iterator[None]:
 
 
 def _reporting_errors(command: Callable[[], None]) -> None:
+    """Runs a command, and turns the errors that jaxrl expects into messages and exit statuses."""
     try:
-        with _collecting_rarely(), deferred.allowed():
+        with _rare_garbage_collection(), deferred.allowed():
             command()
     except BrokenPipeError:  # as in `jaxrl envs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -72,16 +95,16 @@ def _reporting_errors(command: Callable[[], None]) -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (EnvError, HostError, DiskFullError) as error:
         _report(error)
-        if _has_company():
-            os._exit(1)  # on a normal exit JAX would wait for the others
+        if _is_multi_host():
+            os._exit(1)  # on a normal exit, JAX would wait for the other processes
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception:
-        if not _has_company():
+        if not _is_multi_host():
             raise
         traceback.print_exc()
-        os._exit(1)  # the others may be waiting in a collective, and only this wakes them
+        os._exit(1)  # other processes may be waiting in a collective, and only this wakes them
 
 
 def _report(error: Exception) -> None:
@@ -91,5 +114,5 @@ def _report(error: Exception) -> None:
             print(f"error: {line}", file=sys.stderr, flush=True)
 
 
-def _has_company() -> bool:
+def _is_multi_host() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()

@@ -1,4 +1,4 @@
-"""`jaxrl envs`."""
+"""The command `jaxrl envs`."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,11 @@ from jaxrl.envs.env_settings import EnvSettings
 def run(words: Sequence[str]) -> None:
     parser = Parser("jaxrl envs [TEXT]", "Lists each env's id, back end and family.")
     parser.add_argument(
-        "text", nargs="?", default="", metavar="TEXT", help="part of an id or family"
+        "text",
+        nargs="?",
+        default="",
+        metavar="TEXT",
+        help="list only ids or families that contain it",
     )
     parser.add_argument("--backend", metavar="SUITE", help="list only the envs of this suite")
     given = parser.read(words)

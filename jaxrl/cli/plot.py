@@ -1,4 +1,4 @@
-"""`jaxrl plot`."""
+"""The command `jaxrl plot`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,9 @@ from jaxrl.reports.plot import PlotSettings, plot
 
 
 def run(words: Sequence[str]) -> None:
-    parser = Parser("jaxrl plot RUN... [flags]", "Draws learning curves, also of runs in progress.")
+    parser = Parser(
+        "jaxrl plot RUN... [flags]", "Plots the learning curves of finished or live runs."
+    )
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
     parser.add_settings(PlotSettings)
     given = parser.read(words)

@@ -1,4 +1,4 @@
-"""`jaxrl record`."""
+"""The command `jaxrl record`."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from jaxrl.reports.recording import RecordSettings, record
 
 def run(words: Sequence[str]) -> None:
     usage = "jaxrl record RUN [--video FILE] [--dataset FILE] [flags]"
-    parser = Parser(usage, "Saves a policy's games as a video, as a dataset, or as both.")
+    parser = Parser(usage, "Saves a policy's episodes as a video, as a dataset, or as both.")
     parser.add_policy()
     parser.add_settings(RecordSettings)
     given = parser.read(words)

@@ -1,4 +1,4 @@
-"""`jaxrl resume`."""
+"""The command `jaxrl resume`."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,17 @@ from jaxrl.training.run_settings import LaunchSettings
 
 
 def run(words: Sequence[str]) -> None:
-    parser = Parser("jaxrl resume RUN [flags]", "Carries on from a run's latest checkpoint.")
+    parser = Parser("jaxrl resume RUN [flags]", "Continues a run from its latest checkpoint.")
     parser.add_argument("path", metavar="RUN", help="the run's folder")
-    parser.add_argument("--steps", metavar="N", help="a new total budget")
+    parser.add_argument("--steps", metavar="N", help="a new budget of env steps, for the whole run")
     parser.add_argument("--devices", metavar="N|all", help="a new number of devices on each host")
-    parser.add_argument("--env-loop", metavar="compiled|stepwise", help="in place of the run's")
     parser.add_argument(
-        "--trust", action="store_true", help="allow the code, programs and paths that it names"
+        "--env-loop", metavar="compiled|stepwise", help="a new way to step the envs"
+    )
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="allow the code, programs and paths that the run's config names",
     )
     for flag in ("--callbacks", "--loggers"):
         parser.add_argument(
@@ -22,7 +26,7 @@ def run(words: Sequence[str]) -> None:
             nargs="+",
             action="extend",
             metavar="FILE.py:NAME",
-            help="in place of the run's; or none",
+            help=f"replace the run's {flag.removeprefix('--')}; none removes them",
         )
     again = parser.add_argument_group("The run's own code and options, named again")
     for name in ("algo", "env", "backend", "encoder", "network", "optimizer"):
@@ -35,7 +39,7 @@ def run(words: Sequence[str]) -> None:
         "--no-exact-resume",
         dest="exact_resume",
         action="store_false",
-        help="start new episodes, in place of replaying the run's actions",
+        help="start new episodes, instead of restoring the envs by replaying the run's actions",
     )
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
     parser.add_settings(LaunchSettings)

@@ -1,4 +1,4 @@
-"""Checks what a user gives to a saved policy, and puts it in the form of `Seen`."""
+"""Checks the arguments of `Policy`'s methods, and converts them to and from arrays."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -12,56 +12,67 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
-from jaxrl.policy.step import Seen
+from jaxrl.policy.step import PolicyInput
 from jaxrl.spaces import Box, Discrete, Leaf, Space, convert
 from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.spaces.preprocessing import MASK
 
 
-def seen(
+def policy_input(
     spec: EnvSpec, obs: Any, mask: Any, alive: Any, first: Any = False, for_critic: bool = False
-) -> Seen:
-    """The actor does without what only the critic sees."""
-    raw, names = spec.preprocessor.raw, players_in(spec, obs)
+) -> PolicyInput:
+    """Checks an observation and what goes with it, and returns them as arrays.
+
+    Unless `for_critic` is true, the parts that only the critic sees are replaced by zeros, and the
+    caller may leave them out.
+    """
+    raw = spec.preprocessor.raw
+    names = players_in(spec, obs)
     leaves = spaces.leaves(raw)
-    spared = [] if for_critic else [path for path in leaves if spec.seen_by(path) == "critic"]
+    optional = []
+    if not for_critic:
+        optional = [path for path in leaves if spec.seen_by(path) == "critic"]
     if names and alive is not None:
         raise UsageError(
-            "alive would have no effect: the observations name the players in the game."
+            "alive would have no effect: the observations name the players that are alive."
         )
     if names:
         alive = np.array([name in names for name in spec.players])
         if isinstance(mask, Mapping):
             (mask,) = _stacked(spec, names, mask, "mask", lambda x: [jnp.asarray(x)])
         found = _stacked(
-            spec, names, obs, "observation", lambda x: _parts(raw, x, "observation", spared)
+            spec, names, obs, "observation", lambda x: _parts(raw, x, "observation", optional)
         )
     else:
-        found = _parts(raw, obs, "observation", spared)
+        found = _parts(raw, obs, "observation", optional)
     parts = dict(zip(leaves, found, strict=True))
     batches = {_batch(leaves[path], x, path) for path, x in parts.items() if x is not None}
     if len(batches) > 1:
         raise UsageError(f"the observation's parts are batches of several shapes: {batches}.")
-    (rows,) = batches
-    if names and rows != spec.agent_shape:
+    (full_batch,) = batches
+    if names and full_batch != spec.agent_shape:
         raise UsageError(
             "a dict by player holds one env's observations. For a batch of envs, give arrays whose "
             "last batch axis is the players."
         )
     filled = (
-        jnp.zeros(rows + leaf.shape, leaf.dtype) if x is None else x
+        jnp.zeros(full_batch + leaf.shape, leaf.dtype) if x is None else x
         for leaf, x in zip(leaves.values(), parts.values(), strict=True)
     )
-    alive, batch = _alive(spec, alive, rows), rows[: len(rows) - len(spec.agent_shape)]
+    alive = _alive(spec, alive, full_batch)
+    batch = full_batch[: len(full_batch) - len(spec.agent_shape)]
     if np.shape(first) not in ((), batch):
         raise UsageError(f"first has shape {np.shape(first)}, but the batch has {batch}.")
     for path, x in parts.items():
         _check_values(leaves[path], x, path, alive, is_on_host(obs))
     starts = np.full(batch, first) if isinstance(first, bool) else jnp.full(batch, first, bool)
-    return Seen(spaces.assemble(raw, filled), _mask(spec, mask, rows, for_critic), starts, alive)
+    return PolicyInput(
+        spaces.assemble(raw, filled), _mask(spec, mask, full_batch, for_critic), starts, alive
+    )
 
 
-def action(spec: EnvSpec, given: Any, obs: Any, observed: Seen) -> PyTree:
+def action(spec: EnvSpec, given: Any, obs: Any, observed: PolicyInput) -> PyTree:
+    """Checks an action against the batch of observations, and returns it as arrays."""
     space = spec.action
     if players_in(spec, given, space):
         names = players_in(spec, obs) or spec.players
@@ -69,7 +80,8 @@ def action(spec: EnvSpec, given: Any, obs: Any, observed: Seen) -> PyTree:
     else:
         parts = _parts(space, given, "action")
     for (path, leaf), x in zip(spaces.leaves(space).items(), parts, strict=True):
-        if x.shape != (needed := observed.first.shape + spec.agent_shape + leaf.shape):
+        needed = observed.first.shape + spec.agent_shape + leaf.shape
+        if x.shape != needed:
             raise UsageError(
                 f"{convert.where('action', path)} has shape {x.shape}, but observations of "
                 f"shape {jax.tree.leaves(observed.obs)[0].shape} need {needed}."
@@ -78,12 +90,12 @@ def action(spec: EnvSpec, given: Any, obs: Any, observed: Seen) -> PyTree:
 
 
 def is_on_host(tree: PyTree) -> bool:
-    """Whether it holds only NumPy's and Python's values."""
+    """Returns whether the tree holds only NumPy and Python values, and no JAX array."""
     return not any(isinstance(x, Array) for x in jax.tree.leaves(tree))
 
 
 def as_numpy(space: Space, action: PyTree) -> PyTree:
-    """An action that the env's own space contains. Under `jit` it stays as it is."""
+    """Converts an action to the NumPy types of the env's space. A traced action is left alone."""
 
     def one(leaf: Leaf, x: Array) -> Any:
         array = np.array(x, getattr(leaf, "env_dtype", None))
@@ -94,7 +106,7 @@ def as_numpy(space: Space, action: PyTree) -> PyTree:
 
 
 def players_in(spec: EnvSpec, given: Any, space: Space | None = None) -> dict[str, Any]:
-    """The keys of a dict that holds players' own values, as PettingZoo's do, by their names."""
+    """Returns the keys of a PettingZoo-style dict by player name, or {} for any other value."""
     own = spaces.children(space or spec.preprocessor.raw)
     if not spec.players or not isinstance(given, Mapping) or (own and own.keys() & given.keys()):
         return {}
@@ -107,7 +119,7 @@ def players_in(spec: EnvSpec, given: Any, space: Space | None = None) -> dict[st
 
 
 def by_player(spec: EnvSpec, obs: Any, result: PyTree) -> PyTree:
-    """A dict of each player's part of `result`, if `obs` was one."""
+    """Splits `result` into a dict by player if `obs` is such a dict, and else returns it whole."""
     places = {key: spec.players.index(name) for name, key in players_in(spec, obs).items()}
     each = {key: jax.tree.map(operator.itemgetter(n), result) for key, n in places.items()}
     return each or result
@@ -115,41 +127,43 @@ def by_player(spec: EnvSpec, obs: Any, result: PyTree) -> PyTree:
 
 def _stacked(
     spec: EnvSpec,
-    playing: Iterable[str],
+    required: Iterable[str],
     given: Mapping[Any, Any],
     what: str,
     read: Callable[[Any], list[Any]],
 ) -> list[Any]:
-    """Each part, with a player axis. A player who is left out has another's, which is ignored."""
+    """Stacks each part along a player axis. Absent players get a copy of another's, unused."""
     own = {str(key): read(x) for key, x in given.items()}
-    if lacking := [name for name in playing if name not in own]:
+    lacking = [name for name in required if name not in own]
+    if lacking:
         raise UsageError(f"there is no {what} for the player {lacking[0]!r}.")
-    rows = [own.get(name, next(iter(own.values()))) for name in spec.players]
+    by_position = [own.get(name, next(iter(own.values()))) for name in spec.players]
     try:
-        return jax.tree.map(lambda *x: jnp.stack(x), *rows)
+        return jax.tree.map(lambda *x: jnp.stack(x), *by_position)
     except ValueError:
         raise UsageError(f"the players' {what}s have several shapes.") from None
 
 
-def _alive(spec: EnvSpec, alive: Any, rows: tuple[int, ...]) -> Array | None:
+def _alive(spec: EnvSpec, alive: Any, full_batch: tuple[int, ...]) -> Array | None:
     if not spec.players:
         if alive is not None:
             raise UsageError("alive would have no effect: this policy has one player.")
         return None
-    if rows[-1:] != spec.agent_shape:
+    if full_batch[-1:] != spec.agent_shape:
         raise UsageError(
             f"this policy acts for {len(spec.players)} players at once, but the observations are a "
-            f"batch of shape {rows}. Give a dict by player, or make the players its last axis."
+            f"batch of shape {full_batch}. Give a dict by player, or make the players its last "
+            "axis."
         )
-    if np.shape(alive) not in ((), spec.agent_shape, rows):
-        raise UsageError(f"alive has shape {np.shape(alive)}, but the players have {rows}.")
-    return jnp.broadcast_to(jnp.asarray(True if alive is None else alive, bool), rows)
+    if np.shape(alive) not in ((), spec.agent_shape, full_batch):
+        raise UsageError(f"alive has shape {np.shape(alive)}, but the players have {full_batch}.")
+    return jnp.broadcast_to(jnp.asarray(True if alive is None else alive, bool), full_batch)
 
 
-def _parts(space: Space, value: Any, what: str, spared: Any = (), path: str = "") -> list[Any]:
-    """In the order of the leaves, with None for those that are `spared`."""
+def _parts(space: Space, value: Any, what: str, optional: Any = (), path: str = "") -> list[Any]:
+    """Returns the value's arrays in the order of the space's leaves, or None where `optional`."""
     paths = spaces.leaves(space, path)
-    if all(own in spared for own in paths):
+    if all(own in optional for own in paths):
         return [None] * len(paths)
     if isinstance(space, Leaf):
         try:
@@ -159,17 +173,21 @@ def _parts(space: Space, value: Any, what: str, spared: Any = (), path: str = ""
             raise UsageError(f"{where} is {value!r:.200}, and not an array of numbers.") from None
     found = []
     for key, part in spaces.children(space).items():
-        has = key in value if isinstance(value, Mapping) else False
-        has |= isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
+        if isinstance(value, Mapping):
+            has = key in value
+        else:
+            has = isinstance(value, tuple | list) and isinstance(key, int) and key < len(value)
         below = spaces.joined(path, key)
-        if not has and not all(own in spared for own in spaces.leaves(part, below)):
+        if not has and not all(own in optional for own in spaces.leaves(part, below)):
             raise UsageError(f"the {what} lacks {below!r}. It needs: {', '.join(paths)}.")
-        found += _parts(part, value[key] if has else None, what, spared, below)
+        found += _parts(part, value[key] if has else None, what, optional, below)
     return found
 
 
 def _batch(leaf: Leaf, x: Array, path: str) -> tuple[int, ...]:
-    axes, what = x.ndim - len(leaf.shape), convert.where("observation", path)
+    """Checks the shape and dtype of one part of an observation, and returns its batch shape."""
+    axes = x.ndim - len(leaf.shape)
+    what = convert.where("observation", path)
     if axes < 0 or x.shape[axes:] != leaf.shape:
         raise UsageError(
             f"{what} has shape {x.shape}, but this policy takes {leaf.shape} or a batch of that."
@@ -182,13 +200,14 @@ def _batch(leaf: Leaf, x: Array, path: str) -> tuple[int, ...]:
 
 
 def _check_values(leaf: Leaf, x: Array | None, path: str, alive: Any, on_host: bool) -> None:
-    """A Box that is on the device is left unchecked, since that would mean waiting for a copy."""
+    """Refuses values outside the space. A Box on the device is skipped, to avoid a transfer."""
     is_traced = any(isinstance(y, jax.core.Tracer) for y in (x, alive))
     if x is None or is_traced or (isinstance(leaf, Box) and not on_host):
         return
     values = np.asarray(x) if alive is None else np.asarray(x)[np.asarray(alive)]
     if isinstance(leaf, Box) and leaf.dtype != "uint8":
-        wrong, rule = np.isnan(values), "numbers"
+        wrong = np.isnan(values)
+        rule = "numbers"
     else:
         low, high = (0, 255) if isinstance(leaf, Box) else (leaf.lowest, leaf.highest)
         wrong = (values < low) | (values > high) | (values != values.round())
@@ -200,14 +219,14 @@ def _check_values(leaf: Leaf, x: Array | None, path: str, alive: Any, on_host: b
         )
 
 
-def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], spared: bool) -> Array | None:
+def _mask(spec: EnvSpec, mask: Any, batch: tuple[int, ...], optional: bool) -> Array | None:
     if spec.mask != "beside":
         if mask is not None:
             why = f"reads the observation's {MASK}" if spec.mask else "was trained without masks"
             raise UsageError(f"mask would have no effect: this policy {why}.")
         return None
     shape = (*batch, spaces.choices(spec.action))
-    if spared and mask is None:
+    if optional and mask is None:
         return jnp.ones(shape, bool)
     if mask is None or np.shape(mask) not in (shape, shape[-1:]):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""A trained policy."""
+"""The trained policy that `jaxrl.load` returns and `Run.policy` holds."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ from jaxrl.core.algorithm import Algorithm, policy_shapes
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
 from jaxrl.policy import arguments, description
-from jaxrl.policy.step import PolicyStep, Seen
+from jaxrl.policy.step import PolicyInput, PolicyStep
 from jaxrl.spaces import Discrete
 from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.storage import files, policy_file
@@ -27,13 +27,19 @@ from jaxrl.storage import files, policy_file
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """Acts on raw observations, one or a batch. It is a pytree, and works under `jit`.
+    """A trained policy, which acts on raw observations as the env gives them.
 
-    `carry` is what `step` last returned, and `mask` says which actions are allowed, for a policy
-    whose env gave that beside the observation.
+    It does the run's preprocessing and normalisation itself. It is a pytree, and its methods other
+    than `save` work under `jax.jit` and `jax.vmap`.
 
-    A team's policy takes a dict of the players in the game, and answers with one. Or it takes
-    arrays whose last batch axis is the players, of whom `alive` says which are in the game.
+    Every method that takes `obs` accepts one observation or a batch. Below, `batch` stands for any
+    leading axes, which may be none.
+
+    A team's policy takes a dict with an observation for each player that is alive, and returns a
+    dict with the same keys. It also takes arrays whose last batch axis runs over the players.
+
+    Attributes:
+        params: The network's weights and the normalisation statistics, as a pytree.
     """
 
     params: PyTree
@@ -43,14 +49,27 @@ class Policy:
     def act(
         self, obs: Any, key: Array | None = None, *, mask: Any = None, alive: Any = None
     ) -> Any:
-        """The most likely action, or one sampled with `key`, as the env takes it.
+        """Returns the action for an observation.
 
-        It is in NumPy, unless `obs` is in JAX arrays.
+        A policy that is recurrent, stacks frames or repeats actions has state, and needs `step`.
+        For such a policy `act` warns, and treats every observation as the first of an episode.
+
+        Args:
+            obs: Raw observations, `[*batch, *obs_shape]`, in the structure of the env's space.
+            key: A random key with which to sample. Without one, the most likely action is taken.
+            mask: Which actions are allowed, `[*batch, choices]` or `[choices]`. It is required if
+                the env gave masks beside its observations during training, and refused otherwise.
+            alive: Which players are alive, `[*batch]` or `[players]`, for a team's observations
+                that are given as arrays. By default all are.
+
+        Returns:
+            The action as the env takes it, `[*batch, *action_shape]`. It is in NumPy arrays, unless
+                `obs` holds JAX arrays.
         """
         action, carry = self.step(obs, None, key, mask=mask, alive=alive)
         if carry:
             warnings.warn(
-                "this policy remembers earlier steps, and act() takes each as an episode's "
+                "this policy depends on earlier steps, and act() takes each as an episode's "
                 "first. Use `action, carry = policy.step(obs, carry)`.",
                 stacklevel=2,
             )
@@ -66,48 +85,105 @@ class Policy:
         first: Any = False,
         alive: Any = None,
     ) -> tuple[Any, PyTree]:
-        """The action and the next carry. `carry=None` starts an episode.
+        """Returns the action for an observation, and the state to pass to the next call.
 
-        In a batch, `first` says for each env whether it starts one.
+        Args:
+            obs: Raw observations, `[*batch, *obs_shape]`.
+            carry: The carry that the previous call returned. None starts an episode in every env.
+            key: A random key with which to sample. Without one, the most likely action is taken.
+            mask: Which actions are allowed, as in `act`.
+            first: Whether each env starts an episode with this observation: one bool, or `[*batch]`
+                without a team's player axis. The carry of those envs is reset.
+            alive: Which players are alive, as in `act`.
+
+        Returns:
+            The action, as in `act`, and the next carry. The carry of a policy without state is
+                `()`.
         """
-        action, carry = _step(self, arguments.seen(self._spec, obs, mask, alive, first), carry, key)
+        inputs = arguments.policy_input(self._spec, obs, mask, alive, first)
+        action, carry = _step(self, inputs, carry, key)
         if arguments.is_on_host(obs):
             action = arguments.as_numpy(self._spec.action, action)
         return arguments.by_player(self._spec, obs, action), carry
 
     def value(self, obs: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None) -> Any:
-        """The expected discounted return, in the env's reward units (clipped, if rewards were).
+        """Returns the critic's estimate of the discounted return.
 
-        Without a `mask`, DQN and ACER allow every action. GAIL's value is in its own rewards.
+        Args:
+            obs: Raw observations, `[*batch, *obs_shape]`, with any parts that only the critic sees.
+            carry: The carry that `step` would be given with `obs`. None starts an episode.
+            mask: Which actions are allowed, as in `act`, but optional. Without it, DQN and ACER
+                allow every action.
+            alive: Which players are alive, as in `act`.
+
+        Returns:
+            The values, `[*batch]`, in the units of the env's rewards, clipped if they were clipped
+                in training. GAIL's values are in the units of its own rewards.
+
+        Raises:
+            UsageError: If the algorithm has no critic.
         """
         if not algorithm_of(self).has_critic:
             raise UsageError("this policy's algorithm has learnt no values.")
-        seen = arguments.seen(self._spec, obs, mask, alive, for_critic=True)
-        return arguments.by_player(self._spec, obs, _mapped(self, "value", seen, carry))
+        inputs = arguments.policy_input(self._spec, obs, mask, alive, for_critic=True)
+        return arguments.by_player(self._spec, obs, _mapped(self, "value", inputs, carry))
 
     def probabilities(
         self, obs: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None
     ) -> Any:
-        """The chance of each discrete action, along a last axis, from the lowest action up."""
-        if not isinstance(space := self._spec.action, Discrete):
+        """Returns the probability of each action of a `Discrete` action space.
+
+        Args:
+            obs: Raw observations, `[*batch, *obs_shape]`.
+            carry: The carry that `step` would be given with `obs`. None starts an episode.
+            mask: Which actions are allowed, as in `act`.
+            alive: Which players are alive, as in `act`.
+
+        Returns:
+            The probabilities, `[*batch, n]`, from the lowest action to the highest.
+
+        Raises:
+            UsageError: If the action space is of another kind. Use `log_prob` then.
+        """
+        space = self._spec.action
+        if not isinstance(space, Discrete):
             kind = "continuous" if spaces.boxes(space) else "in several parts"
             raise UsageError(f"the actions are {kind}. log_prob(obs, action) gives a density.")
-        seen = arguments.seen(self._spec, obs, mask, alive)
-        return arguments.by_player(self._spec, obs, _mapped(self, "probabilities", seen, carry))
+        inputs = arguments.policy_input(self._spec, obs, mask, alive)
+        return arguments.by_player(self._spec, obs, _mapped(self, "probabilities", inputs, carry))
 
     def log_prob(
         self, obs: Any, action: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None
     ) -> Any:
-        """The log of an action's chance, or for a continuous one of its density before clipping."""
-        seen = arguments.seen(self._spec, obs, mask, alive)
-        result = _mapped(
-            self, "log_prob", seen, carry, arguments.action(self._spec, action, obs, seen)
-        )
+        """Returns the log-probability of an action, or its log-density if it is continuous.
+
+        Args:
+            obs: Raw observations, `[*batch, *obs_shape]`.
+            action: Actions as the env takes them, `[*batch, *action_shape]`.
+            carry: The carry that `step` would be given with `obs`. None starts an episode.
+            mask: Which actions are allowed, as in `act`.
+            alive: Which players are alive, as in `act`.
+
+        Returns:
+            An array `[*batch]`. A density is that of the action before any clipping to the env's
+                bounds. An action that the policy cannot produce has minus infinity.
+        """
+        inputs = arguments.policy_input(self._spec, obs, mask, alive)
+        action = arguments.action(self._spec, action, obs, inputs)
+        result = _mapped(self, "log_prob", inputs, carry, action)
         return arguments.by_player(self._spec, obs, result)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.safetensors` file for `jaxrl.load`."""
-        path, like = Path(path), files.named(policy_shapes(algorithm_of(self)))
+        """Writes the policy to a file that `jaxrl.load` reads.
+
+        Args:
+            path: The file, whose name must end in `.safetensors`. Missing folders are created.
+
+        Raises:
+            UsageError: If the path is not such a file's, or this is a batch of stacked policies.
+        """
+        path = Path(path)
+        like = files.named(policy_shapes(algorithm_of(self)))
         files.check_target("path", path, (".safetensors",))
         if any(np.shape(x) != like[name].shape for name, x in files.named(self.params).items()):
             raise UsageError("this is a batch of policies. Pick one with jax.tree.map first.")
@@ -125,6 +201,7 @@ class Policy:
 
 
 def description_of(policy: Policy) -> dict[str, Any]:
+    """Returns the policy's stored description: its algorithm, env, settings and spaces."""
     return json.loads(policy._description)
 
 
@@ -133,27 +210,30 @@ def algorithm_of(policy: Policy) -> Algorithm:
     return description.build(policy._description, policy._trusted.modules)
 
 
-def _over_batch(policy: Policy, function: Any, seen: Seen, *others: PyTree) -> Any:
-    """Applies `function(actor, seen, *others)` over the batch axes."""
+def _over_batch(policy: Policy, function: Any, inputs: PolicyInput, *others: PyTree) -> Any:
+    """Maps `function(policy_step, inputs, *others)` over the batch axes."""
     raw = algorithm_of(policy).context.spec.preprocessor.raw
-    seen = seen._replace(obs=spaces.apply(lambda leaf, x: x.astype(leaf.dtype), raw, seen.obs))
-    batch = seen.first.shape
+    inputs = inputs._replace(
+        obs=spaces.apply(lambda leaf, x: x.astype(leaf.dtype), raw, inputs.obs)
+    )
+    batch = inputs.first.shape
     if any(x.shape[: len(batch)] != batch for x in jax.tree.leaves(others)):
         raise UsageError(f"the carry is not one of a batch of shape {batch}. Start with None.")
     mapped = functools.partial(function, PolicyStep(algorithm_of(policy), policy.params))
     for _ in batch:
         mapped = jax.vmap(mapped)
-    return mapped(seen, *others)
+    return mapped(inputs, *others)
 
 
 @jax.jit
-def _step(policy: Policy, seen: Seen, carry: PyTree, key: Array | None) -> tuple[Any, PyTree]:
-    keys = jax.random.split(jax.random.key(0) if key is None else key, seen.first.shape)
-    return _over_batch(
-        policy, functools.partial(PolicyStep.step, greedy=key is None), seen, carry, keys
-    )
+def _step(
+    policy: Policy, inputs: PolicyInput, carry: PyTree, key: Array | None
+) -> tuple[Any, PyTree]:
+    keys = jax.random.split(jax.random.key(0) if key is None else key, inputs.first.shape)
+    step = functools.partial(PolicyStep.step, greedy=key is None)
+    return _over_batch(policy, step, inputs, carry, keys)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _mapped(policy: Policy, method: str, seen: Seen, *others: PyTree) -> Any:
-    return _over_batch(policy, getattr(PolicyStep, method), seen, *others)
+def _mapped(policy: Policy, method: str, inputs: PolicyInput, *others: PyTree) -> Any:
+    return _over_batch(policy, getattr(PolicyStep, method), inputs, *others)

@@ -1,4 +1,4 @@
-"""What a finished run hands back."""
+"""The result of `jaxrl.train` and `jaxrl.resume`."""
 
 import os
 from dataclasses import dataclass, field
@@ -10,9 +10,13 @@ from jaxrl.policy.policy import Policy
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It can stand wherever the path of its folder can.
+    """A finished run. It is path-like, so it can be passed wherever a run's folder is expected.
 
-    Of a population, `policy` is the best member of the best settings.
+    Attributes:
+        path: The run's folder.
+        summary: The run's results, as in the folder's `summary.json`.
+        policy: The final policy. For a population, it is that of the best member among those with
+            the best settings.
     """
 
     path: Path
