@@ -18,30 +18,34 @@ from jaxrl.networks.initializers import orthogonal
 
 
 def convolve(x: Array, kernel: Array, stride: int = 1, padding: Any = "VALID") -> Array:
-    """`x` is NHWC and `kernel` is HWIO."""
+    """Convolves `x`, in the layout NHWC, with `kernel`, in the layout HWIO."""
     layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
 
 
 def cpu_convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID") -> Array:
-    """`convolve`, with each stride x stride tile folded into the channels.
+    """Computes the same as `convolve`, in a form whose gradient is fast on a CPU.
 
-    Zeros fill the kernel up to whole tiles. What remains has a stride of 1, so neither backward
-    convolution is dilated.
+    Each tile of stride x stride pixels is folded into the channels, and the kernel is padded with
+    zeros to whole tiles. The remaining convolution has a stride of 1, so neither of its backward
+    convolutions is dilated.
     """
     sizes = kernel.shape[:2]
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(x.shape[1:3], sizes, (stride, stride), padding)
     if sizes == (1, 1) and not any(map(any, padding)):
-        x, stride = x[:, ::stride, ::stride], 1
+        x = x[:, ::stride, ::stride]
+        stride = 1
     fill = [-size % stride for size in sizes]
     kernel = _padded(kernel, [(0, fill[0]), (0, fill[1]), (0, 0), (0, 0)])
-    sides = [(low, high + more) for (low, high), more in zip(padding, fill, strict=True)]
-    x = _padded(x, [(0, 0), *sides, (0, 0)])
+    margins = [(low, high + more) for (low, high), more in zip(padding, fill, strict=True)]
+    x = _padded(x, [(0, 0), *margins, (0, 0)])
 
     tiles = kernel.shape[0] // stride, kernel.shape[1] // stride
     kernel = kernel.reshape(tiles[0], stride, tiles[1], -1, kernel.shape[-1]).swapaxes(1, 2)
-    batch, height, width = len(x), x.shape[1] // stride, x.shape[2] // stride
+    batch = len(x)
+    height = x.shape[1] // stride
+    width = x.shape[2] // stride
     x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, -1)
     return _unit_stride(
         x.swapaxes(2, 3).reshape(batch, height, width, -1),
@@ -52,7 +56,7 @@ def cpu_convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID") -
 def cpu_conv_general_dilated(
     x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
 ) -> Array:
-    """Stands in for `lax.conv_general_dilated` in Flax's layers, and uses `cpu_convolve` if it can."""
+    """Replaces `lax.conv_general_dilated` in Flax's layers, with `cpu_convolve` if it applies."""
     dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
     is_plain = {*dilations, options["feature_group_count"]} == {1}
     if x.ndim == 4 and strides[0] == strides[1] and is_plain:
@@ -61,10 +65,10 @@ def cpu_conv_general_dilated(
 
 
 def max_pool(x: Array) -> Array:
-    """Over 3x3 pixels, with a stride of 2 and a padding of 1.
+    """Takes the maximum over 3x3 pixels, with a stride of 2 and a padding of 1.
 
-    It takes maxima of slices: the gradient of XLA's own pooling is slow on a CPU, and on a GPU
-    it does not repeat.
+    It is written as maxima of slices, because the gradient of XLA's own pooling is slow on a CPU
+    and not deterministic on a GPU.
     """
     for axis in (1, 2):
         size = x.shape[axis]
@@ -77,7 +81,7 @@ def max_pool(x: Array) -> Array:
 def _padded(x: Array, widths: list[tuple[int, int]], value: float = 0.0) -> Array:
     if not any(map(any, widths)):
         return x
-    return lax.pad(x, jnp.array(value, x.dtype), [(*sides, 0) for sides in widths])
+    return lax.pad(x, jnp.array(value, x.dtype), [(*margins, 0) for margins in widths])
 
 
 @jax.custom_vjp
@@ -92,10 +96,10 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = saved
     # Without the barriers XLA folds the transposes back into the convolutions.
-    pin = lax.optimization_barrier
-    flipped = pin(kernel[::-1, ::-1].swapaxes(2, 3))
+    barrier = lax.optimization_barrier
+    flipped = barrier(kernel[::-1, ::-1].swapaxes(2, 3))
     dx = convolve(dy, flipped, padding=[(size - 1, size - 1) for size in kernel.shape[:2]])
-    dkernel = pin(convolve(pin(x.swapaxes(0, 3)), pin(dy.transpose(1, 2, 0, 3))))
+    dkernel = barrier(convolve(barrier(x.swapaxes(0, 3)), barrier(dy.transpose(1, 2, 0, 3))))
     return dx, dkernel.transpose(1, 2, 0, 3)
 
 
@@ -107,7 +111,7 @@ def _add_bias(y: Array, bias: Array) -> Array:
 
 
 def _bias_gradient(_: None, dy: Array) -> tuple[Array, Array]:
-    """XLA's own sum over the leading axes takes three times as long as this product."""
+    """Sums `dy` over its leading axes by a product, which is three times as fast as XLA's sum."""
     ones = lax.optimization_barrier(jnp.ones((1, len(dy)), dy.dtype))
     return dy, (ones @ dy.reshape(len(dy), -1)).reshape(-1, dy.shape[-1]).sum(0)
 
@@ -117,7 +121,7 @@ _cpu_add_bias.defvjp(lambda y, bias: (_add_bias(y, bias), None), _bias_gradient)
 
 
 class Conv(nn.Module):
-    """Computes in the dtype of its input, with float32 parameters."""
+    """A square convolution of `[B, H, W, C]`, in its input's dtype and with float32 parameters."""
 
     channels: int
     size: int
@@ -132,6 +136,7 @@ class Conv(nn.Module):
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
         on_cpu = self.platform == "cpu" and not kernels.in_forward_mode()
-        apply, add = (cpu_convolve, _cpu_add_bias) if on_cpu else (convolve, _add_bias)
+        apply = cpu_convolve if on_cpu else convolve
+        add = _cpu_add_bias if on_cpu else _add_bias
         y = apply(x, kernel.astype(x.dtype), self.stride, [(self.padding, self.padding)] * 2)
         return add(y, bias.astype(x.dtype))

@@ -17,7 +17,7 @@ from jaxrl.networks.initializers import orthogonal
 
 @jax.custom_vjp
 def cpu_product(x: Array, kernel: Array) -> Array:
-    """`x @ kernel` for two matrices."""
+    """Returns `x @ kernel` for two matrices, with a gradient that is fast on a CPU."""
     return x @ kernel
 
 
@@ -31,35 +31,44 @@ def _backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
 
 
 def _input_gradient(kernel: Array, dy: Array) -> Array:
-    """`dy @ kernel.T`. A product copies its right side, so a large kernel goes on the left."""
+    """Returns `dy @ kernel.T`. A product copies its right operand, so a large kernel goes left."""
     if 4 * len(dy) * sum(kernel.shape) > kernel.size:
         return dy @ kernel.T
-    pin = lax.optimization_barrier
-    return pin(kernel @ pin(dy.T)).T
+    barrier = lax.optimization_barrier
+    return barrier(kernel @ barrier(dy.T)).T
 
 
 def kernel_gradient(x: Array, dy: Array) -> Array:
-    """`x.T @ dy`."""
-    # A sum over many rows falls out of the cache, so it is taken in pieces of about 256. They
-    # come in eights, so that rows which are spread over devices seldom have to move.
-    pieces = math.gcd(len(x), 8 * round(len(x) / 2000)) if len(x) > 1000 else 1
+    """Returns `x.T @ dy`, the gradient of a dense layer's kernel."""
+    # A sum over many samples falls out of the cache, so it is taken in chunks of about 256. We aim
+    # for a multiple of eight chunks, so that samples sharded over devices seldom have to move.
+    chunks = math.gcd(len(x), 8 * round(len(x) / 2000)) if len(x) > 1000 else 1
 
-    def turned_product(left: Array, right: Array) -> Array:
-        pin = lax.optimization_barrier  # or XLA folds the transposes back into the product
-        if pieces == 1:
-            return pin(pin(left.T) @ right)
-        left, right = (side.reshape(pieces, -1, side.shape[1]) for side in (left, right))
-        return pin(pin(left.mT) @ right).sum(0)
+    def transposed_product(left: Array, right: Array) -> Array:
+        barrier = lax.optimization_barrier  # or XLA folds the transposes back into the product
+        if chunks == 1:
+            return barrier(barrier(left.T) @ right)
+        left = left.reshape(chunks, -1, left.shape[1])
+        right = right.reshape(chunks, -1, right.shape[1])
+        return barrier(barrier(left.mT) @ right).sum(0)
 
-    cheaper_to_turn_x = x.size <= dy.size + x.shape[1] * dy.shape[1]
-    return turned_product(x, dy) if cheaper_to_turn_x else turned_product(dy, x).T
+    cheaper_to_transpose_x = x.size <= dy.size + x.shape[1] * dy.shape[1]
+    return transposed_product(x, dy) if cheaper_to_transpose_x else transposed_product(dy, x).T
 
 
 cpu_product.defvjp(_forward, _backward)
 
 
 class Dense(nn.Module):
-    """`[B, inputs] -> [B, width]`, starting from an orthogonal kernel."""
+    """A linear layer with an orthogonal initial kernel and a zero initial bias.
+
+    Calling it maps `[B, inputs]` to `[B, width]`, with exactly one batch axis. During training on a
+    CPU, it uses a faster gradient than Flax's `Dense` does.
+
+    Attributes:
+        width: The number of outputs.
+        gain: The scale of the initial kernel. The default, √2, suits a hidden layer.
+    """
 
     width: int
     gain: float = 2**0.5
@@ -69,4 +78,5 @@ class Dense(nn.Module):
         shape = (x.shape[-1], self.width)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.width,), "float32")
-        return (cpu_product(x, kernel) if kernels.in_cpu_gradient() else x @ kernel) + bias[None]
+        y = cpu_product(x, kernel) if kernels.in_cpu_gradient() else x @ kernel
+        return y + bias[None]

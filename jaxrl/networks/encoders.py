@@ -1,4 +1,4 @@
-"""Stacks of layers. Those for images map `[B, H, W, C]` to `[B, features]`."""
+"""The MLP and the convolutional encoders, which map images `[B, H, W, C]` to `[B, features]`."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,7 +18,7 @@ IMPALA_CHANNELS = (16, 32, 32)
 
 
 def smallest_side(layers: Sequence[Layer]) -> int:
-    """The side that these layers reduce to one pixel."""
+    """Returns the side of the smallest image that the layers accept, which becomes one pixel."""
     side = 1
     for _, size, stride in reversed(layers):
         side = (side - 1) * stride + size
@@ -26,7 +26,14 @@ def smallest_side(layers: Sequence[Layer]) -> int:
 
 
 class MLP(nn.Module):
-    """Dense layers, each with an activation."""
+    """A stack of `Dense` layers, with an activation after each, the last one included.
+
+    Calling it maps `[B, inputs]` to `[B, widths[-1]]`. Without widths, it returns its input.
+
+    Attributes:
+        widths: The number of outputs of each layer.
+        activation: The nonlinearity, such as `jax.nn.relu`.
+    """
 
     widths: tuple[int, ...]
     activation: Activation
@@ -39,7 +46,10 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """Convolutions, each with an activation. If `padded`, a stride of 1 keeps the image's size."""
+    """A stack of convolutions, each followed by the activation.
+
+    If `padded` is true, a layer with a stride of 1 keeps the size of the image.
+    """
 
     layers: tuple[Layer, ...]
     activation: Activation
@@ -48,14 +58,15 @@ class CNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        for index, layer in enumerate(self.layers):
-            padding = layer[1] // 2 * self.padded
-            x = self.activation(Conv(*layer, self.platform, padding, name=f"conv{index}")(x))
+        for index, (channels, size, stride) in enumerate(self.layers):
+            padding = size // 2 if self.padded else 0
+            conv = Conv(channels, size, stride, self.platform, padding, name=f"conv{index}")
+            x = self.activation(conv(x))
         return x.reshape(len(x), -1)
 
 
 class Impala(nn.Module):
-    """The deep network of Espeholt et al. 2018, fig. 3: a stage for each of `channels`."""
+    """The deep network of Espeholt et al. 2018, fig. 3, with a stage for each of `channels`."""
 
     channels: tuple[int, ...]
     activation: Activation

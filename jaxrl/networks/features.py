@@ -1,6 +1,6 @@
-"""The first half of a network, which can be frozen: from observations to features.
+"""The first half of a network, which maps observations to features and can be frozen.
 
-The module names here are the tensor names of saved policies.
+The module names here are part of the tensor names in saved policies, and must not change.
 """
 
 from typing import NamedTuple
@@ -18,28 +18,38 @@ from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.inputs import Inputs, flattened
 from jaxrl.spaces import Box, Leaf
 
-ENCODER = "_encoder"  # in the name of each
+ENCODER = "_encoder"  # part of every encoder's module name
 _RGB = 3
 
 
 class Features(NamedTuple):
-    """What the encoders make of a batch."""
+    """The encoders' outputs for a batch of observations.
 
-    actor: PyTree  # also the critic's, with a shared trunk
-    critic: Array | None  # with a shared trunk, only those of `critic_keys`
+    Attributes:
+        actor: The actor's features, `[B, F]`, which a shared trunk also gives to the critic. For
+            the user's own `network`, it is the observation itself.
+        critic: The critic's features. With a shared trunk, they cover only the `critic_keys`.
+        mask: Which actions are allowed, `[B, choices]`.
+        maps: The feature map of each image, `[B, H, W, C]`, if the encoder is `fullyconv`.
+        inputs: The encoders' inputs, if a later layer reads them too.
+    """
+
+    actor: PyTree
+    critic: Array | None
     mask: Array | None
-    maps: dict[str, Array] | None = None  # `fullyconv`'s of each image, `[B, H, W, C]`
-    inputs: Inputs | None = None  # for the parts of a network that read those too
+    maps: dict[str, Array] | None = None
+    inputs: Inputs | None = None
 
 
 class Encoders(nn.Module):
-    """Joins the features of an observation's parts."""
+    """Encodes each part of an observation, and concatenates the features."""
 
     config: NetworkConfig
 
     @nn.compact
     def __call__(self, x: Inputs) -> Features:
-        settings, spec = self.config.settings, self.config.spec
+        settings = self.config.settings
+        spec = self.config.spec
         common = inputs.for_actor(spec, x.parts)
         private = {path: y for path, y in x.parts.items() if path not in common}
         if settings.network:
@@ -50,17 +60,25 @@ class Encoders(nn.Module):
         maps = None
         if settings.encoder == "fullyconv":
             flat = dict(zip(map(spec.inner, common), actor, strict=True))
-            sides = {path: tuple(map(image.axis_size, "HW")) for path, image in spec.images.items()}
             maps = {
-                path: flat[path].reshape(len(actor[0]), *own, -1) for path, own in sides.items()
+                path: flat[path].reshape(len(actor[0]), *map(image.axis_size, "HW"), -1)
+                for path, image in spec.images.items()
             }
-        joined = flattened(actor), flattened(critic) if critic else None
-        return Features(*joined, x.mask, maps, x if self.config.reads_inputs else None)
+        return Features(
+            actor=flattened(actor),
+            critic=flattened(critic) if critic else None,
+            mask=x.mask,
+            maps=maps,
+            inputs=x if self.config.reads_inputs else None,
+        )
 
     def _common(self, parts: dict[str, Array], owner: str) -> list[Array]:
-        if not isinstance(code := self.config.settings.encoder, ObjectRef):
+        """Encodes the parts that both the actor and the critic see."""
+        code = self.config.settings.encoder
+        if not isinstance(code, ObjectRef):
             return self._built_in(parts, owner)
-        obs, batch = user_modules.observation(self.config.spec, parts), batch_size(parts)
+        obs = user_modules.observation(self.config.spec, parts)
+        batch = batch_size(parts)
         with user_modules.fast_gradients():
             y = self.config.user_module(code).copy(name=owner + ENCODER)(obs)
         fits = isinstance(y, Array) and y.ndim > 1 and len(y) == batch
@@ -76,29 +94,32 @@ class Encoders(nn.Module):
         ]
 
     def _part(self, leaf: Leaf, x: Array, name: str) -> Array:
-        config, settings = self.config, self.config.settings
+        config = self.config
+        settings = self.config.settings
         precision = settings.precision or "float32"
         if not isinstance(leaf, Box) or not leaf.layout:
             return x.reshape(len(x), -1)
         if not settings.convolves(leaf):
             strides = [1, *(settings.pixel_stride if axis in "HW" else 1 for axis in leaf.layout)]
             return jax.lax.slice(x, [0] * x.ndim, x.shape, strides).reshape(len(x), -1)
-        if blocks := resnet.BLOCKS.get(str(settings.encoder)):
+        blocks = resnet.BLOCKS.get(str(settings.encoder))
+        if blocks:
             module = resnet.ResNet(blocks, precision, name=name)
             return module(_as_rgb(leaf, x)).reshape(len(x), -1)
-        shape = config.activation, config.platform
         stack: encoders.Impala | encoders.CNN
         if settings.encoder == "impala":
-            stack = encoders.Impala(settings.channels or (), *shape, name=name)
+            channels = settings.channels or ()
+            stack = encoders.Impala(channels, config.activation, config.platform, name=name)
         else:
+            padded = settings.encoder == "fullyconv"
             stack = encoders.CNN(
-                settings.layers, *shape, settings.encoder == "fullyconv", name=name
+                settings.layers, config.activation, config.platform, padded, name=name
             )
         return stack(inputs.channels_last(leaf, x.astype(precision))).astype(jnp.float32)
 
 
 def _as_rgb(image: Box, x: Array) -> Array:
-    """`[B * frames, H, W, 3]`. Unless there are three channels, each is a grey frame."""
+    """Returns images as `[B * frames, H, W, 3]`. Channels other than RGB count as grey frames."""
     x = inputs.as_frames(image, x)
     if x.shape[-1] != _RGB:
         x = x.reshape(*x.shape[:3], -1, 1).repeat(_RGB, -1)
@@ -106,4 +127,5 @@ def _as_rgb(image: Box, x: Array) -> Array:
 
 
 def batch_size(tree: PyTree) -> int:
+    """Returns the length of the leading axis of the arrays in `tree`."""
     return len(jax.tree.leaves(tree)[0])

@@ -1,4 +1,4 @@
-"""From features to a distribution over an action space."""
+"""The layer that turns features into a distribution over an action space."""
 
 import math
 
@@ -12,20 +12,27 @@ from jaxrl.networks.dense import Dense
 from jaxrl.ops.distributions import RULED_OUT, Categorical, Distribution, Gaussian, Joint, Squashed
 from jaxrl.spaces import Box, Choice, Discrete, Leaf, Space
 
-GAIN = 0.01  # the first policy hardly depends on the observation
+GAIN = 0.01  # small, so that the initial policy hardly depends on the observation
 
 
 def output_sizes(space: Space) -> list[int]:
-    """For each part of an action: its logits, or its means."""
+    """Returns the number of logits or means for each part of an action."""
     leaves = spaces.leaves(space).values()
     return [math.prod(x.shape) if isinstance(x, Box) else sum(x.counts) for x in leaves]
 
 
 class PolicyHead(nn.Module):
-    """Categorical for discrete parts; else Gaussian, with one learnt deviation per entry.
+    """Maps features `[B, F]` and any mask `[B, choices]` to a distribution over actions.
 
-    Unless it `projects`, it takes the logits and means themselves, in the order of the parts.
-    With `state_dependent_std`, the deviation depends on the observation too.
+    Discrete parts are categorical. Continuous parts are Gaussian, with a learnt standard deviation
+    for each entry.
+
+    Attributes:
+        space: The action space.
+        log_std_init: The log of the initial standard deviation.
+        projects: Whether dense layers compute the logits and means. If false, the input already
+            holds them, in the order of the parts.
+        state_dependent_std: Whether the standard deviation also depends on the features.
     """
 
     space: Space
@@ -35,15 +42,19 @@ class PolicyHead(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mask: Array | None) -> Distribution:
-        lone, made, offset, masked = isinstance(self.space, Leaf), [], 0, 0
+        is_leaf = isinstance(self.space, Leaf)
+        parts = []
+        offset = 0
+        mask_offset = 0
         leaves = zip(spaces.leaves(self.space).values(), output_sizes(self.space), strict=True)
         for index, (leaf, size) in enumerate(leaves):
-            number = "" if lone else index
+            number = "" if is_leaf else index
             if self.projects:
                 name = f"{'mean' if isinstance(leaf, Box) else 'logits'}{number}"
                 y = Dense(size, GAIN, name=name)(x)
             else:
-                y, offset = x[:, offset : offset + size], offset + size
+                y = x[:, offset : offset + size]
+                offset = offset + size
             if isinstance(leaf, Box):
                 start = nn.initializers.constant(self.log_std_init)
                 log_std = self.param(f"log_std{number}", start, leaf.shape, "float32")
@@ -51,13 +62,12 @@ class PolicyHead(nn.Module):
                 if self.state_dependent_std:
                     change = Dense(size, GAIN, name=f"spread{number}")(x)
                     log_std = log_std[None] + change.reshape(mean.shape)
-                made.append(_continuous(leaf, mean, log_std))
+                parts.append(_continuous(leaf, mean, log_std))
             else:
-                made.append(
-                    _discrete(leaf, y, None if mask is None else mask[:, masked:][:, :size])
-                )
-                masked += size
-        return made[0] if lone else Joint(spaces.assemble(self.space, made))
+                allowed = None if mask is None else mask[:, mask_offset:][:, :size]
+                parts.append(_discrete(leaf, y, allowed))
+                mask_offset += size
+        return parts[0] if is_leaf else Joint(spaces.assemble(self.space, parts))
 
 
 def _continuous(space: Box, mean: Array, log_std: Array) -> Distribution:
@@ -67,7 +77,7 @@ def _continuous(space: Box, mean: Array, log_std: Array) -> Distribution:
 
 
 def _discrete(space: Choice, logits: Array, mask: Array | None) -> Distribution:
-    """An entry for which the mask allows nothing may take any of its values."""
+    """Returns a masked categorical. Where the mask allows nothing, every value is allowed."""
     if not isinstance(space, Discrete):
         logits = _by_entry(space, logits, RULED_OUT)
         mask = None if mask is None else _by_entry(space, mask, False)
@@ -77,7 +87,7 @@ def _discrete(space: Choice, logits: Array, mask: Array | None) -> Distribution:
 
 
 def _by_entry(space: Choice, x: Array, fill: float) -> Array:
-    """`[B, sum of the counts] -> [B, ...shape, largest count]`."""
+    """Reshapes `[B, sum of counts]` to `[B, *shape, largest count]`, padded with `fill`."""
     counts = np.array(space.counts)[:, None]
     values = np.arange(counts.max())
     if counts.min() < counts.max():

@@ -1,4 +1,4 @@
-"""First weights."""
+"""The initialiser of the networks' kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +10,18 @@ from jaxrl.runtime import xla
 
 
 def orthogonal(gain: float) -> Callable[[Array, tuple[int, ...], Any], Array]:
-    """JAX's orthogonal initialiser, which on a CPU takes the members of a `vmap` one at a time.
+    """Returns JAX's orthogonal initialiser, made to run sequentially under `vmap` on a CPU.
 
-    There a batched QR decomposition waits on a thread of XLA's pool for others of that pool, so as
-    many layers as the pool has threads can wait for each other for ever.
+    On a CPU, a batched QR decomposition blocks one thread of XLA's pool while it waits for others.
+    With as many layers as the pool has threads, that can deadlock.
     """
 
     def init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        def draw(key: Array) -> Array:
+        def sample(key: Array) -> Array:
             return jax.nn.initializers.orthogonal(gain)(xla.computed_once(key), shape, dtype)
 
-        return (jax.custom_batching.sequential_vmap(draw) if xla.platform() == "cpu" else draw)(key)
+        if xla.platform() == "cpu":
+            return jax.custom_batching.sequential_vmap(sample)(key)
+        return sample(key)
 
     return init

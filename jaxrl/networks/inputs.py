@@ -1,4 +1,4 @@
-"""From raw observations to the floats that a network takes."""
+"""Converts raw observations to the floats that a network takes."""
 
 import math
 from collections.abc import Iterable
@@ -17,15 +17,17 @@ from jaxrl.spaces.preprocessing import MASK
 
 
 class Inputs(NamedTuple):
-    """A batch of observations."""
+    """A batch of observations, as floats."""
 
     parts: dict[str, Array]  # by the paths of the leaves
-    mask: Array | None  # [B, choices]: which are allowed
+    mask: Array | None  # [B, choices]: which actions are allowed
     plain: dict[str, Array]  # `parts` before any normalisation
 
 
 def as_inputs(spec: EnvSpec, obs: PyTree) -> Inputs:
-    parts, masks = {}, []
+    """Converts a batch of raw observations to floats, and extracts any action mask."""
+    parts = {}
+    masks = []
     leaves = spaces.leaves(spec.observation)
     for (path, leaf), x in zip(leaves.items(), spaces.values(spec.observation, obs), strict=True):
         if spec.seen_by(path):
@@ -56,12 +58,12 @@ def flatten_observation(spec: EnvSpec, obs: PyTree) -> Array:
 
 
 def blank(spec: EnvSpec) -> Inputs:
-    """A batch of one row, or of each player's, for its shapes."""
+    """Returns one env's inputs for an all-zero observation, from which to infer shapes."""
     return as_inputs(spec, spaces.zeros(spec.observation, jnp, math.prod(spec.agent_shape)))
 
 
 def as_floats(space: Leaf, obs: Array) -> Array:
-    """Raw observations as float32: one-hot if discrete, and pixels scaled to [0, 1]."""
+    """Returns raw observations as float32: one-hot if discrete, and pixels scaled to [0, 1]."""
     if isinstance(space, Discrete):
         return jax.nn.one_hot(obs - space.start, space.n, dtype=jnp.float32)
     if isinstance(space, MultiDiscrete):
@@ -77,28 +79,29 @@ def as_floats(space: Leaf, obs: Array) -> Array:
 
 
 def action_features(space: Space, action: PyTree) -> Array:
-    """Of actions as the env takes them: one-hot, or scaled to their bounds."""
+    """Returns a batch of env actions as vectors: one-hot, or scaled by their bounds."""
     parts = zip(spaces.leaves(space).values(), spaces.values(space, action), strict=True)
     floats = (leaf.as_unit(x) if isinstance(leaf, Box) else as_floats(leaf, x) for leaf, x in parts)
     return flattened(floats)
 
 
 def flattened(parts: Iterable[Array]) -> Array:
-    """Batches of any shapes, side by side as one of vectors."""
+    """Flattens each array to `[B, -1]`, and concatenates them along the last axis."""
     return jnp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
 
 
 def for_actor(spec: EnvSpec, parts: dict[str, Array]) -> dict[str, Array]:
+    """Returns the parts that the actor may see, which leaves out the `critic_keys`."""
     return {path: x for path, x in parts.items() if spec.seen_by(path) == "both"}
 
 
 def float_shape(space: Leaf) -> tuple[int, ...]:
-    """The shape of one observation after `as_floats`."""
+    """Returns the shape of one observation after `as_floats`."""
     return (sum(space.counts),) if isinstance(space, Discrete | MultiDiscrete) else space.shape
 
 
 def as_frames(image: Box, x: Array) -> Array:
-    """A batch of images of any layout as `[B, H, W, S, C]`."""
+    """Returns a batch of images of any layout as `[B, H, W, S, C]`, for stacks of S frames."""
     assert image.layout
     layout = "".join(axis for axis in "SC" if axis not in image.layout) + image.layout
     x = x.reshape(len(x), *map(image.axis_size, layout))
@@ -106,6 +109,6 @@ def as_frames(image: Box, x: Array) -> Array:
 
 
 def channels_last(image: Box, x: Array) -> Array:
-    """`[B, H, W, C]`, with stacked frames as further channels."""
+    """Returns a batch of images as `[B, H, W, C]`, with stacked frames as further channels."""
     x = as_frames(image, x)
     return x.reshape(*x.shape[:3], math.prod(x.shape[3:]))

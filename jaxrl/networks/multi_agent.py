@@ -1,4 +1,7 @@
-"""What the players of one env tell each other. Features are `[rows, P, ...]`."""
+"""Layers through which the P players of one env share information.
+
+Inside the modules, features have the shape `[samples, P, ...]`.
+"""
 
 from collections.abc import Callable
 
@@ -17,10 +20,12 @@ from jaxrl.networks.inputs import Inputs
 from jaxrl.ops.distributions import RULED_OUT
 from jaxrl.ops.minibatches import flatten_agents
 
-WIDTH = 64  # of the layer that joins what a player hears, if there is no hidden layer to follow
+WIDTH = 64  # of the layer that joins features and messages, if `hidden` is empty
 
 
 class _Layers(nn.Module):
+    """The fields and dense layers that the modules below have in common."""
+
     size: int  # of a message
     width: int  # of the result
     activation: Activation
@@ -35,26 +40,32 @@ class _Layers(nn.Module):
 
 
 class CommNet(_Layers):
-    """Sukhbaatar, Szlam and Fergus 2016, arXiv:1605.07736. Also returns the first messages."""
+    """Gives each player the mean of the other players' messages, in several rounds.
+
+    Sukhbaatar, Szlam and Fergus 2016, arXiv:1605.07736. A call returns the new features and the
+    messages of the first round.
+    """
 
     rounds: int
 
     @nn.compact
     def __call__(self, x: Array, alive: Array) -> tuple[Array, Array]:
-        sent, speaks = [], alive[..., None]
-        others = jnp.maximum(speaks.sum(1, keepdims=True) - speaks, 1)
+        sent = []
+        is_sender = alive[..., None]
+        others = jnp.maximum(is_sender.sum(1, keepdims=True) - is_sender, 1)
         for number in range(self.rounds):
-            sent.append(jnp.tanh(self.dense(self.size, f"message{number}", x)) * speaks)
-            heard = (sent[-1].sum(1, keepdims=True) - sent[-1]) / others
-            x = self.joined(f"joined{number}", x, heard)
+            sent.append(jnp.tanh(self.dense(self.size, f"message{number}", x)) * is_sender)
+            received = (sent[-1].sum(1, keepdims=True) - sent[-1]) / others
+            x = self.joined(f"joined{number}", x, received)
         return x, sent[0]
 
 
 class NeuralMap(_Layers):
-    """Parisotto and Salakhutdinov 2017, arXiv:1702.08360, with one map for all players.
+    """A spatial memory that all players of an env write and read at their positions.
 
-    They write first, so that a message is read in the step in which it is sent. It takes B maps,
-    and `first` is `[B, L]`. It returns the maps, the features, and what each player wrote.
+    Parisotto and Salakhutdinov 2017, arXiv:1702.08360. Players write before they read, so a message
+    arrives in the step in which it is sent. A call takes the maps of B sequences of L steps, and
+    `first` is `[B, L]`. It returns the new maps, the new features, and what each player wrote.
     """
 
     @nn.compact
@@ -63,24 +74,27 @@ class NeuralMap(_Layers):
     ) -> tuple[Array, Array, Array]:
         kernel = self.param("kernel", orthogonal(1.0), (self.size, 3 * self.size), "float32")
 
-        def write(maps: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-            given, at = row  # [B, P, 3 * size] and [B, P, cells]
+        def write(maps: Array, step: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            input_gates, at = step  # [B, P, 3 * size] and [B, P, cells]
             old = at @ maps[..., :-1]
-            (new,) = recurrent.gru(None, (old,), given, jnp.einsum("bpi,io->bpo", old, kernel))
+            (new,) = recurrent.gru(
+                None, (old,), input_gates, jnp.einsum("bpi,io->bpo", old, kernel)
+            )
             writers = at.sum(1)[..., None]
             mean = at.mT @ jnp.pad(new, [(0, 0), (0, 0), (0, 1)], constant_values=1.0)
             maps = jnp.where(writers > 0, mean / jnp.maximum(writers, 1), maps)
             return maps, (maps, new)
 
-        rows = self.dense(3 * self.size, "write", x), cell * alive[..., None]
+        steps = self.dense(3 * self.size, "write", x), cell * alive[..., None]
         fresh = jnp.zeros_like(maps[0])
-        maps, made = recurrent.over_time(
-            write, fresh, maps, recurrent.by_time(rows, first), first.T
+        maps, outputs = recurrent.over_time(
+            write, fresh, maps, recurrent.by_time(steps, first), first.T
         )
-        seen, sent = recurrent.by_sequence(made)
-        contents, written = seen[..., :-1], seen[:, None, :, -1] > 0
+        history, sent = recurrent.by_sequence(outputs)
+        contents = history[..., :-1]
+        written = history[:, None, :, -1] > 0
 
-        whole = jnp.tanh(self.dense(self.size, "read", contents.reshape(len(seen), 1, -1)))
+        whole = jnp.tanh(self.dense(self.size, "read", contents.reshape(len(history), 1, -1)))
         whole = jnp.broadcast_to(whole, sent.shape)
         query = self.dense(self.size, "query", x, whole)
         scores = jnp.where(written, query @ contents.mT / self.size**0.5, RULED_OUT)
@@ -88,7 +102,7 @@ class NeuralMap(_Layers):
 
 
 class Central(_Layers):
-    """Joins each player's features to those of all players, in the order of their numbers."""
+    """Joins each player's features to those of all players, for a centralised critic."""
 
     @nn.compact
     def __call__(self, x: Array, alive: Array) -> Array:
@@ -105,7 +119,11 @@ def each_player(
     x: PyTree,
     first: Array,
 ) -> tuple[PyTree, PyTree]:
-    """Runs each player's memory. `carry` is `[B, P]`, `x` `[B * L * P]` and `first` `[B, L]`."""
+    """Runs a recurrent `function(carry, x, first)` separately for each player.
+
+    For B sequences of L steps, `carry` is `[B, P, ...]`, `x` is `[B * L * P, ...]` and `first` is
+    `[B, L]`. The next carry and the outputs have the same leading axes as `carry` and `x`.
+    """
     if not players:
         return function(carry, x, first)
     sequences, length = first.shape
@@ -121,7 +139,7 @@ def each_player(
 
 
 def with_player_id(config: NetworkConfig, x: Array) -> Array:
-    """With `player_id`, joins each player's one-hot number to its features, `[B * P, F]`."""
+    """Appends each player's one-hot number to its features, `[B * P, F]`, if `player_id` is set."""
     players = len(config.spec.players)
     if not players or not config.settings.team.player_id:
         return x
@@ -175,7 +193,10 @@ def initial_maps(config: NetworkConfig, owner: str) -> dict[str, Array]:
 def reconstruction_error(
     config: NetworkConfig, message: Array | None, observed: Inputs | None
 ) -> Array | None:
-    """With `reconstruction`, decodes each message, and returns its error from the observation."""
+    """Returns the mean squared error of decoding each message into its sender's observation.
+
+    The result is None unless the setting `reconstruction` is on.
+    """
     if message is None or not config.settings.team.reconstruction:
         return None
     assert observed

@@ -26,17 +26,17 @@ _SMALL = (3, 1)  # the size and stride of layers after Nature's, and of all for 
 
 
 def has_large_images(space: Space) -> bool:
-    """Whether the default encoder is a CNN."""
+    """Returns whether the space has an image that is large enough for the default CNN."""
     return _longest_side(space) >= encoders.smallest_side(encoders.NATURE)
 
 
 def _longest_side(space: Space) -> int:
-    """Of the shorter sides of the images."""
+    """Returns the largest of the images' shorter sides, or 0 if there are no images."""
     return max((min(map(image.axis_size, "HW")) for image in spaces.images(space)), default=0)
 
 
 def read_module(given: Any, form: str = _MODULE) -> ObjectRef:
-    """Reads a Flax module, what makes one, or a reference to either."""
+    """Reads a Flax module, a function that makes one, or a reference to either."""
     return user_code.read_callable(given, form)
 
 
@@ -47,7 +47,9 @@ def _encoder(given: Any) -> str | ObjectRef:
 
 
 def _built_in(description: str, test: Callable[[Mapping[str, Any]], Any]) -> Condition:
-    return Condition(f"{description}, and no network", lambda s: not s["network"] and bool(test(s)))
+    return Condition(
+        f"{description} in a built-in network", lambda s: not s["network"] and bool(test(s))
+    )
 
 
 def _with(*names: str) -> Condition:
@@ -55,101 +57,105 @@ def _with(*names: str) -> Condition:
 
 
 def _keep_inputs_of_frozen_encoder(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A user's frozen encoder was trained on observations that were not normalised."""
+    """Turns off `normalize_obs` for a user's frozen encoder, which was trained without it."""
     return {"normalize_obs": False} if isinstance(given.get("encoder"), ObjectRef) else {}
 
 
-_NO_NETWORK = Condition("no network", lambda s: not s["network"])
+_BUILT_IN = Condition("a built-in network", lambda s: not s["network"])
 _ENCODER = _built_in("an encoder other than mlp", lambda s: s["encoder"] != "mlp")
 
 
 class NetworkSettings(Settings):
-    """Encoder, hidden layers, core, and then the actor's and the critic's own layers."""
+    """The layers of the built-in network, or the user's own module in its place.
+
+    An observation passes through the encoder, the hidden layers and any recurrent core, and then
+    through the actor's and the critic's own layers.
+    """
 
     title = "Network"
     team: TeamSettings = dataclasses.field(default_factory=TeamSettings)
     encoder: str | ObjectRef | None = setting(
         None,
-        "mlp flattens the observation. nature, light, impala, cnn and fullyconv convolve its "
-        "images, and FILE.py:NAME is your own Flax module. Default: fullyconv for actions with "
-        "points, else nature for images of 36x36 or more",
+        "the network's first stage. mlp flattens the observation; nature, light, impala, cnn and "
+        "fullyconv convolve its images; FILE.py:NAME is your own Flax module. Default: fullyconv "
+        "for actions with points, else nature for images of 36x36 or more, else mlp",
         parser=_encoder,
         metavar="NAME",
         shapes_policy=True,
-        needs=_NO_NETWORK,
+        needs=_BUILT_IN,
     )
     channels: tuple[int, ...] | None = setting(
         None,
-        "of each convolution, or of each of impala's stages. Default: 32,64,64, for impala "
-        "16,32,32, and for fullyconv 16,32",
+        "the number of channels of each convolution, or of each of impala's stages. Default: "
+        "32,64,64, for impala 16,32,32, and for fullyconv 16,32",
         shapes_policy=True,
         needs=_with("cnn", "impala", "fullyconv"),
     )
     kernels: tuple[int, ...] | None = setting(
         None,
-        "the side of each convolution. Default: 8,4,3,3..., for small images 3, and for fullyconv "
-        "5,3,3...",
+        "the kernel size of each convolution. Default: 8,4,3 (for fullyconv 5,3) and then 3, or "
+        "always 3 for small images",
         shapes_policy=True,
         needs=_with("cnn", "fullyconv"),
     )
     strides: tuple[int, ...] | None = setting(
         None,
-        "the stride of each convolution. Default: 4,2,1,1... or for small images 1",
+        "the stride of each convolution. Default: 4,2 and then 1, or always 1 for small images",
         shapes_policy=True,
         needs=_with("cnn"),
     )
     pretrained: str | None = setting(
         None,
-        "the encoder's first weights: a timm ResNet on the Hugging Face hub or in a folder, or a "
-        "file for your own module",
+        "the encoder's initial weights: a timm ResNet on the Hugging Face hub or in a folder, or "
+        "a file for your own module",
         metavar="ID|PATH",
         is_path=True,
         only_at_start=True,
         stored_if_set=True,
         shapes_policy=True,
-        needs=_NO_NETWORK,
+        needs=_BUILT_IN,
     )
     freeze_encoder: bool = setting(
         False,
-        "keep the encoder's weights. Without replay, it then runs once per observation",
+        "do not train the encoder. Without replay, it then runs only once per observation",
         needs=_ENCODER,
         adjusts_preset=_keep_inputs_of_frozen_encoder,
     )
     pixel_stride: int = setting(
         1,
-        "the mlp encoder sees every n-th row and column of an image",
+        "show the mlp encoder only every n-th row and column of an image",
         ge=1,
         shapes_policy=True,
         needs=_built_in(
-            "images, encoder = 'mlp'",
+            "images and encoder = 'mlp'",
             lambda s: s["encoder"] == "mlp" and spaces.images(s["spec"].observation),
         ),
     )
     hidden: tuple[int, ...] = setting(
         (64, 64),
-        "widths of the dense layers after the encoder",
+        "the widths of the dense layers after the encoder",
         affects_memory=True,
         shapes_policy=True,
-        needs=_NO_NETWORK,
+        needs=_BUILT_IN,
     )
     core: Literal["lstm", "ln-lstm", "gru"] | None = setting(
         None,
-        "a memory after the hidden layers; ln-lstm has layer normalisation. Default: none",
+        "a recurrent layer after the hidden layers; ln-lstm has layer normalisation. Default: none",
         shapes_policy=True,
-        needs=_NO_NETWORK,
+        needs=_BUILT_IN,
     )
     core_size: int = setting(
         128,
-        "its width",
+        "the width of the recurrent core",
         ge=1,
         shapes_policy=True,
         needs=_built_in("a core", lambda s: s["core"]),
     )
     shared_trunk: bool | None = setting(
         None,
-        "actor and critic share the encoder, hidden layers and core. Default: on, but for mlp and "
-        "with critic_keys or central_critic; in DQN on, and in TRPO off. In SAC they share only "
-        "the encoder",
+        "let the actor and the critic share the encoder, hidden layers and core; in SAC, only the "
+        "encoder. Default: on in DQN, off in TRPO, and otherwise on unless the encoder is mlp or "
+        "critic_keys or central_critic is set",
         shapes_policy=True,
         needs=_built_in(
             "a CNN, a core, communication or hidden layers",
@@ -157,10 +163,16 @@ class NetworkSettings(Settings):
         ),
     )
     actor_hidden: tuple[int, ...] = setting(
-        (), "widths of further layers for the actor alone", shapes_policy=True, needs=_NO_NETWORK
+        (),
+        "the widths of further dense layers that only the actor has",
+        shapes_policy=True,
+        needs=_BUILT_IN,
     )
     critic_hidden: tuple[int, ...] = setting(
-        (), "widths of further layers for the critic alone", shapes_policy=True, needs=_NO_NETWORK
+        (),
+        "the widths of further dense layers that only the critic has",
+        shapes_policy=True,
+        needs=_BUILT_IN,
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
         "tanh",
@@ -172,7 +184,7 @@ class NetworkSettings(Settings):
     )
     network: ObjectRef | None = setting(
         None,
-        "your own Flax module in place of all of the above",
+        "your own Flax module, which replaces the built-in encoder, dense layers and core",
         parser=read_module,
         metavar="FILE.py:NAME",
         stored_if_set=True,
@@ -180,7 +192,7 @@ class NetworkSettings(Settings):
     )
     autoregressive: bool = setting(
         True,
-        "an action's arguments depend on its function and on those before them",
+        "let each argument of an action depend on its function and on the earlier arguments",
         shapes_policy=True,
         needs=Condition(
             "structured actions", lambda s: isinstance(s["spec"].action, StructuredAction)
@@ -188,18 +200,19 @@ class NetworkSettings(Settings):
     )
     log_std_init: float = setting(
         0.0,
-        "log of the first deviation of continuous actions",
+        "the log of the initial standard deviation of continuous actions",
         ge=LOG_STD_RANGE[0],
         le=LOG_STD_RANGE[1],
         needs=Condition(
-            "continuous actions and no init_from",
+            "continuous actions, in a run without init_from",
             lambda s: conditions.CONTINUOUS.test(s) and not s["init_from"],
         ),
     )
     precision: Literal["float32", "bfloat16"] | None = setting(
         None,
-        "bfloat16 for a CNN's convolutions, or full float32 in every product. Default: on a CPU "
-        "float32; on accelerators bfloat16, and the device's fast mode for other products",
+        "the network's precision: bfloat16 for a CNN's convolutions, or full float32 in every "
+        "product. Default: float32 on a CPU; on accelerators, bfloat16 convolutions and the "
+        "device's fast mode for other products",
         needs=Condition(
             "a built-in CNN",
             lambda s: (
@@ -209,19 +222,22 @@ class NetworkSettings(Settings):
     )
 
     def validate(self, context: AlgorithmContext, shared: bool | None = None) -> "NetworkSettings":
-        """These settings with their defaults chosen, and the user's modules imported.
+        """Returns the settings with their defaults chosen and the user's modules imported.
 
-        `shared` is an algorithm's own default for `shared_trunk`.
+        Args:
+            context: The env's spaces and the platform, on which the defaults depend.
+            shared: The algorithm's own default for `shared_trunk`, if it has one.
+
+        Raises:
+            UsageError: If the settings do not fit each other or the env.
         """
-        encoder, team = (
-            self._chosen_encoder(context.spec),
-            self.team.validate(context.spec, not self.network),
-        )
+        encoder = self._chosen_encoder(context.spec)
+        team = self.team.validate(context.spec, not self.network)
         if shared is None:
             shared = encoder != "mlp" and not context.spec.critic_keys and not team.central_critic
         has_cnn = encoder in _ENCODERS[1:] and not self.network
         usual: Any = "float32" if context.platform == "cpu" else "bfloat16"
-        made = dataclasses.replace(
+        resolved = dataclasses.replace(
             self,
             team=team,
             encoder=encoder,
@@ -229,12 +245,12 @@ class NetworkSettings(Settings):
             shared_trunk=shared if self.shared_trunk is None else self.shared_trunk,
             precision=self.precision or (usual if has_cnn else None),
         )._with_layers(_longest_side(context.spec.observation))
-        made._refuse_misfits(context.spec)
-        return made
+        resolved._check_compatibility(context.spec)
+        return resolved
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """Those of an encoder that is a plain stack of convolutions."""
+        """The encoder's layers if it is a plain stack of convolutions, and otherwise `()`."""
         if self.encoder in ("cnn", "fullyconv"):
             channels = self.channels or ()
             strides = self.strides if self.encoder == "cnn" else (1,) * len(channels)
@@ -242,7 +258,7 @@ class NetworkSettings(Settings):
         return {"nature": encoders.NATURE, "light": encoders.LIGHT}.get(str(self.encoder), ())
 
     def convolves(self, leaf: Leaf) -> bool:
-        """Whether a built-in CNN takes this part of the observation. Others are flattened."""
+        """Returns whether a built-in CNN takes this part of the observation. If not, it is flat."""
         if self.encoder not in _ENCODERS[1:] or not isinstance(leaf, Box) or not leaf.layout:
             return False
         return min(map(leaf.axis_size, "HW")) >= self._smallest_side
@@ -251,7 +267,7 @@ class NetworkSettings(Settings):
     def _smallest_side(self) -> int:
         return 1 if self.encoder == "fullyconv" else encoders.smallest_side(self.layers)
 
-    def _refuse_misfits(self, spec: EnvSpec) -> None:
+    def _check_compatibility(self, spec: EnvSpec) -> None:
         if self.network and spec.critic_keys:
             raise UsageError(
                 "critic_keys cannot be kept from the actor of your own network. Leave it out, or "
@@ -264,7 +280,8 @@ class NetworkSettings(Settings):
             )
         if self.team.central_critic and self.shared_trunk:
             raise UsageError("central_critic has a trunk of its own. Turn shared_trunk off.")
-        leaves, side = spaces.leaves(spec.observation).values(), self._smallest_side
+        leaves = spaces.leaves(spec.observation).values()
+        side = self._smallest_side
         convolves = self.encoder in _ENCODERS[1:] and not self.network
         if convolves and not any(map(self.convolves, leaves)):
             shapes = " and ".join(str(leaf.shape) for leaf in leaves)
@@ -292,6 +309,7 @@ class NetworkSettings(Settings):
         return self.encoder or ("nature" if has_large_images(spec.observation) else "mlp")
 
     def _with_layers(self, side: int) -> "NetworkSettings":
+        """Fills in the default channels, kernels and strides for images with this side."""
         if self.encoder not in ("impala", "cnn", "fullyconv"):
             return self
         if () in (self.channels, self.kernels, self.strides):
@@ -304,7 +322,8 @@ class NetworkSettings(Settings):
         small = [(0, *_SMALL)] * len(channels)
         usual = [*known, *small][: len(channels)]
         fits = keeps_size or side >= max(map(encoders.smallest_side, (usual, known)))
-        _, kernels, strides = zip(*usual if fits else small, strict=True)
+        defaults = usual if fits else small
+        _, kernels, strides = zip(*defaults, strict=True)
         kernels = self.kernels or kernels
         strides = strides if keeps_size else self.strides or strides
         if keeps_size and not all(size % 2 for size in kernels):

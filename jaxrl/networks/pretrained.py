@@ -13,12 +13,13 @@ from flax import serialization, traverse_util
 from jaxrl.errors import UsageError
 from jaxrl.networks import resnet
 
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?")
 
 
 def architecture(source: str) -> str:
-    """That of a timm model, as a value of `encoder`."""
+    """Returns the architecture of a timm model, as a value of the setting `encoder`."""
     name = str(_config(source).get("architecture"))
     if name not in resnet.BLOCKS:
         raise UsageError(
@@ -30,6 +31,7 @@ def architecture(source: str) -> str:
 
 
 def of_resnet(source: str) -> dict[str, np.ndarray]:
+    """Returns the variables of `ResNet` by their paths, from a timm model's folder or hub id."""
     architecture(source)
     try:
         return resnet.from_timm(_tensors(_file(source, _WEIGHTS)), _config(source))
@@ -38,7 +40,7 @@ def of_resnet(source: str) -> dict[str, np.ndarray]:
 
 
 def of_module(source: str) -> dict[str, np.ndarray]:
-    """The variables of a user's module, by their paths."""
+    """Returns the variables of a user's module by their paths, from a file, folder or hub id."""
     named = _tensors(Path(source) if os.path.isfile(source) else _file(source, _WEIGHTS))
     named = {name if "/" in name else name.replace(".", "/"): x for name, x in named.items()}
     if any(name.startswith("params/") for name in named):
@@ -67,6 +69,7 @@ def _tensors(file: Path) -> dict[str, np.ndarray]:
 
 
 def _file(source: str, name: str) -> Path:
+    """Returns the path of a model's file, which it downloads if `source` is a hub id."""
     found = _HUB_ID.fullmatch(source)
     if os.path.exists(source) or not found:
         if not Path(source, name).is_file():
@@ -86,7 +89,7 @@ def _file(source: str, name: str) -> Path:
         return Path(
             huggingface_hub.hf_hub_download(found["repo"], name, revision=found["revision"])
         )
-    except Exception as error:  # it passes on those of its HTTP client
+    except Exception as error:  # the hub's library passes on the errors of its HTTP client
         cause = " ".join(str(error).split())[:300]
         raise UsageError(
             f"pretrained = {source!r} is no folder here, and the Hugging Face hub did not give its "

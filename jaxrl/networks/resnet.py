@@ -1,7 +1,8 @@
 """ResNet-18 and ResNet-34 (He et al. 2016), for weights that were trained elsewhere.
 
-Batch normalisation keeps the statistics of that training, so it is a scale and a bias. A row's
-features then do not depend on its batch, and an update's first ratio stays 1.
+Batch normalisation keeps the statistics of that training, so it reduces to a scale and a bias. A
+sample's features then do not depend on its batch, and the probability ratio at the start of an
+update stays 1.
 """
 
 from collections.abc import Mapping
@@ -20,6 +21,8 @@ _NORM_EPS = 1e-5
 
 
 class _Unit(nn.Module):
+    """A convolution, followed by the scale and bias of a frozen batch normalisation."""
+
     channels: int
     size: int
     stride: int
@@ -36,23 +39,24 @@ class _Unit(nn.Module):
 
 
 class ResNet(nn.Module):
-    """`[B, H, W, 3]` in [0, 1] to 512 features, averaged over the image."""
+    """Maps RGB images in [0, 1], `[B, H, W, 3]`, to spatially averaged features, `[B, 512]`."""
 
     blocks: tuple[int, ...]
     precision: str
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        def unit(x: Array, name: str, *sizes: int) -> Array:
-            channels, size, stride = sizes
+        def unit(x: Array, name: str, channels: int, size: int, stride: int) -> Array:
             return _Unit(channels, size, stride, name=name)(x)
 
-        mean, std = (self.variable("pixels", n, jnp.ones, 3).value for n in ("mean", "std"))
+        mean = self.variable("pixels", "mean", jnp.ones, 3).value
+        std = self.variable("pixels", "std", jnp.ones, 3).value
         x = ((x - mean[None, None, None]) / std[None, None, None]).astype(self.precision)
         x = max_pool(nn.relu(unit(x, "conv1", 64, 7, 2)))
         for stage, count in enumerate(self.blocks):
             for block in range(count):
-                name, channels = f"layer{stage + 1}_{block}", 64 * 2**stage
+                name = f"layer{stage + 1}_{block}"
+                channels = 64 * 2**stage
                 stride = 2 if stage and not block else 1
                 y = nn.relu(unit(x, f"{name}_conv1", channels, 3, stride))
                 if stride > 1:
@@ -62,7 +66,7 @@ class ResNet(nn.Module):
 
 
 def from_timm(tensors: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables of `ResNet` by their paths, from a model as timm stores it."""
+    """Converts a timm model's tensors and config to the variables of `ResNet`, by their paths."""
     pixels = config.get("pretrained_cfg", config)
     named = {f"pixels/{name}": np.array(pixels[name]) for name in ("mean", "std")}
     for name, kernel in tensors.items():

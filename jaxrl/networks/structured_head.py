@@ -1,4 +1,4 @@
-"""From features to a distribution over functions and their arguments (Vinyals et al. 2017)."""
+"""The policy head for actions that are a function and its arguments (Vinyals et al. 2017)."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -16,7 +16,11 @@ _CONTEXT = 64  # the width of the layer that joins the earlier parts to the feat
 
 
 class StructuredHead(nn.Module):
-    """`maps` has the features of each cell, `[B, H, W, C]`, of any images that keep them."""
+    """Maps features `[B, F]` to a distribution over structured actions.
+
+    In a call, `maps` holds the feature maps, `[B, H, W, C]`, of the images that have one. `mask`
+    says which functions are allowed. `taken` is an action that has already been chosen, if any.
+    """
 
     space: StructuredAction
     autoregressive: bool
@@ -26,30 +30,35 @@ class StructuredHead(nn.Module):
     def __call__(
         self, x: Array, maps: dict[str, Array], mask: Array | None, taken: dict[str, Array] | None
     ) -> Autoregressive:
-        space, leaves = self.space, spaces.leaves(self.space)
-        points, heads = dict(space.points), {}
+        space = self.space
+        leaves = spaces.leaves(self.space)
+        points = dict(space.points)
+        heads = {}
         for number, name in enumerate(space.order):
-            shape = leaves[name], name in points, self.log_std_init
-            head = _Part(*shape, name=f"part{number}")
+            head = _Part(leaves[name], name in points, self.log_std_init, name=f"part{number}")
             # The distribution outlives this call, and a bound module would not.
             heads[name] = head if self.is_initializing() else as_function(head)
 
         def part(name: str, earlier: dict[str, Array]) -> Distribution:
-            told = [
+            encoded = [
                 inputs.action_features(leaves[n], leaves[n].to_env(y)) for n, y in earlier.items()
             ]
             cells = maps.get(points[name]) if name in points else None
             allowed = mask if name == FUNCTION else None
-            return heads[name](x, told if self.autoregressive else [], cells, allowed)
+            return heads[name](x, encoded if self.autoregressive else [], cells, allowed)
 
-        chain = Autoregressive(space.order, space.table, part, taken)
+        distribution = Autoregressive(space.order, space.table, part, taken)
         if self.is_initializing():
-            chain.mode()
-        return chain
+            distribution.mode()
+        return distribution
 
 
 class _Part(nn.Module):
-    """A point's logit is its cell's features times a query, plus terms for its row and column."""
+    """The head of one part of an action, given the features and the earlier parts.
+
+    The logit of a point on an image is the product of its cell's features with a query, plus one
+    term for its row and one for its column.
+    """
 
     space: Leaf
     is_point: bool
@@ -63,8 +72,8 @@ class _Part(nn.Module):
             return Dense(width, gain, name=name)(y)
 
         if earlier:
-            told = dense(_CONTEXT, 2.0, "earlier", jnp.concatenate(earlier, 1))
-            x = nn.relu(dense(_CONTEXT, 1.0, "features", x) + told)
+            context = dense(_CONTEXT, 2.0, "earlier", jnp.concatenate(earlier, 1))
+            x = nn.relu(dense(_CONTEXT, 1.0, "features", x) + context)
         if not self.is_point:
             return PolicyHead(self.space, self.log_std_init, name="head")(x, mask)
         assert isinstance(self.space, MultiDiscrete)

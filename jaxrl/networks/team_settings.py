@@ -20,50 +20,57 @@ _MAX_CELLS = 2**14
 
 
 def _team(description: str = "", test: Callable[[Any], Any] = bool) -> dict[str, Any]:
+    """Returns the keywords of a setting that only a team with a built-in network uses."""
+
     def holds(s: Any) -> bool:
         return conditions.TEAM.test(s) and not s["network"] and bool(test(s))
 
-    said = description or f"{conditions.TEAM.description}, and no network"
-    return {"needs": Condition(said, holds), "shapes_policy": True}
+    description = description or f"{conditions.TEAM.description} and a built-in network"
+    return {"needs": Condition(description, holds), "shapes_policy": True}
 
 
-_TALKS = _team("communication", lambda s: s["communication"])
-RECONSTRUCTS = _team("reconstruction", lambda s: s["communication"] and s["reconstruction"])[
-    "needs"
-]
+_COMMUNICATES = _team("communication", lambda s: s["communication"])
+_RECONSTRUCTION = _team("reconstruction", lambda s: s["communication"] and s["reconstruction"])
+RECONSTRUCTS = _RECONSTRUCTION["needs"]
 
 
 class TeamSettings(Settings):
-    """All players share the weights. By default each acts on its own observations."""
+    """How a team's players share information.
+
+    All players use the same weights. By default, each acts on its own observations alone.
+    """
 
     title = "Teams"
     communication: Literal["commnet", "map"] | None = setting(
         None,
-        "after the hidden layers, players hear the mean of the others' messages, or write and "
-        "read a shared map at their positions. Default: none",
+        "how players communicate after the hidden layers: each receives the mean of the others' "
+        "messages (commnet), or they write and read a shared map at their positions (map). "
+        "Default: none",
         **_team(),
     )
-    message_size: int = setting(32, "the width of a message or a map's cell", ge=1, **_TALKS)
+    message_size: int = setting(
+        32, "the width of a player's message, or of a cell of the map", ge=1, **_COMMUNICATES
+    )
     message_rounds: int = setting(
         1,
-        "exchanges of messages in each step",
+        "how many times the players exchange messages in each step",
         ge=1,
         le=16,
         **_team("communication = 'commnet'", lambda s: s["communication"] == "commnet"),
     )
     map_key: str = setting(
         "position",
-        "the part of the observation that holds a player's cell: a Discrete or MultiDiscrete",
+        "the part of the observation that holds a player's map cell, a Discrete or MultiDiscrete",
         metavar="KEY",
         **_team("communication = 'map'", lambda s: s["communication"] == "map"),
     )
     reconstruction: bool = setting(
-        False, "also train each message to give back its sender's observation", **_TALKS
+        False, "add a loss for decoding each message into its sender's observation", **_COMMUNICATES
     )
     central_critic: bool = setting(
-        False, "the critic has its own trunk, and sees all players' features", **_team()
+        False, "give the critic its own trunk, which sees all players' features", **_team()
     )
-    player_id: bool = setting(False, "each player also sees its own number", **_team())
+    player_id: bool = setting(False, "add each player's one-hot number to its features", **_team())
 
     @property
     def reads_inputs(self) -> bool:
@@ -71,9 +78,11 @@ class TeamSettings(Settings):
         return self.communication == "map" or bool(self.communication and self.reconstruction)
 
     def validate(self, spec: EnvSpec, built_in: bool) -> "TeamSettings":
-        if not spec.players or not built_in:  # the planner reports those that were given
+        """Checks the settings against the env, and turns them off where they do not apply."""
+        if not spec.players or not built_in:  # any that the user gave are reported as unused
             return dataclasses.replace(self, communication=None, central_critic=False)
-        if self.communication == "map" and (cells := self.cells(spec)) > _MAX_CELLS:
+        cells = self.cells(spec) if self.communication == "map" else 0
+        if cells > _MAX_CELLS:
             raise UsageError(
                 f"map_key = {self.map_key!r} has {cells:,} values, and a map has at most "
                 f"{_MAX_CELLS:,} cells. Give the players a coarser position."
@@ -81,7 +90,7 @@ class TeamSettings(Settings):
         return self
 
     def position(self, spec: EnvSpec) -> tuple[str, tuple[int, ...]]:
-        """The path of `map_key`, and the counts of its entries in one frame."""
+        """Returns the path of `map_key`, and how many values each of its entries has in a frame."""
         frames = spaces.leaves(spec.preprocessor.frame_space)
         usable = {
             spec.inner(path): path
@@ -97,17 +106,19 @@ class TeamSettings(Settings):
         return usable[self.map_key], frames[self.map_key].counts  # type: ignore[union-attr]
 
     def cells(self, spec: EnvSpec) -> int:
+        """Returns the number of cells in the map."""
         return math.prod(self.position(spec)[1])
 
     def cell(self, spec: EnvSpec, plain: dict[str, Array]) -> Array:
-        """One-hot, from the one-hot entries of the newest frame's position."""
+        """Returns each player's cell as one-hot, `[B, cells]`, from its newest frame's position."""
         path, counts = self.position(spec)
-        entries, made = plain[path][:, -sum(counts) :], jnp.ones((len(plain[path]), 1))
+        entries = plain[path][:, -sum(counts) :]
+        one_hot = jnp.ones((len(plain[path]), 1))
         for count in counts:
-            made = (made[:, :, None] * entries[:, None, :count]).reshape(len(made), -1)
+            one_hot = (one_hot[:, :, None] * entries[:, None, :count]).reshape(len(one_hot), -1)
             entries = entries[:, count:]
-        return made
+        return one_hot
 
     def empty_map(self, spec: EnvSpec) -> Array:
-        """The last entry of a cell says whether it has been written."""
+        """Returns a map of zeros. The last entry of each cell says whether it has been written."""
         return jnp.zeros((self.cells(spec), self.message_size + 1), jnp.float32)

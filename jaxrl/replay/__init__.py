@@ -1,1 +1,1 @@
-"""Replay buffers, on the device."""
+"""Replay buffers that live on the device."""

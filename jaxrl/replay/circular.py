@@ -1,4 +1,4 @@
-"""The latest rows of every env's stream, with each observation and each frame stored once."""
+"""A circular buffer of each env's latest timesteps, which stores every frame only once."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,41 +15,57 @@ from jaxrl.spaces import Space
 from jaxrl.spaces.env_spec import EnvSpec, under
 from jaxrl.spaces.preprocessing import MASK
 
-_DRAWS = 6  # at most every other row is a filler, so all of these are one once in 64
+# At most every other timestep is a reset step, so all attempts hit one in at most 1 case of 64.
+_ATTEMPTS = 6
 
 
 class BufferState(NamedTuple):
-    """Arrays are `[rows * N]`. The row at `head` is the newest, and has no action yet.
+    """The contents of a `CircularBuffer`. Each array has a leading axis of `capacity * N` slots.
 
-    Observations and actions are flat: around an axis of size 1, XLA may copy the whole array, and
-    a TPU would pad every frame.
+    Observations and actions are flattened, because XLA may copy a whole array that has an axis of
+    size 1, and a TPU would pad every frame.
+
+    Attributes:
+        steps: The timesteps. Of a stack of frames, only the newest frame is stored.
+        action: The action that was taken at each timestep.
+        extras: Anything else that the algorithm stores with an action.
+        head: The position of the newest timestep, which has no action yet.
+        size: The number of timesteps before the head, for each env.
     """
 
-    steps: TimeStep  # of a stack of frames, only the newest
+    steps: TimeStep
     action: PyTree
     extras: PyTree
     head: Array
-    size: Array  # the rows behind it
+    size: Array
 
 
 class Indices(NamedTuple):
-    """Rows of envs. A row's number may run past the ring's ends."""
+    """Positions in a buffer, as two arrays of one shape. Times wrap around at its capacity."""
 
     row: Array
     env: Array
 
-    def later(self, rows: Any) -> "Indices":
-        return Indices(self.row + rows, self.env)
+    def later(self, offset: Any) -> "Indices":
+        """Returns the positions that lie `offset` timesteps later in the same envs."""
+        return Indices(self.row + offset, self.env)
 
     def spans(self, offsets: Array) -> "Indices":
-        """With a further, leading axis."""
-        rows = self.row[None] + jnp.expand_dims(offsets, range(1, self.row.ndim + 1))
-        return Indices(rows, jnp.broadcast_to(self.env, rows.shape))
+        """Returns the positions at each of `offsets` from these, along a new leading axis."""
+        times = self.row[None] + jnp.expand_dims(offsets, range(1, self.row.ndim + 1))
+        return Indices(times, jnp.broadcast_to(self.env, times.shape))
 
 
 @dataclass(frozen=True)
 class CircularBuffer:
-    """Holds `length` steps of each env. Observations are stacks of `frames`."""
+    """Pure functions that write and read a `BufferState`.
+
+    Attributes:
+        spec: The env's spaces.
+        num_envs: The number of envs, N.
+        length: The number of steps that are kept of each env.
+        frames: The number of frames in an observation's stack.
+    """
 
     spec: EnvSpec
     num_envs: int
@@ -58,12 +74,13 @@ class CircularBuffer:
 
     @property
     def rows(self) -> int:
-        """With the newest row, and with those that hold the oldest stack's earlier frames."""
+        """The timesteps per env: `length`, the head, and the oldest stack's earlier frames."""
         return self.length + self.frames
 
     def init(self, extras: PyTree = ()) -> BufferState:
-        """`extras` has the shapes of one row's."""
-        no, zero = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
+        """Returns an empty buffer. `extras` has the shapes and dtypes of one timestep's extras."""
+        no = jnp.zeros((), bool)
+        zero = jnp.zeros((), jnp.int32)
         obs = _flat(self._newest(spaces.zeros(self.spec.observation, jnp)), 0)
         step = TimeStep(obs, zero.astype(jnp.float32), no, no, no, no, None, None, zero)
         one = step, _flat(spaces.zeros(self.spec.action, jnp), 0), extras
@@ -72,8 +89,13 @@ class CircularBuffer:
         return BufferState(steps, action, extras, head=zero, size=zero)
 
     def add(self, stored: BufferState, rollout: Rollout, extras: PyTree = ()) -> BufferState:
-        """The rollout's first row replaces the head, which it repeats unless the envs are new."""
-        steps, length = rollout.steps, len(rollout.steps.reward) - 1
+        """Appends a rollout of T steps, with `extras` of shape `[T, N, ...]`.
+
+        The rollout's first timestep overwrites the head. The two are equal unless the envs have
+        been restarted.
+        """
+        steps = rollout.steps
+        length = len(rollout.steps.reward) - 1
         slots = self.slots(self.near_head(stored, -1, length + 1))
         valid = valid_steps(steps)
         new = steps._replace(
@@ -88,57 +110,67 @@ class CircularBuffer:
             return whole.at[slots[1 : 1 + len(part)]].set(part, unique_indices=True)
 
         parts = new, *zero_reset_steps((_flat(rollout.action, 2), extras), valid)
-        kept, action, extras = jax.tree.map(write, stored[:3], parts)
-        # New envs cut the episodes that were going on, which then end a row earlier.
+        old = stored.steps, stored.action, stored.extras
+        kept, action, extras = jax.tree.map(write, old, parts)
+        # Restarting the envs truncates the running episodes, at the timestep before the head.
         cut = kept.truncated.at[slots[0]].max(steps.first[0])
         size = jnp.minimum(stored.size + length, self.rows - 1)
         head = (stored.head + length) % self.rows
         return BufferState(kept._replace(truncated=cut), action, extras, head, size)
 
     def near_head(self, stored: BufferState, start: int, stop: int) -> Indices:
-        """Those rows of every env, counted from the head: `[stop - start, N]`."""
+        """Returns every env's positions from `head + start` to before `head + stop`.
+
+        Their shape is `[stop - start, N]`.
+        """
         heads = Indices(jnp.full(self.num_envs, stored.head), jnp.arange(self.num_envs))
         return heads.spans(jnp.arange(start, stop))
 
     def slots(self, indices: Indices) -> Array:
+        """Returns where the positions lie along the leading axis of the stored arrays."""
         return indices.row % self.rows * self.num_envs + indices.env
 
     def take(self, tree: PyTree, indices: Indices) -> PyTree:
-        """From arrays of `BufferState`."""
+        """Reads the given positions from a tree of `BufferState`'s arrays."""
         slots = self.slots(indices)
         return jax.tree.map(lambda x: x.at[slots].get(mode="promise_in_bounds"), tree)
 
     def actions(self, stored: BufferState, indices: Indices) -> PyTree:
+        """Returns the actions at the given positions, in the shapes of the action space."""
+
         def shaped(leaf: spaces.Leaf, x: Array) -> Array:
             return x.reshape(*indices.row.shape, *leaf.shape)
 
         return spaces.apply(shaped, self.spec.action, self.take(stored.action, indices))
 
     def age(self, stored: BufferState, indices: Indices) -> Array:
-        """How many rows are newer."""
+        """Returns how many timesteps are newer than each position. The head's age is 0."""
         return (stored.head - indices.row) % self.rows
 
     def reach(self, stored: BufferState) -> Array:
-        """The greatest age of a row whose frames are all there."""
+        """Returns the greatest age at which all frames of an observation are still stored."""
         return stored.size - (self.frames - 1)
 
     def usable(self, stored: BufferState, indices: Indices) -> Array:
-        """Whether a transition starts there."""
+        """Returns whether a complete transition starts at each position."""
         age = self.age(stored, indices)
         return (age > 0) & (age <= self.reach(stored)) & ~self.signals(stored, indices).last
 
     def signals(self, stored: BufferState, indices: Indices) -> TimeStep:
-        """Rows without their observations. The head is cut short, since nothing follows it."""
+        """Returns timesteps without observations. The head counts as truncated: nothing follows."""
         steps: TimeStep = self.take(stored.steps._replace(obs=None), indices)
         return steps._replace(truncated=steps.truncated | (self.age(stored, indices) == 0))
 
     def observations(self, stored: BufferState, indices: Indices) -> PyTree:
-        """A stack goes back no further than its game's first frame, which fills the rest."""
-        rows = [indices.row]
+        """Returns the observations at the given positions, with their frames stacked again.
+
+        A stack goes back no further than its episode's first frame, which is repeated to fill it.
+        """
+        times = [indices.row]
         for _ in range(1, self.frames):
-            begins = self.take(stored.steps.episode_first, Indices(rows[0], indices.env))
-            rows.insert(0, jnp.where(begins, rows[0], rows[0] - 1))
-        stacks = Indices(jnp.stack(rows, -1), indices.env[..., None])
+            begins = self.take(stored.steps.episode_first, Indices(times[0], indices.env))
+            times.insert(0, jnp.where(begins, times[0], times[0] - 1))
+        stacks = Indices(jnp.stack(times, -1), indices.env[..., None])
 
         def part(stacked: bool, leaf: Any, x: Array) -> Array:
             taken = self.take(x, stacks if stacked else indices)
@@ -149,38 +181,44 @@ class CircularBuffer:
     def sample(
         self, stored: BufferState, key: Array, shape: tuple[int, ...], youngest: int = 1
     ) -> Indices:
-        """Uniform over the rows from an age of `youngest` up."""
+        """Samples positions of the given shape uniformly, among those of age `youngest` or more."""
         count = jnp.maximum(self.reach(stored) - youngest + 1, 1) * self.num_envs
         age, env = jnp.divmod(jax.random.randint(key, shape, 0, count), self.num_envs)
         return Indices(stored.head - youngest - age, env)
 
     def sample_usable(self, stored: BufferState, key: Array, size: int) -> tuple[Indices, Array]:
-        """Uniform over the transitions, and whether each draw has found one."""
-        indices = self.sample(stored, key, (_DRAWS, size))
+        """Samples `size` transitions uniformly, and also returns whether each one is usable."""
+        indices = self.sample(stored, key, (_ATTEMPTS, size))
         usable = self.usable(stored, indices)
         chosen = usable.argmax(0)[None]
         return Indices(*(jnp.take_along_axis(x, chosen, 0)[0] for x in indices)), usable.any(0)
 
     def _newest(self, obs: PyTree) -> PyTree:
+        """Keeps only the newest frame of each stack."""
+
         def part(stacked: bool, leaf: Any, x: Array) -> Array:
             if not stacked:
                 return x
-            size, axis = leaf.shape[0], x.ndim - len(leaf.shape)
+            size = leaf.shape[0]
+            axis = x.ndim - len(leaf.shape)
             return jax.lax.slice_in_dim(x, size - size // self.frames, size, axis=axis)
 
         return self._by_part(part, obs)
 
     def _by_part(self, function: Any, obs: PyTree) -> PyTree:
+        """Maps `function(is_stacked, space, array)` over the parts of an observation."""
         space: Space = self.spec.observation
         parts = zip(spaces.leaves(space).items(), spaces.values(space, obs), strict=True)
-        made = (
+        results = (
             function(self.frames > 1 and not under(path, MASK), leaf, x)
             for (path, leaf), x in parts
         )
-        return spaces.assemble(space, made)
+        return spaces.assemble(space, results)
 
 
 def _flat(tree: PyTree, lead: int) -> PyTree:
+    """Flattens all but the `lead` leading axes, and drops the flattened axis if its size is 1."""
+
     def one(x: Array) -> Array:
         x = x.reshape(*x.shape[:lead], -1)
         return x[..., 0] if x.shape[-1] == 1 else x

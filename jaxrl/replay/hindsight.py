@@ -18,7 +18,7 @@ from jaxrl.errors import UsageError
 from jaxrl.replay.circular import BufferState, CircularBuffer, Indices
 from jaxrl.spaces.env_spec import ACHIEVED, DESIRED
 
-_PROBES = 16  # rows that each round of the search for an episode's end looks at
+_PROBES = 16  # the search for an episode's end narrows its range by this factor in each round
 
 
 class Hindsight(Settings):
@@ -27,14 +27,14 @@ class Hindsight(Settings):
     title = "Hindsight replay"
     hindsight: Literal["future", "final", "episode"] | None = setting(
         None,
-        "replay with a goal that the episode achieved: later on, at its end, or at any time. "
-        "Default: none",
+        "hindsight replay: replace a sample's goal by one that its episode achieved afterwards "
+        "(future), at its end (final), or at any time (episode). Default: none",
         # The rewards of the real goals say little about the replayed ones.
         adjusts_preset=lambda _: {"normalize_reward": False, "center_rewards": False},
     )
     hindsight_share: float = setting(
         0.8,
-        "the share of samples that get such a goal",
+        "the share of samples whose goal hindsight replay replaces",
         gt=0,
         le=1,
         needs=Condition("hindsight", lambda s: s["hindsight"] is not None),
@@ -44,19 +44,21 @@ class Hindsight(Settings):
         """Refuses an env without goals, and settings that change the rewards of the real goals."""
         if not self.hindsight:
             return
-        steps, asked = context.spec.preprocessor, f"hindsight = {self.hindsight!r} needs"
+        preprocessor = context.spec.preprocessor
+        asked = f"hindsight = {self.hindsight!r} needs"
         if not context.spec.has_goals:
             raise UsageError(
                 f"{asked} observations that are a Dict with an {ACHIEVED} and a {DESIRED} of one "
-                f"shape. These have: {', '.join(spaces.leaves(steps.raw)) or 'no parts'}."
+                f"shape. These have: {', '.join(spaces.leaves(preprocessor.raw)) or 'no parts'}."
             )
         if not context.goal_reward:
             raise UsageError(
                 f"{asked} an env with the method compute_reward({ACHIEVED}, {DESIRED}, info). Of "
                 "envpool's, it knows the Fetch tasks; for others, use backend = 'gymnasium'."
             )
-        ours, its = (spaces.children(space)[ACHIEVED] for space in (steps.space, steps.raw))
-        if ours != its or steps.action_repeat > 1:
+        goal_space = spaces.children(preprocessor.space)[ACHIEVED]
+        raw_goal_space = spaces.children(preprocessor.raw)[ACHIEVED]
+        if goal_space != raw_goal_space or preprocessor.action_repeat > 1:
             raise UsageError(
                 f"{asked} the env's own goals and steps. Leave out frame_stack and action_repeat, "
                 "and for goals that are images, resize and greyscale."
@@ -68,11 +70,12 @@ class Hindsight(Settings):
             )
         if context.reward_transforms:
             raise UsageError(
-                "hindsight computes rewards anew, without the reward_transforms. Use one of the two."
+                "hindsight computes rewards anew, without the reward_transforms. "
+                "Use one of the two."
             )
 
     def other_observations(self, rollout: Rollout) -> list[PyTree]:
-        """Returns the observations with achieved goals as desired ones, which may never vary."""
+        """Returns relabelled observations for the statistics, since real goals may never vary."""
         obs = rollout.steps.obs
         return [obs | {DESIRED: obs[ACHIEVED]}] if self.hindsight else []
 
@@ -109,14 +112,28 @@ class Hindsight(Settings):
         steps: TimeStep,
         key: Array,
     ) -> tuple[PyTree, TimeStep]:
-        """The goals of B samples, and `steps`, their `[n + 1, B]` rows, as under those goals."""
+        """Replaces the goals of a share of B samples.
+
+        Args:
+            context: The algorithm's context, whose `goal_reward` computes the new rewards.
+            buffer: The buffer that the samples come from.
+            stored: The buffer's contents.
+            indices: The position at which each sample starts, `[B]`.
+            steps: The n + 1 timesteps of each sample, `[n + 1, B]`.
+            key: A random key.
+
+        Returns:
+            The samples' goals, `[B, ...]`, and `steps` with the rewards and ends under those goals.
+        """
         assert context.goal_reward
-        (size,), observe = indices.row.shape, functools.partial(buffer.observations, stored)
-        coin, number = jax.random.uniform(key, (2, size))
-        changed, source = coin < self.hindsight_share, self._source(buffer, stored, indices, number)
+        (size,) = indices.row.shape
+        observe = functools.partial(buffer.observations, stored)
+        choice_noise, noise = jax.random.uniform(key, (2, size))
+        changed = choice_noise < self.hindsight_share
+        offset = self._goal_offset(buffer, stored, indices, noise)
         goals = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(changed, range(1, old.ndim)), new, old),
-            observe(indices.later(source))[ACHIEVED],
+            observe(indices.later(offset))[ACHIEVED],
             observe(indices)[DESIRED],
         )
 
@@ -127,7 +144,9 @@ class Hindsight(Settings):
         reward, ended = jax.tree.map(lambda x: x.reshape(-1, size), context.goal_reward(*pairs))
         if context.clip_rewards:
             reward = jnp.where(jnp.isfinite(reward), jnp.clip(reward, -1, 1), reward)
-        if ended is None:  # an end that was the old goal's doing is none under a goal not reached
+        if ended is None:
+            # Reaching the old goal may have ended the episode. That end holds only if the new
+            # goal pays as much.
             ended = steps.terminated[1:] & (reward >= steps.reward[1:])
 
         def under_goals(old: Array, new: Array) -> Array:
@@ -139,34 +158,37 @@ class Hindsight(Settings):
             truncated=steps.last,
         )
 
-    def _source(
-        self, buffer: CircularBuffer, stored: BufferState, indices: Indices, number: Array
+    def _goal_offset(
+        self, buffer: CircularBuffer, stored: BufferState, indices: Indices, noise: Array
     ) -> Array:
-        """How many rows later the new goal was achieved. `number` is uniform in [0, 1)."""
-        last = _rows_left(buffer, stored, indices)
+        """Returns the offset in time from each sample to its new goal, for `noise` in [0, 1)."""
+        last = _steps_to_episode_end(buffer, stored, indices)
         if self.hindsight == "final":
             return last
         first = jnp.ones_like(last)
         if self.hindsight == "episode":
             kept = stored.size - buffer.age(stored, indices)
             first = -jnp.minimum(buffer.take(stored.steps.length, indices) - 1, kept)
-        return jnp.minimum(first + (number * (last - first + 1)).astype(jnp.int32), last)
+        return jnp.minimum(first + (noise * (last - first + 1)).astype(jnp.int32), last)
 
 
-def _rows_left(buffer: CircularBuffer, stored: BufferState, indices: Indices) -> Array:
-    """From each place to the last row of its episode, or to the newest if that goes on.
+def _steps_to_episode_end(buffer: CircularBuffer, stored: BufferState, indices: Indices) -> Array:
+    """Returns the steps from each position to its episode's end, or to the head if that is sooner.
 
-    Along an episode, and only there, `length` grows with the rows, so a search can narrow it down.
+    Within one episode, and only there, `length` grows by one with each timestep. That allows a
+    search from coarse strides to fine ones.
     """
-    start, newer = buffer.take(stored.steps.length, indices), buffer.age(stored, indices)
-    found, stride = jnp.zeros_like(start), 1
+    start = buffer.take(stored.steps.length, indices)
+    newer = buffer.age(stored, indices)
+    found = jnp.zeros_like(start)
+    stride = 1
     while stride * _PROBES < buffer.rows:
         stride *= _PROBES
     while stride:
         probes = indices.later(found).spans(stride * jnp.arange(1, _PROBES))
         ahead = probes.row - indices.row[None]
-        same = (buffer.take(stored.steps.length, probes) == start[None] + ahead) & (
-            ahead <= newer[None]
-        )
-        found, stride = found + stride * same.sum(0), stride // _PROBES
+        lengths = buffer.take(stored.steps.length, probes)
+        same = (lengths == start[None] + ahead) & (ahead <= newer[None])
+        found = found + stride * same.sum(0)
+        stride = stride // _PROBES
     return found

@@ -11,25 +11,31 @@ from jaxrl.replay import sum_tree
 from jaxrl.replay.circular import BufferState, CircularBuffer, Indices
 
 _ON = Condition("prioritized", lambda s: s["prioritized"])
-_LEAST = 1e-6  # added to an error, so that every transition can be drawn again
+_MIN_ERROR = 1e-6  # added to an error, so that every transition can be sampled again
 
 
 class PriorityState(NamedTuple):
-    tree: sum_tree.Tree  # each row's priority to the power alpha, or 0 where it is not usable
-    highest: Array  # of those so far, which new rows get
+    """The priorities of a buffer's transitions."""
+
+    tree: sum_tree.Tree  # each slot's priority to the power alpha, or 0 where it is not usable
+    highest: Array  # the largest of those so far, which new transitions get
 
 
 class Priorities(Settings):
-    """Draws a transition in proportion to a power of its latest error."""
+    """Samples a transition in proportion to a power of its latest error."""
 
     title = "Prioritised replay"
     prioritized: bool = setting(False, "replay transitions with large errors more often")
     priority_alpha: float = setting(
-        0.6, "the power of the error: 0 is uniform", ge=0, le=1, needs=_ON
+        0.6,
+        "the exponent that turns an error into a priority; 0 samples uniformly",
+        ge=0,
+        le=1,
+        needs=_ON,
     )
     priority_beta: float = setting(
         0.4,
-        "how far importance weights undo the bias of the priorities: 1 is fully",
+        "how far importance weights undo the bias of the priorities; 1 undoes all of it",
         ge=0,
         le=1,
         schedule="linear:1",
@@ -48,14 +54,15 @@ class Priorities(Settings):
         priority_state: PriorityState,
         length: int,
     ) -> PriorityState:
-        """Follows `CircularBuffer.add` of `length` steps, which also ends the rows on either side of them."""
+        """Updates the priorities after `CircularBuffer.add` has written `length` steps.
+
+        New transitions get the highest priority so far. The timesteps just before and after them
+        may have become unusable, and then get 0.
+        """
         indices = buffer.near_head(stored, -length - 1, buffer.frames)
         slots = buffer.slots(indices)
-        weights = (
-            jnp.full(slots.shape, priority_state.highest)
-            .at[0]
-            .set(sum_tree.get(priority_state.tree, slots[0]))
-        )
+        weights = jnp.full(slots.shape, priority_state.highest)
+        weights = weights.at[0].set(sum_tree.get(priority_state.tree, slots[0]))
         weights = jnp.where(buffer.usable(stored, indices), weights, 0.0)
         return priority_state._replace(
             tree=sum_tree.put(priority_state.tree, slots.ravel(), weights.ravel())
@@ -64,17 +71,23 @@ class Priorities(Settings):
     def sample(
         self, buffer: CircularBuffer, priority_state: PriorityState, key: Array, size: int
     ) -> tuple[Indices, Array]:
-        """With importance weights, of which the batch's largest is 1. With no transition, all 0."""
+        """Samples `size` positions, and returns them with their importance weights.
+
+        The largest weight of the batch is 1. If the buffer holds no transition, all weights are 0.
+        """
         slots = sum_tree.draw(priority_state.tree, key, size)
-        chances = sum_tree.get(priority_state.tree, slots)
-        weights = jnp.where(chances > 0, (chances.min() / chances) ** self.priority_beta, 0.0)
+        priorities = sum_tree.get(priority_state.tree, slots)
+        weights = jnp.where(
+            priorities > 0, (priorities.min() / priorities) ** self.priority_beta, 0.0
+        )
         return Indices(*jnp.divmod(slots, buffer.num_envs)), weights
 
     def update(
         self, buffer: CircularBuffer, priority_state: PriorityState, indices: Indices, errors: Array
     ) -> PriorityState:
+        """Sets the priorities of the sampled transitions from their new errors."""
         slots = buffer.slots(indices)
-        weights = (jnp.abs(errors) + _LEAST) ** self.priority_alpha
+        weights = (jnp.abs(errors) + _MIN_ERROR) ** self.priority_alpha
         weights = jnp.where(sum_tree.get(priority_state.tree, slots) > 0, weights, 0.0)
         highest = jnp.maximum(priority_state.highest, weights.max())
         return PriorityState(sum_tree.put(priority_state.tree, slots, weights), highest)

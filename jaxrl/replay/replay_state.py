@@ -1,4 +1,4 @@
-"""How the driver knows a replay buffer in an agent's state, to size it and to leave it unsaved."""
+"""Marks the replay buffers in an algorithm's state, so that the trainer can size and omit them."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -11,43 +11,57 @@ from jaxrl.core.types import PyTree
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ReplayState:
-    """A part of a state that an agent can gather again. Unless `saved`, a resume starts it anew."""
+    """A part of an algorithm's state that training can fill again.
+
+    Attributes:
+        contents: The buffer's arrays, or None if they have been left out.
+        saved: Whether checkpoints hold the contents. If not, a resumed run starts with an empty
+            buffer.
+    """
 
     contents: PyTree
     saved: bool = field(metadata={"static": True})
 
 
 def within(state: PyTree) -> list[ReplayState]:
-    return list(filter(_is_one, jax.tree.leaves(state, _is_one)))
+    """Returns every `ReplayState` in `state`."""
+    return list(filter(_is_replay, jax.tree.leaves(state, _is_replay)))
 
 
 def checkpointed_part(state: PyTree) -> PyTree:
-    """What a checkpoint holds of a state."""
+    """Returns `state` without the contents of the buffers that are not saved."""
     return jax.tree.map(
-        lambda x: emptied(x) if _is_one(x) and not x.saved else x, state, is_leaf=_is_one
+        lambda x: emptied(x) if _is_replay(x) and not x.saved else x, state, is_leaf=_is_replay
     )
 
 
 def emptied(state: PyTree) -> PyTree:
-    """A state without the contents of its buffers."""
+    """Returns `state` without the contents of any buffer."""
     return jax.tree.map(
-        lambda x: dataclasses.replace(x, contents=None) if _is_one(x) else x, state, is_leaf=_is_one
+        lambda x: dataclasses.replace(x, contents=None) if _is_replay(x) else x,
+        state,
+        is_leaf=_is_replay,
     )
 
 
 def saved_buffers(state: PyTree) -> PyTree:
-    """What `lasting` has and `emptied` lacks, under the same paths."""
-    return jax.tree.map(lambda x: x if _is_one(x) and x.saved else None, state, is_leaf=_is_one)
+    """Returns only the buffers that are saved, under the paths that they have in `state`."""
+    return jax.tree.map(
+        lambda x: x if _is_replay(x) and x.saved else None, state, is_leaf=_is_replay
+    )
 
 
 def is_complete(state: PyTree) -> bool:
-    return all(own.contents is not None for own in within(state))
+    """Returns whether every buffer in `state` has its contents."""
+    return all(replay.contents is not None for replay in within(state))
 
 
 def completed(state: PyTree, fresh: PyTree) -> PyTree:
-    """A state whose emptied buffers have the contents of a `fresh` one."""
-    return jax.tree.map(lambda x, new: x if is_complete(x) else new, state, fresh, is_leaf=_is_one)
+    """Returns `state` with each emptied buffer replaced by the one in `fresh`."""
+    return jax.tree.map(
+        lambda x, new: x if is_complete(x) else new, state, fresh, is_leaf=_is_replay
+    )
 
 
-def _is_one(x: PyTree) -> bool:
+def _is_replay(x: PyTree) -> bool:
     return isinstance(x, ReplayState)

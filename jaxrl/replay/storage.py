@@ -1,4 +1,4 @@
-"""How much a replay buffer holds, when learning from it starts, and whether it is saved."""
+"""The settings for a replay buffer's size, for when learning starts, and for saving it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
 from jaxrl.replay.circular import BufferState, CircularBuffer
 from jaxrl.replay.replay_state import ReplayState
+from jaxrl.spaces.arithmetic import ceil_div
 
 MAX_STEPS = 2**30  # so that slots and counts of steps fit in int32
 _REPLAYS = Condition(
@@ -20,7 +21,7 @@ _REPLAYS = Condition(
 )
 
 
-def _too_late(s: Mapping[str, Any]) -> str | None:
+def _warn_of_late_start(s: Mapping[str, Any]) -> str | None:
     if s["learning_starts"] < s["steps"]:
         return None
     return (
@@ -30,11 +31,12 @@ def _too_late(s: Mapping[str, Any]) -> str | None:
 
 
 class Contents(NamedTuple):
+    """What an off-policy algorithm keeps in its `ReplayState`."""
+
     buffer: BufferState
-    priority_state: PyTree  # any priorities
-    pending_steps: (
-        Array  # steps that no gradient step has answered yet; below 0 until learning starts
-    )
+    priority_state: PyTree  # None without prioritised replay
+    # The env steps for which no gradient step has been made yet. Negative until learning starts.
+    pending_steps: Array
 
 
 class Storage(Settings):
@@ -43,7 +45,7 @@ class Storage(Settings):
     title = "Replay buffer"
     buffer_size: int = setting(
         100_000,
-        "steps that it holds, of all envs",
+        "the number of steps that the replay buffer holds, over all envs",
         ge=1,
         le=MAX_STEPS,
         needs=_REPLAYS,
@@ -51,22 +53,24 @@ class Storage(Settings):
     )
     learning_starts: int = setting(
         1000,
-        "steps that it takes in before the first replay",
+        "the number of env steps to collect before learning from the replay buffer starts",
         ge=0,
         le=MAX_STEPS,
         needs=_REPLAYS,
-        caveat=_too_late,
+        caveat=_warn_of_late_start,
     )
     save_replay: bool = setting(
-        True, "keep it in checkpoints, without which a resume refills it", needs=_REPLAYS
+        True,
+        "save the replay buffer in checkpoints. Otherwise a resumed run has to fill it again",
+        needs=_REPLAYS,
     )
 
     def buffer(self, context: AlgorithmContext) -> CircularBuffer:
-        return CircularBuffer(
-            context.spec, context.num_envs, -(-self.buffer_size // context.num_envs), context.frames
-        )
+        length = ceil_div(self.buffer_size, context.num_envs)
+        return CircularBuffer(context.spec, context.num_envs, length, context.frames)
 
     def check(self, context: AlgorithmContext, rollout_length: int) -> None:
+        """Refuses a buffer that is not longer than one rollout."""
         if self.buffer(context).length <= rollout_length:
             raise UsageError(
                 f"buffer_size = {self.buffer_size} must be above one rollout, num_envs * "
@@ -76,6 +80,7 @@ class Storage(Settings):
     def init(
         self, context: AlgorithmContext, extras: PyTree = (), priority_state: PyTree = None
     ) -> ReplayState:
+        """Returns an empty buffer, which stores `extras` of these shapes with each step."""
         pending_steps = jnp.array(-self.learning_starts, jnp.int32)
         return ReplayState(
             Contents(self.buffer(context).init(extras), priority_state, pending_steps),

@@ -1,42 +1,49 @@
-"""Drawing slots in proportion to their weights, in a few steps however many there are.
+"""A sum tree, which samples slots in proportion to their weights in logarithmic time.
 
-A tree is a list of levels, from the slots up. A node is always summed anew from its children, so
-no error builds up, and a draw descends only into a child above 0, so it never finds an empty slot.
+A tree is a list of levels, from the slots up to the root. A node is always summed anew from its
+children, so rounding errors do not build up. Sampling descends only into children whose weight is
+above 0, so it never returns an empty slot.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.spaces.arithmetic import ceil_div
+
 Tree = list[Array]  # each level is [nodes above, _CHILDREN]
 _CHILDREN = 16
 
 
 def init(slots: int) -> Tree:
-    nodes = -(-slots // _CHILDREN)
+    """Returns a tree of `slots` weights that are all 0."""
+    nodes = ceil_div(slots, _CHILDREN)
     return [jnp.zeros((nodes, _CHILDREN), jnp.float32), *(init(nodes) if nodes > 1 else [])]
 
 
 def get(tree: Tree, slots: Array) -> Array:
+    """Returns the weights of the given slots."""
     return tree[0][jnp.divmod(slots, _CHILDREN)]
 
 
 def put(tree: Tree, slots: Array, weights: Array) -> Tree:
-    """A slot that is named several times gets the largest of its weights."""
-    place = jnp.divmod(slots, _CHILDREN)
-    levels = [tree[0].at[place].set(0.0).at[place].max(weights)]
+    """Sets the weights of the given slots. A slot that occurs several times gets its largest."""
+    node, child = jnp.divmod(slots, _CHILDREN)
+    levels = [tree[0].at[node, child].set(0.0).at[node, child].max(weights)]
     for level in tree[1:]:
-        sums, place = levels[-1][place[0]].sum(-1), jnp.divmod(place[0], _CHILDREN)
-        levels.append(level.at[place].set(sums))
+        sums = levels[-1][node].sum(-1)
+        node, child = jnp.divmod(node, _CHILDREN)
+        levels.append(level.at[node, child].set(sums))
     return levels
 
 
 def draw(tree: Tree, key: Array, size: int) -> Array:
-    """`size` slots, or slot 0 if all are empty.
+    """Samples `size` slots with replacement. If all weights are 0, it returns slot 0.
 
-    Each level has a random number of its own: one float32 could not tell a million slots apart.
+    Each level has its own random number, since one float32 could not tell a million slots apart.
     """
-    node, numbers = jnp.zeros(size, jnp.int32), jax.random.uniform(key, (len(tree), size, 1))
+    node = jnp.zeros(size, jnp.int32)
+    numbers = jax.random.uniform(key, (len(tree), size, 1))
     order = jnp.arange(_CHILDREN)[None]
     for level, number in zip(reversed(tree), numbers, strict=True):
         children = level[node]

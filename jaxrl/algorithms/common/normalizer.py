@@ -22,39 +22,71 @@ from jaxrl.ops.returns import Transitions, past_returns, transitions
 from jaxrl.spaces import Leaf, Space
 from jaxrl.spaces.env_spec import EnvSpec
 
-OBS_LIMIT = 5.0  # in deviations
+OBS_LIMIT = 5.0  # normalised observations are clipped to this many standard deviations
 
 
 class Statistics(NamedTuple):
-    """Each is None where its normalisation is off."""
+    """The running statistics of a `Normalizer`. Each is None if its normalisation is off.
 
-    obs: PyTree  # `Moments` of a lone array, or else a list with those or None for each part
+    They are part of an algorithm's state. The `update_*` methods return new statistics.
+
+    Attributes:
+        obs: The `Moments` of an observation that is one array. For any other observation, it is a
+            list with the `Moments` of each part, or None for a part that is not normalised.
+        returns: The moments of the discounted returns, by whose spread rewards are divided.
+        value: The moments of the critic's targets.
+        offset: The constant that `center_rewards` subtracts from the rewards.
+    """
+
+    obs: PyTree
     returns: Moments | None
     value: Moments | None
     offset: RewardOffset | None = None
 
     def inputs(self, spec: EnvSpec, obs: PyTree) -> Inputs:
-        """What the network sees of a batch of raw observations."""
+        """Converts observations to the network's inputs.
+
+        Args:
+            spec: The env's spaces.
+            obs: A batch of unnormalised observations, `[B, ...]`.
+
+        Returns:
+            The observations as floats. Normalised parts are standardised and clipped to ±5.
+        """
         x = as_inputs(spec, obs)
-        for path, seen in zip(spaces.leaves(spec.observation), self._by_part(), strict=False):
-            if seen is not None:
-                x.parts[path] = jnp.clip(seen.standardize(x.parts[path]), -OBS_LIMIT, OBS_LIMIT)
+        for path, stats in zip(spaces.leaves(spec.observation), self._by_part(), strict=False):
+            if stats is not None:
+                x.parts[path] = jnp.clip(stats.standardize(x.parts[path]), -OBS_LIMIT, OBS_LIMIT)
         return x
 
-    def scaled(self, moves: Transitions) -> Transitions:
-        """With the rewards that the critic learns from."""
-        moves = self._centered(moves)
-        return moves._replace(reward=moves.reward / self._reward_scale())
+    def scaled(self, batch: Transitions) -> Transitions:
+        """Centres and scales rewards, to give those that the critic learns from.
+
+        Args:
+            batch: Transitions of any shape, with the env's rewards.
+
+        Returns:
+            The same transitions, with only `reward` changed.
+        """
+        batch = self._centered(batch)
+        return batch._replace(reward=batch.reward / self._reward_scale())
 
     def unscaled(self, value: Array) -> Array:
-        """A value of such rewards, in the env's own."""
+        """Converts values from the units of `scaled` rewards to those of the env's rewards.
+
+        Args:
+            value: Values of any shape.
+
+        Returns:
+            An array of the same shape.
+        """
         value = value * self._reward_scale()
         return value + self.offset.per_value if self.offset else value
 
-    def _centered(self, moves: Transitions) -> Transitions:
+    def _centered(self, batch: Transitions) -> Transitions:
         if not self.offset:
-            return moves
-        return moves._replace(reward=moves.reward - moves.valid * self.offset.per_step)
+            return batch
+        return batch._replace(reward=batch.reward - batch.valid * self.offset.per_step)
 
     def _reward_scale(self) -> Array | float:
         if self.returns is None:
@@ -63,41 +95,82 @@ class Statistics(NamedTuple):
         return jnp.hypot(self.returns.std, 0.1 * self.returns.mean)
 
     def to_output(self, value: Array) -> Array:
-        """The critic's output that stands for `value`, in scaled rewards."""
+        """Standardises values, to give the critic's targets. It undoes `from_output`.
+
+        Args:
+            value: Values of any shape, in the units of `scaled` rewards.
+
+        Returns:
+            The critic's outputs that stand for those values, in the same shape.
+        """
         return value if self.value is None else self.value.standardize(value)
 
     def from_output(self, output: Array) -> Array:
+        """Converts the critic's standardised outputs to values.
+
+        Args:
+            output: The critic's outputs, of any shape.
+
+        Returns:
+            Values of the same shape, in the units of `scaled` rewards.
+        """
         return output if self.value is None else self.value.restore(output)
 
     def update_obs_stats(self, space: Space, obs: PyTree, valid: Array) -> "Statistics":
-        """Counts the valid rows of `obs`, which is `[T or more, N, ...]`."""
+        """Adds a rollout's observations to the statistics.
+
+        Args:
+            space: The observation space.
+            obs: The observations, `[T or more, N, ...]`. Only the first T timesteps count.
+            valid: Which observations count, `[T, N]`.
+
+        Returns:
+            The new statistics.
+        """
         if self.obs is None:
             return self
         parts = spaces.leaves(space).values(), self._by_part(), spaces.values(space, obs)
-        seen = list(map(functools.partial(_see, valid), *parts))
-        return self._replace(obs=seen[0] if isinstance(space, Leaf) else seen)
+        stats = list(map(functools.partial(_update_part_stats, valid), *parts))
+        return self._replace(obs=stats[0] if isinstance(space, Leaf) else stats)
 
     def update_reward_stats(
         self, steps: TimeStep, gamma: Scalar, running: Array
     ) -> tuple["Statistics", Array]:
-        """Counts a rollout's returns so far. `running`, `[N]`, carries them between rollouts."""
-        moves = transitions(steps.per_agent, gamma)
-        new = self._replace(offset=self.offset and self.offset.update(steps, moves, gamma))
+        """Adds a rollout's rewards, and its discounted returns so far, to the statistics.
+
+        Args:
+            steps: The rollout's timesteps, `[T + 1, N]`.
+            gamma: The discount factor.
+            running: Each env's discounted return so far, `[N]`, or `[N, players]` for a team. Start
+                with zeros, and then pass what the previous call returned.
+
+        Returns:
+            The new statistics, and `running` for the next call.
+        """
+        batch = transitions(steps.per_agent, gamma)
+        new = self._replace(offset=self.offset and self.offset.update(steps, batch, gamma))
         if self.returns is None:
             return new, running
-        so_far, restarts = (
-            self.returns,
-            steps.first[0, :, None] if steps.players else steps.first[0],
-        )
+        so_far = self.returns
+        restarts = steps.first[0, :, None] if steps.players else steps.first[0]
         if self.offset and new.offset:  # returns under another offset no longer count
             moved = new.offset.per_step != self.offset.per_step
-            so_far, restarts = so_far._replace(count=so_far.count * ~moved), restarts | moved
-        running, returns = past_returns(new._centered(moves), jnp.where(restarts, 0.0, running))
-        return new._replace(
-            returns=moments.merge(so_far, moments.of(returns, moves.valid))
-        ), running
+            so_far = so_far._replace(count=jnp.where(moved, 0, so_far.count))
+            restarts = restarts | moved
+        running, returns = past_returns(new._centered(batch), jnp.where(restarts, 0.0, running))
+        merged = moments.merge(so_far, moments.of(returns, batch.valid))
+        return new._replace(returns=merged), running
 
     def update_value_stats(self, targets: Array, valid: Array) -> "Statistics":
+        """Adds the critic's targets to the statistics.
+
+        Args:
+            targets: The targets, such as `[T, N]`, in the units of `scaled` rewards.
+            valid: Which targets count, in the same shape.
+
+        Returns:
+            The new statistics.
+        """
         if self.value is None:
             return self
         return self._replace(value=moments.merge(self.value, moments.of(targets, valid)))
@@ -106,33 +179,55 @@ class Statistics(NamedTuple):
         return self.obs if isinstance(self.obs, list) else [self.obs]
 
 
-def _see(valid: Array, leaf: Leaf, so_far: Moments | None, obs: Array) -> Moments | None:
+def _update_part_stats(
+    valid: Array, leaf: Leaf, so_far: Moments | None, obs: Array
+) -> Moments | None:
     def add(total: Moments, t: Array | slice) -> tuple[Moments, None]:
         return moments.merge(total, moments.of(as_floats(leaf, obs[t]), valid[t])), None
 
     if so_far is None:
         return None
-    if spaces.images(leaf):  # a rollout of images is a gigabyte in floats
+    if spaces.images(leaf):  # one timestep at a time, since a rollout can be a gigabyte in floats
         return jax.lax.scan(add, so_far, jnp.arange(len(valid)))[0]
     return add(so_far, slice(len(valid)))[0]
 
 
 class Normalizer(Settings):
-    """Which quantities are normalised."""
+    """The settings that choose which quantities are normalised.
+
+    `init` makes the `Statistics`, whose methods do the normalising.
+
+    Attributes:
+        normalize_obs: Whether observations are standardised by their running moments.
+        normalize_reward: Whether rewards are divided by the standard deviation of the returns.
+        center_rewards: Whether a large constant is subtracted from the rewards.
+    """
 
     title = "Normalisation"
     normalize_obs: bool = declarations.normalize_obs()
     normalize_reward: bool = setting(
-        False, "divide rewards by the deviation of returns", shapes_policy=True
+        False,
+        "divide rewards by the standard deviation of the discounted returns",
+        shapes_policy=True,
     )
     center_rewards: bool = setting(
         False,
-        "subtract an offset that would drown the differences between rewards",
+        "subtract from the rewards a large constant that would drown their differences",
         shapes_policy=True,
     )
 
     def init(self, spec: EnvSpec, stays_raw: Callable[[str], bool], values: bool) -> Statistics:
-        """`stays_raw` takes the path of a part of the observation. `values` normalises those."""
+        """Returns statistics that have seen no data yet.
+
+        Args:
+            spec: The env's spaces.
+            stays_raw: Takes the path of a part of the observation, and returns whether that part is
+                left unnormalised.
+            values: Whether the critic's targets are normalised.
+
+        Returns:
+            The `Statistics`, with None for each quantity that is not normalised.
+        """
         parts = [
             moments.init(float_shape(leaf)) if spec.seen_by(path) and not stays_raw(path) else None
             for path, leaf in spaces.leaves(spec.observation).items()

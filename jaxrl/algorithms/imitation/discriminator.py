@@ -16,14 +16,14 @@ from jaxrl.spaces.env_spec import EnvSpec
 
 
 class Pairs(NamedTuple):
-    """A batch of observations and actions, in floats."""
+    """A batch of observations and actions, as floats."""
 
     parts: dict[str, Array]
     action: Array
 
 
 class Discriminator(nn.Module):
-    """The log-odds that each pair is the expert's. Large images pass through a small CNN."""
+    """Gives the log-odds, `[B]`, that each pair is the expert's. Large images pass a small CNN."""
 
     spec: EnvSpec
     widths: tuple[int, ...]
@@ -33,9 +33,8 @@ class Discriminator(nn.Module):
     def __call__(self, x: Pairs) -> Array:
         encoder = "light" if has_large_images(self.spec.observation) else "mlp"
         settings = NetworkSettings(encoder=encoder, shared_trunk=True, activation="relu")
-        seen = Encoders(NetworkConfig(settings, self.spec, self.platform))(
-            Inputs(x.parts, None, x.parts)
-        )
-        features = [y for y in (seen.actor, seen.critic, x.action) if y is not None]
+        config = NetworkConfig(settings, self.spec, self.platform)
+        encoded = Encoders(config)(Inputs(x.parts, None, x.parts))
+        features = [y for y in (encoded.actor, encoded.critic, x.action) if y is not None]
         y = MLP(self.widths, nn.tanh, name="trunk")(jnp.concatenate(features, 1))
         return Dense(1, 0.1, name="logit")(y)[:, 0]
