@@ -30,7 +30,7 @@ _SECOND = 35  # tics
 
 
 class Duel(ParallelEnv):
-    """Each player moves left, moves right or shoots. A frag pays 1, and the dead come back."""
+    """Each player moves left, moves right or shoots. A frag pays 1, and dead players respawn."""
 
     metadata = {"name": "doom_duel", "render_modes": ["rgb_array"]}  # noqa: RUF012
     possible_agents = ["host", "guest"]  # noqa: RUF012
@@ -46,8 +46,10 @@ class Duel(ParallelEnv):
                 "ViZDoom's games would listen on every network interface, without a password. To "
                 "allow that, give --env-kwargs listen_on_all_interfaces=true."
             )
-        self._length, self._games = seconds * _SECOND // _TICS, {}
-        self._folder, self._thread = tempfile.TemporaryDirectory(), ThreadPoolExecutor(1)
+        self._length = seconds * _SECOND // _TICS
+        self._games = {}
+        self._folder = tempfile.TemporaryDirectory()
+        self._thread = ThreadPoolExecutor(1)
 
     def observation_space(self, agent: str) -> spaces.Box:
         return spaces.Box(0, 255, (120, 160, 3), np.uint8)
@@ -56,14 +58,15 @@ class Duel(ParallelEnv):
         return spaces.Discrete(3)
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Table, Table]:
-        """The games start once, and an episode is the next stretch of their match."""
+        """Starts the games on the first call. Later episodes continue the same deathmatch."""
         if not self._games:
             doom.prepare()
             port = _free_port()
             self._games = {name: self._game(name, port, seed or 0) for name in self.possible_agents}
             self._in_turn(vizdoom.DoomGame.init, patience=0)
             self._frags = dict.fromkeys(self._games, 0.0)
-        self.agents, self._time = list(self.possible_agents), 0
+        self.agents = list(self.possible_agents)
+        self._time = 0
         return self._observe(), {name: {} for name in self.agents}
 
     def step(self, actions: Table) -> tuple[Table, Table, Table, Table, Table]:
@@ -74,10 +77,16 @@ class Duel(ParallelEnv):
         before = self._frags
         self._frags = {name: x.get_game_variable(_FRAGS) for name, x in self._games.items()}
         self._time += 1
-        cut = dict.fromkeys(self.agents, self._time == self._length)
-        self.agents = [name for name in self.agents if not cut[name]]
-        rewards = {name: self._frags[name] - before[name] for name in cut}
-        return self._observe(), rewards, dict.fromkeys(cut, False), cut, {name: {} for name in cut}
+        truncated = dict.fromkeys(self.agents, self._time == self._length)
+        self.agents = [name for name in self.agents if not truncated[name]]
+        rewards = {name: self._frags[name] - before[name] for name in truncated}
+        return (
+            self._observe(),
+            rewards,
+            dict.fromkeys(truncated, False),
+            truncated,
+            {name: {} for name in truncated},
+        )
 
     def render(self) -> np.ndarray:
         return np.hstack(list(self._observe().values()))
@@ -89,9 +98,11 @@ class Duel(ParallelEnv):
         self._folder.cleanup()
 
     def _in_turn(self, method: Callable[..., Any], *arguments: Any, patience: float) -> None:
-        """The host goes first, since games that run at once do not always draw the same frames.
+        """Calls `method` on the host's game, and then on the guest's.
 
-        It may need the guest, to join or to send a move, so that starts after `patience` seconds.
+        Games that run at the same time do not always render the same frames. But the host may be
+        waiting for the guest to join or to send a move, so the guest starts after at most
+        `patience` seconds.
         """
         host = self._thread.submit(method, self._games["host"], *arguments)
         wait([host], patience)

@@ -14,7 +14,9 @@ if __name__ == "__main__":
     parser.add_argument("--expert-steps", default="1M", metavar="N", help="[%(default)s]")
     parser.add_argument("--expert", metavar="PATH|ID", help="your own demonstrations")
     given, flags = parser.parse_known_args()
-    env, out, data = given.env, given.out, given.expert or f"{given.out}/expert.npz"
+    env = given.env
+    out = given.out
+    data = given.expert or f"{given.out}/expert.npz"
 
     if not given.expert:
         main(["train", "ppo", env, f"--steps={given.expert_steps}", f"--out={out}/expert"])
@@ -22,6 +24,7 @@ if __name__ == "__main__":
     main(["train", "bc", env, f"--expert={data}", f"--out={out}/clone"])
     start = [f"--expert={data}", f"--init-from={out}/clone"]
     main(["train", "gail", env, *start, f"--out={out}/gail", *flags])
-    for name in ["expert"] * (not given.expert) + ["clone", "gail"]:
+    runs = ["clone", "gail"] if given.expert else ["expert", "clone", "gail"]
+    for name in runs:
         print(f"{name}: ", end="", flush=True)
         main(["eval", f"{out}/{name}"])

@@ -20,7 +20,9 @@ class Warehouse(gymnasium.Env[Observation, int]):
     def __init__(self, size: int = 7, parcels: int = 3, shift: int = 100) -> None:
         if size < 3 or parcels < 1 or shift < 1:
             raise ValueError("size must be at least 3, and parcels and shift at least 1")
-        self.size, self.parcels, self.shift = size, parcels, shift
+        self.size = size
+        self.parcels = parcels
+        self.shift = shift
         place = spaces.Box(-1.0, 1.0, (2,))
         self.observation_space = spaces.Dict(
             robot=place, to_parcel=place, loaded=spaces.Discrete(2)
@@ -30,28 +32,36 @@ class Warehouse(gymnasium.Env[Observation, int]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Observation, dict]:
         super().reset(seed=seed)
         self.robot = np.zeros(2, int)  # at the dock
-        self.loaded, self.delivered, self.time = False, 0, 0
+        self.loaded = False
+        self.delivered = 0
+        self.time = 0
         self.parcel = self.np_random.integers(1, self.size, 2)
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict]:
-        reward, self.time = -0.01, self.time + 1
+        reward = -0.01
+        self.time = self.time + 1
         allowed = self.action_masks()[action]
         if allowed and action != HANDLE:
             self.robot = self.robot + MOVES[action]
         elif allowed and not self.loaded:
-            reward, self.loaded = 0.25, True
+            reward = 0.25
+            self.loaded = True
         elif allowed:
-            reward, self.loaded, self.delivered = 1.0, False, self.delivered + 1
+            reward = 1.0
+            self.loaded = False
+            self.delivered = self.delivered + 1
             self.parcel = self.np_random.integers(1, self.size, 2)
-        ends = self.delivered == self.parcels, self.time == self.shift
-        return self._observe(), reward, *ends, {"delivered": self.delivered}
+        terminated = self.delivered == self.parcels
+        truncated = self.time == self.shift
+        return self._observe(), reward, terminated, truncated, {"delivered": self.delivered}
 
     def action_masks(self) -> np.ndarray:
-        """With this method, the agent never drives into a wall or grasps at nothing."""
+        """Returns the allowed actions, so that the robot never hits a wall or grasps at nothing."""
         after = self.robot + MOVES
-        there = not (self.robot if self.loaded else self.robot - self.parcel).any()
-        return np.append(((after >= 0) & (after < self.size)).all(1), there)
+        to_target = self.robot if self.loaded else self.robot - self.parcel
+        at_target = not to_target.any()
+        return np.append(((after >= 0) & (after < self.size)).all(1), at_target)
 
     def _observe(self) -> Observation:
         return {

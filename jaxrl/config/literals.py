@@ -1,7 +1,7 @@
-"""Values that TOML and JSON cannot hold, in the tables of options that users give their envs.
+"""Stores the values in `env_kwargs` and similar tables that TOML and JSON cannot hold.
 
-A Python literal, such as None or a tuple, is stored as `{"$python": "(84, 84)"}`. Of any other
-object only a note is kept, `{"$not_stored": "DataFrame"}`, which is read back as `Missing`.
+A Python literal, such as None or a tuple, is stored as `{"$python": "(84, 84)"}`. For any other
+object only a note is stored, `{"$not_stored": "DataFrame"}`, which is read back as `Missing`.
 """
 
 import ast
@@ -13,18 +13,20 @@ from typing import Any
 
 import numpy as np
 
-_LITERAL, _ABSENT = "$python", "$not_stored"
+_LITERAL = "$python"
+_ABSENT = "$not_stored"
 _UNREADABLE = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
 
 
 @dataclass(frozen=True)
 class Missing:
-    """Stands for an object that was given in Python."""
+    """A placeholder for an object that was given in Python and could not be stored."""
 
     kind: str
 
 
 def stored(value: Any) -> Any:
+    """Returns `value` in a form that TOML and JSON can hold."""
     value = value.item() if isinstance(value, np.generic) else value
     kind = type(value)
     if kind in (str, bool, float) or (kind is int and abs(value) < 2**63):
@@ -40,7 +42,7 @@ def stored(value: Any) -> Any:
 
 
 def restored(value: Any) -> Any:
-    """The inverse of `stored`. It changes no table or list that holds no note."""
+    """Undoes `stored`. A table or list that needs no change is returned as the same object."""
     if type(value) is list:
         parts = [restored(part) for part in value]
         return value if all(a is b for a, b in zip(parts, value, strict=True)) else parts
@@ -58,23 +60,24 @@ def restored(value: Any) -> Any:
 
 
 def missing(value: Any, path: str) -> Iterator[str]:
-    """Where a table holds something that was not stored, and what that was."""
+    """Yields the path and the type of each `Missing` in `value`, which itself lies at `path`."""
     if isinstance(value, Missing):
         yield f"{path} (a {value.kind})"
     elif type(value) in (dict, list):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, part in items:
             yield from missing(part, f"{path}.{key}")
 
 
 def filled(value: Any, source: Any) -> Any:
-    """With what `source` holds at each place where something is `Missing`."""
+    """Returns `value` with each `Missing` replaced by what `source` holds at the same place."""
     if type(value) is dict and type(source) is dict:
         return {key: filled(part, source.get(key, part)) for key, part in value.items()}
     return source if any(missing(value, "")) else value
 
 
 def identity(value: Any) -> str:
-    """Text that is equal for equal literals, and for one and the same object."""
+    """Returns a text by which to compare values: literals by value, other objects by identity."""
     if type(value) is dict:
         return repr({key: identity(part) for key, part in value.items()})
     if type(value) in (list, tuple):
@@ -83,7 +86,7 @@ def identity(value: Any) -> str:
 
 
 def is_literal(value: Any) -> bool:
-    """Whether `ast.literal_eval` reads its `repr`."""
+    """Returns whether `ast.literal_eval` can read the value's `repr`."""
     if type(value) is dict:
         return all(map(is_literal, (*value, *value.values())))
     if type(value) in (list, tuple):
@@ -94,8 +97,9 @@ def is_literal(value: Any) -> bool:
 
 
 def name_of(value: Any) -> str:
-    """That of a class or function, or else of the value's class."""
+    """Returns the name of a class or function, and for any other value the name of its class."""
     with contextlib.suppress(Exception):
-        if isinstance(name := getattr(value, "func", value).__name__, str):
+        name = getattr(value, "func", value).__name__  # a `functools.partial` has `func`
+        if isinstance(name, str):
             return name
     return type(value).__name__

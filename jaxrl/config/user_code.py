@@ -23,13 +23,20 @@ USER_MODULE = "_jaxrl_user_"
 
 @dataclass(frozen=True, eq=False)
 class ObjectRef:
-    """Code that is named, and not yet imported; or an object, of which a config keeps a note."""
+    """A reference to the user's code, which is imported only by `load`.
+
+    Attributes:
+        name: `file.py:name` or `package.module:name`. For an object that was given in Python, it is
+            `NOT_STORED` and the object's name, which is all that a config keeps of it.
+        value: The object, if it was given in Python or has been imported, and otherwise None.
+    """
 
     name: str
     value: Any = field(default=None, repr=False)
 
     @classmethod
     def of(cls, given: Any) -> "ObjectRef":
+        """Wraps a reference's text or an object. An `ObjectRef` is returned as it is."""
         if isinstance(given, ObjectRef):
             return given
         return cls(given) if isinstance(given, str) else cls(NOT_STORED + name_of(given), given)
@@ -50,41 +57,42 @@ class ObjectRef:
 
     @property
     def is_code(self) -> bool:
-        """Whether using it imports what a file could have named."""
+        """Whether loading it would import code, which needs the user's trust if a file named it."""
         return self.value is None and ":" in self.name and not self.is_unresolved
 
     @property
     def is_unresolved(self) -> bool:
+        """Whether it is the stored note of an object that must be given again in Python."""
         return self.value is None and self.name.startswith(NOT_STORED)
 
     @property
     def parts(self) -> tuple[str, str]:
-        """Its file or module, and the name in that."""
-        place, _, name = self.name.rpartition(":")
-        return place, name
+        """The file or module, and the name within it."""
+        location, _, name = self.name.rpartition(":")
+        return location, name
 
     @property
     def short_name(self) -> str:
-        place, name = self.parts
-        if (
-            not self.name.startswith(NOT_STORED) and place and name == "parallel_env"
-        ):  # what PettingZoo calls every factory
-            return Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
+        """The name to show to the user, without the file or module."""
+        location, name = self.parts
+        # PettingZoo gives every env's factory this name, so the module's name says more.
+        if not self.name.startswith(NOT_STORED) and location and name == "parallel_env":
+            return Path(location).stem if location.endswith(".py") else location.rpartition(".")[2]
         return name.strip()
 
     def stands_for(self, other: "ObjectRef") -> bool:
-        """Whether it is `other`, or code that the user gives again in its place."""
+        """Returns whether this names the same code as `other`, or can replace it if unresolved."""
         return self.short_name == other.short_name or (other.is_unresolved and ":" in self.name)
 
     def with_absolute_path(self, folder: Path) -> "ObjectRef":
-        """With its file, if it has one, as `located` finds it."""
-        place, name = self.parts
-        if not self.is_code or not place.endswith(".py"):
+        """Returns the reference with the path of its file, if any, made absolute by `located`."""
+        location, name = self.parts
+        if not self.is_code or not location.endswith(".py"):
             return self
-        return ObjectRef(f"{located(place, folder)}:{name}")
+        return ObjectRef(f"{located(location, folder)}:{name}")
 
     def load(self) -> Any:
-        """The caller must know that the user trusts it."""
+        """Returns the object, and imports it if needed. The caller must have checked trust."""
         if self.is_unresolved:
             raise UsageError(
                 f"{self.short_name} was given in Python, and not stored. Give it again."
@@ -92,13 +100,14 @@ class ObjectRef:
         return load(self.name) if self.value is None else self.value
 
     def loaded(self) -> "ObjectRef":
+        """Returns a reference of the same name that holds the imported object."""
         return ObjectRef(self.name, self.load())
 
 
 def is_reference(text: str) -> bool:
     """Returns whether `text` has the form `file.py:name` or `package.module:name`."""
-    place, name = ObjectRef(text).parts
-    return _is_dotted(name) and (place.endswith(".py") or _is_dotted(place))
+    location, name = ObjectRef(text).parts
+    return _is_dotted(name) and (location.endswith(".py") or _is_dotted(location))
 
 
 def read_callable(given: Any, form: str) -> ObjectRef:
@@ -113,32 +122,32 @@ def read_callable(given: Any, form: str) -> ObjectRef:
 
 
 def located(path: str, folder: Path) -> str:
-    """An absolute path: in `folder` if it exists there, and else from the working directory."""
+    """Returns `path` as an absolute one: in `folder` if it is there, else in the working folder."""
     path = os.path.expanduser(path)
     return os.path.abspath(folder / path if os.path.exists(folder / path) else path)
 
 
 def load(reference: str) -> Any:
-    """What a reference names. The caller must know that the user trusts it."""
-    place, name = ObjectRef(reference).parts
-    found = module(place)
+    """Imports and returns what a reference names. The caller must have checked trust."""
+    location, name = ObjectRef(reference).parts
+    found = module(location)
     try:
         return functools.reduce(getattr, name.split("."), found)
     except AttributeError:
-        raise UsageError(f"{place} has no {name!r}.{suggest(name, dir(found))}") from None
+        raise UsageError(f"{location} has no {name!r}.{suggest(name, dir(found))}") from None
 
 
-def module(place: str) -> ModuleType:
-    """Runs the file or imports the module."""
-    if place.endswith(".py") and not os.path.isfile(place):
-        raise UsageError(f"there is no file {place}.")
+def module(location: str) -> ModuleType:
+    """Runs a `.py` file or imports a module by its name, and returns the module."""
+    if location.endswith(".py") and not os.path.isfile(location):
+        raise UsageError(f"there is no file {location}.")
     try:
-        return _run_file(Path(place)) if place.endswith(".py") else _import(place)
+        return _run_file(Path(location)) if location.endswith(".py") else _import(location)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" in line {frame.lineno}" for frame in frames if frame.filename == place]
+        lines = [f" in line {frame.lineno}" for frame in frames if frame.filename == location]
         raise UsageError(
-            f"importing {place} failed{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+            f"importing {location} failed{''.join(lines[-1:])}: {type(error).__name__}: {error}"
         ) from error
 
 
@@ -148,7 +157,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _run_file(file: Path) -> ModuleType:
-    """Once for each text of a file, under a name that hides no other module."""
+    """Runs a file once for each version of its text, under a name that hides no other module."""
     digest = hashlib.sha256(os.fsencode(file) + file.read_bytes()).hexdigest()
     name = f"{USER_MODULE}{digest[:16]}"
     if name not in sys.modules:
@@ -167,7 +176,7 @@ def _run_file(file: Path) -> ModuleType:
 
 @contextlib.contextmanager
 def _searching(folder: Path) -> Iterator[None]:
-    """The folder stays at the end of the path, for what the code imports later."""
+    """Puts `folder` first on `sys.path`, and afterwards last, for the code's later imports."""
     sys.path.insert(0, str(folder))
     try:
         yield

@@ -1,4 +1,4 @@
-"""The settings that name an expert's demonstrations, and how those are loaded."""
+"""The settings that name an expert's demonstrations, and the code that loads them."""
 
 import math
 from typing import Any
@@ -25,8 +25,8 @@ class Expert(DataSource):
     title = "Demonstrations"
     expert: str | None = setting(
         None,
-        "an .npz file of jaxrl's, of OpenAI Baselines', or with obs and actions; or a local Minari "
-        "dataset, by its folder or id",
+        "the demonstrations to imitate: an .npz file (jaxrl's, OpenAI Baselines', or one with obs "
+        "and actions), or the folder or id of a local Minari dataset",
         metavar="PATH|ID",
         is_path=True,
         checksum="expert_sha256",
@@ -34,22 +34,22 @@ class Expert(DataSource):
     )
     max_trajectories: int | None = setting(
         None,
-        "use only the first so many of the expert's episodes",
+        "use only this many of the expert's episodes, counted from the first",
         ge=1,
         stored_if_set=True,
         affects_memory=True,
     )
     expert_time_limit: int | None = setting(
         None,
-        "for a file that does not say how its episodes ended: those of fewer steps terminated. "
-        "Default: the longest one's steps",
+        "the expert's time limit, for a file that does not say how its episodes ended. Shorter "
+        "episodes count as terminated. Default: the length of the longest episode",
         ge=1,
         stored_if_set=True,
         needs=Condition("gail with absorbing", lambda s: s.get("absorbing", False)),
     )
     clip_expert: bool = setting(
         False,
-        "clip the expert's actions to the env's bounds, in place of refusing them",
+        "clip the expert's actions to the env's bounds, instead of refusing those outside",
         needs=conditions.CONTINUOUS,
     )
     expert_sha256: str | None = setting(
@@ -59,7 +59,7 @@ class Expert(DataSource):
     )
 
     def load(self, spec: EnvSpec) -> SharedData:
-        """Reads the demonstrations. The arrays are a `Demonstrations`."""
+        """Reads the demonstrations, and returns shared data whose arrays are a `Demonstrations`."""
         if self.expert is None:
             raise UsageError(
                 "this algorithm learns from demonstrations, so it needs expert. "
@@ -77,19 +77,21 @@ def require_episodes(expert: Demonstrations | None, what: str) -> None:
         raise UsageError(f"{what} needs to know where the expert's episodes start. {ADD_STARTS}.")
 
 
-def _load(asked: Expert, source: Source, spec: EnvSpec) -> SharedData:
-    if asked.expert_sha256 not in (None, source.sha256):
+def _load(settings: Expert, source: Source, spec: EnvSpec) -> SharedData:
+    if settings.expert_sha256 not in (None, source.sha256):
         raise UsageError(
             "its contents are not those of expert_sha256. Put the run's file back; or for a new "
             "run, give expert again."
         )
     if not any(count_steps(episode.action) for episode in source.episodes):
         raise UsageError("it holds no episodes.")
-    if not source.is_divided and (asked.max_trajectories or asked.expert_time_limit):
-        name = "max_trajectories" if asked.max_trajectories else "expert_time_limit"
+    if not source.is_divided and (settings.max_trajectories or settings.expert_time_limit):
+        name = "max_trajectories" if settings.max_trajectories else "expert_time_limit"
         raise UsageError(f"{name} needs to know where its episodes start. {ADD_STARTS}.")
     notes = _origin(source.description, spec)
-    episodes = _with_endings(source.episodes, asked.expert_time_limit)[: asked.max_trajectories]
+    episodes = _with_endings(source.episodes, settings.expert_time_limit)[
+        : settings.max_trajectories
+    ]
     if (
         not source.is_divided
         and spec.preprocessor.frame_stack > 1
@@ -99,46 +101,51 @@ def _load(asked: Expert, source: Source, spec: EnvSpec) -> SharedData:
     if source.is_divided and source.episodes[0].terminated is None:
         ended = sum(bool(episode.terminated) for episode in episodes)
         notes.append(f"{ended:,} of them count as terminated (expert_time_limit decides)")
-    steps, parts = sum(count_steps(episode.action) for episode in episodes), []
+    steps = sum(count_steps(episode.action) for episode in episodes)
+    parts = []
     readers.check_room(steps * spaces.size_in_bytes(spec.observation), " Set max_trajectories.")
     for number, episode in enumerate(episodes):
         try:
-            parts.append(as_timesteps(episode, spec, asked.clip_expert))
+            parts.append(as_timesteps(episode, spec, settings.clip_expert))
         except UsageError as error:
             raise UsageError(f"in episode {number}, {error}") from None
 
-    fewer = " (all that it has)" * (len(episodes) < (asked.max_trajectories or 0))
+    fewer = " (all that it has)" if len(episodes) < (settings.max_trajectories or 0) else ""
     mean = sum(episode.episode_return for episode in episodes) / len(episodes)
-    score = f"{mean:.5g}" if math.isfinite(mean) else "unknown"
-    held = f"expert: {len(episodes):,} episodes{fewer}, {steps:,} steps, mean return {score}"
+    mean_text = f"{mean:.5g}" if math.isfinite(mean) else "unknown"
+    summary = f"expert: {len(episodes):,} episodes{fewer}, {steps:,} steps, mean return {mean_text}"
     timesteps = jax.tree.map(lambda *x: np.concatenate(x), *parts)
     if not source.is_divided:
-        held = f"expert: {steps:,} steps, not divided into episodes"
+        summary = f"expert: {steps:,} steps, not divided into episodes"
         timesteps = timesteps._replace(terminated=None)
-    return SharedData(timesteps, source.sha256, "; ".join([held, *notes]))
+    return SharedData(timesteps, source.sha256, "; ".join([summary, *notes]))
 
 
 def _origin(description: dict[str, Any] | None, spec: EnvSpec) -> list[str]:
-    """What the user should know of how the steps were recorded."""
+    """Checks how the steps were recorded, and returns notes on that for the user."""
     repeat = spec.preprocessor.action_repeat
     if description is None:
-        return [f"each step is taken to be {repeat} of the env's"] * (repeat > 1)
-    if (its := EnvSpec.from_json(description["spec"]).preprocessor.action_repeat) != repeat:
-        raise UsageError(f"it was recorded with action_repeat = {its}, and this run has {repeat}.")
-    lives = description.get("settings", {}).get("episodic_life")
-    return [
-        f"recorded on {description.get('env')}" + ", where an episode is one life" * bool(lives)
-    ]
+        return [f"each step is taken to be {repeat} of the env's"] if repeat > 1 else []
+    recorded = EnvSpec.from_json(description["spec"]).preprocessor.action_repeat
+    if recorded != repeat:
+        raise UsageError(
+            f"it was recorded with action_repeat = {recorded}, and this run has {repeat}."
+        )
+    note = f"recorded on {description.get('env')}"
+    if description.get("settings", {}).get("episodic_life"):
+        note += ", where an episode is one life"
+    return [note]
 
 
 def _with_endings(episodes: list[Episode], limit: int | None) -> list[Episode]:
-    """Where the format does not say, an episode that is shorter than the limit has terminated."""
+    """Marks episodes shorter than `limit` as terminated, if the file does not say how they end."""
     if episodes[0].terminated is not None:
         if limit:
             raise UsageError("expert_time_limit would have no effect: it stores its own endings.")
         return episodes
     longest = max(count_steps(episode.action) for episode in episodes)
-    if longest > (limit := limit or longest):
+    limit = limit or longest
+    if longest > limit:
         raise UsageError(
             f"expert_time_limit = {limit}, but it has an episode of {longest:,} steps."
         )

@@ -1,4 +1,4 @@
-"""Fits an expert's episode to the spaces of a run's env, or says why it does not fit."""
+"""Converts an expert's episode to the spaces of a run's env, or says why it does not fit."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _ROUNDING = 1e-5  # how far past a bound an action may lie, as a share of that b
 
 
 class _ShapeError(UsageError):
-    """The parts or shapes are another space's."""
+    """The data has the structure or the shapes of another space."""
 
 
 class Demonstrations(NamedTuple):
@@ -41,6 +41,7 @@ class Demonstrations(NamedTuple):
 
 
 def are_stacks(episodes: list[Episode], spec: EnvSpec) -> bool:
+    """Returns whether the observations already have the shapes that preprocessing gives."""
     try:
         _fitted(spec.observation, episodes[0].obs, "observation", (count_steps(episodes[0].obs),))
     except _ShapeError:
@@ -49,7 +50,12 @@ def are_stacks(episodes: list[Episode], spec: EnvSpec) -> bool:
 
 
 def as_timesteps(episode: Episode, spec: EnvSpec, clip: bool) -> Demonstrations:
-    if not (length := count_steps(episode.action)):
+    """Checks an episode of T steps against `spec`, and returns it as T + 1 timesteps.
+
+    Actions outside the env's bounds are clipped if `clip` is true, and refused otherwise.
+    """
+    length = count_steps(episode.action)
+    if not length:
         raise UsageError("there are no steps.")
     action = _fitted(spec.action, episode.action, "action", (length,), clip)
     obs = _observations(spec, episode.obs, (length, length + 1))
@@ -57,34 +63,35 @@ def as_timesteps(episode: Episode, spec: EnvSpec, clip: bool) -> Demonstrations:
         _check_masks(spec, obs, action)
 
     def padded(x: np.ndarray) -> np.ndarray:
-        """No loss sees the final row's values."""
+        """Repeats the last entry for the final timestep, whose values no loss reads."""
         return x if len(x) > length else np.concatenate([x, x[-1:]])
 
-    first, last = np.arange(length + 1) == 0, np.arange(length + 1) == length
+    first = np.arange(length + 1) == 0
+    last = np.arange(length + 1) == length
     ended = last & bool(episode.terminated)
     obs, action = jax.tree.map(padded, (obs, action))
     return Demonstrations(obs, action, first, last, ended)
 
 
 def _observations(spec: EnvSpec, obs: PyTree, lengths: tuple[int, ...]) -> PyTree:
-    """They may be the agent's, or the env's own, which get its preprocessing here."""
+    """Returns preprocessed observations, from ones that are either preprocessed or raw."""
     try:
         return _fitted(spec.observation, obs, "observation", lengths)
     except _ShapeError as error:
         if not spec.preprocessing:
             raise
         mismatch = str(error).removesuffix(".")
-    steps = spec.preprocessing
+    preprocessor = spec.preprocessing
     stacks: list[PyTree] = []
     try:
-        frames = steps.frame(_fitted(steps.raw, obs, "observation", lengths))
+        frames = preprocessor.frame(_fitted(preprocessor.raw, obs, "observation", lengths))
     except _ShapeError as error:
         raise UsageError(
             f"{mismatch} after preprocessing, such as frame_stack. Before it, {error}"
         ) from None
     for t in range(count_steps(frames)):
         frame = jax.tree.map(lambda x, t=t: x[t : t + 1], frames)
-        stacks.append(steps.stacked(frame, stacks[-1] if t else None, False))
+        stacks.append(preprocessor.stacked(frame, stacks[-1] if t else None, False))
     obs = jax.tree.map(lambda *x: np.concatenate(x), *stacks)
     allowed = np.ones((len(stacks), spaces.choices(spec.action)), np.int8)
     return with_mask(obs, allowed) if spec.mask == "beside" else obs
@@ -98,7 +105,7 @@ def _fitted(
     clip: bool = False,
     path: str = "",
 ) -> PyTree:
-    """In the space's structure, shapes and dtypes. Keys that the space lacks are left out."""
+    """Returns `value` in the space's structure, shapes and dtypes, without any extra keys."""
     name = convert.where(what, path)
     if isinstance(space, Leaf):
         return _fitted_array(space, value, name, lengths, clip)
@@ -107,11 +114,11 @@ def _fitted(
     if not isinstance(given, Mapping) or not given.keys() >= wanted.keys():
         found = f"has {list(given)}" if isinstance(given, Mapping) else "is one array"
         raise _ShapeError(f"{name} {found}, but the env's has the parts {list(wanted)}.")
-    made = {
+    fitted = {
         key: _fitted(part, given[key], what, lengths, clip, spaces.joined(path, key))
         for key, part in wanted.items()
     }
-    return made if isinstance(space, spaces.Dict) else tuple(made.values())
+    return fitted if isinstance(space, spaces.Dict) else tuple(fitted.values())
 
 
 def _fitted_array(
@@ -119,12 +126,12 @@ def _fitted_array(
 ) -> np.ndarray:
     if not isinstance(x, np.ndarray) or x.dtype.kind not in "fiub":
         raise _ShapeError(
-            f"{name} is no array of numbers, and the env's is one of shape {leaf.shape}."
+            f"{name} is not an array of numbers, and the env's is one of shape {leaf.shape}."
         )
     if [n for n in x.shape[1:] if n != 1] != [n for n in leaf.shape if n != 1]:
         raise _ShapeError(f"{name} has shape {x.shape[1:]}, but the env's has {leaf.shape}.")
     if len(x) not in lengths:
-        raise UsageError(f"{name} has {len(x):,} rows for {lengths[0]:,} steps.")
+        raise UsageError(f"{name} has {len(x):,} entries for {lengths[0]:,} steps.")
     x = x.reshape(len(x), *leaf.shape)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = x.astype(leaf.dtype)
@@ -138,7 +145,8 @@ def _fitted_array(
     if cast.dtype.kind != "f":
         refuse(cast != x, f"but the env's are {leaf.dtype} integers")
     if not isinstance(leaf, Box):
-        lowest, highest = leaf.lowest, leaf.highest
+        lowest = leaf.lowest
+        highest = leaf.highest
         refuse((x < lowest) | (x > highest), f"but the env's run from {lowest} to {highest}")
     elif leaf.layout and cast.dtype.kind == "f" and x.dtype == np.uint8:
         refuse(x > leaf.white, f"but the env's pixels are floats up to {leaf.white:g}")
@@ -153,22 +161,28 @@ def _fitted_array(
 
 
 def _check_masks(spec: EnvSpec, obs: PyTree, action: PyTree) -> None:
-    length, seen = count_steps(action), spaces.values(spec.observation, obs)
-    parts = zip(spaces.leaves(spec.observation), seen, strict=True)
+    """Refuses an action that the mask of its own step rules out."""
+    length = count_steps(action)
+    obs_parts = spaces.values(spec.observation, obs)
+    parts = zip(spaces.leaves(spec.observation), obs_parts, strict=True)
     mask = np.column_stack(
         [x[:length].reshape(length, -1) for path, x in parts if under(path, MASK)]
     )
-    offset, taken = 0, spaces.values(spec.action, action)
-    for leaf, x in zip(spaces.leaves(spec.action).values(), taken, strict=True):
+    offset = 0
+    action_parts = spaces.values(spec.action, action)
+    for leaf, x in zip(spaces.leaves(spec.action).values(), action_parts, strict=True):
         if isinstance(leaf, Box):
             continue
         for count, index in zip(leaf.counts, (x - leaf.lowest).reshape(length, -1).T, strict=True):
-            own, offset = mask[:, offset : offset + count] != 0, offset + count
-            if (wrong := own.any(1) & ~own[np.arange(length), index]).any():
+            allowed = mask[:, offset : offset + count] != 0
+            offset += count
+            wrong = allowed.any(1) & ~allowed[np.arange(length), index]
+            if wrong.any():
                 raise UsageError(
                     f"the action of step {wrong.argmax():,} is one that its mask rules out."
                 )
 
 
 def count_steps(tree: PyTree) -> int:
+    """Returns the length of the arrays in `tree`, or 0 if it has none."""
     return len(next(iter(jax.tree.leaves(tree)), ()))

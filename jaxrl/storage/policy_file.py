@@ -1,4 +1,4 @@
-"""`policy.safetensors` and `best.safetensors`, which hold members' policies without any code."""
+"""Reads and writes `policy.safetensors` and `best.safetensors`: policies without any code."""
 
 import json
 import os
@@ -21,7 +21,7 @@ BEST = "best.safetensors"
 
 
 class Stack(NamedTuple):
-    """The parameters of members of one shape, along a leading axis, in NumPy."""
+    """The parameters of same-shaped members, as NumPy arrays with a leading member axis."""
 
     members: Sequence[int]
     params: PyTree
@@ -34,9 +34,14 @@ def save(
     default: int,
     absent: Sequence[int] = (),
 ) -> None:
-    """`descriptions` has one for each member, and `default` is the one that `load` takes.
+    """Writes the policies of a run's members to one file, atomically.
 
-    The rows of `absent` members are there only to fill their stacks.
+    Args:
+        path: The file to write.
+        stacks: The parameters of all members.
+        descriptions: Each member's description, as JSON.
+        default: The member that `jaxrl.load` returns unless it is asked for another.
+        absent: Members that have no policy yet. Their parameters only fill their stacks.
     """
     distinct = {text: index for index, text in enumerate(dict.fromkeys(descriptions))}
     tensors: dict[str, np.ndarray] = {}
@@ -45,14 +50,15 @@ def save(
         # safetensors scrambles an array that is not C-contiguous.
         named = files.named(stack.params).items()
         tensors |= {_prefix(number) + name: np.ascontiguousarray(x) for name, x in named}
-        places |= {
-            m: [number, row, distinct[descriptions[m]]] for row, m in enumerate(stack.members)
-        }
-    index = {
+        for position, member in enumerate(stack.members):
+            places[member] = [number, position, distinct[descriptions[member]]]
+    index: dict[str, Any] = {
         "default": default,
         "places": [places[member] for member in range(len(descriptions))],
         "descriptions": [json.loads(text) for text in distinct],
-    } | ({"absent": absent} if absent else {})
+    }
+    if absent:
+        index["absent"] = absent
     metadata = {"description": descriptions[default], "members": json.dumps(index)}
     metadata["sha256"] = files.sha256(tensors, metadata["description"] + metadata["members"])
     metadata["format_version"] = str(FORMAT_VERSION)
@@ -61,12 +67,12 @@ def save(
 
 @dataclass(frozen=True)
 class PolicyFile:
-    """The checked contents of a file."""
+    """The contents of a policy file whose version and checksum have been verified."""
 
     file: Path
     tensors: dict[str, np.ndarray]
     default: int
-    places: list[list[int]]  # each member's stack, row and description
+    places: list[list[int]]  # each member's stack, position in that, and description
     descriptions: list[dict[str, Any]]
     absent: Sequence[int] = ()
 
@@ -83,17 +89,19 @@ class PolicyFile:
         return member
 
     def description(self, member: int) -> dict[str, Any]:
-        """Returns what a member's policy says of its algorithm, settings and spaces."""
+        """Returns the description of a member's algorithm, settings and spaces."""
         *_, number = self.places[member]
         return self.descriptions[number]
 
     def arrays(self, member: int) -> dict[str, np.ndarray]:
-        stack, row, _ = self.places[member]
+        """Returns one member's parameters by their names."""
+        stack, position, _ = self.places[member]
         own = {name: x for name, x in self.tensors.items() if _stack_of(name) == stack}
-        return {name.removeprefix(_prefix(stack)): x[row] for name, x in own.items()}
+        return {name.removeprefix(_prefix(stack)): x[position] for name, x in own.items()}
 
 
 def read(path: str | os.PathLike[str], best: bool = False) -> PolicyFile:
+    """Reads a policy file, or the one in a run's folder. `best` picks `best.safetensors`."""
     file = _locate(Path(path), best)
     try:
         with safetensors.safe_open(file, "numpy") as stored:
@@ -102,7 +110,7 @@ def read(path: str | os.PathLike[str], best: bool = False) -> PolicyFile:
                 raise UsageError(f"{file} is damaged, or not a jaxrl policy: it has no version.")
             files.check_version(file, int(metadata["format_version"]), FORMAT_VERSION)
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:  # the second for a foreign dtype
+    except (safetensors.SafetensorError, TypeError) as error:  # TypeError: an unknown dtype
         raise UsageError(f"{file} is damaged, or not a policy: {error}.") from None
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error}.") from None
