@@ -131,7 +131,7 @@ class ACER(NetworkAlgorithm):
         self, params: Params, learner: ACERLearnerState, stored: BufferState, starts: Indices
     ) -> tuple[tuple[Params, ACERLearnerState], Metrics]:
         buffer = self.storage.buffer(self.context)
-        usable = buffer.usable(stored, starts.spans(jnp.arange(self.rollout_length)))
+        usable = buffer.usable(stored, starts.sequences(jnp.arange(self.rollout_length)))
         shares = usable / jnp.maximum(usable.sum(dtype=jnp.float32), 1)
 
         def share_of_mean(weights: PyTree, microbatch: Array) -> tuple[Array, Metrics]:
@@ -157,7 +157,7 @@ class ACER(NetworkAlgorithm):
     ) -> tuple[Array, Metrics]:
         """Computes the loss of each step of B sequences, `[T, B]`, by the paper's algorithm 2."""
         buffer = self.storage.buffer(self.context)
-        indices = starts.spans(jnp.arange(self.rollout_length + 1))
+        indices = starts.sequences(jnp.arange(self.rollout_length + 1))
         steps = buffer.signals(stored, indices)._replace(obs=buffer.observations(stored, indices))
         action = buffer.take(stored.action, indices)[:-1]
         old_logits = buffer.take(stored.extras.logits, indices)[:-1]

@@ -79,7 +79,7 @@ def shuffle(key: Array, epochs: int, blocks: int, samples: int) -> Array:
     return order.astype(jnp.int32)
 
 
-def rows_of(sequences: Array, length: int, block_size: int) -> Array:
+def timesteps_of(sequences: Array, length: int, block_size: int) -> Array:
     """Expands the indices of sequences into the indices of their timesteps, for recurrent networks.
 
     Args:

@@ -43,16 +43,16 @@ class BufferState(NamedTuple):
 class Indices(NamedTuple):
     """Positions in a buffer, as two arrays of one shape. Times wrap around at its capacity."""
 
-    row: Array
+    time: Array
     env: Array
 
-    def later(self, offset: Any) -> "Indices":
+    def shifted(self, offset: Any) -> "Indices":
         """Returns the positions that lie `offset` timesteps later in the same envs."""
-        return Indices(self.row + offset, self.env)
+        return Indices(self.time + offset, self.env)
 
-    def spans(self, offsets: Array) -> "Indices":
+    def sequences(self, offsets: Array) -> "Indices":
         """Returns the positions at each of `offsets` from these, along a new leading axis."""
-        times = self.row[None] + jnp.expand_dims(offsets, range(1, self.row.ndim + 1))
+        times = self.time[None] + jnp.expand_dims(offsets, range(1, self.time.ndim + 1))
         return Indices(times, jnp.broadcast_to(self.env, times.shape))
 
 
@@ -73,7 +73,7 @@ class CircularBuffer:
     frames: int
 
     @property
-    def rows(self) -> int:
+    def capacity(self) -> int:
         """The timesteps per env: `length`, the head, and the oldest stack's earlier frames."""
         return self.length + self.frames
 
@@ -84,7 +84,7 @@ class CircularBuffer:
         obs = _flat(self._newest(spaces.zeros(self.spec.observation, jnp)), 0)
         step = TimeStep(obs, zero.astype(jnp.float32), no, no, no, no, None, None, zero)
         one = step, _flat(spaces.zeros(self.spec.action, jnp), 0), extras
-        lead = (self.rows * self.num_envs,)
+        lead = (self.capacity * self.num_envs,)
         steps, action, extras = jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), one)
         return BufferState(steps, action, extras, head=zero, size=zero)
 
@@ -114,8 +114,8 @@ class CircularBuffer:
         kept, action, extras = jax.tree.map(write, old, parts)
         # Restarting the envs truncates the running episodes, at the timestep before the head.
         cut = kept.truncated.at[slots[0]].max(steps.first[0])
-        size = jnp.minimum(stored.size + length, self.rows - 1)
-        head = (stored.head + length) % self.rows
+        size = jnp.minimum(stored.size + length, self.capacity - 1)
+        head = (stored.head + length) % self.capacity
         return BufferState(kept._replace(truncated=cut), action, extras, head, size)
 
     def near_head(self, stored: BufferState, start: int, stop: int) -> Indices:
@@ -124,11 +124,11 @@ class CircularBuffer:
         Their shape is `[stop - start, N]`.
         """
         heads = Indices(jnp.full(self.num_envs, stored.head), jnp.arange(self.num_envs))
-        return heads.spans(jnp.arange(start, stop))
+        return heads.sequences(jnp.arange(start, stop))
 
     def slots(self, indices: Indices) -> Array:
         """Returns where the positions lie along the leading axis of the stored arrays."""
-        return indices.row % self.rows * self.num_envs + indices.env
+        return indices.time % self.capacity * self.num_envs + indices.env
 
     def take(self, tree: PyTree, indices: Indices) -> PyTree:
         """Reads the given positions from a tree of `BufferState`'s arrays."""
@@ -139,13 +139,13 @@ class CircularBuffer:
         """Returns the actions at the given positions, in the shapes of the action space."""
 
         def shaped(leaf: spaces.Leaf, x: Array) -> Array:
-            return x.reshape(*indices.row.shape, *leaf.shape)
+            return x.reshape(*indices.time.shape, *leaf.shape)
 
         return spaces.apply(shaped, self.spec.action, self.take(stored.action, indices))
 
     def age(self, stored: BufferState, indices: Indices) -> Array:
         """Returns how many timesteps are newer than each position. The head's age is 0."""
-        return (stored.head - indices.row) % self.rows
+        return (stored.head - indices.time) % self.capacity
 
     def reach(self, stored: BufferState) -> Array:
         """Returns the greatest age at which all frames of an observation are still stored."""
@@ -166,7 +166,7 @@ class CircularBuffer:
 
         A stack goes back no further than its episode's first frame, which is repeated to fill it.
         """
-        times = [indices.row]
+        times = [indices.time]
         for _ in range(1, self.frames):
             begins = self.take(stored.steps.episode_first, Indices(times[0], indices.env))
             times.insert(0, jnp.where(begins, times[0], times[0] - 1))
@@ -174,7 +174,7 @@ class CircularBuffer:
 
         def part(stacked: bool, leaf: Any, x: Array) -> Array:
             taken = self.take(x, stacks if stacked else indices)
-            return taken.reshape(*indices.row.shape, *leaf.shape)
+            return taken.reshape(*indices.time.shape, *leaf.shape)
 
         return self._by_part(part, stored.steps.obs)
 

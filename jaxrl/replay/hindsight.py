@@ -126,18 +126,18 @@ class Hindsight(Settings):
             The samples' goals, `[B, ...]`, and `steps` with the rewards and ends under those goals.
         """
         assert context.goal_reward
-        (size,) = indices.row.shape
+        (size,) = indices.time.shape
         observe = functools.partial(buffer.observations, stored)
         choice_noise, noise = jax.random.uniform(key, (2, size))
         changed = choice_noise < self.hindsight_share
         offset = self._goal_offset(buffer, stored, indices, noise)
         goals = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(changed, range(1, old.ndim)), new, old),
-            observe(indices.later(offset))[ACHIEVED],
+            observe(indices.shifted(offset))[ACHIEVED],
             observe(indices)[DESIRED],
         )
 
-        after = indices.spans(jnp.arange(1, len(steps.reward)))
+        after = indices.sequences(jnp.arange(1, len(steps.reward)))
         achieved = observe(after)[ACHIEVED]
         desired = jax.tree.map(lambda goal, x: jnp.broadcast_to(goal, x.shape), goals, achieved)
         pairs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (achieved, desired))
@@ -182,11 +182,11 @@ def _steps_to_episode_end(buffer: CircularBuffer, stored: BufferState, indices: 
     newer = buffer.age(stored, indices)
     found = jnp.zeros_like(start)
     stride = 1
-    while stride * _PROBES < buffer.rows:
+    while stride * _PROBES < buffer.capacity:
         stride *= _PROBES
     while stride:
-        probes = indices.later(found).spans(stride * jnp.arange(1, _PROBES))
-        ahead = probes.row - indices.row[None]
+        probes = indices.shifted(found).sequences(stride * jnp.arange(1, _PROBES))
+        ahead = probes.time - indices.time[None]
         lengths = buffer.take(stored.steps.length, probes)
         same = (lengths == start[None] + ahead) & (ahead <= newer[None])
         found = found + stride * same.sum(0)

@@ -44,7 +44,7 @@ class Priorities(Settings):
 
     def init(self, buffer: CircularBuffer) -> PriorityState:
         return PriorityState(
-            sum_tree.init(buffer.rows * buffer.num_envs), jnp.ones((), jnp.float32)
+            sum_tree.init(buffer.capacity * buffer.num_envs), jnp.ones((), jnp.float32)
         )
 
     def add(
@@ -75,7 +75,7 @@ class Priorities(Settings):
 
         The largest weight of the batch is 1. If the buffer holds no transition, all weights are 0.
         """
-        slots = sum_tree.draw(priority_state.tree, key, size)
+        slots = sum_tree.sample(priority_state.tree, key, size)
         priorities = sum_tree.get(priority_state.tree, slots)
         weights = jnp.where(
             priorities > 0, (priorities.min() / priorities) ** self.priority_beta, 0.0

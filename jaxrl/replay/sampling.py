@@ -115,11 +115,11 @@ class Replay(Settings):
         def as_batch(steps: TimeStep) -> ReplayBatch:
             reward, discount, taken = returns.n_step(scaled(returns.transitions(steps, gamma)))
             obs = buffer.observations(stored, indices)
-            next_obs = buffer.observations(stored, indices.later(taken))
+            next_obs = buffer.observations(stored, indices.shifted(taken))
             action = buffer.actions(stored, indices)
             return ReplayBatch(obs, action, reward, discount, next_obs, weight, indices)
 
-        steps = buffer.signals(stored, indices.spans(jnp.arange(self.n_step + 1)))
+        steps = buffer.signals(stored, indices.sequences(jnp.arange(self.n_step + 1)))
         batch = self.hindsight.batch(context, buffer, stored, indices, steps, goal_key, as_batch)
         found = (batch.weight > 0).sum(dtype=jnp.float32)
         return batch._replace(weight=batch.weight / jnp.maximum(found, 1))

@@ -37,7 +37,7 @@ def put(tree: Tree, slots: Array, weights: Array) -> Tree:
     return levels
 
 
-def draw(tree: Tree, key: Array, size: int) -> Array:
+def sample(tree: Tree, key: Array, size: int) -> Array:
     """Samples `size` slots with replacement. If all weights are 0, it returns slot 0.
 
     Each level has its own random number, since one float32 could not tell a million slots apart.

@@ -134,7 +134,9 @@ class RolloutDataset(NamedTuple):
 
     def _take(self, tree: PyTree, chosen: Array) -> PyTree:
         block_size = self.valid.shape[1] // len(chosen)
-        return minibatches.take(tree, minibatches.rows_of(chosen, self.sequence_length, block_size))
+        return minibatches.take(
+            tree, minibatches.timesteps_of(chosen, self.sequence_length, block_size)
+        )
 
     def _share_of_mean(
         self, loss: Loss, total: Array, weights: PyTree, microbatch: Array
