@@ -85,16 +85,21 @@ def solve(trainer: str, steps: int, seed: int, scratch: Path) -> Result:
         settings = {"env": SOLVING["env"], "steps": steps, "seed": seed}
         result = processes.train(settings, out, cache=scratch / "cache")
         command = [sys.executable, "-m", "jaxrl", "eval", out, f"--episodes={_EPISODES}", "--json"]
-        score = json.loads(processes.run(command, scratch / "cache").printed)["mean"]
+        mean_return = json.loads(processes.run(command, scratch / "cache").printed)["mean"]
     else:
         peer = (install.python_of(trainer), "peers/run_sb3.py", "stable_baselines3")
         settings = SOLVING | {"steps": steps, "seed": seed}
         model = str(out / "model.zip")
         result = processes.script(*peer, settings | {"save": model})
-        score = processes.script(*peer, settings | {"score": model, "episodes": _EPISODES})["score"]
+        evaluation = settings | {"evaluate": model, "episodes": _EPISODES}
+        mean_return = processes.script(*peer, evaluation)["mean_return"]
     seconds = result["wall_seconds"]
-    say(f"solving: {trainer}, {steps:,} steps, seed {seed}: {score} in {seconds:.1f} s")
-    return {name: result[name] for name in _KEPT} | {"seed": seed, "steps": steps, "score": score}
+    say(f"solving: {trainer}, {steps:,} steps, seed {seed}: {mean_return} in {seconds:.1f} s")
+    return {name: result[name] for name in _KEPT} | {
+        "seed": seed,
+        "steps": steps,
+        "score": mean_return,
+    }
 
 
 def measure_solving(scratch: Path) -> Result:

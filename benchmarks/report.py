@@ -62,9 +62,9 @@ def _sections(results: Result) -> list[str]:
     if solve := results.get("solve"):
         seconds = {s: [run["wall_seconds"] for run in runs] for s, runs in solve["runs"].items()}
         for trainer, runs in solve["runs"].items():
-            scores = ", ".join(f"{run['score']:.0f}" for run in runs)
+            returns = ", ".join(f"{run['score']:.0f}" for run in runs)
             solving.append(
-                [trainer, f"{runs[0]['steps']:,}", *_spread(seconds[trainer], ".1f"), scores]
+                [trainer, f"{runs[0]['steps']:,}", *_spread(seconds[trainer], ".1f"), returns]
             )
         (_, ours), (rival, theirs) = seconds.items()
         verdict = _verdict(median(theirs) / median(ours), solve)
@@ -76,7 +76,7 @@ def _sections(results: Result) -> list[str]:
         (["Workload", "Against", "jaxrl's speed", "Must", "Goal"], verdicts),
         (["Workload", "Trainer", "Steps/s", "Range", "Compile (s)", "Peak (GB)"], details),
         (["Workload", "Envs alone", "Arithmetic alone", "jaxrl's share of both in turn"], ceilings),
-        (["Solving CartPole", "Steps", "Seconds", "Range", "Scores"], solving),
+        (["Solving CartPole", "Steps", "Seconds", "Range", "Returns"], solving),
     )
     head = f"{hardware(results['machine'])}. It took {results['seconds'] / 60:.1f} minutes."
     return [head, *(markdown(columns, rows) for columns, rows in tables if rows)]

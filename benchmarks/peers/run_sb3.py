@@ -3,7 +3,7 @@
     python run_sb3.py stable_baselines3|sb3_contrib|sbx SETTINGS_JSON
 
 The first iteration, in which SBX compiles, is left out of the rate. For SAC the first three are.
-With `save`, the model is written there; with `score`, the model there is only evaluated.
+With `save`, the model is written there; with `evaluate`, the model there is only evaluated.
 """
 
 import functools
@@ -145,12 +145,12 @@ def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def score(package: str, s: dict[str, Any]) -> dict[str, Any]:
-    model = importlib.import_module(package).PPO.load(s["score"])
+def evaluate(package: str, s: dict[str, Any]) -> dict[str, Any]:
+    model = importlib.import_module(package).PPO.load(s["evaluate"])
     envs = make_vec_env(s["env"], s["episodes"], 1000 + s["seed"])
-    return {"score": float(evaluate_policy(model, envs, s["episodes"])[0])}
+    return {"mean_return": float(evaluate_policy(model, envs, s["episodes"])[0])}
 
 
 if __name__ == "__main__":
     settings = json.loads(sys.argv[2])
-    print(json.dumps((score if "score" in settings else train)(sys.argv[1], settings)))
+    print(json.dumps((evaluate if "evaluate" in settings else train)(sys.argv[1], settings)))

@@ -71,7 +71,8 @@ def arrays(owner: Any, method: str, state: PyTree) -> PyTree:
 def same_state(owner: Any, method: str, old: PyTree, new: PyTree) -> PyTree:
     """Returns the `new` state, which must have the structure, shapes and dtypes of the `old`."""
     new = arrays(owner, method, new)
-    before, after = _describe(old), _describe(new)
+    before = _describe(old)
+    after = _describe(new)
     for path in sorted(before.keys() | after.keys()):
         if before.get(path) != after.get(path):
             raise UsageError(

@@ -103,7 +103,7 @@ class Model(nn.Module):
             x: The encoders' results.
             first: Whether each timestep starts an episode, `[B, L]`.
             action: The actions that were taken, for heads that depend on them.
-            alive: Which of the P players are in the game, if there are several.
+            alive: Which of the P players are alive, if there are several.
 
         Returns:
             The carry after each sequence, and the outputs of every timestep.

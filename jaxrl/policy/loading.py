@@ -33,7 +33,7 @@ def load(
     Args:
         path: A run's folder, or a `.safetensors` file.
         member: Which member of a population. By default it is the best one.
-        best: Take the policy that scored highest in the run's evaluations, and not the latest.
+        best: Take the policy with the highest return in the run's evaluations, not the latest.
         trust: Allow the import of code that the policy names.
         algo: The user's own algorithm again, if it has a model of its own.
         encoder: The user's own encoder again.
