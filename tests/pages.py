@@ -29,7 +29,7 @@ def save_files(page):
 
 
 def follow(page):
-    """Saves the page's files, runs its other blocks, and returns the variables of the Python ones."""
+    """Saves the page's files, runs its other blocks, and returns the Python variables."""
     names = {}
     for language, text, name in code_blocks(page):
         if name:

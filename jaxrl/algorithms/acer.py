@@ -66,10 +66,14 @@ class ACER(NetworkAlgorithm):
         1.0,
         "how fast a step may raise the KL divergence from the average policy",
         ge=0,
-        needs=_TRUST_REGION,
+        condition=_TRUST_REGION,
     )
     average_decay: float = setting(
-        0.99, "what each gradient step keeps of the average policy", ge=0, le=1, needs=_TRUST_REGION
+        0.99,
+        "what each gradient step keeps of the average policy",
+        ge=0,
+        le=1,
+        condition=_TRUST_REGION,
     )
 
     @property

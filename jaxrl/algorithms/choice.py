@@ -22,7 +22,7 @@ from jaxrl.spaces.env_spec import EnvSpec
 
 
 def read_algorithm(given: Any) -> ObjectRef:
-    """Reads a built-in algorithm's name, a reference, a class or an instance. It imports nothing."""
+    """Reads a built-in name, a reference, a class or an instance. It imports nothing."""
     for name, cls in ALGORITHMS.items():
         if given is cls or (isinstance(given, str) and given.strip().lower() == name):
             return ObjectRef(name, cls)
@@ -31,8 +31,8 @@ def read_algorithm(given: Any) -> ObjectRef:
     code = ObjectRef.of(given)
     if code.value is None and not code.is_unresolved and not user_code.is_reference(code.name):
         raise UsageError(
-            f"unknown algorithm {code.name!r}. Use one of: {', '.join(ALGORITHMS)}; or your own, as "
-            "file.py:Name."
+            f"unknown algorithm {code.name!r}. Use one of: {', '.join(ALGORITHMS)}; or "
+            "your own, as file.py:Name."
         )
     return code
 
@@ -70,7 +70,7 @@ EXTENSIONS = {"loss_terms": LossTerm, "reward_transforms": RewardTransform}
 
 @dataclass(frozen=True)
 class AlgorithmChoice:
-    """An algorithm and its extensions. Each reference is loaded, and holds a class or an instance."""
+    """An algorithm and its extensions, as loaded references to classes or instances."""
 
     algorithm: ObjectRef
     loss_terms: tuple[ObjectRef, ...] = ()
@@ -78,7 +78,7 @@ class AlgorithmChoice:
 
     @classmethod
     def load(cls, algorithm: Any, values: Mapping[str, Any] | None = None) -> "AlgorithmChoice":
-        """Imports an algorithm, and the extensions among parsed `values`. The user must trust them."""
+        """Imports an algorithm and the extensions in `values`, which the user must trust."""
         extensions = {
             name: tuple(_loaded(name, code, base) for code in (values or {}).get(name, ()))
             for name, base in EXTENSIONS.items()
@@ -187,7 +187,7 @@ class AlgorithmChoice:
 
 
 def _loaded(name: str, code: ObjectRef, base: type[Settings]) -> ObjectRef:
-    """Imports the code of the setting `name`, and checks that it is a complete subclass of `base`."""
+    """Imports the code of the setting `name`, which must be a complete subclass of `base`."""
     if code.is_unresolved:
         raise UsageError(
             f"{code.short_name} was given in Python, and not stored. Give it again as {name}."
@@ -230,7 +230,7 @@ def _without_prefix(cls: Any, values: Mapping[str, Any]) -> Values:
 
 def _prefixed_settings(cls: Any) -> dict[str, Setting]:
     def prefixed(own: Setting) -> Setting:
-        condition = own.needs
+        condition = own.condition
 
         def test(values: Mapping[str, Any]) -> bool:
             return not condition or condition.test({**values, **_without_prefix(cls, values)})
@@ -238,7 +238,7 @@ def _prefixed_settings(cls: Any) -> dict[str, Setting]:
         return dataclasses.replace(
             own,
             name=f"{cls.prefix()}_{own.name}",
-            needs=condition and Condition(condition.description, test),
+            condition=condition and Condition(condition.description, test),
             replaces=own.replaces and f"{cls.prefix()}_{own.replaces}",
         )
 

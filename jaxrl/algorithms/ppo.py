@@ -30,7 +30,7 @@ class KLAdaptiveOptimizer(Optimizer):
         "the KL divergence from the acting policy that the adaptive schedule aims at",
         gt=0,
         schedule=True,
-        needs=Condition("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive"),
+        condition=Condition("lr_schedule = 'adaptive'", lambda s: s["lr_schedule"] == "adaptive"),
     )
 
     def validate(self) -> None:
@@ -61,12 +61,12 @@ class PPO(OnPolicyAlgorithm):
         "how far the probability ratio may move from 1",
         gt=0,
         schedule=True,
-        needs=SEVERAL_STEPS,
+        condition=SEVERAL_STEPS,
     )
     entropy_coef: float = declarations.entropy_coef()
     value_coef: float = declarations.value_coef()
     value_clip: float | None = setting(
-        None, "how far a value may move per update", gt=0, schedule=True, needs=SEVERAL_STEPS
+        None, "how far a value may move per update", gt=0, schedule=True, condition=SEVERAL_STEPS
     )
 
     def loss(self, outputs: Outputs, batch: Minibatch) -> tuple[Array, Metrics]:

@@ -63,7 +63,7 @@ class SAC(OffPolicyAlgorithm):
     def gradient_step(
         self, params: Params, learner: SACLearnerState, key: Array, batch: ReplayBatch
     ) -> tuple[Params, SACLearnerState, Array, Metrics]:
-        """Takes one step for the critics (eq. 5), the policy (eq. 7) and the temperature (eq. 18)."""
+        """Steps the critics (eq. 5), the policy (eq. 7) and the temperature (eq. 18)."""
         next_key, policy_key = jax.random.split(key)
         temperature = jnp.exp(learner.log_temperature)
         next_features = params.encode(self.net, batch.next_obs)
@@ -103,7 +103,7 @@ class SAC(OffPolicyAlgorithm):
         return super().learner_metrics(learner) | {"temperature": jnp.exp(learner.log_temperature)}
 
     def _sample(self, params: Params, features: Features, key: Array) -> tuple[PyTree, Array]:
-        """Returns actions, and minus their log-densities in [-1, 1], where the env's units cancel."""
+        """Returns actions, and minus their log-densities in [-1, 1], which have no units."""
         policy = self.apply_to_features(params, features).policy
         action = policy.sample(key)
         return action, -policy.log_prob(action)

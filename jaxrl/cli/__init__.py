@@ -15,6 +15,8 @@ from jaxrl import __version__
 from jaxrl.envs import deferred
 from jaxrl.errors import DiskFullError, DivergenceError, EnvError, HostError, UsageError
 
+__all__ = ["experiment", "main"]
+
 _COMMANDS = {
     "train": "train an algorithm on an env, or from a run file",
     "resume": "continue from a run's latest checkpoint",

@@ -118,8 +118,8 @@ def form(setting: Setting) -> str:
 def explain(setting: Setting) -> str:
     """Returns the setting's help, with the condition under which it is used."""
     text = setting.help.rstrip(".")
-    if setting.needs and not setting.replaces:
-        return f"{text}. Only used with {setting.needs.description}"
+    if setting.condition and not setting.replaces:
+        return f"{text}. Only used with {setting.condition.description}"
     return text
 
 

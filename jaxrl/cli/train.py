@@ -50,7 +50,7 @@ def run_experiment(algo: Any, env: str, defaults: dict[str, Any], words: Sequenc
 
 
 def _early_arguments(words: Sequence[str], usage: str) -> dict[str, Any]:
-    """Reads the arguments that name the algorithm and its extensions, whose flags are not known yet."""
+    """Reads the arguments that name the algorithm and its extensions, before their own flags."""
     parser = Parser(usage, "", add_help=False)
     parser.add_argument("source", nargs="?")
     parser.add_argument("--algo")

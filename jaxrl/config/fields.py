@@ -47,7 +47,7 @@ class Setting:
     ge: float | None = None
     gt: float | None = None
     le: float | None = None
-    needs: Condition | None = None
+    condition: Condition | None = None
     replaces: str | None = None
     parser: Callable[[Any], Any] | None = None
     metavar: str | None = None
@@ -109,7 +109,7 @@ def setting(
     gt: float | None = None,
     le: float | None = None,
     schedule: bool | str = False,
-    needs: Condition | None = None,
+    condition: Condition | None = None,
     shapes_policy: bool = False,
     is_path: bool = False,
     checksum: str | None = None,
@@ -138,7 +138,7 @@ def setting(
         le: The greatest value that is allowed.
         schedule: Whether a float `x` also gets the setting `x_schedule`. Text, such as
             "linear:0.05@10%", is the default schedule.
-        needs: The `Condition` under which a run uses it.
+        condition: The `Condition` under which a run uses it.
         shapes_policy: Whether a run that starts from a saved policy takes it from that policy.
         is_path: Whether it names a file or a folder. A config stores the absolute path, and a
             stranger's run may use it only with `trust`.
@@ -188,7 +188,7 @@ def pytree(cls: T) -> T:
         else:
             static.append(field.name)
     cls._has_leaves = True  # type: ignore[attr-defined]
-    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)  # type: ignore[arg-type, return-value]
+    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)  # type: ignore[return-value, type-var]
 
 
 def is_pytree(thing: Any) -> bool:
@@ -333,16 +333,16 @@ def _settings_of_options(chooser: str, options: Mapping[str, Any]) -> dict[str, 
     def joined(owners: dict[str, Setting]) -> Setting:
         def test(values: Mapping[str, Any]) -> bool:
             own = owners.get(values[chooser])
-            return bool(own and (not own.needs or own.needs.test(values)))
+            return bool(own and (not own.condition or own.condition.test(values)))
 
         first = next(iter(owners.values()))
         parts = []
         if len(owners) < len(options):
             parts.append(f"{chooser} = {' or '.join(owners)}")
-        if first.needs:
-            parts.append(first.needs.description)
+        if first.condition:
+            parts.append(first.condition.description)
         condition = Condition(", and ".join(parts), test) if parts else None
-        return dataclasses.replace(first, needs=condition)
+        return dataclasses.replace(first, condition=condition)
 
     each = {option: _declared(cls) for option, cls in options.items()}
     return {

@@ -48,7 +48,7 @@ class Segment(NamedTuple):
 
 def declare(name: str, declaration: Mapping[str, Any]) -> Any:
     """Declares the schedule of the setting `name`, given the arguments of its `setting`."""
-    condition = declaration["needs"]
+    condition = declaration["condition"]
     default = declaration["schedule"]
 
     def can_change(s: Mapping[str, Any]) -> bool:
@@ -64,7 +64,7 @@ def declare(name: str, declaration: Mapping[str, Any]) -> Any:
         f"how {name} changes, written as for lr_schedule",
         parser=read,
         metavar="SCHEDULE",
-        needs=Condition(description, can_change),
+        condition=Condition(description, can_change),
     )
 
 

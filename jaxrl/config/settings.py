@@ -50,7 +50,7 @@ def arguments_of(instance: Settings) -> Values:
 
 
 def _complete_declarations(cls: type) -> None:
-    """Turns plain defaults into settings, and adds the schedules and the nested groups' defaults."""
+    """Turns plain defaults into settings, and adds schedules and the defaults of nested groups."""
     inherited = getattr(cls, "__dataclass_fields__", {})
     kinds = typing.get_type_hints(cls)
     inherited_settings = fields.declared(*filter(dataclasses.is_dataclass, cls.__bases__))

@@ -82,7 +82,7 @@ class Algorithm(Settings, abc.ABC):
 
     Most algorithms extend `OnPolicyAlgorithm` or `OffPolicyAlgorithm`, which implement these
     methods. Every algorithm has the setting `rollout_length`, T. The trainer calls `update` under
-    `jit` and `vmap`, so the float settings on `self` are traced, and already follow their schedules.
+    `jit` and `vmap`, so the float settings on `self` are traced. They follow their schedules.
 
     Attributes:
         context: The env's spaces and the other facts about the run.

@@ -27,7 +27,7 @@ class AlgorithmContext:
         iterations: The budget, at which schedules end. It is traced, so that all budgets share
             one compiled program.
         frames: How many frames are stacked along the first axis of an observation.
-        goal_reward: The env's reward as a function of an achieved and a desired goal, if it has one.
+        goal_reward: The env's reward for an achieved and a desired goal, if it has goals.
         clip_rewards: Whether the rewards in a rollout are clipped to [-1, 1].
         extra_features: Makes a Flax module whose output is joined to the network's hidden layers.
             An algorithm that wraps another sets it for the inner one.

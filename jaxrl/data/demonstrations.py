@@ -45,12 +45,12 @@ class Expert(DataSource):
         "episodes count as terminated. Default: the length of the longest episode",
         ge=1,
         stored_if_set=True,
-        needs=Condition("gail with absorbing", lambda s: s.get("absorbing", False)),
+        condition=Condition("gail with absorbing", lambda s: s.get("absorbing", False)),
     )
     clip_expert: bool = setting(
         False,
         "clip the expert's actions to the env's bounds, instead of refusing those outside",
-        needs=conditions.CONTINUOUS,
+        condition=conditions.CONTINUOUS,
     )
     expert_sha256: str | None = setting(
         None,

@@ -96,15 +96,15 @@ class PreprocessingSettings:
         "the height and width to which images are resized",
         parser=_parse_sides,
         metavar="SIDE",
-        needs=_IMAGES,
+        condition=_IMAGES,
         shapes_policy=True,
     )
-    greyscale: bool = setting(False, "turn RGB images grey", needs=_IMAGES, shapes_policy=True)
+    greyscale: bool = setting(False, "turn RGB images grey", condition=_IMAGES, shapes_policy=True)
     image_layout: Literal["hw", "hwc", "chw", "shwc", "schw", "flat"] | None = setting(
         None,
         "the order of an image's axes, where s is a stack of frames; flat treats the array as "
         "plain numbers. Default: inferred from the shape",
-        needs=Condition(
+        condition=Condition(
             "observations with two or more axes",
             lambda s: any(len(x.shape) > 1 for x in spaces.boxes(s["spec"].preprocessor.raw)),
         ),
@@ -120,14 +120,14 @@ class PreprocessingSettings:
     action_mask: bool | None = setting(
         None,
         "obey the env's action mask. Default: on, unless the env gives the mask only in its info",
-        needs=Condition("discrete actions", lambda s: spaces.choices(s["spec"].action) > 0),
+        condition=Condition("discrete actions", lambda s: spaces.choices(s["spec"].action) > 0),
         shapes_policy=True,
         stored_if_set=True,
     )
     action_bound: Literal["clip", "tanh"] = setting(
         "clip",
         "how continuous actions are kept inside their bounds",
-        needs=conditions.CONTINUOUS,
+        condition=conditions.CONTINUOUS,
         shapes_policy=True,
     )
     rescale: bool = setting(
@@ -140,7 +140,7 @@ class PreprocessingSettings:
         "repeat each action for this many env steps, which count as one step",
         ge=1,
         le=1024,
-        needs=_GYMNASIUM,
+        condition=_GYMNASIUM,
         shapes_policy=True,
     )
 
@@ -175,7 +175,7 @@ class EnvSettings:
         "Gymnasium wrappers, innermost first: Name, file.py:Name or 'module:Name(size=3)'",
         parser=wrappers.parse,
         metavar="NAME",
-        needs=_GYMNASIUM,
+        condition=_GYMNASIUM,
         env_specific=True,
         sweepable=False,
     )
@@ -187,23 +187,26 @@ class EnvSettings:
         "the number of processes that step the envs; with 0, they step in the main process",
         ge=0,
         le=4096,
-        needs=_GYMNASIUM,
+        condition=_GYMNASIUM,
     )
     worker_restarts: int = setting(
-        3, "how many times each worker process is restarted after a failure", ge=0, needs=_WORKERS
+        3,
+        "how many times each worker process is restarted after a failure",
+        ge=0,
+        condition=_WORKERS,
     )
     step_timeout: float | None = setting(
         60.0,
         "the seconds after which a worker's step counts as failed, or none to wait for ever",
         gt=0,
-        needs=_WORKERS,
+        condition=_WORKERS,
     )
     env_groups: int | None = setting(
         None,
         "split the envs into groups, so that one steps while another's actions are computed. "
         "Default: 2 for envpool on an accelerator from 32 envs up, else 1",
         ge=1,
-        needs=HOST,
+        condition=HOST,
     )
     env_threads: int | None = setting(
         None,
@@ -211,13 +214,13 @@ class EnvSettings:
         "less an eighth if there are several groups",
         ge=1,
         le=1024,
-        needs=Condition("an envpool env", lambda s: s["backend"] == "envpool"),
+        condition=Condition("an envpool env", lambda s: s["backend"] == "envpool"),
     )
     env_loop: EnvLoop | None = setting(
         None,
         "run a whole rollout as one compiled program, or step the envs from Python; it changes no "
         "result. Default: compiled for training on envpool with one CPU device, else stepwise",
-        needs=HOST,
+        condition=HOST,
         stored_if_set=True,
     )
     time_limit: int | None = setting(
@@ -231,7 +234,7 @@ class EnvSettings:
         None,
         "preprocess Gymnasium's Atari games as envpool does. Default: on, unless a wrapper or an "
         "option needs the raw game",
-        needs=Condition(
+        condition=Condition(
             "an Atari game on Gymnasium",
             lambda s: (
                 s["backend"] == "gymnasium"
@@ -244,17 +247,17 @@ class EnvSettings:
     clip_rewards: bool = setting(
         False,
         "learn from rewards clipped to [-1, 1]; the logged returns stay raw",
-        needs=Condition("an algorithm that learns from rewards", lambda s: "expert" not in s),
+        condition=Condition("an algorithm that learns from rewards", lambda s: "expert" not in s),
     )
     episodic_life: bool = setting(
         False,
         "treat each lost life as terminal when learning; the logged returns cover all lives",
-        needs=Condition("an Atari game", lambda s: s["family"] == "atari"),
+        condition=Condition("an Atari game", lambda s: s["family"] == "atari"),
     )
     episode_end: Literal["all", "any"] = setting(
         "all",
         "whether an episode ends when all players are done, or when any one is",
-        needs=conditions.TEAM,
+        condition=conditions.TEAM,
     )
     log_info: tuple[str, ...] = setting(
         (),

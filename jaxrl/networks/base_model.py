@@ -49,7 +49,7 @@ class Hidden(NamedTuple):
 
     Attributes:
         actor: The features for the policy, `[B, F]`.
-        critic: The features for the values, `[B, F]`. By default they come from layers of their own.
+        critic: The features for the values, `[B, F]`, which may come from layers of their own.
         encoded: The encoders' results, with the mask of the allowed actions.
         action: The actions that were taken, if the caller has given them.
         value: The values, `[B]`, if the user's own `network` has computed them. `actor` then holds
@@ -237,7 +237,7 @@ class Model(nn.Module):
 
 
 def initial_carry(config: NetworkConfig) -> PyTree:
-    """Returns one env's first carry: each player's recurrent state, and any maps that they share."""
+    """Returns one env's first carry: each player's recurrent state, and any shared maps."""
     settings = config.settings
 
     def for_each_player(start: PyTree) -> PyTree:

@@ -82,27 +82,27 @@ class NetworkSettings(Settings):
         parser=_encoder,
         metavar="NAME",
         shapes_policy=True,
-        needs=_BUILT_IN,
+        condition=_BUILT_IN,
     )
     channels: tuple[int, ...] | None = setting(
         None,
         "the number of channels of each convolution, or of each of impala's stages. Default: "
         "32,64,64, for impala 16,32,32, and for fullyconv 16,32",
         shapes_policy=True,
-        needs=_with("cnn", "impala", "fullyconv"),
+        condition=_with("cnn", "impala", "fullyconv"),
     )
     kernels: tuple[int, ...] | None = setting(
         None,
         "the kernel size of each convolution. Default: 8,4,3 (for fullyconv 5,3) and then 3, or "
         "always 3 for small images",
         shapes_policy=True,
-        needs=_with("cnn", "fullyconv"),
+        condition=_with("cnn", "fullyconv"),
     )
     strides: tuple[int, ...] | None = setting(
         None,
         "the stride of each convolution. Default: 4,2 and then 1, or always 1 for small images",
         shapes_policy=True,
-        needs=_with("cnn"),
+        condition=_with("cnn"),
     )
     pretrained: str | None = setting(
         None,
@@ -113,12 +113,12 @@ class NetworkSettings(Settings):
         only_at_start=True,
         stored_if_set=True,
         shapes_policy=True,
-        needs=_BUILT_IN,
+        condition=_BUILT_IN,
     )
     freeze_encoder: bool = setting(
         False,
         "do not train the encoder. Without replay, it then runs only once per observation",
-        needs=_ENCODER,
+        condition=_ENCODER,
         adjusts_preset=_keep_inputs_of_frozen_encoder,
     )
     pixel_stride: int = setting(
@@ -126,7 +126,7 @@ class NetworkSettings(Settings):
         "show the mlp encoder only every n-th row and column of an image",
         ge=1,
         shapes_policy=True,
-        needs=_built_in(
+        condition=_built_in(
             "images and encoder = 'mlp'",
             lambda s: s["encoder"] == "mlp" and spaces.images(s["spec"].observation),
         ),
@@ -136,20 +136,20 @@ class NetworkSettings(Settings):
         "the widths of the dense layers after the encoder",
         affects_memory=True,
         shapes_policy=True,
-        needs=_BUILT_IN,
+        condition=_BUILT_IN,
     )
     core: Literal["lstm", "ln-lstm", "gru"] | None = setting(
         None,
         "a recurrent layer after the hidden layers; ln-lstm has layer normalisation. Default: none",
         shapes_policy=True,
-        needs=_BUILT_IN,
+        condition=_BUILT_IN,
     )
     core_size: int = setting(
         128,
         "the width of the recurrent core",
         ge=1,
         shapes_policy=True,
-        needs=_built_in("a core", lambda s: s["core"]),
+        condition=_built_in("a core", lambda s: s["core"]),
     )
     shared_trunk: bool | None = setting(
         None,
@@ -157,7 +157,7 @@ class NetworkSettings(Settings):
         "encoder. Default: on in DQN, off in TRPO, and otherwise on unless the encoder is mlp or "
         "critic_keys or central_critic is set",
         shapes_policy=True,
-        needs=_built_in(
+        condition=_built_in(
             "a CNN, a core, communication or hidden layers",
             lambda s: s["encoder"] != "mlp" or s["hidden"] or s["core"] or s["communication"],
         ),
@@ -166,19 +166,19 @@ class NetworkSettings(Settings):
         (),
         "the widths of further dense layers that only the actor has",
         shapes_policy=True,
-        needs=_BUILT_IN,
+        condition=_BUILT_IN,
     )
     critic_hidden: tuple[int, ...] = setting(
         (),
         "the widths of further dense layers that only the critic has",
         shapes_policy=True,
-        needs=_BUILT_IN,
+        condition=_BUILT_IN,
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = setting(
         "tanh",
         "the nonlinearity of the encoder and the dense layers",
         shapes_policy=True,
-        needs=_built_in(
+        condition=_built_in(
             "a CNN or a hidden layer", lambda s: s["encoder"] in _CNNS or any(map(s.get, _LAYERS))
         ),
     )
@@ -194,7 +194,7 @@ class NetworkSettings(Settings):
         True,
         "let each argument of an action depend on its function and on the earlier arguments",
         shapes_policy=True,
-        needs=Condition(
+        condition=Condition(
             "structured actions", lambda s: isinstance(s["spec"].action, StructuredAction)
         ),
     )
@@ -203,7 +203,7 @@ class NetworkSettings(Settings):
         "the log of the initial standard deviation of continuous actions",
         ge=LOG_STD_RANGE[0],
         le=LOG_STD_RANGE[1],
-        needs=Condition(
+        condition=Condition(
             "continuous actions, in a run without init_from",
             lambda s: conditions.CONTINUOUS.test(s) and not s["init_from"],
         ),
@@ -213,7 +213,7 @@ class NetworkSettings(Settings):
         "the network's precision: bfloat16 for a CNN's convolutions, or full float32 in every "
         "product. Default: float32 on a CPU; on accelerators, bfloat16 convolutions and the "
         "device's fast mode for other products",
-        needs=Condition(
+        condition=Condition(
             "a built-in CNN",
             lambda s: (
                 s["precision"] == "float32" or (s["encoder"] in _ENCODERS[1:] and not s["network"])

@@ -26,12 +26,12 @@ def _team(description: str = "", test: Callable[[Any], Any] = bool) -> dict[str,
         return conditions.TEAM.test(s) and not s["network"] and bool(test(s))
 
     description = description or f"{conditions.TEAM.description} and a built-in network"
-    return {"needs": Condition(description, holds), "shapes_policy": True}
+    return {"condition": Condition(description, holds), "shapes_policy": True}
 
 
 _COMMUNICATES = _team("communication", lambda s: s["communication"])
 _RECONSTRUCTION = _team("reconstruction", lambda s: s["communication"] and s["reconstruction"])
-RECONSTRUCTS = _RECONSTRUCTION["needs"]
+RECONSTRUCTS = _RECONSTRUCTION["condition"]
 
 
 class TeamSettings(Settings):

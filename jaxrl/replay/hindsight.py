@@ -37,7 +37,7 @@ class Hindsight(Settings):
         "the share of samples whose goal hindsight replay replaces",
         gt=0,
         le=1,
-        needs=Condition("hindsight", lambda s: s["hindsight"] is not None),
+        condition=Condition("hindsight", lambda s: s["hindsight"] is not None),
     )
 
     def validate(self, context: AlgorithmContext, rescales_rewards: bool) -> None:

@@ -31,7 +31,7 @@ class Priorities(Settings):
         "the exponent that turns an error into a priority; 0 samples uniformly",
         ge=0,
         le=1,
-        needs=_ON,
+        condition=_ON,
     )
     priority_beta: float = setting(
         0.4,
@@ -39,7 +39,7 @@ class Priorities(Settings):
         ge=0,
         le=1,
         schedule="linear:1",
-        needs=_ON,
+        condition=_ON,
     )
 
     def init(self, buffer: CircularBuffer) -> PriorityState:

@@ -90,7 +90,7 @@ class Replay(Settings):
         return contents._replace(buffer=stored, priority_state=priority_state)
 
     def other_observations(self, rollout: Rollout) -> list[PyTree]:
-        """Returns observations that samples may hold beside the rollout's own, for the normaliser."""
+        """Returns what samples may hold beside the rollout's observations, for the normaliser."""
         return self.hindsight.other_observations(rollout)
 
     def sample(
@@ -127,7 +127,7 @@ class Replay(Settings):
     def set_priorities(
         self, context: AlgorithmContext, priority_state: PyTree, batch: ReplayBatch, errors: Array
     ) -> PyTree:
-        """Gives the batch's transitions the priorities of their `errors`, if there are priorities."""
+        """Gives the batch's transitions the priorities of their `errors`, with `prioritized`."""
         if not priority_state:
             return None
         buffer = self.storage.buffer(context)

@@ -48,7 +48,7 @@ class Storage(Settings):
         "the number of steps that the replay buffer holds, over all envs",
         ge=1,
         le=MAX_STEPS,
-        needs=_REPLAYS,
+        condition=_REPLAYS,
         affects_memory=True,
     )
     learning_starts: int = setting(
@@ -56,13 +56,13 @@ class Storage(Settings):
         "the number of env steps to collect before learning from the replay buffer starts",
         ge=0,
         le=MAX_STEPS,
-        needs=_REPLAYS,
+        condition=_REPLAYS,
         caveat=_warn_of_late_start,
     )
     save_replay: bool = setting(
         True,
         "save the replay buffer in checkpoints. Otherwise a resumed run has to fill it again",
-        needs=_REPLAYS,
+        condition=_REPLAYS,
     )
 
     def buffer(self, context: AlgorithmContext) -> CircularBuffer:

@@ -21,7 +21,20 @@ import numpy as np
 
 from jaxrl.spaces.scaling import INFINITE_BOUND, LARGE_BOUND, Scale
 
-__all__ = ["Box", "Dict", "Discrete", "MultiBinary", "MultiDiscrete", "StructuredAction", "Tuple", "choices", "from_env", "leaves", "to_env", "zeros"]
+__all__ = [
+    "Box",
+    "Dict",
+    "Discrete",
+    "MultiBinary",
+    "MultiDiscrete",
+    "StructuredAction",
+    "Tuple",
+    "choices",
+    "from_env",
+    "leaves",
+    "to_env",
+    "zeros",
+]
 
 
 @dataclass(frozen=True)

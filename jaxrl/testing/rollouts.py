@@ -21,7 +21,7 @@ def random_steps(
     ends: float = 0.2,
     agent_shape: tuple[int, ...] = (),
 ) -> TimeStep:
-    """Returns `[length + 1, num_envs]` timesteps in NumPy. A share `ends` of them end an episode."""
+    """Returns `[length + 1, num_envs]` timesteps in NumPy. A share `ends` end an episode."""
     lead = (num_envs, *agent_shape)
 
     def part(leaf: Leaf) -> np.ndarray:

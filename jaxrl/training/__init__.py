@@ -1,1 +1,1 @@
-"""The one training driver, and what surrounds it."""
+"""The one training trainer, and what surrounds it."""

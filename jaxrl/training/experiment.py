@@ -82,7 +82,7 @@ class Experiment:
         return description.describe(self.config.algo, self.config.env, values, self.algorithm)
 
     def policy(self, params: PyTree) -> Policy:
-        """Returns the policy with these parameters. It knows the code that this process has loaded."""
+        """Returns the policy with these parameters, and with the code that has been loaded."""
         values = self.config.settings | {"env": self.source}
         shaping = (x for name, x in self.config.settings.items() if self.known[name].shapes_policy)
         modules = (self.choice.algorithm, *(x for x in shaping if isinstance(x, ObjectRef)))

@@ -105,7 +105,7 @@ class DeviceProgram:
     def chunk(
         self, algorithm: Algorithm, key: Array, state: TrainState, bounds: Array
     ) -> TrainState:
-        """Runs iterations `bounds[0]` up to `bounds[1]`. They are traced, so chunks share a program."""
+        """Runs iterations `bounds[0]` up to `bounds[1]`. All chunks share one program."""
 
         def iterate(iteration: Array, state: TrainState) -> TrainState:
             act_key = derive(key, Purpose.ACT, iteration)
@@ -259,7 +259,7 @@ class HostLoop:
 def make_loop(
     env: DeviceEnv | HostEnv, mesh: DeviceMesh, fixed: FixedInputs, early: bool = False
 ) -> Loop:
-    """Returns the loop for an env. `early` promises that it trains only this batch, from the start."""
+    """Returns the loop for an env. If `early`, it trains only this batch, from the start."""
     if isinstance(env, DeviceEnv):
         return DeviceLoop(env, mesh, fixed)
     return HostLoop(env, mesh, fixed, early)

@@ -72,7 +72,7 @@ class MemberGroup:
     def _compile(
         self, device_resources: DeviceResources, new: bool, stack: contextlib.ExitStack
     ) -> None:
-        """Compiles for a guess of the batch's size, and again for a smaller one if it does not fit."""
+        """Compiles for a guess of the batch's size, and for a smaller one if that is too large."""
         mesh = self.mesh
         per_device = mesh.share(len(self.numbers))
         vmap_size = device_resources.initial_vmap_size(mesh, self.experiment, len(self.numbers))
@@ -204,7 +204,7 @@ class MemberGroup:
         self.stats = self._joined(stats)
 
     def advance(self, stop: int, clear_sums: bool) -> int:
-        """Trains up to iteration `stop`, reads `stats`, and returns the transitions that it took."""
+        """Trains up to iteration `stop`, reads `stats`, and returns the transitions taken."""
 
         def train(batch: MemberBatch) -> TrainStats:
             if self._offload:
@@ -219,7 +219,7 @@ class MemberGroup:
         return int((self.stats.transitions - before.transitions).sum(dtype=np.uint64))
 
     def stop_early(self, chosen: np.ndarray) -> None:
-        """Keeps the policies and the statistics of the members in a mask as they are from now on."""
+        """Keeps the policies and statistics of the members in a mask as they are from now on."""
         if not chosen.any():
             return
         status = self.stats.status.copy()
@@ -240,7 +240,7 @@ class MemberGroup:
         return taken
 
     def digests(self) -> np.ndarray:
-        """Returns each member's checksum of what this process's envs have shown, for `exact_resume`."""
+        """Returns each member's checksum of what its envs have shown, for `exact_resume`."""
         return self._joined([history.digests for history in self._histories()])
 
     def replay(self, actions: PyTree, iteration: int) -> None:

@@ -21,7 +21,8 @@ def diverged(population: Population, group: MemberGroup, chosen: np.ndarray) -> 
         number = group.numbers[index]
         member = population.members[number]
         who = f"seed={member.seed} {label(member.settings)}".strip()
-        yield f"member {number} ({who}) has stopped: {describe_divergence(group.stats.status[index])}."
+        cause = describe_divergence(group.stats.status[index])
+        yield f"member {number} ({who}) has stopped: {cause}."
     if len(indices) > _MAX_NAMED:
         yield f"so have {len(indices) - _MAX_NAMED:,} more; see summary.json."
 

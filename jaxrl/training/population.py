@@ -73,7 +73,7 @@ class Population:
 def make_population(
     resolver: ConfigResolver, stored: Values, given: Values, processes: int = 1
 ) -> Population:
-    """Resolves every point of a sweep's grid. `stored` is a run file's, and `given` overrides it."""
+    """Resolves every point of a sweep. `stored` is a run file's, and `given` overrides it."""
     sweep = _sweep_in_force(resolver, stored, given)
     # A file's setting may have served values of the file's sweep that flags have now taken out.
     is_narrowed = stored.get("sweep", {}).keys() & {*given, *given.get("sweep", {})}

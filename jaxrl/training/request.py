@@ -107,7 +107,7 @@ def read_file(path: Path | None, text: str | None = None) -> RunFile:
 
 
 def find_choice(algo: Any, given: Mapping[str, Any], path: Path | None = None) -> AlgorithmChoice:
-    """Imports the algorithm and the extensions that a user has named, or that their run file does."""
+    """Imports the algorithm and the extensions that the user or their run file names."""
     return _load_choice(algo, given, read_file(path), trusted=True)
 
 
@@ -183,7 +183,7 @@ def read_config(path: Path) -> tuple[RunFile, Values, Values]:
 def _load_choice(
     algo: Any, given: Mapping[str, Any], file: RunFile, trusted: bool
 ) -> AlgorithmChoice:
-    """The algorithm and its extensions declare settings, so they are loaded before any is parsed."""
+    """The algorithm and its extensions declare settings, so they are loaded first."""
 
     def extensions(values: Mapping[str, Any], folder: Path) -> Values:
         own = fields.parse(COMMON_SETTINGS, {n: x for n, x in values.items() if n in EXTENSIONS})

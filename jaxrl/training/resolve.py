@@ -184,7 +184,7 @@ class ConfigResolver:
     def _build_algorithm(
         self, env: DeviceEnv | HostEnv, values: Values, iterations: int, errors: ErrorCollector
     ) -> tuple[Algorithm, str | None]:
-        """Returns the algorithm and its data's checksum. It fills in the `values` that it chooses."""
+        """Returns the algorithm and its data's checksum, and fills in the `values` it chooses."""
         context = AlgorithmContext(
             env.spec,
             xla.platform(),
@@ -216,7 +216,7 @@ class ConfigResolver:
     def _split_unused(
         self, env_id: EnvId, values: Values, stored: Values, given: Values, facts: Values
     ) -> tuple[Values, dict[str, str]]:
-        """Returns the settings to store, and a message for each unused one that the user has set."""
+        """Returns the settings to store, and a message for each unused one that the user set."""
         known = self.known
         chosen = override(known, stored, given)
         conditions = unused.find(known, values, facts)
@@ -263,7 +263,7 @@ class ConfigResolver:
     def _make_eval_env(
         self, env_id: EnvId, of_training: EnvSettings, trained_on: Any, values: Values
     ) -> DeviceEnv | HostEnv | None:
-        """Returns the env for evaluations. It fills in how many episodes are run, in how many envs."""
+        """Returns the env for evaluations, and fills in their numbers of episodes and envs."""
         if not values["eval_every"]:
             return None
         if getattr(trained_on, "is_ready", False):

@@ -141,7 +141,7 @@ class PeriodicEvalSettings:
         "whole episodes in each evaluation. Default: 10, or eval_envs if that is more",
         ge=1,
         le=2**20,
-        needs=_EVALUATES,
+        condition=_EVALUATES,
     )
     eval_envs: int | None = _run_setting(
         None,
@@ -149,7 +149,7 @@ class PeriodicEvalSettings:
         f"{MAX_EVAL_ENVS}",
         ge=1,
         le=2**16,
-        needs=_EVALUATES,
+        condition=_EVALUATES,
     )
     eval_seed: int | None = _run_setting(
         None,
@@ -157,23 +157,25 @@ class PeriodicEvalSettings:
         "time, from the run's seed",
         ge=0,
         le=_SEEDS - 1,
-        needs=_EVALUATES,
+        condition=_EVALUATES,
     )
     eval_env_kwargs: dict[str, Any] = _run_setting(
         {},
         "options for the evaluation's envs, which override env_kwargs",
-        needs=_EVALUATES,
+        condition=_EVALUATES,
         env_specific=True,
     )
     eval_stochastic: bool = _run_setting(
-        False, "sample actions in evaluations, in place of taking the most likely", needs=_EVALUATES
+        False,
+        "sample actions in evaluations, in place of taking the most likely",
+        condition=_EVALUATES,
     )
     eval_max_steps: int = _run_setting(
         EPISODE_CAP,
         "cut an evaluation's episode short after this many steps, with a warning",
         ge=1,
         le=2**24,
-        needs=_EVALUATES,
+        condition=_EVALUATES,
     )
 
 
@@ -196,7 +198,7 @@ class RunSettings:
         ge=0,
         le=_SEEDS - 1,
         replaces="seeds",
-        needs=Condition("no seeds", lambda s: s["seeds"] is None),
+        condition=Condition("no seeds", lambda s: s["seeds"] is None),
     )
     seeds: tuple[int, ...] | None = _run_setting(
         None,
@@ -233,7 +235,7 @@ class RunSettings:
         False,
         "log every action, so that a resume can replay them to restore the envs and give the same "
         "result as an uninterrupted run",
-        needs=Condition(f"{HOST.description} (device envs always resume exactly)", HOST.test),
+        condition=Condition(f"{HOST.description} (device envs always resume exactly)", HOST.test),
     )
     init_from: str | None = _run_setting(
         None,
@@ -247,7 +249,7 @@ class RunSettings:
         None,
         "which member of init_from to start from. Default: the best",
         ge=0,
-        needs=Condition("init_from", lambda s: s["init_from"] is not None),
+        condition=Condition("init_from", lambda s: s["init_from"] is not None),
     )
     callbacks: tuple[Any, ...] = _run_setting(
         (),

@@ -103,7 +103,7 @@ def begin(algorithm: Algorithm, key: Array, collector: PyTree, rollout: Rollout)
 def train_step(
     algorithm: Algorithm, key: Array, old: TrainState, rollout: Rollout, iteration: Array
 ) -> TrainState:
-    """Learns from a rollout. Once a member has diverged, its `params` and `stats` stay as they were."""
+    """Learns from a rollout. A member that has diverged keeps its `params` and `stats`."""
     learn_key = derive(key, Purpose.LEARN, iteration)
     before = LearningState(old.algorithm, old.reward_transforms)
     state, metrics = _learn(algorithm, before, learn_key, rollout, iteration)
@@ -131,7 +131,7 @@ def train_step(
 def learn(
     algorithm: Algorithm, state: LearningState, key: Array, rollout: Rollout, iteration: Array
 ) -> tuple[LearningState, Metrics]:
-    """Transforms the rewards and updates the algorithm, with this iteration's scheduled settings."""
+    """Transforms the rewards and updates the algorithm, with this iteration's settings."""
     algorithm = _scheduled(algorithm, iteration)
     with jax.named_scope("learn"), kernels.for_gradients(algorithm.context.platform):
         transforms, rollout, own_metrics = reward_transforms.apply(

@@ -14,9 +14,9 @@ def find(known: Mapping[str, Setting], values: Values, facts: Values) -> dict[st
     """Returns what each unused setting would need. `facts` are those that a `Condition` lists."""
     seen = facts | {name: math.nan if is_traced(x) else x for name, x in values.items()}
     unused = {
-        name: declared.needs.description
+        name: declared.condition.description
         for name, declared in known.items()
-        if declared.needs and not declared.needs.test(seen)
+        if declared.condition and not declared.condition.test(seen)
     }
     for name, declared in known.items():
         # An optional setting must be set for its schedule to apply, so it still has a use.

@@ -23,7 +23,7 @@ _OF_REWARDS = ("statistics/returns/", "statistics/value/", "statistics/offset/")
 
 
 def load(choice: AlgorithmChoice, chosen: Values) -> Policy:
-    """Opens the policy of `init_from`. It may be a stranger's, so the run must name its code too."""
+    """Opens the policy of `init_from`. It may be a stranger's, so the run must name its code."""
     stored = policy_file.read(chosen["init_from"])
     given = {name: x for name, x in chosen.items() if isinstance(x, ObjectRef)}
     written = ObjectRef(stored.description(stored.member(chosen.get("init_member")))["algo"])

@@ -116,7 +116,11 @@ def test_a_run_file_names_an_algorithm_beside_it():
     text = 'algo = "mine.py:Reinforce"\nenv = "CartPole-v1"\nbaseline_coef = 2\n'
     Path("study/run.toml").write_text(text)
     asked = request.make(None, None, {}, Path("study/run.toml"))
-    assert (asked.choice.name, asked.stored, asked.errors) == ("Reinforce", {"baseline_coef": 2}, [])
+    assert (asked.choice.name, asked.stored, asked.errors) == (
+        "Reinforce",
+        {"baseline_coef": 2},
+        [],
+    )
 
 
 def test_an_authors_defaults_lie_over_the_preset_and_under_the_users_settings():
@@ -157,9 +161,9 @@ def test_settings_work_with_postponed_annotations():
 def test_a_model_of_ones_own_needs_its_code_and_an_object_is_given_again():
     run = jaxrl.train(Scaled, "CartPole-v1", quiet=True, learning_starts=0, scale=3, **SMALL)
     obs = np.ones((2, 4), np.float32)
-    with pytest.raises(UsageError, match="Scaled was given in Python.* again as algo"):
+    with pytest.raises(UsageError, match=r"Scaled was given in Python.* again as algo"):
         jaxrl.load(run.path)
-    with pytest.raises(UsageError, match="Scaled was given in Python.* again as algo"):
+    with pytest.raises(UsageError, match=r"Scaled was given in Python.* again as algo"):
         jaxrl.resume(run.path, trust=True)
     with pytest.raises(UsageError, match="algo differs"):
         jaxrl.resume(run.path, algo=Plain)

@@ -31,7 +31,11 @@ def refused(message, algo, **given):
 @pytest.mark.parametrize(
     ("annotations", "body", "message"),
     [
-        ({"lr": float}, {"lr": setting(1.0)}, r"lr is declared twice, by Mine.optimizer .*defaults"),
+        (
+            {"lr": float},
+            {"lr": setting(1.0)},
+            r"lr is declared twice, by Mine.optimizer .*defaults",
+        ),
         ({"network": str}, {"network": setting("a")}, "Mine.network hides a part"),
         ({"loss": str}, {"loss": setting("a")}, "Mine.loss hides an attribute"),
         ({"preset": str}, {"preset": setting("a")}, "Mine.preset hides a class variable"),
@@ -84,7 +88,10 @@ def test_a_loss_of_the_wrong_form_is_named(loss, message):
     ("result", "message"),
     [
         (lambda state, reward: (state, reward[0], {}), r"rewards of shape \[2\].*\[4, 2\]"),
-        (lambda state, reward: (reward, reward, {}), r"changes state from float32\[\] to .*\[4, 2\]"),
+        (
+            lambda state, reward: (reward, reward, {}),
+            r"changes state from float32\[\] to .*\[4, 2\]",
+        ),
         (lambda state, reward: (state, reward, {"x": reward}), "metric x .*Take its mean"),
         (lambda state, reward: (state, reward, {"entropy": 0.0}), "entropy of Mine exists"),
         (lambda state, reward: (jax.random.key(0), reward, {}), "a PRNG key"),

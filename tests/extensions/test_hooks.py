@@ -1,6 +1,5 @@
 """Loss terms, reward transforms, data sources, optimisers, schedules and NNX encoders."""
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -96,7 +95,9 @@ def test_a_loss_terms_parameter_takes_the_step_of_its_gradient_and_is_no_part_of
 def test_a_reward_transform_gives_the_update_that_its_rewards_would():
     plain = AlgorithmCheck(extended("a2c", DISCRETE, {}))
     plain.rollout = plain.rollout.with_reward(plain.rollout.reward + 2.5)
-    changed = AlgorithmCheck(extended("a2c", DISCRETE, {"bonus_size": 2.5}, reward_transforms=[Bonus]))
+    changed = AlgorithmCheck(
+        extended("a2c", DISCRETE, {"bonus_size": 2.5}, reward_transforms=[Bonus])
+    )
     chex.assert_trees_all_close(changed.result[0].algorithm, plain.result[0].algorithm, atol=1e-6)
     assert changed.result[0].reward_transforms == {"bonus": {"calls": 1}}
 
@@ -107,7 +108,7 @@ def test_their_settings_are_swept_and_scheduled_and_their_state_is_checkpointed(
     run = train(algo="a2c", checkpoint_every=128, log_every=64, **own, **values)
     assert sha(run, 0) != sha(run, 1)
     lose_the_end(run)
-    with pytest.raises(UsageError, match="PullToOne was given in Python.* as loss_terms"):
+    with pytest.raises(UsageError, match=r"PullToOne was given in Python.* as loss_terms"):
         jaxrl.resume(run)
     with pytest.raises(UsageError, match="pull_to_one_coef differs"):
         jaxrl.resume(run, loss_terms=[PullToOne(coef=3)], reward_transforms=[Bonus])
@@ -163,7 +164,9 @@ def test_a_strangers_run_imports_no_extension(line):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("given", [optax.lion, "optax:lion", optax.lion(0.05)], ids=str)
+@pytest.mark.parametrize(
+    "given", [optax.lion, "optax:lion", optax.lion(0.05)], ids=["function", "text", "object"]
+)
 def test_an_optax_optimiser_takes_optaxs_own_steps(given):
     values = fields.parse(fields.declared(Optimizer), {"optimizer": given, "lr": 0.05})
     ours = fields.build(Optimizer, values)

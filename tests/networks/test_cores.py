@@ -81,7 +81,9 @@ def test_first_starts_single_envs_of_a_batch_anew():
     obs = np.ones((2, 4))
     fresh = policy.step(obs)[1]
     later = policy.step(obs, fresh, first=np.array([True, False]))[1]
-    same = jax.tree.map(lambda a, b: np.isclose(a, b).all(1).tolist(), fresh.memory, later.memory)
+    same = jax.tree.map(
+        lambda a, b: np.isclose(a, b).all(1).tolist(), fresh.recurrent, later.recurrent
+    )
     assert same["actor"] == ([True, False],)
     with pytest.raises(jaxrl.UsageError, match="carry is not one of a batch"):
         policy.step(np.ones((3, 4)), later)

@@ -44,7 +44,7 @@ def test_a_whole_network_learns(name):
     sizes = {"steps": 20_000, "lr": 0.01, "rollout_length": 32}
     run = jaxrl.train("ppo", "CartPole-v1", network=f"{FILE}:{name}", quiet=True, **sizes)
     assert jaxrl.evaluate(run.path, trust=True).mean > 100
-    with pytest.raises(jaxrl.UsageError, match=r"hidden = .* no network"):
+    with pytest.raises(jaxrl.UsageError, match=r"hidden = .* a built-in network"):
         train(network=f"{FILE}:{name}")
 
 

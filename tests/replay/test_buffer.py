@@ -105,6 +105,6 @@ def test_rebuilt_stacks_are_the_envs_across_lives_games_and_the_wrap(name, given
         stored = add(stored, rollout)
         assert buffer.reach(stored) == min(20 * number - 3, 45)
         ages = np.minimum(np.arange(46), buffer.reach(stored))
-        indices = Indices(jnp.full(2, stored.head), jnp.arange(2)).spans(-ages)
+        indices = Indices(jnp.full(2, stored.head), jnp.arange(2)).sequences(-ages)
         expected = jax.tree.map(lambda x, rows=20 * number - ages: x[rows], steps.obs)
         jax.tree.map(np.testing.assert_array_equal, read(stored, indices), expected)

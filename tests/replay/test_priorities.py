@@ -19,7 +19,7 @@ def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
         np.maximum.at(weights, slots, new)
     np.testing.assert_array_equal(sum_tree.get(tree, np.arange(size)), weights)
     assert {float(level.sum()) for level in tree} == {weights.sum()}
-    drawn = jax.jit(sum_tree.draw, static_argnums=2)(tree, jax.random.key(0), 200_000)
+    drawn = jax.jit(sum_tree.sample, static_argnums=2)(tree, jax.random.key(0), 200_000)
     counts, expected = np.bincount(drawn, minlength=size), weights / weights.sum() * 200_000
     assert (abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
 
@@ -45,5 +45,5 @@ def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_righ
     drawn, weights = jax.jit(lambda key: priorities.sample(buffer, priority_state, key, 100_000))(
         jax.random.key(0)
     )
-    np.testing.assert_allclose(np.bincount(drawn.row) / 100_000, [0.1, 0.2, 0.3, 0.4], atol=0.005)
-    np.testing.assert_allclose(weights, 1 / (drawn.row + 1), rtol=1e-5)
+    np.testing.assert_allclose(np.bincount(drawn.time) / 100_000, [0.1, 0.2, 0.3, 0.4], atol=0.005)
+    np.testing.assert_allclose(weights, 1 / (drawn.time + 1), rtol=1e-5)

@@ -80,7 +80,7 @@ class NetworkActor:
         return self._forward_one(params, carry, step).outputs.policy
 
     def forward(self, params: Params, carry: PyTree, step: TimeStep) -> Forward:
-        """Runs the network on one timestep of each of N envs. The outputs are `[N]` or `[N * P]`."""
+        """Runs the network on one timestep of N envs. The outputs are `[N]` or `[N * P]`."""
         network = self.network
         obs, alive = flatten_agents((step.obs, step.alive), len(network.spec.agent_shape))
         features = params.encode(network, obs)

@@ -17,7 +17,7 @@ from jaxrl.core.types import Metrics, PyTree
 from jaxrl.errors import UsageError
 from jaxrl.ops import minibatches
 
-# A loss takes the weights, the carries at which B sequences start, and their samples. It returns the
+# A loss takes the weights, the carries that B sequences start at, and their samples. It returns the
 # loss and the metrics of each of the B * L samples, or B * L * P. Without recurrence, L is 1.
 Loss = Callable[[PyTree, PyTree, Any], tuple[Array, Metrics]]
 
@@ -30,7 +30,7 @@ class Minibatches(Settings):
         "gradient steps per epoch",
         ge=1,
         replaces="minibatch_size",
-        needs=Condition("minibatch_size to be unset", lambda s: s["minibatch_size"] is None),
+        condition=Condition("minibatch_size to be unset", lambda s: s["minibatch_size"] is None),
     )
     minibatch_size: int | None = setting(
         None, "samples per gradient step, in place of minibatches", ge=1, replaces="minibatches"
@@ -40,11 +40,11 @@ class Minibatches(Settings):
         "steps through which a recurrent network's gradient flows. Default: as many as divide both "
         "rollout_length and a minibatch",
         ge=1,
-        needs=conditions.RECURRENT,
+        condition=conditions.RECURRENT,
     )
 
     def count(self, num_envs: int, rollout_length: int) -> int:
-        """Returns the minibatches per epoch, or raises a `UsageError` that offers sizes which fit."""
+        """Returns the minibatches per epoch, or raises an error that offers sizes which fit."""
         samples = num_envs * rollout_length
         asked = self.minibatch_size or self.minibatches
         if samples % asked == 0:

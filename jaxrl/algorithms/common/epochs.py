@@ -43,7 +43,7 @@ class Epochs(Settings):
         "end an update at the first minibatch whose KL divergence passes this",
         gt=0,
         schedule=True,
-        needs=SEVERAL_STEPS,
+        condition=SEVERAL_STEPS,
     )
 
     def run_sgd_epochs(

@@ -37,7 +37,7 @@ class NetworkAlgorithm(Algorithm):
     network: NetworkSettings
 
     def make_model(self, config: NetworkConfig) -> Model:
-        """Returns the model. Override it to pass settings to a model, as in `QNetwork(config, True)`.
+        """Returns the model. Override it to pass settings on, as in `QNetwork(config, True)`.
 
         A float that is passed here is compiled in, so it must have no schedule, and each of its
         values in a sweep gets a program of its own.

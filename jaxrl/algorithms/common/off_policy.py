@@ -99,7 +99,7 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
         )
 
     def apply(self, params: Params, obs: PyTree, action: PyTree = None) -> Outputs:
-        """Runs the network on raw observations, `[B, ...]`, and on actions if its critics take any."""
+        """Runs the network on raw observations, `[B, ...]`, and on any actions that it values."""
         return self.apply_to_features(params, params.encode(self.net, obs), action)
 
     def apply_to_features(
@@ -110,7 +110,7 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
         return self.net.apply(params.variables, (), features, first, action)[1]
 
     def init_learner(self, params: Params) -> PyTree:
-        """Returns the first state of all that is learnt beside `params`. It has a field `target`."""
+        """Returns the first state of what is learnt beside `params`, with a field `target`."""
         weights = self.net.trained(params.weights)
         optimizer_state = self.optimizer.init(weights, small_batches=True)
         return LearnerState(

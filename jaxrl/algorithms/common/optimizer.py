@@ -72,18 +72,20 @@ class Optimizer(Settings):
         parser=_read_optimizer,
         metavar="NAME",
     )
-    lr: float = setting(3e-4, "the learning rate", gt=0, needs=_USES_LR)
+    lr: float = setting(3e-4, "the learning rate", gt=0, condition=_USES_LR)
     lr_schedule: str | ObjectRef = setting(
         "constant",
         f"how lr changes: {schedules.FORMS}. PPO also has adaptive, which follows adaptive_kl",
         parser=functools.partial(schedules.read, others=("adaptive",)),
         metavar="SCHEDULE",
-        needs=_USES_LR,
+        condition=_USES_LR,
     )
     optimizer_eps: float = setting(
-        1e-5, "added to the optimiser's denominator", gt=0, needs=_BUILT_IN
+        1e-5, "added to the optimiser's denominator", gt=0, condition=_BUILT_IN
     )
-    weight_decay: float = setting(0.01, "AdamW's weight decay", ge=0, schedule=True, needs=_ADAMW)
+    weight_decay: float = setting(
+        0.01, "AdamW's weight decay", ge=0, schedule=True, condition=_ADAMW
+    )
     max_grad_norm: float | None = setting(
         0.5, "clip gradients to this norm, or none", gt=0, schedule=True
     )

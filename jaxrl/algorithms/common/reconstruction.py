@@ -20,7 +20,7 @@ class Reconstruction(LossTerm):
         "weight of the mean squared error of reconstruction",
         ge=0,
         schedule=True,
-        needs=RECONSTRUCTS,
+        condition=RECONSTRUCTS,
     )
 
     def __call__(

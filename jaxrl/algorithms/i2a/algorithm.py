@@ -137,7 +137,7 @@ class I2A(Algorithm):
         return arrays | stored_model.read(self, self.model_from) if self.model_from else arrays
 
     def _loss(self, weights: PyTree, batch: ModelBatch) -> tuple[Array, Metrics]:
-        """Each sample is trained on once, so its errors are those of data that the model never saw."""
+        """Each sample is trained on once, so these are errors on data that is new to the model."""
         config = self.actor.network.config
         spec = self.context.spec
         frame = imagination.as_frame(spec, inputs.as_inputs(spec, batch.obs))

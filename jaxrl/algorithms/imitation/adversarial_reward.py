@@ -78,7 +78,7 @@ class AdversarialReward(RewardTransform):
     )
     discriminator_penalty: float | None = setting(
         None,
-        "weight of the discriminator's squared gradient between the expert's steps and the policy's",
+        "weight of the discriminator's squared gradient between expert and policy steps",
         gt=0,
     )
     discriminator_reward: Literal["positive", "negative", "logit"] = setting(
@@ -140,7 +140,7 @@ class AdversarialReward(RewardTransform):
     def _train(
         self, state: DiscriminatorState, key: Array, taken: PyTree, valid: Array
     ) -> tuple[DiscriminatorState, Metrics]:
-        """Runs any round that is due. `taken` is the policy's observations and actions, `[T, N]`."""
+        """Runs any round that is due, on the policy's observations and actions in `taken`."""
         expert = self.context.data
         steps = self.discriminator_steps
         size = self.discriminator_batch_size

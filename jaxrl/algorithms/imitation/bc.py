@@ -61,7 +61,7 @@ class BC(NetworkAlgorithm):
         32,
         "steps through which a recurrent network's gradient flows",
         ge=1,
-        needs=conditions.RECURRENT,
+        condition=conditions.RECURRENT,
     )
     validation_share: float = setting(
         0.1,
@@ -73,7 +73,7 @@ class BC(NetworkAlgorithm):
         0.1,
         "the floor of the deviation of continuous actions, so that the policy can still explore",
         gt=0,
-        needs=conditions.CONTINUOUS,
+        condition=conditions.CONTINUOUS,
     )
 
     def validate(self) -> Self:
