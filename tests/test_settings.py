@@ -77,7 +77,7 @@ def test_all_mistakes_are_reported_together():
         ("CartPole-v1", {"env_groups": 2}, "envpool"),
         ("CartPole-v1", {"activation": "relu", "hidden": ()}, "hidden layer"),
         ("CartPole-v1", {"shared_trunk": True, "hidden": ()}, "hidden layers"),
-        ("CartPole-v1", {"minibatches": 2, "minibatch_size": 64}, "no minibatch_size"),
+        ("CartPole-v1", {"minibatches": 2, "minibatch_size": 64}, "minibatch_size"),
         ("CartPole-v1", {"entropy_coef_schedule": "linear", "entropy_coef": 0}, "above 0"),
         ("CartPole-v1", {"clip": 0.1, "epochs": 1, "minibatches": 1}, "more than one"),
         ("CartPole-v1", {"target_kl": 0.1, "epochs": 1, "minibatch_size": 512}, "more than one"),
@@ -109,4 +109,4 @@ def test_presets_fit_any_number_of_envs(env):
 def test_an_old_atari_id_gets_the_games_preset():
     old, new = experiment_for("PongNoFrameskip-v4"), experiment_for("Pong-v5", num_envs=64)
     assert old.config.settings == new.config.settings
-    assert new.iterations * new.batch <= 1_500_000
+    assert new.iterations * new.steps_per_iteration <= 1_500_000

@@ -38,6 +38,9 @@ def validate(
     for name in sorted(given.keys() - CHANGEABLE):
         try:
             given[name] = _again(stored.get(name), given[name])
+            # Any name may stand for a factory that was not stored, but a class has its own name.
+            if name == "algo" and asked.choice.name != stored[name].short_name:
+                raise ValueError
         except ValueError:
             raise UsageError(
                 f"{name} differs from the run's, and a resume changes no setting. Give what "

@@ -159,11 +159,11 @@ def check(request):
 
 
 def test_learning_needs_no_implicit_broadcasting(check):
-    def update(state):
-        return check.algorithm.update(state, jax.random.key(0), check.rollout)
+    def update(algorithm, state):
+        return algorithm.update(state, jax.random.key(0), check.rollout)
 
     with jax.numpy_rank_promotion("raise"):
-        new, _ = jax.eval_shape(update, check.state.algorithm)
+        new, _ = jax.eval_shape(update, check.algorithm, check.state.algorithm)
     chex.assert_trees_all_equal_shapes_and_dtypes(new, check.state.algorithm)
     assert not any(x.weak_type for x in jax.tree.leaves(new))
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from jaxrl.algorithms.common.advantages import forward
 from jaxrl.ops import trust_regions
 from tests.support import CONTINUOUS, DISCRETE, learn, make_algorithm, random_rollout, start
 
@@ -29,7 +30,7 @@ def test_the_step_is_the_natural_gradient_within_max_kl(spec):
 
     def policy(weights):
         params = state.params.with_weights(unravel(weights))
-        return batch.outputs(algorithm.actor.network, params, ()).policy
+        return forward(algorithm.net, params, (), batch).policy
 
     def objective(weights):
         ratio = jnp.exp(policy(weights).log_prob(batch.action) - batch.log_prob)

@@ -51,7 +51,7 @@ def test_a_wrong_declaration_is_refused_where_the_class_is_defined(annotations, 
         subclass(A2C, annotations, **body)
 
 
-@pytest.mark.parametrize("name", ["resize", "seed", "out", "env", "spec", "loss_terms"])
+@pytest.mark.parametrize("name", ["resize", "seed", "out", "env", "spec", "workers"])
 def test_a_setting_may_not_take_a_name_of_jaxrls(name):
     algo = subclass(A2C, {name: float}, **{name: setting(1.0)})
     refused(f"the setting {name} of Mine clashes with one of jaxrl", algo)

@@ -12,6 +12,7 @@ from flax import serialization
 
 import jaxrl
 from jaxrl.networks import pretrained
+from jaxrl.policy.policy import algorithm_of
 from jaxrl.storage.files import named
 from tests import toys
 from tests.networks import modules
@@ -54,7 +55,7 @@ def test_a_whole_network_learns(name):
         ({"encoder": f"{FILE}:Eye"}, r"Eye fails on inputs of shape \(1, 4\).*modules.py, line"),
         ({"encoder": lambda: modules.Whole(2)}, "returns features of shape"),
         ({"network": modules.Whole(3)}, r"must return logits or means, \[batch, 2\]"),
-        ({"encoder": lambda: 3}, "not a flax.linen.Module"),
+        ({"encoder": lambda: 3}, "not a Flax module"),
         ({"encoder": "natur"}, "one of mlp, nature"),
         ({"encoder": "resnet18"}, "pretrained takes a ResNet"),
         ({"pretrained": "nowhere"}, "neither a folder"),
@@ -114,7 +115,7 @@ def made_up_resnet(folder):
 
 
 def features(policy, image):
-    agent = jaxrl.runs.policy.algorithm_of(policy)
+    agent = algorithm_of(policy)
     obs = {"camera": image[None], "place": np.zeros((1, 3))}
     return jax.jit(lambda params: params.encode(agent.actor.network, obs).actor[0, :512])(
         policy.params
@@ -125,6 +126,7 @@ IMAGE = np.random.default_rng(1).integers(0, 256, (30, 44, 3), dtype=np.uint8)
 # For a child that compiles in full: without LLVM's optimisations a ResNet's updates take minutes.
 FINE_TUNE = """
 import os, sys, jaxrl
+from jaxrl.policy.policy import algorithm_of
 from tests import support, toys
 frozen = sys.argv[1] == "True"
 support.train(toys.Camera, pretrained="model", freeze_encoder=frozen, steps=64, lr=1e-3, out="run")

@@ -231,7 +231,7 @@ def test_observations_and_actions_alone_are_enough_to_clone():
 @pytest.mark.parametrize(
     ("algo", "more", "needs"),
     [
-        ("bc", {"core": "gru"}, "a network with a memory"),
+        ("bc", {"core": "gru"}, "a recurrent network"),
         ("bc", {"frame_stack": 2}, "frame_stack"),
         ("bc", {"max_trajectories": 2}, "max_trajectories"),
         ("gail", {}, "absorbing"),

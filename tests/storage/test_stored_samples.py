@@ -18,6 +18,16 @@ from tests.support import ROOT, experiment_for, rows, sha
 SAMPLES = ROOT / "tests/storage/samples"
 
 
+def assert_resumed_as_before(name, run):
+    """Compares with the weights that the same resume gave before the code was rearranged.
+
+    Swapped or lost optimiser moments would move the weights by about the learning rate.
+    """
+    weights = jax.tree.leaves(jaxrl.load(run, member=0).params.weights)
+    expected = np.load(SAMPLES / "resumed-weights.npz")[name]
+    np.testing.assert_allclose(np.concatenate(list(map(np.ravel, weights))), expected, atol=2e-5)
+
+
 def test_a_version_1_policy_gives_the_answers_that_it_gave():
     expected = json.loads((SAMPLES / "v1-answers.json").read_text())
     policy = jaxrl.load(SAMPLES / "v1")
@@ -32,6 +42,7 @@ def test_a_version_1_checkpoint_opens_whole_and_carries_on():
     longer = jaxrl.resume("run", steps=320, quiet=True)
     assert [row["step"] for row in rows("run/metrics.csv")] == ["64", "128", "192", "256", "320"]
     assert sha(longer) != stored["members"][0]["params_sha256"]
+    assert_resumed_as_before("v1", "run")
 
 
 def test_a_version_1_config_trains_what_it_trained():
@@ -56,6 +67,7 @@ def test_a_stored_population_acts_as_it_did_and_carries_on(version):
     logged = rows("run/metrics.csv")
     assert jaxrl.resume("run", steps=320, quiet=True).summary["steps"] == 320
     assert rows("run/metrics.csv")[: -len(stored["members"])] == logged
+    assert_resumed_as_before(version, "run")
     if version == "v3":
         assert len(rows("run/evaluations.csv")) == 6
         assert jaxrl.load("run", best=True).act(expected["obs"]).shape == (2,)
@@ -96,6 +108,7 @@ def test_a_run_with_nested_spaces_and_a_memory_opens_whole():
     assert recorded.observations["camera"].shape == (3, 2, 4, 6)
     assert recorded.episode_lengths.tolist() == [2]
     assert jaxrl.resume("run", env=toys.Camera, steps=192, quiet=True).summary["steps"] == 192
+    assert_resumed_as_before("v4", "run")
 
 
 @pytest.mark.slow
@@ -106,6 +119,7 @@ def test_each_other_algorithms_run_acts_as_it_did_and_resumes(algo):
     actual = jaxrl.load(algo).log_prob(stored["obs"], stored["action"])
     np.testing.assert_allclose(actual, stored["log_prob"], rtol=1e-4)
     assert jaxrl.resume(algo, steps=64, quiet=True).summary["steps"] == 64
+    assert_resumed_as_before(f"algorithms-{algo}", algo)
 
 
 @pytest.mark.parametrize("name", ["team", "structured", "i2a"])
@@ -122,6 +136,7 @@ def test_a_version_4_policy_acts_as_it_did(name):
 def test_the_runs_of_those_policies_resume(name):
     shutil.unpack_archive(SAMPLES / "v5.zip", ".")
     assert jaxrl.resume(name, steps=64, quiet=True).summary["steps"] == 64
+    assert_resumed_as_before(f"v5-{name}", name)
 
 
 def test_a_version_3_dataset_has_structured_actions():
@@ -169,6 +184,7 @@ def test_a_run_in_odd_units_acts_plays_and_resumes_with_the_scaling_that_it_bega
     assert (again["mean_return"], again.get("best")) == (stored["mean_return"], stored.get("best"))
     assert_answers_as_stored(algo)
     after = description_of(jaxrl.resume(algo, env=units.Boiler, steps=96, quiet=True).policy)
+    assert_resumed_as_before(f"{sample}-{algo}", algo)
     assert EnvSpec.from_json(after["spec"]) == EnvSpec.from_json(before["spec"])
     assert {"time_limit": None} | after["settings"] == {"time_limit": None} | before["settings"]
 
@@ -179,3 +195,20 @@ def test_a_dataset_from_before_the_scaling_is_cloned():
     expert = experiment_for(units.Boiler, "bc", expert="games.npz").algorithm.context.data
     for ours, its in zip(expert.action, stored.actions, strict=True):
         np.testing.assert_array_equal(ours[~expert.last], its)
+
+
+def test_a_run_of_an_outside_algorithm_opens_without_its_code_and_resumes_with_it():
+    """It has a version 5 checkpoint with a loss term and a reward transform in it."""
+    shutil.unpack_archive(SAMPLES / "v8.zip", ".")
+    stored = json.loads(Path("answers.json").read_text())
+    policy = jaxrl.load("run")
+    np.testing.assert_allclose(policy.probabilities(stored["obs"]), stored["probabilities"], 1e-5)
+    code = {
+        "algo": "mine.py:Mine",
+        "loss_terms": "mine.py:Pull",
+        "reward_transforms": "mine.py:Count",
+    }
+    run = jaxrl.resume("run", steps=96, quiet=True, **code)
+    assert [float(row["calls"]) for row in rows("run/metrics.csv")] == [1, 2, 3]
+    assert float(rows("run/metrics.csv")[-1]["x"]) == pytest.approx(stored["x"], rel=1e-5)
+    np.testing.assert_allclose(run.policy.probabilities(stored["obs"]), stored["resumed"], 1e-4)

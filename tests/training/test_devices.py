@@ -34,7 +34,7 @@ FAST = {"envs-gymnax": PENDULUM, "envs-envpool": POOL}
 CASES = [*FAST, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 CHILD = """
 import json, pathlib, sys, jaxrl
-from jaxrl import xla
+from jaxrl.runtime import xla
 texts, compile_all = [], xla.compile_all
 def noted(*programs, **options):
     compiled = compile_all(*programs, **options)

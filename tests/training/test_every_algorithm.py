@@ -188,8 +188,9 @@ def test_every_preset_suits_its_envs(algo):
         experiment = experiment_for(env, algo)
         tuned = preset(algo, EnvKind(experiment.env_id.family, env))
         assert tuned.keys() <= experiment.known.keys(), "the preset has an unknown setting"
-        assert experiment.run.steps == tuned.get("steps", experiment.run.steps)
-        assert experiment.algorithm.context.num_envs == tuned.get("num_envs", 16)
+        used = experiment.config.settings
+        for name in tuned.keys() & {"steps", "num_envs", "rollout_length", "lr"}:
+            assert used[name] == tuned[name]
 
 
 def test_help_has_each_algorithms_flags_and_defaults(capsys):

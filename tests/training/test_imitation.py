@@ -1,7 +1,5 @@
 """Whole runs of behaviour cloning and GAIL."""
 
-import dataclasses
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -74,7 +72,7 @@ def test_whole_episodes_are_held_out_and_never_learnt_from(share, episodes):
     np.testing.assert_array_equal(training ^ held, ~expert.last)
     assert sorted(held.reshape(10, 5).sum(1)) == [0] * (10 - episodes) + [4] * episodes
 
-    other = dataclasses.replace(expert, obs=obs + ~training[:, None], action=np.int32(~training))
+    other = expert._replace(obs=obs + ~training[:, None], action=np.int32(~training))
     (first, metrics), (second, others) = (
         learn(own, start(own), None) for own in (agent, with_data(agent, other))
     )
@@ -114,7 +112,7 @@ def test_no_generator_ever_reads_the_reward(generator):
     agent = make_algorithm(DISCRETE, "gail", generator=generator, normalize_reward=True)
     state = jax.eval_shape(start, agent)
     rollout = jax.eval_shape(random_rollout, agent, state)
-    hidden = rollout._replace(steps=rollout.steps._replace(reward=None, score=None))
+    hidden = rollout._replace(steps=rollout.steps._replace(reward=None, episode_return=None))
     chex.assert_trees_all_equal_shapes(jax.eval_shape(learn, agent, state, hidden)[0], state)
 
 

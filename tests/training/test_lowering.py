@@ -54,8 +54,10 @@ def test_the_host_path_lowers(backend, platform, env, members, dtypes):
     experiment = experiment_on(backend, env, num_envs=32)
     assert experiment.env.groups == 2
     programs = lowered(platform, experiment, members)
-    assert convolution_dtypes(programs["step"]) == convolution_dtypes(programs["update"]) == dtypes
-    assert "optimization_barrier" not in programs["update"]
+    assert (
+        convolution_dtypes(programs["step"]) == convolution_dtypes(programs["train_step"]) == dtypes
+    )
+    assert "optimization_barrier" not in programs["train_step"]
 
 
 def test_the_compiled_random_rollout_pong_lowers_for_cuda(monkeypatch):

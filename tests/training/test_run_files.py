@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import tomllib
 from pathlib import Path
@@ -131,10 +130,10 @@ def test_the_mistakes_of_a_file_and_of_the_flags_come_together_before_any_env_st
 
 
 def test_algo_picks_a_section_which_overrides_the_top_and_all_are_checked(monkeypatch):
-    other = dataclasses.make_dataclass(
-        "Other", [("tau", float, setting(0.1, ""))], bases=(PPO,), frozen=True
-    )
-    monkeypatch.setitem(ALGORITHMS, "other", other)
+    class Other(PPO):
+        tau: float = setting(0.1)
+
+    monkeypatch.setitem(ALGORITHMS, "other", Other)
     text = "env: A\nlr: 1\nseed: 3\nPPO: &x\n  lr: 2\n"
     text += "other:\n  <<: *x\n  tau: 4\n  seeds: 0:2\n  env: B"
     first, second = read("a.yaml", text, "ppo", gamma=0), read("a.yaml", text, "Other")

@@ -30,7 +30,7 @@ class Minibatches(Settings):
         "gradient steps per epoch",
         ge=1,
         replaces="minibatch_size",
-        condition=Condition("minibatch_size to be unset", lambda s: s["minibatch_size"] is None),
+        condition=Condition("no minibatch_size", lambda s: s["minibatch_size"] is None),
     )
     minibatch_size: int | None = setting(
         None, "samples per gradient step, in place of minibatches", ge=1, replaces="minibatches"
