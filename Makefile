@@ -14,7 +14,7 @@ VERSION := $(shell $(PYTHON) $(VERSION_OF))
 INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install train test test-all lint format docs learning bench
+.PHONY: install train test test-slow test-all lint format docs learning bench
 
 install: $(INSTALLED)
 
@@ -35,6 +35,9 @@ train: install
 
 test: install
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
 test-all: install
 	$(PYTEST) $(ARGS)

@@ -188,7 +188,7 @@ def pytree(cls: T) -> T:
         else:
             static.append(field.name)
     cls._has_leaves = True  # type: ignore[attr-defined]
-    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)  # type: ignore[return-value, type-var]
+    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)  # type: ignore[type-var]
 
 
 def is_pytree(thing: Any) -> bool:

@@ -6,9 +6,12 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxrl.runtime import jax_internals
+
 
 def turn_on() -> None:
     """Turns the cache on in jaxrl's own folder, unless the user has chosen a folder."""
+    jax_internals.replace_damaged_cache_entries()
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:

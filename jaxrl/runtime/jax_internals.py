@@ -6,15 +6,18 @@ tested. Before raising that bound, run `tests/runtime`, including its slow tests
 
 import contextlib
 import math
+from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import config, distributed, xla_bridge
+from jax._src import compilation_cache, config, distributed, xla_bridge
 from jax._src.clusters import ClusterEnv
 from jax._src.interpreters import mlir
 from jax.extend.random import threefry2x32_p
 from jax.stages import Lowered, Traced
 from jaxlib import _jax
+
+_read_cache_entry = compilation_cache.get_executable_and_time
 
 
 def has_started() -> bool:
@@ -47,6 +50,23 @@ def forget_side_effects(program: Lowered) -> None:
 def without_writing_the_cache() -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which this thread, and no other, adds nothing to the disk cache."""
     return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
+def replace_damaged_cache_entries() -> None:
+    """Makes JAX compile anew, and store the result, when it cannot read an entry of its cache.
+
+    A full disk or a kill leaves an entry cut short. JAX never writes over an entry, so every later
+    run would warn about it and compile again.
+    """
+
+    def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return _read_cache_entry(key, *arguments, **options)
+        except Exception:  # The decompressors and XLA share no error class.
+            Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache").unlink()
+            return None, None
+
+    compilation_cache.get_executable_and_time = read_or_remove  # type: ignore[assignment]
 
 
 # Runs of several processes. JAX has no public form of any of these.
