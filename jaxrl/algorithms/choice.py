@@ -34,13 +34,14 @@ def read_algorithm(given: Any) -> ObjectRef:
             f"unknown algorithm {code.name!r}. Use one of: {', '.join(ALGORITHMS)}; or "
             "your own, as file.py:Name."
         )
-    return code
+    return _with_constants_in_name(code)
 
 
 def _read_extensions(given: Any) -> tuple[ObjectRef, ...]:
     form = "classes or their instances, each written as file.py:Name or package.module:Name"
     parts = given if isinstance(given, list | tuple) else [given]
-    return tuple(user_code.read_callable(x, form) for x in parts if not parsers.is_none(x))
+    codes = (user_code.read_callable(x, form) for x in parts if not parsers.is_none(x))
+    return tuple(map(_with_constants_in_name, codes))
 
 
 def _extensions(help: str) -> Any:
@@ -83,6 +84,12 @@ class AlgorithmChoice:
             name: tuple(_loaded(name, code, base) for code in (values or {}).get(name, ()))
             for name, base in EXTENSIONS.items()
         }
+        prefixes = [_class_of(code).prefix() for own in extensions.values() for code in own]
+        for prefix in (prefix for prefix in prefixes if prefixes.count(prefix) > 1):
+            raise UsageError(
+                f"two extensions have the name {prefix}, so their settings and states would "
+                "clash. Make one a subclass with another name."
+            )
         return cls(_loaded("algo", read_algorithm(algorithm), Algorithm), **extensions)
 
     @property
@@ -130,30 +137,53 @@ class AlgorithmChoice:
             values = presets.preset(cls.preset, env).items()
             own = {name: x for name, x in values if name in known and name not in declared_anew}
             tuned = fields.override(known, tuned, fields.parse(known, own))
-        defaults = {
-            name: x
-            for base in reversed(self.algorithm_class.__mro__)
-            for name, x in vars(base).get("defaults", {}).items()
-        }
         try:
-            return fields.override(known, tuned, fields.parse(known, defaults | self.arguments()))
+            defaults = fields.parse(known, self.defaults() | self.arguments())
         except UsageError as error:
             raise UsageError(f"in the defaults of {self.name}: {error}") from None
+        return fields.override(known, tuned, defaults)
+
+    def defaults(self) -> Values:
+        """Returns the `defaults` of the algorithm's classes. A subclass's declarations win."""
+        defaults: Values = {}
+        for base in reversed(self.algorithm_class.__mro__):
+            declared_here = inspect.get_annotations(base)
+            defaults = {name: x for name, x in defaults.items() if name not in declared_here}
+            defaults |= vars(base).get("defaults", {})
+        return defaults
+
+    def check_defaults(self, of_run: Mapping[str, Setting]) -> None:
+        """Refuses a default for a setting of the run or its env that would have no effect."""
+        cls = self.algorithm_class
+        for name, declared in of_run.items():
+            value = getattr(cls, name, None)
+            if value is not None and not isinstance(value, property) and not callable(value):
+                raise UsageError(
+                    f"{cls.__name__}.{name} would have no effect. Write defaults = "
+                    f"{{{name!r}: {value!r}}}."
+                )
+            # These are read before the env is known, and so before any preset or default.
+            is_read_early = not declared.sweepable or declared.env_specific or name == "workers"
+            if name in self.defaults() and is_read_early and name != "steps":
+                raise UsageError(
+                    f"in the defaults of {self.name}: {name} is for the user of an algorithm to "
+                    "choose. Give it to train, or in a run file."
+                )
 
     def build(self, values: Values, context: AlgorithmContext) -> Algorithm:
         """Builds the algorithm from flat, parsed settings, with its extensions in its context."""
 
         def extension(code: ObjectRef) -> Any:
             own = _without_prefix(_class_of(code), values)
-            return fields.build(_class_of(code), own, **_arguments(code) | {"context": context})
+            return fields.build(_class_of(code), own, **_constants(code.value), context=context)
 
         full = dataclasses.replace(
             context,
             loss_terms=tuple(map(extension, self.loss_terms)),
             reward_transforms=tuple(map(extension, self.reward_transforms)),
         )
-        fixed = _arguments(self.algorithm) | {"context": full}
-        return fields.build(self.algorithm_class, values, **fixed)
+        constants = _constants(self.algorithm.value)
+        return fields.build(self.algorithm_class, values, **constants, context=full)
 
     def check_spaces(self, spec: EnvSpec) -> None:
         """Refuses an env that the algorithm cannot take, and names the algorithms that can."""
@@ -210,6 +240,22 @@ def _class_of(code: ObjectRef) -> Any:
 
 def _arguments(code: ObjectRef) -> Values:
     return arguments_of(code.value) if isinstance(code.value, Settings) else {}
+
+
+def _constants(given: Any) -> Values:
+    """Returns the arguments of an instance that are no settings, such as a function."""
+    if not isinstance(given, Settings):
+        return {}
+    settings = {*fields.declared(type(given)), "context"}
+    return {name: x for name, x in arguments_of(given).items() if name not in settings}
+
+
+def _with_constants_in_name(code: ObjectRef) -> ObjectRef:
+    """A run cannot store an instance's constants, so it notes which ones a resume must be given."""
+    names = sorted(_constants(code.value))
+    if not names or not code.name.startswith(user_code.NOT_STORED) or code.name.endswith(")"):
+        return code
+    return ObjectRef(f"{code.name}({', '.join(names)})", code.value)
 
 
 def _declared_since_preset(cls: type) -> set[str]:

@@ -47,9 +47,6 @@ class DQN(OffPolicyAlgorithm):
         q = losses.chosen(self.apply(params, batch.obs).q, batch.action)
         return optax.huber_loss(q, target), {"value": q, "td_error": target - q}
 
-    def default_shared_trunk(self) -> bool:
-        return not self.context.spec.critic_keys
-
     def validate(self) -> Self:
         of_state_value = {
             "critic_hidden": self.network.critic_hidden,

@@ -46,6 +46,9 @@ class SAC(OffPolicyAlgorithm):
         "their number",
     )
 
+    def default_shared_trunk(self) -> None:
+        return None
+
     def validate(self) -> Self:
         if not all(box.squashed for box in spaces.boxes(self.context.spec.action)):
             raise UsageError("sac needs action_bound = 'tanh'. Leave that setting out.")

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -37,6 +38,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # A new flag would break a script that shortens an old one.
             argument_default=argparse.SUPPRESS,
         )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e2 is a flag.
 
     def add_settings(self, *classes: Any) -> None:
         """Adds a flag for each setting of these classes."""
@@ -77,11 +79,11 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. Usage: {self.format_usage().removeprefix('usage: ').strip()}")
 
 
-def groups(*classes: Any) -> list[Group]:
+def groups(*classes: Any, names_algorithms: bool = True) -> list[Group]:
     """Returns a group for each class and for each class that is nested in one, without repeats.
 
-    If only some of the built-in algorithms have a group, its title names them. A nested subclass
-    has a group only for the settings that it adds.
+    With `names_algorithms`, the title of a group that only some built-in algorithms have names
+    them. A nested subclass has a group only for the settings that it adds.
     """
     found = []
     for cls in dict.fromkeys(x for outer in classes for x in _with_nested(outer)):
@@ -91,7 +93,8 @@ def groups(*classes: Any) -> list[Group]:
         if users and cls not in ALGORITHMS.values():
             inherited = fields.declared(*filter(dataclasses.is_dataclass, cls.__bases__))
             settings = [x for x in settings if x.name not in inherited]
-            title += f" ({', '.join(users)})" if len(users) < len(ALGORITHMS) else ""
+            if names_algorithms and len(users) < len(ALGORITHMS):
+                title += f" ({', '.join(users)})"
         if settings:
             found.append(Group(title, settings))
     return found

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jaxrl.cli.flags import Parser
+from jaxrl.errors import UsageError
 from jaxrl.training.api import resume
 from jaxrl.training.run_settings import LaunchSettings
 
@@ -43,4 +44,14 @@ def run(words: Sequence[str]) -> None:
     )
     parser.add_argument("--quiet", action="store_true", help="show only warnings and errors")
     parser.add_settings(LaunchSettings)
+    # Which schedules there are depends on the run's algorithm, and `resume` checks their names.
+    _, unknown = parser.read_known(words)
+    for flag in {word.partition("=")[0] for word in unknown}:
+        if flag.startswith("--") and flag.endswith("-schedule"):
+            again.add_argument(flag)
+        elif flag.startswith("--"):
+            raise UsageError(
+                f"unknown flag {flag}. A resume changes only what `jaxrl resume --help` lists. For "
+                "other settings, start a new run with --init-from."
+            )
     resume(**parser.read(words))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,18 +45,21 @@ def run(words: Sequence[str]) -> None:
 
 def run_experiment(algo: Any, env: str, defaults: dict[str, Any], words: Sequence[str]) -> None:
     usage = f"python {sys.argv[0].replace('%', '%%')} [--env ID] [flags]"
-    choice = request.find_choice(algo, defaults | _early_arguments(words, usage))
+    choice = request.find_choice(algo, defaults | _early_arguments(words, usage, has_source=False))
     parser = Parser(usage, f"Trains {choice.name} on {env}, or on another --env. {_DEFAULTS}")
     train(algo, **{"env": env, **defaults, **_with_flags(parser, choice).read(words)})
 
 
-def _early_arguments(words: Sequence[str], usage: str) -> dict[str, Any]:
+def _early_arguments(words: Sequence[str], usage: str, has_source: bool = True) -> dict[str, Any]:
     """Reads the arguments that name the algorithm and its extensions, before their own flags."""
     parser = Parser(usage, "", add_help=False)
     parser.add_argument("source", nargs="?")
     parser.add_argument("--algo")
     parser.add_argument("--env")
-    parser.add_settings(*_BEFORE_ALGORITHMS, LaunchSettings)
+    # The value of an unknown flag before ALGO would be taken for it. Otherwise the built-in
+    # algorithms' flags are left out, since the user's algorithm may give their names other types.
+    starts_with_flag = bool(words) and words[0].startswith("-") and has_source
+    parser.add_settings(*(CLASSES if starts_with_flag else (*_BEFORE_ALGORITHMS, LaunchSettings)))
     given, _ = parser.read_known(words)
     return {name: x for name, x in given.items() if name in ("source", "algo", *EXTENSIONS)}
 
@@ -78,12 +82,19 @@ def _with_flags(parser: Parser, choice: AlgorithmChoice | None) -> Parser:
     if choice is None:
         parser.add_settings(*CLASSES)
         return parser
-    cls = choice.algorithm_class
-    wrapped = ALGORITHMS.values() if cls in ALGORITHMS.values() else [cls]
     _, *extensions = choice.settings_by_owner()
     own = [Group(title, list(settings.values())) for title, settings in extensions]
-    all_groups = [*groups(*_BEFORE_ALGORITHMS), *own, *groups(*wrapped, LaunchSettings)]
-    listed = {x.name for group in all_groups for x in group.settings}
-    rest = [x for name, x in choice.settings.items() if name not in listed]
-    parser.add_groups([*all_groups, Group("The wrapped algorithm", rest)] if rest else all_groups)
+    if choice.algorithm_class in ALGORITHMS.values():
+        parser.add_groups([*own, *groups(*CLASSES)])
+        return parser
+    # A user's algorithm comes first, and its flags show its author's defaults.
+    of_algorithm = groups(choice.algorithm_class, names_algorithms=False)
+    listed = {x.name for group in (*of_algorithm, *own) for x in group.settings}
+    wrapped = [x for name, x in choice.settings.items() if name not in listed]
+    of_algorithm += [Group("The wrapped algorithm", wrapped)] if wrapped else []
+    defaults = choice.defaults()
+    parser.add_groups(
+        Group(title, [replace(x, default=defaults.get(x.name, x.default)) for x in settings])
+        for title, settings in (*of_algorithm, *own, *groups(*_BEFORE_ALGORITHMS, LaunchSettings))
+    )
     return parser

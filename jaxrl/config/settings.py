@@ -64,9 +64,8 @@ def _complete_declarations(cls: type) -> None:
         value = vars(cls).get(name, dataclasses.MISSING)
         if name not in kinds:
             if isinstance(value, dataclasses.Field):
-                raise UsageError(
-                    f"{cls.__name__}.{name} needs a type, as in `{name}: float = ...`."
-                )
+                usual = type(value.metadata.get("setting", {}).get("default", 0.0)).__name__
+                raise UsageError(f"{cls.__name__}.{name} needs a type, as in `{name}: {usual}`.")
             if name in inherited_settings and not isinstance(value, property):
                 raise UsageError(
                     f"{cls.__name__}.{name} would have no effect, since that setting belongs to a "
@@ -83,6 +82,12 @@ def _complete_declarations(cls: type) -> None:
         field = _as_field(cls, name, kind, value, inherited.get(name))
         setattr(cls, name, field)
         declaration = field.metadata.get("setting", {})
+        is_schedule = declaration.get("metavar") == "SCHEDULE"
+        if name.endswith(schedules.SUFFIX) and not is_schedule:
+            raise UsageError(
+                f"{cls.__name__}.{name} has a name that is kept for schedules. Rename it, or give "
+                "a float setting schedule=True."
+            )
         if declaration.get("schedule"):
             if kind not in (float, float | None):
                 raise UsageError(f"{cls.__name__}.{name} has a schedule, so it must be a float.")

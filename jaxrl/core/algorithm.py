@@ -86,8 +86,8 @@ class Algorithm(Settings, abc.ABC):
 
     Attributes:
         context: The env's spaces and the other facts about the run.
-        supported_actions: `ANY_ACTIONS`, `PLAIN_ACTIONS`, `DISCRETE_ACTIONS`, `BOUNDED_ACTIONS`,
-            or a `SupportedActions` of your own.
+        supported_actions: `ANY_ACTIONS`, `PLAIN_ACTIONS`, `DISCRETE_ACTIONS` or `BOUNDED_ACTIONS`
+            from `jaxrl.algorithms`, or a `SupportedActions` of your own.
         preset: The name of the file of tuned settings that it starts from. A subclass inherits
             it, and the subclass's own defaults override it.
         defaults: New defaults for any settings by name, such as `{"lr": 1e-3, "num_envs": 8}`.
@@ -119,6 +119,8 @@ class Algorithm(Settings, abc.ABC):
 
     def validate(self) -> Self:
         """Checks the settings once, before anything is compiled.
+
+        An override ends with `return super().validate()`.
 
         Returns:
             The algorithm, with the settings that depend on the env filled in.

@@ -1,6 +1,8 @@
 """Checks what an author's methods return, while they are traced, so that an error names them."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -9,6 +11,38 @@ from jax import Array
 
 from jaxrl.core.types import Mean, Metrics, PyTree
 from jaxrl.errors import UsageError
+
+_CALLED: ContextVar[set[type] | None] = ContextVar("called", default=None)
+
+
+@contextlib.contextmanager
+def expecting_calls(algorithm: Any, terms: Sequence[Any]) -> Iterator[None]:
+    """Refuses an update, traced inside this context, that leaves out one of the loss terms."""
+    called: set[type] = set()
+    token = _CALLED.set(called)
+    try:
+        yield
+    finally:
+        _CALLED.reset(token)
+    for term in (term for term in terms if type(term) not in called):
+        raise UsageError(
+            f"{type(term).__name__} would have no effect, since the update of "
+            f"{type(algorithm).__name__} never calls it. In a gradient_step of your own, pass the "
+            "loss through self.add_loss_terms."
+        )
+
+
+@contextlib.contextmanager
+def explaining_tracers() -> Iterator[None]:
+    """Adds a hint to JAX's error about a traced value that was used as a Python one."""
+    try:
+        yield
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note(
+            "In jaxrl, float settings are traced. Use jnp.where on one in place of `if`, or make "
+            "the setting a bool or an int."
+        )
+        raise
 
 
 def unpack(owner: Any, method: str, result: Any, *parts: str) -> tuple[Any, ...]:
@@ -23,6 +57,9 @@ def unpack(owner: Any, method: str, result: Any, *parts: str) -> tuple[Any, ...]
 
 def per_sample(owner: Any, method: str, result: Any, size: int) -> tuple[Array, Metrics]:
     """Returns a loss and its metrics, each of which must have one value for each of the samples."""
+    called = _CALLED.get()
+    if called is not None:
+        called.add(type(owner))
     loss, metrics = unpack(owner, method, result, "loss", "metrics")
     for name, x in {"the loss": loss, **_as_dict(owner, method, metrics)}.items():
         if jnp.shape(x) != (size,):

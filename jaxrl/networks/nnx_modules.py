@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl.core.types import PyTree
 from jaxrl.networks import convolution, kernels
 
+_XLA_CONV = jax.lax.conv_general_dilated
 _CONSTANTS = "nnx"  # The collection of variables that are not trained, such as batch statistics.
 
 
@@ -43,7 +44,7 @@ class NNXAdapter(nn.Module):
         module.eval()
         if kernels.in_cpu_gradient():
             for _, layer in nnx.iter_modules(module):
-                if isinstance(layer, nnx.Conv):
+                if isinstance(layer, nnx.Conv) and layer.conv_general_dilated is _XLA_CONV:
                     layer.conv_general_dilated = convolution.cpu_conv_general_dilated
         return module(x)
 

@@ -27,11 +27,14 @@ def instance(code: ObjectRef, spec: EnvSpec) -> Any:
     made = code.value
     if callable(made) and not isinstance(made, nn.Module) and not _is_nnx(made):
         wanted = inspect.signature(_constructor(made)).parameters
+        bound = made.keywords if isinstance(made, functools.partial) else {}
         offered = {
             "action_size": sum(output_sizes(spec.action)),
             "observation_shape": _observation_shape(spec),
         }
-        make = functools.partial(made, **{n: x for n, x in offered.items() if n in wanted})
+        make = functools.partial(
+            made, **{n: x for n, x in offered.items() if n in wanted and n not in bound}
+        )
         if "rngs" in wanted:
             return _adapted(lambda rngs: make(rngs=rngs))
         made = make()
@@ -91,6 +94,8 @@ def _adapted(make: Any) -> nn.Module:
 
 def _constructor(maker: Any) -> Any:
     """Returns what has the signature of a class or a function. NNX's metaclass hides a class's."""
+    if isinstance(maker, functools.partial):
+        return _constructor(maker.func)
     return maker.__init__ if isinstance(maker, type) else maker  # type: ignore[misc]
 
 

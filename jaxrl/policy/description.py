@@ -67,7 +67,10 @@ def load_code(
 
     found = {}
     if described["algo"] not in ALGORITHMS and "model" not in described:
-        found["algo"] = load("algo", read_algorithm(described["algo"]))
+        written = read_algorithm(described["algo"])
+        if given.get("algo") and given["algo"].short_name != written.short_name:
+            raise UsageError(f"algo differs from the policy's, which is {written.short_name}.")
+        found["algo"] = load("algo", written)
     choice = _choice(described, tuple(found.values()))
     values = _values(described, choice)
     if not trusted and not values.get("encoder"):  # The encoder would be read from `pretrained`.

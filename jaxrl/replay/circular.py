@@ -98,9 +98,11 @@ class CircularBuffer:
         length = len(rollout.steps.reward) - 1
         slots = self.slots(self.near_head(stored, -1, length + 1))
         valid = valid_steps(steps)
+        # The head keeps its reward, which the previous rollout's transforms may have changed.
+        reward = jnp.concatenate([stored.steps.reward[slots[1:2]], steps.reward[1:]])
         new = steps._replace(
             obs=_flat(self._newest(steps.obs), 2),
-            reward=jnp.where(steps.first, 0.0, steps.reward),
+            reward=jnp.where(steps.first, 0.0, reward),
             episode_last=None,
             episode_return=None,
             info=None,

@@ -73,7 +73,7 @@ def check_algorithm(algo: Any, spec: EnvSpec | None = None, **settings: Any) -> 
         context = AlgorithmContext(own, xla.platform(), values["num_envs"], iterations=10.0)
         algorithm = choice.build(resolve.with_code_loaded(choice, values), context)
         algorithm, _ = shared_data.attach(algorithm, lambda source: source.load(own))  # noqa: B023
-        algorithm = algorithm.validate()
+        algorithm = resolve.validated(algorithm)
         choice.check_extensions(algorithm)
         AlgorithmCheck(algorithm).run_all()
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from jaxrl.algorithms import ALGORITHMS
 from jaxrl.loggers.console import Console
 from jaxrl.training import budget
 from jaxrl.training.population import Population
@@ -17,6 +18,8 @@ def announce(population: Population, console: Console) -> None:
     if size > 1:
         who = f"{size:,} members (settings: {len(experiments):,}, seeds: {len(population.seeds):,})"
     console.say(f"{first.choice.name} on {first.env_id}, {who}")
+    if first.config.algo not in ALGORITHMS and first.config.settings.get("normalize_reward"):
+        console.say("normalize_reward is on, so the algorithm sees scaled rewards")
     warnings = (budget.warnings(x.known, x.config.settings, x.steps) for x in experiments)
     for line in dict.fromkeys(line for lines in warnings for line in lines):
         console.warn(line)

@@ -12,6 +12,7 @@ import jax
 from jaxrl.config import literals, parsers, tables
 from jaxrl.config.fields import Setting, override
 from jaxrl.config.tables import Values
+from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import DeviceEnv
 from jaxrl.errors import ErrorCollector, UsageError, suggest
 from jaxrl.storage.config_file import Config
@@ -63,7 +64,7 @@ class Population:
                 jax.tree.structure(experiment.algorithm),
                 experiment.iterations,
                 experiment.data_checksum,
-                *fixed_numbers.of_actor(experiment.algorithm),
+                *fixed_numbers.of_actor(experiment.algorithm).values(),
             )
             first = index * len(self.seeds)
             groups.setdefault(program, []).extend(range(first, first + len(self.seeds)))
@@ -143,7 +144,7 @@ def _sweep_in_force(
     parsed = {}
     for name, values in sweep.items():
         with errors.noted():
-            parsed[name] = _parse_values(resolver.known, name, values)
+            parsed[name] = parse_swept(resolver.known, name, values)
     errors.raise_if_any()
     programs = math.prod(
         len(values)
@@ -165,7 +166,8 @@ def _check_host_envs(experiment: Experiment, members: float) -> None:
         limits.check(number, most, f"{name} of all members comes to {{}} in one process", fix)
 
 
-def _parse_values(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:
+def parse_swept(known: Mapping[str, Setting], name: str, values: list[Any]) -> list[Any]:
+    """Parses the values that a sweep gives one setting."""
     if name.startswith("env_kwargs."):
         parsed = [parsers.literal(x) if isinstance(x, str) else parsers.plain(x) for x in values]
         parsed = literals.restored(parsed)
@@ -175,13 +177,25 @@ def _parse_values(known: Mapping[str, Setting], name: str, values: list[Any]) ->
         fix = _INSTEAD_OF_SWEEPING.get(name, "Start a run for each value.")
         raise UsageError(f"sweep: {name} cannot be swept. {fix}")
     else:
-        parsed = [known[name].parse(value) for value in values]
+        parsed = _numbered([known[name].parse(value) for value in values])
     if len(set(map(repr, parsed))) < len(parsed):
         hint = ""
         if isinstance(parsed[0], tuple):
             hint = f" Join the widths of one network with x: {name}=64x64,256."
         raise UsageError(f"sweep: {name} has the same value twice in {values}.{hint}")
     return parsed
+
+
+def _numbered(values: list[Any]) -> list[Any]:
+    """Gives different objects of one name, such as two of optax's schedules, names of their own."""
+    distinct = {x for x in values if isinstance(x, ObjectRef)}
+    names = [x.name for x in distinct]
+    return [
+        ObjectRef(f"{x.name} {number}", x.value)
+        if isinstance(x, ObjectRef) and names.count(x.name) > 1
+        else x
+        for number, x in enumerate(values, 1)
+    ]
 
 
 def _resolve_point(

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxrl.algorithms.choice import AlgorithmChoice, ExtensionSettings
+from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
 from jaxrl.algorithms.presets import EnvKind
 from jaxrl.config import fields, literals, tables
 from jaxrl.config.fields import Setting, override
@@ -49,6 +50,7 @@ def known_settings(algo: AlgorithmChoice | str) -> dict[str, Setting]:
                 f"the setting {name} of {owner} clashes with one of {owners[name]}. Rename it."
             )
         owners |= dict.fromkeys(settings, owner)
+    choice.check_defaults(COMMON_SETTINGS | LAUNCH_SETTINGS)
     return COMMON_SETTINGS | choice.settings
 
 
@@ -56,6 +58,17 @@ def with_code_loaded(choice: AlgorithmChoice, values: Values) -> Values:
     """Imports the code that the algorithm's settings name, such as an encoder or an optimiser."""
     named = (name for name in choice.settings if isinstance(values.get(name), ObjectRef))
     return values | {name: values[name].loaded() for name in named}
+
+
+def validated(algorithm: Algorithm) -> Algorithm:
+    """Returns `algorithm.validate()`, and refuses an override that skips that of its base class."""
+    result = algorithm.validate()
+    is_complete = type(result) is type(algorithm)
+    if is_complete and isinstance(result, NetworkAlgorithm):
+        is_complete = result.network.encoder is not None
+    if not is_complete:
+        raise UsageError(f"{type(algorithm).__name__}.validate must return super().validate().")
+    return result
 
 
 class ConfigResolver:
@@ -204,8 +217,9 @@ class ConfigResolver:
             algorithm, data = shared_data.attach(algorithm, lambda x: self._load_data(x, env.spec))
         with errors.noted():
             self._choice.check_extensions(algorithm)
-            algorithm = algorithm.validate()
-            fixed_numbers.check_unscheduled(algorithm)
+            algorithm = validated(algorithm)
+            if not errors.lines:
+                fixed_numbers.check_unscheduled(algorithm)
         values |= {name: x for name, x in fields.flatten(algorithm).items() if x is not None}
         if data:
             checksums = shared_data.checksum_settings(self.known).values()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrl.algorithms import ALGORITHMS
 from jaxrl.algorithms.choice import AlgorithmChoice
 from jaxrl.config import literals, tables, trust, user_code
 from jaxrl.config.fields import Setting
@@ -13,11 +14,14 @@ from jaxrl.config.tables import Values
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
 from jaxrl.storage import policy_file
+from jaxrl.training.population import parse_swept
 from jaxrl.training.request import RunRequest
 from jaxrl.training.resolve import known_settings
 
 # These settings do not change what the steps so far have learnt, so a resume may change them.
 CHANGEABLE = ("steps", "devices", "env_loop", "callbacks", "loggers", "exact_resume")
+# Code of any name may stand for one of these that was not stored, since it is often a lambda.
+_MAY_BE_RENAMED = ("env", "backend", "wrapper", "encoder", "network")
 
 
 def validate(
@@ -33,14 +37,15 @@ def validate(
         has_checkpoint: Whether the run goes on from a checkpoint, or starts again.
     """
     known = known_settings(asked.choice)
-    stored: Values = {**asked.stored, "env": asked.env, "algo": asked.written_algo}
+    written_algo = asked.written_algo or asked.choice.algorithm
+    stored: Values = {**asked.stored, "env": asked.env, "algo": written_algo}
     given: Values = {**asked.given, "algo": asked.choice.algorithm} | ({"env": env} if env else {})
     for name in sorted(given.keys() - CHANGEABLE):
         try:
-            given[name] = _again(stored.get(name), given[name])
-            # Any name may stand for a factory that was not stored, but a class has its own name.
-            if name == "algo" and asked.choice.name != stored[name].short_name:
-                raise ValueError
+            if name == "sweep":
+                given[name] = _sweep_again(known, stored.get(name, {}), given[name])
+            else:
+                given[name] = _again(stored.get(name), given[name], name in _MAY_BE_RENAMED)
         except ValueError:
             raise UsageError(
                 f"{name} differs from the run's, and a resume changes no setting. Give what "
@@ -64,11 +69,13 @@ def _taken_on_trust(
     sweep = stored.get("sweep", {})
     harmless = set()
     for name, declared in known.items():
-        # With a checksum, no file is used but the one that the run has read already.
-        is_verified = declared.checksum and stored.get(declared.checksum) and name not in sweep
+        # With a checksum, no file is used but the one that the run has read already. Any file may
+        # be opened to compare it, though, and only jaxrl's own readers are known to be safe.
+        has_checksum = declared.checksum and stored.get(declared.checksum) and name not in sweep
+        is_verified = has_checksum and stored["algo"].name in ALGORITHMS
         if is_verified or (declared.only_at_start and has_checkpoint):
             harmless.add(name)
-    if not stored.get("encoder"):  # The kind of encoder would then be read from `pretrained`.
+    if not stored.get("encoder") or "encoder" in sweep:  # It may then be read from `pretrained`.
         harmless.discard("pretrained")
     values = stored | {"sweep": {name: x for name, x in sweep.items() if name not in harmless}}
     return {name: x for name, x in trust.not_given(values, given).items() if name not in harmless}
@@ -84,7 +91,18 @@ def _masks_as_begun(path: Path, asked: RunRequest) -> Values:
     return asked.stored
 
 
-def _again(stored: Any, given: Any) -> Any:
+def _sweep_again(known: Mapping[str, Setting], stored: Values, given: Values) -> Values:
+    if stored.keys() != given.keys():
+        raise ValueError
+
+    def again(name: str) -> list[Any]:
+        old, new = (tuple(parse_swept(known, name, x[name])) for x in (stored, given))
+        return list(_again(old, new, name in _MAY_BE_RENAMED))
+
+    return {name: again(name) for name in stored}
+
+
+def _again(stored: Any, given: Any, may_be_renamed: bool) -> Any:
     """Returns the value to use, or raises a `ValueError` if `given` does not stand for `stored`.
 
     An object that stands for named code keeps that name in the config.
@@ -92,10 +110,14 @@ def _again(stored: Any, given: Any) -> Any:
     if isinstance(given, ObjectRef):
         if not isinstance(stored, ObjectRef) or not given.stands_for(stored):
             raise ValueError
+        if given.short_name != stored.short_name and not may_be_renamed:
+            raise ValueError
         is_object = given.name.startswith(user_code.NOT_STORED)
         return ObjectRef(stored.name, given.value) if is_object else given
     if isinstance(given, tuple):
-        return tuple(_again(*pair) for pair in zip(stored or (), given, strict=True))
+        return tuple(
+            _again(*pair, may_be_renamed) for pair in zip(stored or (), given, strict=True)
+        )
     if isinstance(given, dict):
         if literals.stored(tables.merged(stored or {}, given)) != literals.stored(stored or {}):
             raise ValueError
@@ -106,4 +128,4 @@ def _again(stored: Any, given: Any) -> Any:
         return given
     if not stored.code.is_unresolved and given.options != stored.options:
         raise ValueError
-    return dataclasses.replace(given, code=_again(stored.code, given.code))
+    return dataclasses.replace(given, code=_again(stored.code, given.code, True))

@@ -133,11 +133,16 @@ def learn(
 ) -> tuple[LearningState, Metrics]:
     """Transforms the rewards and updates the algorithm, with this iteration's settings."""
     algorithm = _scheduled(algorithm, iteration)
-    with jax.named_scope("learn"), kernels.for_gradients(algorithm.context.platform):
+    with (
+        jax.named_scope("learn"),
+        kernels.for_gradients(algorithm.context.platform),
+        contract.explaining_tracers(),
+    ):
         transforms, rollout, own_metrics = reward_transforms.apply(
             algorithm, state.reward_transforms, key, rollout
         )
-        result = algorithm.update(state.algorithm, key, rollout)
+        with contract.expecting_calls(algorithm, algorithm.context.loss_terms):
+            result = algorithm.update(state.algorithm, key, rollout)
     new, metrics = contract.unpack(algorithm, "update", result, "state", "metrics")
     new = contract.same_state(algorithm, "update", state.algorithm, new)
     metrics = contract.scalars(algorithm, "update", metrics)

@@ -17,6 +17,7 @@ from jaxrl.errors import UsageError, suggest
 from jaxrl.policy import loading
 from jaxrl.policy.policy import Policy, algorithm_of, description_of
 from jaxrl.storage import files, policy_file
+from jaxrl.training import fixed_numbers
 
 # A cloned policy has never seen rewards, so it lacks these statistics.
 _OF_REWARDS = ("statistics/returns/", "statistics/value/", "statistics/offset/")
@@ -27,7 +28,7 @@ def load(choice: AlgorithmChoice, chosen: Values) -> Policy:
     stored = policy_file.read(chosen["init_from"])
     given = {name: x for name, x in chosen.items() if isinstance(x, ObjectRef)}
     written = ObjectRef(stored.description(stored.member(chosen.get("init_member")))["algo"])
-    if choice.algorithm.stands_for(written):
+    if choice.name == written.short_name:
         given["algo"] = choice.algorithm
     return loading.policy_from(stored, chosen.get("init_member"), given, offers_trust=False)
 
@@ -74,7 +75,13 @@ def mismatches(
         return [f"init_from: {other_spaces}"]
     if _shapes(policy_shapes(algorithm)) != _shapes(start.params):
         return ["init_from: the policy's network has other weights than this one."]
-    return []
+    ours = fixed_numbers.of_actor(algorithm)
+    return [
+        f"{path.rpartition('.')[2]} = {ours[path]!r}, but the policy of init_from acts with {x!r}. "
+        "Give that value."
+        for path, x in fixed_numbers.of_actor(algorithm_of(start)).items()
+        if ours.get(path, x) != x
+    ]
 
 
 def initial_arrays(algorithm: Algorithm, start: PyTree = None) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 import ast
 import dataclasses
 import json
+import re
 import shutil
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -15,6 +17,7 @@ import pytest
 import jaxrl
 from jaxrl import UsageError, setting
 from jaxrl.algorithms import PPO
+from jaxrl.algorithms.ppo import KLAdaptiveOptimizer
 from jaxrl.cli import main
 from jaxrl.networks import ActorCritic, Dense, Model
 from jaxrl.reports import curves
@@ -41,11 +44,11 @@ class Plain(jaxrl.OnPolicyAlgorithm):
 
 
 class ScaledQ(Model):
-    scale: float
+    scaled: Callable
 
     def heads(self, hidden):
         q = Dense(self.config.spec.action.n, name="q")(hidden.actor)
-        return self.epsilon_greedy(self.scale * q, hidden)
+        return self.epsilon_greedy(self.scaled(q), hidden)
 
 
 class Scaled(jaxrl.OffPolicyAlgorithm):
@@ -53,7 +56,7 @@ class Scaled(jaxrl.OffPolicyAlgorithm):
     epsilon: float = 0.1
 
     def make_model(self, config):
-        return ScaledQ(config, self.scale)
+        return ScaledQ(config, lambda q: self.scale * q)
 
     def exploration(self):
         return {"epsilon": self.epsilon}
@@ -107,7 +110,19 @@ def test_help_has_the_algorithms_own_settings(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert "--baseline-coef X weight of the baseline's squared error [0.5]" in printed
     assert "--gamma-schedule" in printed
+    assert re.search(r"--lr X [^[]*\[0.003\]", printed)
+    assert printed.index("--baseline-coef X") < printed.index("--seeds FROM")
     assert "--clip " not in printed
+
+
+def test_flags_may_come_before_the_algorithm(monkeypatch):
+    calls = []
+    monkeypatch.setattr("jaxrl.cli.train.train", lambda **given: calls.append(given))
+    Path("d.npz").write_bytes(b"\xff")
+    main(["train", "--expert", "d.npz", "--encoder", "enc.py:Enc", "bc", "CartPole-v1"])
+    main(["train", "--lr", "1", f"{REINFORCE}:Reinforce", "CartPole-v1", "--baseline-coef", "-1e2"])
+    assert (calls[0]["algo"], calls[0]["encoder"]) == ("bc", "enc.py:Enc")
+    assert (calls[1]["lr"], calls[1]["baseline_coef"]) == ("1", "-1e2")
 
 
 def test_a_run_file_names_an_algorithm_beside_it():
@@ -136,6 +151,15 @@ def test_an_authors_defaults_lie_over_the_preset_and_under_the_users_settings():
     assert values(Patient) == [0.5, 0.5, 0.98]
     assert values(Patient(gamma=0.25), lr=0.1) == [0.25, 0.1, 0.98]
     assert values(PPO(gamma=0.99)) == [0.99, 5e-3, 0.98]
+    assert values(PPO(optimizer=KLAdaptiveOptimizer(optimizer="adamw", lr=0.2)))[1] == 0.2
+
+    class Child(Patient):
+        defaults = {"gamma": 0.1}  # noqa: RUF012
+
+    class Grandchild(Child):
+        gamma = 0.2
+
+    assert [values(algo)[:2] for algo in (Child, Grandchild)] == [[0.1, 0.5], [0.2, 0.5]]
 
 
 def test_an_outside_algorithm_is_right_by_default_on_an_env_in_any_units():
@@ -167,6 +191,9 @@ def test_a_model_of_ones_own_needs_its_code_and_an_object_is_given_again():
         jaxrl.resume(run.path, trust=True)
     with pytest.raises(UsageError, match="algo differs"):
         jaxrl.resume(run.path, algo=Plain)
+    with pytest.raises(UsageError, match=r"scale = 1.0, but the policy of init_from acts with 3.0"):
+        jaxrl.train(Scaled, "CartPole-v1", init_from=run, **SMALL)
+    assert not [name for name in run.policy.params.weights if name.startswith("critic")]
     again = jaxrl.load(run.path, algo=Scaled)
     np.testing.assert_array_equal(again.value(obs), run.policy.value(obs))
     assert sha(jaxrl.resume(run.path, algo=Scaled, quiet=True)) == sha(run)
@@ -175,7 +202,7 @@ def test_a_model_of_ones_own_needs_its_code_and_an_object_is_given_again():
 def test_members_whose_models_differ_do_not_share_an_actor():
     assert population_for(algo=Scaled, sweep="epsilon=0.1,0.2").groups() == [[0, 1]]
     assert population_for(algo=Scaled, sweep="scale=1,2").groups() == [[0], [1]]
-    with pytest.raises(UsageError, match="passed to ScaledQ has a schedule"):
+    with pytest.raises(UsageError, match="scale has a schedule, but the model"):
         experiment_for("CartPole-v1", Scaled, scale_schedule="linear:2")
 
 

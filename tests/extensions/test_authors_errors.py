@@ -43,6 +43,7 @@ def refused(message, algo, **given):
         ({"alpha": float}, {}, "Mine.alpha needs a default"),
         ({"alpha": list}, {"alpha": setting([])}, "Mine.alpha has the type"),
         ({"alpha": int}, {"alpha": setting(1, schedule=True)}, "Mine.alpha .*must be a float"),
+        ({"use_schedule": bool}, {"use_schedule": True}, "kept for schedules"),
         ({}, {"lr": 0.1}, r"Mine.lr .*defaults = \{'lr': 0.1\}"),
     ],
 )
@@ -67,6 +68,21 @@ def test_what_is_no_algorithm_or_lacks_a_method_is_named():
     explores = subclass(jaxrl.OffPolicyAlgorithm, exploration=lambda self: {"epsilon": 0.0})
     refused(r"Mine must implement loss\(self, params", explores)
     refused(r"Mine.exploration .*\['epsilon'\]", subclass(DQN, exploration=lambda self: {}))
+
+
+def test_what_would_silently_have_no_effect_is_refused():
+    refused("Mine.num_envs would have no effect", subclass(A2C, num_envs=3))
+    for name, value in {"seed": 7, "backend": "envpool", "loss_terms": ()}.items():
+        refused(f"{name} is for the user", subclass(A2C, defaults={name: value}))
+    for result in (lambda self: None, lambda self: self):
+        refused(r"Mine.validate must return super\(\)", subclass(A2C, validate=result))
+
+    def gradient_step(self, params, learner, key, batch):
+        return params, learner, batch.reward, {}
+
+    term = type(jaxrl.LossTerm)("Term", (jaxrl.LossTerm,), {"__call__": lambda *_: None})
+    own_step = subclass(DQN, gradient_step=gradient_step)
+    refused("Term would have no effect.*add_loss_terms", own_step, loss_terms=[term])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Loss terms, reward transforms, data sources, optimisers, schedules and NNX encoders."""
 
+import dataclasses
+import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import chex
@@ -19,7 +22,10 @@ from jaxrl.config import fields, schedules
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.context import AlgorithmContext
 from jaxrl.networks import inputs, kernels
-from jaxrl.testing.algorithms import AlgorithmCheck
+from jaxrl.testing.algorithms import AlgorithmCheck, updated
+from jaxrl.training import request, resuming
+from jaxrl.training.population import make_population
+from jaxrl.training.resolve import ConfigResolver
 from tests.support import (
     DISCRETE,
     IMAGES,
@@ -102,6 +108,29 @@ def test_a_reward_transform_gives_the_update_that_its_rewards_would():
     assert changed.result[0].reward_transforms == {"bonus": {"calls": 1}}
 
 
+@pytest.mark.parametrize(
+    ("algo", "spec"),
+    [
+        ("dqn", DISCRETE),
+        pytest.param("acer", DISCRETE, marks=pytest.mark.slow),
+        pytest.param("sac", SQUASHED, marks=pytest.mark.slow),
+    ],
+)
+def test_a_replay_buffer_holds_every_transformed_reward(algo, spec):
+    algorithm = extended(algo, spec, {"bonus_size": 5.0}, reward_transforms=[Bonus])
+    check = AlgorithmCheck(algorithm)
+    never = jnp.zeros_like(check.rollout.steps.first)
+    flags = {"first": never, "terminated": never, "truncated": never}
+    rollout = check.rollout._replace(
+        steps=check.rollout.steps._replace(reward=never + 1.0, **flags)
+    )
+    state = check.state
+    for _ in range(3):
+        state, _ = updated(algorithm, state, rollout)
+    rewards = state.algorithm.replay_state.contents.buffer.steps.reward.reshape(-1, 4)
+    np.testing.assert_array_equal(rewards[1:25], np.full((24, 4), 6.0))
+
+
 def test_their_settings_are_swept_and_scheduled_and_their_state_is_checkpointed():
     own = {"loss_terms": [PullToOne(coef=2)], "reward_transforms": [Bonus]}
     values = {"sweep": {"bonus_size": [0, 100]}, "pull_to_one_coef_schedule": "linear"}
@@ -126,7 +155,7 @@ def test_their_settings_are_swept_and_scheduled_and_their_state_is_checkpointed(
     [
         ("trpo", {"loss_terms": [PullToOne]}, "the loss of trpo takes none. Use one of: ppo"),
         ("bc", {"reward_transforms": [Bonus]}, "bc ignores the env's rewards"),
-        ("ppo", {"reward_transforms": [Bonus, Bonus]}, "bonus_size of Bonus clashes"),
+        ("ppo", {"reward_transforms": [Bonus, Bonus]}, "two extensions have the name bonus"),
         ("ppo", {"reward_transforms": [Bonus(size=np.inf)]}, "bonus_size = inf"),
         ("ppo", {"bonus_size": 1}, "unknown setting 'bonus_size'"),
         ("ppo", {"optimizer": optax.sgd(0.1), "lr": 0.1}, "lr = 0.1 would have no effect"),
@@ -151,12 +180,14 @@ def test_what_would_have_no_effect_or_cannot_work_is_refused(algo, given, messag
         'optimizer = "{}:X"',
         'lr_schedule = "{}:X"',
         'sweep = {{gamma_schedule = ["constant", "{}:X"]}}',
+        'encoder = "mlp"\npretrained = "{}"\nsweep = {{encoder = ["none"]}}',
         '[dqn]\nloss_terms = ["{}:X"]',
     ],
 )
-def test_a_strangers_run_imports_no_extension(line):
+def test_a_strangers_run_imports_no_extension(line, monkeypatch):
     Path("evil.py").write_text("open('ran', 'w')")
     Path("run").mkdir()
+    monkeypatch.setattr("jaxrl.training.api._has_checkpoint", lambda *_: True)
     head = 'format_version = 3\nalgo = "ppo"\nenv = "CartPole-v1"\n'
     Path("run/config.toml").write_text(head + line.format(Path("evil.py").resolve()))
     with pytest.raises(UsageError, match="--trust"):
@@ -182,6 +213,21 @@ def test_an_optax_optimiser_takes_optaxs_own_steps(given):
     chex.assert_trees_all_close(weights, expected, atol=1e-6)
 
 
+def test_an_optimiser_with_injected_hyperparameters_follows_the_rate():
+    first = Optimizer(optimizer=ObjectRef.of(optax.inject_hyperparams(optax.sgd)), lr=1.0)
+    weights = jnp.zeros(1)
+    _, state = first.step(weights, first.init(weights), weights + 0.5)
+    moved, _ = dataclasses.replace(first, lr=0.01).step(weights, state, weights + 0.5)
+    assert moved == pytest.approx(-0.005)
+
+
+def test_an_optimiser_that_keeps_the_first_weights_starts_from_loaded_ones():
+    optimizer = Optimizer(optimizer=ObjectRef.of(optax.contrib.schedule_free_adamw), lr=1e-6)
+    loaded = jnp.full(1, 5.0)
+    moved, _ = optimizer.step(loaded, optimizer.init(jnp.zeros(1)), jnp.zeros(1))
+    assert moved == pytest.approx(5.0, abs=1e-4)
+
+
 def test_a_function_as_a_schedule_is_given_the_env_steps():
     schedule = optax.linear_schedule(1.0, 0.0, transition_steps=1000)
     algorithm = experiment_for("CartPole-v1", entropy_coef_schedule=schedule).algorithm
@@ -194,10 +240,44 @@ def test_a_run_with_an_optimiser_of_its_own_opens_without_trust():
     chex.assert_trees_all_equal(jaxrl.load(run.path).params, run.policy.params)
 
 
+class Shaped(jaxrl.RewardTransform):
+    shape: Callable = jnp.tanh
+
+    def __call__(self, state, key, rollout):
+        return state, self.shape(rollout.reward), {}
+
+
+def resumable(first, again):
+    """Returns the request of a resume that is given `again`, of a run that was given `first`."""
+    asked = request.make("a2c", "CartPole-v1", first)
+    population = make_population(ConfigResolver(asked.choice, asked.env), {}, asked.given)
+    Path("config.toml").write_text(population.config.to_toml())
+    asked = request.make(None, None, again, Path("config.toml"), trusted=False)
+    return resuming.validate(Path(), asked, None, False, True)
+
+
+SWEEP = {"lr_schedule": [optax.constant_schedule(0.1), optax.constant_schedule(0.2)]}
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "other"),
+    [
+        ("reward_transforms", [Bonus, Shaped], [Shaped, Bonus]),
+        ("reward_transforms", [Shaped(shape=jnp.sin)], [Shaped]),
+        ("optimizer", optax.adam, optax.sgd),
+        ("sweep", SWEEP, {"lr_schedule": SWEEP["lr_schedule"][:1]}),
+    ],
+)
+def test_a_resume_takes_the_runs_own_objects_again_and_no_others(name, first, other):
+    assert name in resumable({name: first}, {name: first}).given
+    with pytest.raises(UsageError, match=f"{name} differs"):
+        resumable({name: first}, {name: other})
+
+
 class Encoder(nnx.Module):
-    def __init__(self, observation_shape, rngs):
-        self.conv = nnx.Conv(observation_shape[-1], 2, (4, 4), strides=4, rngs=rngs)
-        self.rest = nnx.Sequential(nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    def __init__(self, observation_shape, rngs, width=2):
+        self.conv = nnx.Conv(observation_shape[-1], width, (4, 4), strides=4, rngs=rngs)
+        self.rest = nnx.Sequential(nnx.BatchNorm(width, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
     def __call__(self, images):
         return self.rest(self.conv(images))
@@ -208,6 +288,9 @@ def test_an_nnx_encoder_has_each_seeds_weights_and_an_instance_keeps_its_own():
     first, second = (start(algorithm, seed).params.weights["shared_encoder"] for seed in (0, 1))
     assert first["conv.kernel"].shape == (4, 4, 2, 2)
     assert not np.array_equal(first["conv.kernel"], second["conv.kernel"])
+    narrow = functools.partial(Encoder, width=1)
+    shapes = jax.eval_shape(start, make_algorithm(IMAGES, "a2c", encoder=ObjectRef.of(narrow)))
+    assert shapes.params.weights["shared_encoder"]["conv.kernel"].shape == (4, 4, 2, 1)
 
     module = Encoder((36, 40, 2), nnx.Rngs(5))
     algorithm = make_algorithm(IMAGES, "a2c", encoder=ObjectRef.of(module))
@@ -257,4 +340,6 @@ def test_an_algorithms_data_reaches_its_update_and_must_not_change():
     assert "table.json" not in (run.path / "policy.safetensors").read_text("latin-1")
     Path("table.json").write_text("[1, 7, 3]")
     with pytest.raises(UsageError, match="names as table has changed"):
+        jaxrl.resume(run, algo=Offline, trust=True)
+    with pytest.raises(UsageError, match=r"table = .*--trust"):
         jaxrl.resume(run, algo=Offline)

@@ -29,6 +29,7 @@ def init(terms: Sequence[LossTerm], key: Array, network: Network, params: Params
     for number, term in enumerate(terms):
         result = term.init(jax.random.fold_in(key, number), outputs)
         own = contract.unpack(term, "init", result, "parameters", "state")
+        own = contract.arrays(term, "init", own)
         if jax.tree.leaves(own):
             weights[term.prefix()], states[term.prefix()] = own
     if not weights:

@@ -121,7 +121,8 @@ class NetworkAlgorithm(Algorithm):
         return params.with_constants(exploration={n: jnp.float32(x) for n, x in given.items()})
 
     def load_params(self, state: PyTree, params: Params) -> PyTree:
-        merged = state.params.with_weights(params.weights).with_constants(**params.constants)
+        constants = {name: x for name, x in params.constants.items() if name != "exploration"}
+        merged = state.params.with_weights(params.weights).with_constants(**constants)
         return state._replace(params=merged._replace(statistics=params.statistics))
 
     def initial_params(self, has_start: bool) -> dict[str, np.ndarray]:

@@ -162,6 +162,9 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
             metrics = contract.merged_metrics(term, metrics, jax.tree.map(batch.mean, own))
         return loss, metrics
 
+    def default_shared_trunk(self) -> bool | None:
+        return not self.context.spec.critic_keys
+
     def validate(self) -> Self:
         self.target.validate(self.replay)
         algorithm = super().validate()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxrl.algorithms.common import user_optimizers
 from jaxrl.config import schedules, user_code
 from jaxrl.config.fields import Condition, setting
 from jaxrl.config.settings import Settings
@@ -135,7 +136,7 @@ class Optimizer(Settings):
         if self.max_grad_norm is not None:
             clip = optax.clip_by_global_norm(self.max_grad_norm)
         if isinstance(self.optimizer, ObjectRef):
-            return optax.chain(clip, _users_rule(self.optimizer, rate))
+            return optax.chain(clip, user_optimizers.adapted(self.optimizer, rate))
         if self.optimizer == "rmsprop":
             rule = optax.scale_by_rms(decay=0.99, eps=self.optimizer_eps, initial_scale=1.0)
         else:
@@ -145,14 +146,3 @@ class Optimizer(Settings):
             decay = optax.add_decayed_weights(self.weight_decay)
         chain = optax.chain(clip, rule, decay)
         return optax.flatten(chain) if is_flat else chain
-
-
-def _users_rule(code: ObjectRef, rate: Any) -> optax.GradientTransformation:
-    given = code.load()
-    rule = given(rate) if callable(given) else given
-    if not isinstance(rule, optax.GradientTransformation):
-        raise UsageError(
-            f"optimizer = {code.short_name} must be an optax optimiser, or a function from the "
-            f"learning rate to one, but it gives {rule!r:.100}."
-        )
-    return rule
