@@ -111,7 +111,7 @@ def test_help_has_the_algorithms_own_settings(capsys):
     assert "--baseline-coef X weight of the baseline's squared error [0.5]" in printed
     assert "--gamma-schedule" in printed
     assert re.search(r"--lr X [^[]*\[0.003\]", printed)
-    assert printed.index("--baseline-coef X") < printed.index("--seeds FROM")
+    assert printed.index("--baseline-coef X") < printed.index("--seeds")
     assert "--clip " not in printed
 
 
