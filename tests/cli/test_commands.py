@@ -8,7 +8,10 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
+from tests import trivial
 from tests.support import ROOT, SMALL, flags, python
+
+as_built_in = trivial.as_built_in
 
 
 def test_train_resume_and_eval(capsys):
@@ -57,7 +60,10 @@ def test_envs_searches_every_back_end(capsys):
         ("train ppo CartPole-v1 --steps inf", "needs stop_return or a callback"),
         ("train ppo CartPole-v1 --steps inf --stop-return 9 --lr-schedule linear", "constant"),
         ("train ppo CartPole-v1 --gamma-schedule linear:2", "gamma = 2.0: it must be at most 1"),
-        ("train ppo CartPole-v1 --eval-every 9 --eval-env-kwargs gravty=1", "eval_env_kwargs: "),
+        (
+            "train ppo CartPole-v1 --eval-every 9 --eval-env-kwargs gravty=1",
+            "with eval_env_kwargs = {'gravty': 1}, env_kwargs: CartPole-v1 has no option",
+        ),
         ("train ppo CartPole-v1 --eval-every 9 --eval-envs 5 --eval-episodes 2", "nothing to play"),
         ("train ppo CartPole-v1 --log-info success", "It has: discount"),
         ("train ppo Hopper-v4 --log-info x_pos", "Did you mean x_position"),
@@ -72,7 +78,7 @@ def test_envs_searches_every_back_end(capsys):
         ("envs zzzz", "unknown env 'zzzz'"),
     ],
 )
-def test_a_mistake_exits_with_2_and_a_message_before_anything_is_written(line, message, capsys):
+def test_a_usage_error_exits_with_2_and_a_message_before_anything_is_written(line, message, capsys):
     with pytest.raises(SystemExit) as exit:
         main(line.split())
     said = capsys.readouterr().err
@@ -90,7 +96,7 @@ def test_a_network_too_large_for_the_device_is_refused_before_it_is_built():
 
 def test_divergence_exits_with_1(capsys):
     with pytest.raises(SystemExit) as exit:
-        main(["train", "ppo", "Pendulum-v1", "--steps=256", "--lr=1e30", *flags(SMALL)])
+        main(["train", "trivial", "Pendulum-v1", "--steps=256", "--lr=1e30", *flags(trivial.SIZES)])
     assert exit.value.code == 1
     assert "error: training stopped after step 0: the loss" in capsys.readouterr().err
 

@@ -1,4 +1,4 @@
-"""`check_env` passes the built-in envs, and names the fault of each broken one."""
+"""`check_env` passes the built-in envs, and names what is wrong with each broken one."""
 
 import itertools
 

@@ -11,8 +11,9 @@ from jaxrl import UsageError
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvId
 from jaxrl.envs.workers import registry
-from tests import toys
-from tests.support import train
+from tests import toys, trivial
+
+as_built_in = trivial.as_built_in
 
 
 def test_ids_are_looked_up_in_gymnax_then_envpool_then_gymnasium():
@@ -101,7 +102,7 @@ def test_a_users_gymnax_registration_wins_and_is_custom(name, monkeypatch):
 
 
 def test_a_stored_run_keeps_its_back_end_when_its_id_is_registered_later(monkeypatch):
-    run = train("FrozenLake-v1", steps=64)
+    run = trivial.train("FrozenLake-v1", steps=64)
     monkeypatch.setitem(gymnasium.registry, "FrozenLake-v1", EnvSpec("FrozenLake-v1", toys.Walk))
     assert set(jaxrl.evaluate(run.path, episodes=2).returns) <= {0, 1}
     assert jaxrl.resume(run.path, steps=128, quiet=True).summary["steps"] == 128

@@ -17,7 +17,7 @@ import jaxrl
 from jaxrl.cli import main
 from jaxrl.data import dataset
 from jaxrl.envs import suites
-from tests import toys
+from tests import toys, trivial
 from tests.support import (
     ROOT,
     SMALL,
@@ -31,6 +31,7 @@ from tests.support import (
     train,
 )
 
+as_built_in = trivial.as_built_in
 WALK = f"{toys.__file__}:Walk"
 
 
@@ -57,7 +58,7 @@ def test_a_worker_starts_no_jax():
         def step(self, action):
             return *super().step(action)[:4], {"jax": "jax" in sys.modules}
 
-    run = train(ReportsJax, workers=1, log_info="jax")
+    run = trivial.train(ReportsJax, workers=1, log_info="jax")
     assert {row["jax"] for row in rows(run.path / "monitor.csv")} == {"0"}
 
 
@@ -106,12 +107,23 @@ def test_closures_and_objects_reach_workers_and_are_given_again_to_resume_and_ev
 def test_wrappers_apply_in_order_with_their_arguments_and_a_config_repeats_them():
     scaled = f"{toys.__file__}:Scaled"
     wrappers = [f"{scaled}(by=0, plus=2)", f"{scaled}(by=3)", "TimeLimit(max_episode_steps=2)"]
-    main(["train", "ppo", WALK, *flags(SMALL), "--steps=128", "--out=run", "--wrapper", *wrappers])
+    main(
+        [
+            "train",
+            "trivial",
+            WALK,
+            *flags(trivial.SIZES),
+            "--steps=128",
+            "--out=run",
+            "--wrapper",
+            *wrappers,
+        ]
+    )
     assert set(returns("run")) == {12}
     again = jaxrl.train("run/config.toml", quiet=True)
     assert returns(again) == returns("run")
     in_python = [(toys.Scaled, {"by": 0, "plus": 2}), {"name": scaled, "by": 3}, wrappers[2]]
-    assert sha(train(WALK, wrapper=in_python, steps=128)) == sha(again)
+    assert sha(trivial.train(WALK, wrapper=in_python, steps=128)) == sha(again)
 
 
 def test_nested_options_merge_and_can_be_swept():
@@ -119,7 +131,7 @@ def test_nested_options_merge_and_can_be_swept():
         return toys.Scaled(toys.Walk(length=1), 0, config["pay"]["base"] + config["pay"]["tip"])
 
     given = {"env_kwargs": ["config.pay.base=10"], "sweep": "env_kwargs.config.pay.tip=1,2"}
-    run = train(nested, **given)
+    run = trivial.train(nested, **given)
     assert [member["mean_return"] for member in run.summary["members"]] == [11, 12]
     assert [jaxrl.evaluate(run, member=n, episodes=1).mean for n in (0, 1)] == [11, 12]
 
@@ -153,10 +165,12 @@ def test_code_that_a_run_names_runs_only_when_allowed_or_named_again():
 def test_a_ready_vector_env_trains_as_its_single_envs_do_and_stays_open(kind):
     options = {"context": "spawn"} if kind is gymnasium.vector.AsyncVectorEnv else {}
     vector = kind([toys.Walk] * 4, **options)
-    sizes = SMALL | {"steps": 256}
+    sizes = trivial.SIZES | {"steps": 256}
     del sizes["num_envs"]
     try:
-        assert sha(jaxrl.train("ppo", vector, quiet=True, **sizes)) == sha(train(toys.Walk))
+        assert sha(jaxrl.train("trivial", vector, quiet=True, **sizes)) == sha(
+            trivial.train(toys.Walk)
+        )
         assert not vector.closed
         for given, message in [
             ({"num_envs": 8}, "fixed set of 4"),
@@ -164,7 +178,7 @@ def test_a_ready_vector_env_trains_as_its_single_envs_do_and_stays_open(kind):
             ({"eval_every": 64}, "envs of its own"),
         ]:
             with pytest.raises(jaxrl.UsageError, match=message):
-                jaxrl.train("ppo", vector, quiet=True, **sizes | given)
+                jaxrl.train("trivial", vector, quiet=True, **sizes | given)
     finally:
         vector.close()
 
@@ -172,7 +186,7 @@ def test_a_ready_vector_env_trains_as_its_single_envs_do_and_stays_open(kind):
 def test_a_vector_env_that_resets_in_the_same_step_is_refused():
     vector = gymnasium.vector.SyncVectorEnv([toys.Walk] * 4, autoreset_mode="SameStep")
     with pytest.raises(jaxrl.UsageError, match="NEXT_STEP"):
-        train(vector)
+        trivial.train(vector)
 
 
 OLD = """
@@ -218,9 +232,9 @@ def test_an_env_of_the_old_gym_is_seeded_and_its_time_limits_are_no_terminals():
 
 
 def test_action_repeat_adds_rewards_up_and_time_limit_replaces_the_registered_one():
-    run = train("CartPole-v1", workers=0, action_repeat=2, time_limit=3)
+    run = trivial.train("CartPole-v1", workers=0, action_repeat=2, time_limit=3)
     assert (lengths(run), set(returns(run))) == ({3}, {6})
-    assert lengths(train("Pendulum-v1", workers=0, time_limit=210, steps=1024)) == {210}
+    assert lengths(trivial.train("Pendulum-v1", workers=0, time_limit=210, steps=1024)) == {210}
 
 
 def test_a_saved_policy_greys_resizes_stacks_and_repeats_as_training_did():
@@ -267,11 +281,11 @@ def test_a_masked_action_is_never_taken(how, given):
             policy.act(np.ones(3))
     assert (np.asarray(probabilities) > 0).tolist() == mask.tolist()
     with pytest.raises(jaxrl.EnvError, match="a masked action"):
-        train(toys.Masked, env_kwargs={"how": how}, action_mask=False)
+        trivial.train(toys.Masked, env_kwargs={"how": how}, action_mask=False)
 
 
 @pytest.mark.slow
-def test_exact_resume_replays_python_envs_with_a_memory_and_actions_in_parts():
+def test_exact_resume_replays_python_envs_with_a_recurrent_core_and_actions_in_parts():
     parts = toys.spaces.Tuple([toys.spaces.Box(-1, 3, (2,)), toys.spaces.MultiDiscrete([2, 3])])
     options = {"seen": toys.Camera.observation_space, "done": parts, "length": 7}
     given = {"core": "lstm", "action_bound": "tanh", "frame_stack": 2, "checkpoint_every": 128}
@@ -366,7 +380,7 @@ def test_evaluation_changes_no_rank_or_seed_of_training():
 
 
 def test_a_resume_takes_code_again_but_no_other_settings():
-    run = train(WALK, env_kwargs={"length": 4}, steps=64)
+    run = trivial.train(WALK, env_kwargs={"length": 4}, steps=64)
     for other in ({"env": toys.Camera}, {"env_kwargs": {"length": 5}}, {"wrapper": "Autoreset"}):
         with pytest.raises(jaxrl.UsageError, match="a resume changes no setting"):
             jaxrl.resume(run, trust=True, **other)
@@ -388,7 +402,7 @@ def test_a_stored_sequence_length_holds_only_for_recurrent_members():
 
 def test_workers_and_wrappers_imply_gymnasium():
     for given in ({"workers": 0}, {"wrapper": "ClipAction"}):
-        text = (train("Pendulum-v1", steps=64, **given).path / "config.toml").read_text()
+        text = (trivial.train("Pendulum-v1", steps=64, **given).path / "config.toml").read_text()
         assert 'backend = "gymnasium"' in text
     assert suites.find("phys2d/Pendulum-v0", "gymnasium").family == "custom"
 
@@ -411,5 +425,5 @@ def test_envs_of_other_packages_train_unchanged(name):
 
 def test_returns_are_raw_under_clipping_and_start_anew_after_a_time_limit():
     paid = (toys.Scaled, {"by": 0, "plus": 7})
-    run = train(toys.Walk, wrapper=paid, time_limit=3, clip_rewards=True)
+    run = trivial.train(toys.Walk, wrapper=paid, time_limit=3, clip_rewards=True)
     assert set(returns(run)) == {21}

@@ -1,4 +1,4 @@
-"""What jaxrl adds to a `JaxEnv`, and how it reports an author's mistakes."""
+"""What jaxrl adds to a `JaxEnv`, and how it reports an author's errors."""
 
 import functools
 from pathlib import Path
@@ -160,7 +160,7 @@ class Stepless(jaxrl.JaxEnv):
         (returning(state=lambda time: 1 if time else 0), r"TracerBool.*test_jax_env.py, line \d+"),
     ],
 )
-def test_an_authors_mistake_is_named(env, message):
+def test_an_authors_error_is_named(env, message):
     with pytest.raises(UsageError, match=message):
         make(env)
 
@@ -177,7 +177,7 @@ def test_an_authors_mistake_is_named(env, message):
         (lambda: 3, {"backend": "jax"}, "needs a JaxEnv"),
     ],
 )
-def test_a_users_mistake_is_named(env, given, message):
+def test_a_users_error_is_named(env, given, message):
     with pytest.raises(UsageError, match=message):
         experiment_for(env, **given)
 

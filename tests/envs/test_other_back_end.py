@@ -9,20 +9,22 @@ import jaxrl
 from jaxrl.spaces import Box, Dict, Discrete, Tuple, convert
 from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.training import regrouping
+from tests import trivial
 from tests.support import train
 
+as_built_in = trivial.as_built_in
 HAND = Tuple((Discrete(32), Discrete(11), Discrete(2)))
 
 
 @pytest.mark.parametrize(("own", "other"), [("envpool", "gymnasium"), ("gymnasium", "envpool")])
-def test_blackjack_plays_on_the_other_back_end(own, other):
-    run = train("Blackjack-v1", backend=own, steps=64)
+def test_blackjack_is_evaluated_on_the_other_back_end(own, other):
+    run = trivial.train("Blackjack-v1", backend=own, steps=64)
     returns = jaxrl.evaluate(run.path, backend=other, episodes=30).returns
     assert {-1, 1} <= set(returns) <= {-1, 0, 1}
 
 
 @pytest.mark.slow
-def test_humanoid_plays_on_gymnasium():
+def test_humanoid_is_evaluated_on_gymnasium():
     pytest.importorskip("mujoco")
     run = train("Humanoid-v4", steps=64)
     own, other = (jaxrl.evaluate(run.path, backend=x).mean for x in ("envpool", "gymnasium"))
@@ -61,5 +63,5 @@ def test_a_mismatch_names_just_the_part_that_differs(change, expected):
 
 
 def test_the_first_lines_say_how_envpools_env_differs(capsys):
-    jaxrl.train("ppo", "Blackjack-v1", steps=64, num_envs=4, rollout_length=16, hidden=8)
+    jaxrl.train("trivial", "Blackjack-v1", steps=64, **trivial.SIZES)
     assert "array of three numbers, and Gymnasium's as a tuple" in "".join(capsys.readouterr())

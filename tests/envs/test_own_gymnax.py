@@ -12,7 +12,10 @@ from gymnax.wrappers import FlattenObservationWrapper
 import jaxrl
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings, PreprocessingSettings
+from tests import trivial
 from tests.support import lose_the_end, rows, sha, train
+
+as_built_in = trivial.as_built_in
 
 
 @struct.dataclass
@@ -140,7 +143,7 @@ class Keyed(Base):
 
 def test_a_key_in_the_state_moves_on_and_comes_through_a_checkpoint():
     assert len(set(stream(Keyed).obs)) == 6
-    run = train(Keyed, checkpoint_every=128, log_info="a.b")
+    run = trivial.train(Keyed, checkpoint_every=128, log_info="a.b")
     assert float(rows(run.path / "metrics.csv")[-1]["info_a.b"]) == 7
     lose_the_end(run)
     assert sha(jaxrl.resume(run.path, env=Keyed, quiet=True)) == sha(run)
@@ -196,7 +199,7 @@ def test_nested_spaces_masks_and_critic_keys_on_the_device(shared):
 
 def test_a_class_is_known_for_gymnaxs_and_make_train_takes_it():
     assert suites.find(f"{__file__}:Old").backend == "gymnax"
-    trained = jaxrl.make_train("ppo", Old, 64, num_envs=4, rollout_length=16)(jax.random.key(0))
+    trained = jaxrl.make_train("trivial", Old, 64, num_envs=4, rollout_length=16)(jax.random.key(0))
     assert trained.mean_return == 3
     with pytest.raises(jaxrl.UsageError, match="backend = 'gymnax'"):
-        train(six_values)
+        trivial.train(six_values)

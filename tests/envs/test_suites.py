@@ -11,10 +11,12 @@ from jaxrl.algorithms.presets import EnvKind, preset
 from jaxrl.cli import main
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs import registry, suites
+from tests import trivial
 from tests.envs.examples import Clock, Clocks, HostClock, suite_of
 from tests.envs.installing import install_suites, isolate_suites
-from tests.support import SMALL, experiment_for, flags, lose_the_end, rows, sha, train
+from tests.support import experiment_for, flags, lose_the_end, rows, sha
 
+as_built_in = trivial.as_built_in
 SOURCE = "from tests.envs.examples import Clocks\nopen('imported', 'w').close()\n"
 
 
@@ -94,7 +96,7 @@ class Specless(jaxrl.HostEnv):
         (suite_of(lambda context: Specless()), "Specless has no spec"),
     ],
 )
-def test_a_mistake_in_a_suite_is_named(backend, message):
+def test_an_error_in_a_suite_is_named(backend, message):
     with pytest.raises(UsageError, match=message):
         experiment_for("clock", backend=backend)
 
@@ -124,8 +126,8 @@ def test_a_suites_preset_is_used_and_every_preset_on_offer_exists():
 
 
 def test_a_suite_in_a_file_runs_only_with_trust_or_when_named_again(monkeypatch):
-    words = flags(SMALL | {"steps": 64, "out": "run", "env-kwargs": "pay=2"})
-    main(["train", "ppo", "clock", "--backend", "my_clocks.py:Clocks", *words])
+    words = flags(trivial.SIZES | {"steps": 64, "out": "run", "env-kwargs": "pay=2"})
+    main(["train", "trivial", "clock", "--backend", "my_clocks.py:Clocks", *words])
     file = Path("my_clocks.py").absolute()
     file.write_text(f"{SOURCE}# A new text is imported anew.\n")
     Path("imported").unlink()
@@ -145,7 +147,9 @@ def test_a_suite_in_a_file_runs_only_with_trust_or_when_named_again(monkeypatch)
 
 def test_a_host_suite_given_in_python_trains_evaluates_and_resumes_exactly():
     given = {"time_limit": 5, "env_kwargs": {"pay": 2}, "log_info": "a.time"}
-    run = train("host-clock", backend=Clocks(), exact_resume=True, checkpoint_every=128, **given)
+    run = trivial.train(
+        "host-clock", backend=Clocks(), exact_resume=True, checkpoint_every=128, **given
+    )
     episodes = {(row["r"], row["l"], row["a.time"]) for row in rows(run.path / "monitor.csv")}
     assert [tuple(map(float, episode)) for episode in episodes] == [(10, 5, 5)]
     assert jaxrl.evaluate(run).mean == 10

@@ -17,8 +17,10 @@ from jaxrl.loggers import console
 from jaxrl.loggers.tensorboard import EventFile
 from jaxrl.training.evaluation import Evaluation
 from jaxrl.training.loops import DeviceLoop
-from tests import toys
-from tests.support import SMALL, rows, sha, train, untimed_metrics
+from tests import toys, trivial
+from tests.support import rows, sha, untimed_metrics
+
+as_built_in = trivial.as_built_in
 
 
 class Paying(toys.Walk):
@@ -34,7 +36,7 @@ class Paying(toys.Walk):
 @pytest.mark.parametrize("reward", [1.25e-7, 1000000.125])
 def test_the_logs_keep_a_returns_digits(reward):
     values = {"env_kwargs": {"reward": reward}, "log_info": "paid", "eval_every": 64}
-    run = train(Paying, steps=64, eval_episodes=2, **values)
+    run = trivial.train(Paying, steps=64, eval_episodes=2, **values)
     episodes = rows(run.path / "monitor.csv")
     assert {(float(x["r"]), np.float32(x["paid"])) for x in episodes} == {
         (reward, np.float32(reward))
@@ -45,7 +47,8 @@ def test_the_logs_keep_a_returns_digits(reward):
 
 
 def test_info_that_is_missing_leaves_an_empty_cell_and_counts_in_no_mean(monkeypatch):
-    receive, events = RunningGymEnvs.recv, {}
+    receive = RunningGymEnvs.recv
+    events = {}
 
     def with_gaps(self, group):
         step = receive(self, group)
@@ -55,7 +58,7 @@ def test_info_that_is_missing_leaves_an_empty_cell_and_counts_in_no_mean(monkeyp
     monkeypatch.setattr(RunningGymEnvs, "recv", with_gaps)
     monkeypatch.setattr(EventFile, "write", lambda self, step, values: events.update(values))
     values = {"env_kwargs": {"reward": 1.0}, "log_info": "paid,rare,never", "eval_every": 64}
-    run = train(Paying, steps=64, eval_episodes=2, **values)
+    run = trivial.train(Paying, steps=64, eval_episodes=2, **values)
     episodes = rows(run.path / "monitor.csv")
     assert {(x["rare"], x["never"]) for x in episodes} == {("3", ""), ("", "")}
     for table in ("metrics.csv", "evaluations.csv"):
@@ -67,7 +70,7 @@ def test_info_that_is_missing_leaves_an_empty_cell_and_counts_in_no_mean(monkeyp
 def test_eval_prints_the_means_of_the_episodes_that_had_the_info(monkeypatch, capsys):
     info = {"rare": [3.0, math.nan], "never": [math.nan] * 2}
     result = Evaluation(1000001.0, 0.0, [1000001.0] * 2, [1, 1], info)
-    monkeypatch.setattr(eval_command, "score", lambda *_: result)
+    monkeypatch.setattr(eval_command, "run_evaluation", lambda *_: result)
     main(["eval", "run"])
     assert capsys.readouterr().out.splitlines() == [
         "return 1000001 ± 0 over 2 episodes (from 1000001 to 1000001)",
@@ -82,14 +85,15 @@ def test_a_huge_budget_has_early_rows_which_change_no_result():
     def stop(step, *_):
         return "stop" if step >= 20_480 else None
 
-    run = train(steps=10**11, callbacks=stop, checkpoint_every=20_480)
+    run = trivial.train(steps=10**11, callbacks=stop, checkpoint_every=20_480)
     steps = [int(row["step"]) for row in rows(run.path / "metrics.csv")]
     assert steps == [*range(1024, 16_385, 1024), 18_432, 20_480]
-    assert sha(run) == sha(train(steps=10**11, callbacks=stop, log_every=20_480))
+    assert sha(run) == sha(trivial.train(steps=10**11, callbacks=stop, log_every=20_480))
 
 
 def test_a_stop_between_rows_gets_a_row_and_a_callback_and_a_resume_takes_the_row_back():
-    advance, called = DeviceLoop.advance, []
+    advance = DeviceLoop.advance
+    called = []
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
@@ -99,15 +103,17 @@ def test_a_stop_between_rows_gets_a_row_and_a_callback_and_a_resume_takes_the_ro
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DeviceLoop, "advance", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            train(log_every=256, out="run", callbacks=lambda step, *_: called.append(step))
+            trivial.train(log_every=256, out="run", callbacks=lambda step, *_: called.append(step))
     signal.signal(signal.SIGINT, handler)
     assert [int(row["step"]) for row in rows(Path("run/metrics.csv"))] == called == [64]
-    assert untimed_metrics(jaxrl.resume("run", quiet=True)) == untimed_metrics(train(log_every=256))
+    assert untimed_metrics(jaxrl.resume("run", quiet=True)) == untimed_metrics(
+        trivial.train(log_every=256)
+    )
 
 
 def test_a_run_says_that_it_is_compiling_and_shows_its_end_once(monkeypatch, capsys):
     monkeypatch.setattr(console, "_SECONDS_OF_SILENCE", 0)
-    jaxrl.train("ppo", "CartPole-v1", steps=64, **SMALL)
+    jaxrl.train("trivial", "CartPole-v1", steps=64, **trivial.SIZES)
     lines = capsys.readouterr().err.splitlines()
     assert "compiling" in lines
     assert [line[:5] for line in lines if "steps/s" in line] == ["64/64"]

@@ -12,10 +12,11 @@ import pytest
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.training.member_group import MemberGroup
-from tests import toys
-from tests.support import lose_the_end, rows, sha, train
+from tests import toys, trivial
+from tests.support import lose_the_end, rows, sha
 from tests.test_docs import follow
 
+as_built_in = trivial.as_built_in
 NAMED = """import jaxrl
 open("imported", "w").close()
 class Mine(jaxrl.Logger):
@@ -62,22 +63,24 @@ def assert_same_rows(received, file):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     logger = Recorder()
-    run = train(checkpoint_every=128, loggers=[logger], out=tmp_path_factory.mktemp("whole"))
+    run = trivial.train(
+        checkpoint_every=128, loggers=[logger], out=tmp_path_factory.mktemp("whole")
+    )
     return run, logger
 
 
 def test_a_logger_gets_the_run_the_rows_of_every_file_and_the_summary():
     logger = Recorder()
-    values = {"seeds": "3,5", "sweep": "gamma=0.5,0.9", "eval_every": 128, "eval_episodes": 1}
-    run = train(toys.Walk, loggers=logger, **values)
+    values = {"seeds": "3,5", "sweep": "lr=0.5,0.9", "eval_every": 128, "eval_episodes": 1}
+    run = trivial.train(toys.Walk, loggers=logger, **values)
     assert logger.calls == ["start", "finish", "close"]
     assert (logger.run.path, logger.run.resumed_at, logger.run.state) == (run.path, None, None)
     assert logger.run.tables == ("train", "eval", "episodes")
     stored = tomllib.loads((run.path / "config.toml").read_text())
     assert json.loads(json.dumps(logger.run.config)).keys() == stored.keys() - {"format_version"}
-    assert (logger.run.config["algo"], logger.run.config["steps"]) == ("ppo", 256)
+    assert (logger.run.config["algo"], logger.run.config["steps"]) == ("trivial", 256)
     assert [(x.seed, x.settings, x.label) for x in logger.run.members] == [
-        (seed, {"gamma": gamma}, f"gamma={gamma}") for gamma in (0.5, 0.9) for seed in (3, 5)
+        (seed, {"lr": lr}, f"lr={lr}") for lr in (0.5, 0.9) for seed in (3, 5)
     ]
     assert_same_rows(logger.tables["train"], run.path / "metrics.csv")
     assert_same_rows(logger.tables["eval"], run.path / "evaluations.csv")
@@ -98,7 +101,7 @@ def test_a_logger_changes_no_result_and_causes_no_read_of_the_parameters(monkeyp
     monkeypatch.setattr(MemberGroup, "read", lambda *x: reads.append(None) or read(*x))
     monkeypatch.setattr("jaxrl.training.rescue.Rescue.wants_copy", lambda _: False)
     logger = Recorder()
-    run = train(loggers=[Spoiler, logger])
+    run = trivial.train(loggers=[Spoiler, logger])
     assert len(reads) == 1, "only the last checkpoint reads the state"
     assert sha(run) == sha(whole[0])
     assert_same_rows(logger.tables["train"], run.path / "metrics.csv")
@@ -109,7 +112,8 @@ def test_a_resume_gives_back_the_state_even_after_a_launch_without_the_logger(wh
     lose_the_end("run")
     jaxrl.resume("run", quiet=True)
     assert "the logger Recorder was given in Python" in capsys.readouterr().err
-    first, second = Recorder(), Recorder()
+    first = Recorder()
+    second = Recorder()
     jaxrl.resume("run", steps=320, loggers=[first, second], quiet=True)
     assert (first.run.resumed_at, first.run.members[0].start_step) == (256, 256)
     assert (first.run.state, second.run.state) == ({"step": 128}, None)
@@ -140,10 +144,11 @@ def test_a_logger_that_raises_costs_no_training(method, saved, capsys):
     def fail(*_):
         raise ConnectionError("no network")
 
-    failing, other = Recorder(), Recorder()
+    failing = Recorder()
+    other = Recorder()
     setattr(failing, method, fail)
     with pytest.raises(ConnectionError, match="no network"):
-        train(loggers=[failing, other], out="run")
+        trivial.train(loggers=[failing, other], out="run")
     steps = json.loads(Path("run/summary.json").read_text())["steps"]
     assert steps == (saved or other.step)
     assert Path(f"run/checkpoints/{steps}").exists()
@@ -155,7 +160,7 @@ def test_a_state_that_json_cannot_hold_is_named_after_the_run_has_saved():
     logger = Recorder()
     logger.state = lambda: np.zeros(2)
     with pytest.raises(jaxrl.UsageError, match=r"Recorder\.state must return JSON values"):
-        train(loggers=logger, out="run")
+        trivial.train(loggers=logger, out="run")
     assert list(Path("run/checkpoints").iterdir())
 
 
@@ -164,12 +169,13 @@ def test_loggers_are_closed_if_the_run_fails(failing, monkeypatch):
     def fail(*_, **__):
         raise KeyError("broken")
 
-    first, second = Recorder(), Recorder()
+    first = Recorder()
+    second = Recorder()
     monkeypatch.setattr(
         *((second, "start") if failing == "start" else (MemberGroup, "advance")), fail
     )
     with pytest.raises(KeyError, match="broken"):
-        train(loggers=[first, second])
+        trivial.train(loggers=[first, second])
     assert first.calls == ["start", "close"]
     assert second.calls[-1] == "close"
 
@@ -192,13 +198,13 @@ def test_loggers_are_closed_if_the_run_fails(failing, monkeypatch):
 def test_a_logger_that_cannot_work_is_refused_before_the_run(code, message):
     Path("mine.py").write_text(f"from jaxrl import Logger\n{code}")
     with pytest.raises(jaxrl.UsageError, match=message):
-        train(loggers="mine.py:Mine", out="run")
+        trivial.train(loggers="mine.py:Mine", out="run")
     assert not Path("run").exists()
 
 
 def test_an_object_that_is_no_logger_is_named():
     with pytest.raises(jaxrl.UsageError, match=r"loggers = .*print.*subclasses of jaxrl\.Logger"):
-        train(loggers=[print])
+        trivial.train(loggers=[print])
 
 
 @pytest.mark.slow

@@ -13,9 +13,10 @@ from jaxrl.data import dataset
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.reports import video
-from tests import probes
+from tests import probes, trivial
 from tests.support import ROOT, train
 
+as_built_in = trivial.as_built_in
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")  # of `read_frames`, which only tests use
 SAMPLES = ROOT / "tests/storage/samples"
 
@@ -28,7 +29,7 @@ def frames(path):
 
 def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_reset_steps(backend, capsys):
     options = {"terminal_at": 3, "clock": 1.0, "reward": 2.0}
-    train(probes.ID, backend=backend, env_kwargs=options, clip_rewards=True, out="run")
+    trivial.train(probes.ID, backend=backend, env_kwargs=options, clip_rewards=True, out="run")
     main(["record", "run", "--dataset=a.npz", "--episodes=20"])
     made = dataset.read(Path("a.npz"))
     assert made.observations[:, 1].tolist() == [0, 1, 2, 3] * 20
@@ -51,11 +52,13 @@ def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_reset_steps(back
 
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_video_has_a_frame_for_each_observation_of_the_episodes_that_eval_runs(backend):
-    run, options = SAMPLES / "v1", {"backend": backend, "episodes": 2, "max_steps": 70}
+    run = SAMPLES / "v1"
+    options = {"backend": backend, "episodes": 2, "max_steps": 70}
     words = ["record", str(run), f"--backend={backend}", "--episodes=2", "--max-steps=70"]
     main([*words, "--video=new [a]/b:c.mp4", "--dataset=a.npz"])
     main([*words, "--video=a.GIF"])
-    made, pictures = dataset.read(Path("a.npz")), frames("new [a]/b:c.mp4")
+    made = dataset.read(Path("a.npz"))
+    pictures = frames("new [a]/b:c.mp4")
     assert len(pictures) == Image.open("a.GIF").n_frames == len(made.observations)
     assert np.abs(pictures[0].astype(int) - pictures[15]).mean() > 0.5
     first = made.observations[: made.episode_lengths[0]]

@@ -27,10 +27,11 @@ from jaxrl.rollout.stepwise import StepwiseCollector
 from jaxrl.runtime import xla
 from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import HostLoop
-from tests import xla_flags
+from tests import trivial, xla_flags
 from tests.support import experiment_for, flags, python, rows, sha, small, train, untimed_metrics
 from tests.training.test_every_algorithm import env_for, needed
 
+as_built_in = trivial.as_built_in
 LOOPS = ("compiled", "stepwise")
 slow = pytest.mark.slow
 
@@ -51,7 +52,9 @@ def assert_loops_agree(env, algo="ppo", **given):
     assert outcome(runs[0]) == outcome(runs[1])
 
 
-@pytest.mark.parametrize("algo", [pytest.param(x, marks=[slow] * (x != "ppo")) for x in ALGORITHMS])
+@pytest.mark.parametrize(
+    "algo", [pytest.param(x, marks=[] if x == "ppo" else slow) for x in ALGORITHMS]
+)
 def test_every_algorithm_gets_the_same_bits_from_both_loops(algo):
     assert_loops_agree(env_for(algo), algo, env_groups=2, **needed(algo))
 
@@ -59,8 +62,8 @@ def test_every_algorithm_gets_the_same_bits_from_both_loops(algo):
 @pytest.mark.parametrize(
     ("env", "given"),
     [
-        pytest.param("CartPole-v1", {"core": "lstm", "core_size": 8, "seeds": "0:3"}, id="memory"),
-        pytest.param("Game2048-v1", {"action_mask": True}, id="mask"),
+        pytest.param("CartPole-v1", {"core": "lstm", "core_size": 8, "seeds": "0:3"}, id="lstm"),
+        pytest.param("Game2048-v1", {"algo": "trivial", "action_mask": True}, id="mask"),
         pytest.param("Hopper-v4", {"env_groups": 4, "log_info": "x_position"}, marks=slow),
         pytest.param("CartPole-v1", {"seeds": "0:2", "frame_stack": 3}, marks=slow),
         pytest.param("Breakout-v5", {"env_groups": 2, "steps": 1024}, marks=slow),
@@ -88,17 +91,18 @@ def test_the_bits_agree_with_all_of_the_compilers_optimisations(env, given):
 
 @pytest.mark.parametrize("loops", [LOOPS[::-1], pytest.param(LOOPS, marks=slow)])
 def test_a_run_resumes_exactly_in_the_other_loop(loops):
-    given = {"backend": "envpool", "env_groups": 2, "exact_resume": True}
-    given |= {"lr_schedule": "constant", "clip_schedule": "constant", "log_every": 64}
-    whole = train(steps=384, env_loop=loops[0], **given)
-    part = train(steps=192, env_loop=loops[0], **given)
+    given = {"backend": "envpool", "env_groups": 2, "exact_resume": True, "log_every": 64}
+    whole = trivial.train(steps=384, env_loop=loops[0], **given)
+    part = trivial.train(steps=192, env_loop=loops[0], **given)
     resumed = jaxrl.resume(part.path, steps=384, env_loop=loops[1], quiet=True)
     assert resumed.summary["seconds_in"].keys() != part.summary["seconds_in"].keys()
     assert outcome(resumed) == outcome(whole)
 
 
 def test_an_evaluation_runs_the_same_episodes_in_both_loops(monkeypatch):
-    run, compiled, compile_uncached = train(backend="envpool"), [], xla.compile_uncached
+    run = trivial.train(backend="envpool")
+    compiled = []
+    compile_uncached = xla.compile_uncached
     monkeypatch.setattr(
         xla, "compile_uncached", lambda x: compiled.append(x) or compile_uncached(x)
     )
@@ -110,7 +114,10 @@ def test_an_evaluation_runs_the_same_episodes_in_both_loops(monkeypatch):
 
 @pytest.mark.parametrize(("loop", "calls"), [("compiled", 2), ("stepwise", 2 * 16 + 3)])
 def test_the_calls_of_an_iteration_with_two_groups(loop, calls, monkeypatch):
-    made, counts, call, advance = [], [], Compiled.__call__, HostLoop.advance
+    made = []
+    counts = []
+    call = Compiled.__call__
+    advance = HostLoop.advance
 
     def counted(self, batch, start, stop):
         made.clear()
@@ -119,41 +126,45 @@ def test_the_calls_of_an_iteration_with_two_groups(loop, calls, monkeypatch):
 
     monkeypatch.setattr(Compiled, "__call__", lambda *x: made.append(None) or call(*x))
     monkeypatch.setattr(HostLoop, "advance", counted)
-    train(backend="envpool", env_groups=2, env_loop=loop)
+    trivial.train(backend="envpool", env_groups=2, env_loop=loop)
     assert counts[0] == calls + 1, "the first also makes room for the rollout"
     assert set(counts[1:]) == {calls}
 
 
 def test_the_compiled_rollout_takes_jaxs_fast_path_and_stays_out_of_the_cache(monkeypatch):
-    made, compile_uncached = [], xla.compile_uncached
+    made = []
+    compile_uncached = xla.compile_uncached
     monkeypatch.setattr(
         xla, "compile_uncached", lambda x: made.append(compile_uncached(x)) or made[0]
     )
-    train(backend="envpool")
+    trivial.train(backend="envpool")
     assert not made[0].result()._executable.unsafe_call.has_unordered_effects
     cache = Path(jax.config.values["jax_compilation_cache_dir"])
-    assert list(cache.glob("jit_update-*"))
+    assert list(cache.glob("jit_train_step-*"))
     assert not list(cache.glob("jit_rollout-*"))
 
 
 @pytest.mark.parametrize(
-    ("name", "bad", "played"),
+    ("name", "bad", "safe"),
     [
         ("Pendulum-v1", np.float32([[np.nan], [np.inf]]), np.float32([[0], [0]])),
         ("MiniGrid-Empty-5x5-v0", np.int32([-(2**31), 99]), np.int32([0, 6])),
         ("Pong-v5", np.int32([-(2**31), 99]), np.int32([0, 5])),
     ],
 )
-def test_a_nan_or_impossible_action_never_reaches_the_pool(name, bad, played):
+def test_a_nan_or_impossible_action_never_reaches_the_pool(name, bad, safe):
     env = suites.make(suites.find(name, "envpool"), EnvSettings(num_envs=2))
     traced_pools, pools = (env.start(keys.roots([0, 1])[None]) for _ in range(2))
-    traced, first = traced_pools.traced(), pools.first[0]
+    traced = traced_pools.traced()
+    first = pools.first[0]
 
     def step(action):
-        return traced.recv(0, traced.send(0, traced.token, action), first, traced.games(first))[1]
+        return traced.recv(
+            0, traced.send(0, traced.token, action), first, traced.pack_stats(first)
+        )[1]
 
     seen = jax.device_get(jax.jit(step)(bad))
-    pools.send(0, played)
+    pools.send(0, safe)
     jax.tree.map(np.testing.assert_array_equal, seen.obs, pools.recv(0).obs)
     traced_pools.close()
     pools.close()
@@ -168,7 +179,7 @@ def test_a_run_whose_policy_gives_nan_ends_with_its_message_and_a_finite_policy(
 
     monkeypatch.setattr(RolloutWriter, "step", spoilt)
     with pytest.raises(DivergenceError, match="NaN"):
-        train("Hopper-v4", env_loop="compiled", out="run")
+        trivial.train("Hopper-v4", env_loop="compiled", out="run")
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(jaxrl.load("run").params))
 
 
@@ -219,7 +230,8 @@ def test_where_the_compiled_loop_cannot_run_the_other_does(env, given, patched, 
 
 def test_the_compiled_loop_is_the_default_only_on_one_cpu_device(monkeypatch):
     default, asked = (experiment_for("Hopper-v4", **x).env for x in ({}, {"env_loop": "compiled"}))
-    one, two = DeviceMesh(jax.devices()[:1]), DeviceMesh(jax.devices()[:1])
+    one = DeviceMesh(jax.devices()[:1])
+    two = DeviceMesh(jax.devices()[:1])
     two.size = 2
     assert env_loops.for_training(default, one) is CompiledCollector
     assert env_loops.for_training(default, two) is StepwiseCollector

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from tests import toys
-from tests.support import train
+from tests import toys, trivial
 
+as_built_in = trivial.as_built_in
 NOTES = "a,b\n1,2\n" * 200
 LOGS = ["monitor.csv", "metrics.csv", "evaluations.csv", "envs.log", "actions/0.bin"]
 WHOLE = ["summary.json", "policy.safetensors", "best.safetensors", "best.json"]
@@ -18,11 +18,11 @@ WHOLE = ["summary.json", "policy.safetensors", "best.safetensors", "best.json"]
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     values = {"steps": 64, "eval_every": 64, "eval_episodes": 1, "exact_resume": True}
-    return train(toys.Walk, out=tmp_path_factory.mktemp("stored"), **values).path
+    return trivial.train(toys.Walk, out=tmp_path_factory.mktemp("stored"), **values).path
 
 
 def place(name):
-    """A free path of that name in the run."""
+    """Returns the path of that name in the run, after removing whatever is there."""
     path = Path("run", name)
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

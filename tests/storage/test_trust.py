@@ -11,8 +11,11 @@ import jaxrl
 from jaxrl.cli import main
 from jaxrl.config import trust
 from jaxrl.envs.workers import wrappers
-from tests import toys
-from tests.support import train
+from jaxrl.training.resolve import known_settings
+from tests import toys, trivial
+
+as_built_in = trivial.as_built_in
+KNOWN = known_settings("ppo") | known_settings("bc")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +29,7 @@ from tests.support import train
     ],
 )
 def test_numbers_flags_and_plain_words_need_no_trust(values):
-    assert trust.check("run", values) is None
+    assert trust.check("run", values, KNOWN) is None
 
 
 @pytest.mark.parametrize(
@@ -51,10 +54,10 @@ def test_numbers_flags_and_plain_words_need_no_trust(values):
 )
 def test_anything_else_does(values, shown):
     Path("payload.py").touch()
-    trust.check("run", {"env_kwargs": {"task": "payload"}})  # that file is the user's own
+    trust.check("run", {"env_kwargs": {"task": "payload"}}, KNOWN)  # That file is the user's.
     Path("config.toml").touch()
     with pytest.raises(jaxrl.UsageError, match=f"{shown}.*--trust"):
-        trust.check("run", values)
+        trust.check("run", values, KNOWN)
 
 
 def test_the_safe_wrappers_are_gymnasiums():
@@ -70,15 +73,15 @@ def test_a_stored_path_reaches_no_env_unless_it_is_allowed_or_given_again(monkey
 
     monkeypatch.setitem(gymnasium.registry, "Tooled-v0", EnvSpec("Tooled-v0", make))
     options = {"tool": "bin/tool", "length": 2}
-    run = train("Tooled-v0", env_kwargs=options, steps=64, out="run")
+    run = trivial.train("Tooled-v0", env_kwargs=options, steps=64, out="run")
     got.clear()
     for call in (jaxrl.evaluate, jaxrl.resume):
         for given in ({}, {"env_kwargs": {"length": 2}}, {"env": "Tooled-v0"}):
             with pytest.raises(jaxrl.UsageError, match=r"tool = 'bin/tool'.*--trust"):
                 call("run", **given)
     with pytest.raises(SystemExit):
-        main(["record", "run", "--dataset", "games.npz"])
-    train("Tooled-v0", env_kwargs={"tool": "own", "length": 2}, init_from="run", steps=64)
+        main(["record", "run", "--dataset", "episodes.npz"])
+    trivial.train("Tooled-v0", env_kwargs={"tool": "own", "length": 2}, init_from="run", steps=64)
     assert set(got) == {"own"}
 
     again = {"env_kwargs": {"tool": "bin/tool"}}
@@ -88,8 +91,8 @@ def test_a_stored_path_reaches_no_env_unless_it_is_allowed_or_given_again(monkey
 
 
 def test_a_run_that_would_start_again_from_a_file_needs_trust():
-    train(toys.Walk, steps=64, out="first")
-    train(toys.Walk, steps=64, init_from="first", out="run")
+    trivial.train(toys.Walk, steps=64, out="first")
+    trivial.train(toys.Walk, steps=64, init_from="first", out="run")
     shutil.rmtree("run/checkpoints")
     Path("run/summary.json").unlink()
     with pytest.raises(jaxrl.UsageError, match=r"init_from = .*first.*--trust"):

@@ -7,8 +7,10 @@ import pytest
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.storage import checkpoints
-from tests.support import SMALL, rows, sha, train
+from tests import trivial
+from tests.support import rows, sha
 
+as_built_in = trivial.as_built_in
 HOOK = """from helper import AT
 open("imported", "w").close()
 def stop(step, metrics, policy):
@@ -18,7 +20,7 @@ def stop(step, metrics, policy):
 
 def test_a_callback_sees_each_row_with_its_members_policy():
     seen = []
-    run = train(seeds="0:2", eval_every=128, callbacks=[lambda *call: seen.append(call)])
+    run = trivial.train(seeds="0:2", eval_every=128, callbacks=[lambda *call: seen.append(call)])
     for (step, metrics, _), row in zip(seen, rows(run.path / "metrics.csv"), strict=True):
         assert step == int(row.pop("step"))
         logged = {name: float(x or "nan") for name, x in row.items()}
@@ -32,15 +34,15 @@ def test_a_callback_sees_each_row_with_its_members_policy():
 
 
 def test_a_callback_saves_and_stops_a_run_which_resumes_without_it(capsys):
-    run = train(callbacks=lambda step, *_: {64: "save", 192: "stop"}.get(step))
+    run = trivial.train(callbacks=lambda step, *_: {64: "save", 192: "stop"}.get(step))
     assert [path.name for path in checkpoints.saved(run.path / "checkpoints")] == ["64", "192"]
     assert '"not stored: <lambda>"' in (run.path / "config.toml").read_text()
-    assert sha(jaxrl.resume(run, quiet=True)) == sha(train())
+    assert sha(jaxrl.resume(run, quiet=True)) == sha(trivial.train())
     assert "<lambda> was given in Python" in capsys.readouterr().err
 
 
 def test_an_endless_run_does_not_resume_without_the_function_that_ends_it():
-    run = train(steps="inf", callbacks=lambda *_: "stop", log_every=64)
+    run = trivial.train(steps="inf", callbacks=lambda *_: "stop", log_every=64)
     with pytest.raises(jaxrl.UsageError, match="needs stop_return or a callback"):
         jaxrl.resume(run, quiet=True)
     assert jaxrl.resume(run, callbacks=[lambda *_: "stop"], quiet=True).summary["steps"] == 128
@@ -55,24 +57,26 @@ def test_an_endless_run_does_not_resume_without_the_function_that_ends_it():
 )
 def test_a_callback_that_fails_costs_no_training(callback, error, message):
     with pytest.raises(error, match=message):
-        train(callbacks=[callback], out="run")
+        trivial.train(callbacks=[callback], out="run")
     assert Path("run/checkpoints/64").exists()
 
 
 def test_a_run_file_names_a_callback_that_only_a_trusting_resume_imports(monkeypatch):
-    Path("job").mkdir()
-    Path("job/hook.py").write_text(HOOK)
-    Path("job/helper.py").write_text("AT = 128")
-    small = "".join(f"{name}: {x}\n" for name, x in SMALL.items())
-    Path("job/a.yaml").write_text(
-        f"algo: ppo\nenv: CartPole-v1\nsteps: 256\ncallbacks: hook.py:stop\n{small}"
+    Path("project").mkdir()
+    Path("project/hook.py").write_text(HOOK)
+    Path("project/helper.py").write_text("AT = 128")
+    small = "".join(f"{name}: {x}\n" for name, x in trivial.SIZES.items())
+    Path("project/a.yaml").write_text(
+        f"algo: trivial\nenv: CartPole-v1\nsteps: 256\ncallbacks: hook.py:stop\n{small}"
     )
-    assert jaxrl.train("job/a.yaml", out="run", quiet=True).summary["steps"] == 128
+    assert jaxrl.train("project/a.yaml", out="run", quiet=True).summary["steps"] == 128
 
-    Path("job/hook.py").write_text(f"{HOOK}\n")  # so that it would be run again
+    Path("project/hook.py").write_text(f"{HOOK}\n")  # so that it would be run again
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    with pytest.raises(jaxrl.UsageError, match=r"names code to run: .*job/hook\.py:stop.*--trust"):
+    with pytest.raises(
+        jaxrl.UsageError, match=r"names code to run: .*project/hook\.py:stop.*--trust"
+    ):
         jaxrl.resume("../run")
     for command in ("eval ../run --episodes=1", "record ../run --dataset=a.npz", "plot ../run"):
         main(command.split())
@@ -95,5 +99,5 @@ def test_a_run_file_names_a_callback_that_only_a_trusting_resume_imports(monkeyp
 def test_a_callback_that_cannot_work_is_refused_before_the_run(code, message):
     Path("hook.py").write_text(code)
     with pytest.raises(jaxrl.UsageError, match=message):
-        train(callbacks="hook.py:stop", out="run")
+        trivial.train(callbacks="hook.py:stop", out="run")
     assert not Path("run").exists()

@@ -15,14 +15,16 @@ import jaxrl
 from jaxrl.loggers.append_only import AppendOnlyFiles
 from jaxrl.storage import checkpoints, files, orbax_arrays, run_dir
 from jaxrl.training import pacing
+from tests import trivial
 from tests.support import ROOT, python, sha, train, untimed_metrics
 
-WEIGHTS = "state/0.algorithm.params.weights.value.kernel"
+as_built_in = trivial.as_built_in
+WEIGHTS = "state/0.algorithm.weights"
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return train(checkpoint_every=64, out=tmp_path_factory.mktemp("whole"))
+    return trivial.train(checkpoint_every=64, out=tmp_path_factory.mktemp("whole"))
 
 
 def steps_of(run):
@@ -42,9 +44,9 @@ def test_the_latest_few_are_kept_and_by_default_the_clock_decides(whole, monkeyp
     assert steps_of(whole) == [128, 192, 256]
     monkeypatch.setattr(pacing, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(pacing, "TRAINING_PER_SAVING", 10**9)
-    assert steps_of(train(keep_checkpoints=4)) == [64, 256]
+    assert steps_of(trivial.train(keep_checkpoints=4)) == [64, 256]
     monkeypatch.setattr(pacing, "TRAINING_PER_SAVING", 0)
-    assert steps_of(train(keep_checkpoints=4)) == [64, 128, 192, 256]
+    assert steps_of(trivial.train(keep_checkpoints=4)) == [64, 128, 192, 256]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_the_latest_few_are_kept_and_by_default_the_clock_decides(whole, monkeyp
     [
         lambda path: shutil.rmtree(path / "state"),
         lambda path: shutil.rmtree(path / WEIGHTS),
-        lambda path: os.truncate(path / WEIGHTS / "0.0.0", 9),
+        lambda path: os.truncate(path / WEIGHTS / "0.0", 9),
         lambda path: (path / "record.json").write_text(""),
         lambda path: (path / "record.json").write_text("[]"),
         lambda path: (path / "record.json").write_text('{"format_version": null}'),
@@ -107,7 +109,7 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(whole, owne
                 patch.setattr(owner, name, no_room)
 
         with pytest.raises(OSError, match=r"No space left.* step 1(28|92) is whole.*resume run"):
-            train(checkpoint_every=64, callbacks=[fill], out="run")
+            trivial.train(checkpoint_every=64, callbacks=[fill], out="run")
     resumed = jaxrl.resume("run", quiet=True)
     assert (sha(resumed), untimed_metrics(resumed)) == (sha(whole), untimed_metrics(whole))
 
@@ -140,9 +142,9 @@ def test_a_write_that_fails_inside_orbax_gives_one_line_and_leaves_the_last_chec
 def test_two_runs_cannot_claim_one_folder_and_a_killed_start_does_not_block_it():
     Path("run").mkdir()
     with run_dir.locked(Path("run")), pytest.raises(jaxrl.UsageError, match="still going"):
-        train(out="run")
+        trivial.train(out="run")
     Path("run/.config.toml.partial").write_text("algo")
-    assert train(out="run").summary["steps"] == 256
+    assert trivial.train(out="run").summary["steps"] == 256
 
 
 @pytest.mark.slow

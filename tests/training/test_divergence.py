@@ -5,8 +5,10 @@ import chex
 import pytest
 
 import jaxrl
-from tests import probes
+from tests import probes, trivial
 from tests.support import sha, train
+
+as_built_in = trivial.as_built_in
 
 
 @pytest.mark.parametrize(
@@ -14,10 +16,14 @@ from tests.support import sha, train
 )
 def test_a_nan_from_the_env_is_named_and_the_policy_before_it_is_kept(backend, option, cause):
     values = {"backend": backend, "env_kwargs": {option: 40, "max_steps_in_episode": 99}}
+    if (backend, cause) == ("gymnax", "observation"):
+        values["algo"] = (
+            "ppo"  # A bad observation is found only if it spoils what a network learns.
+        )
     with pytest.raises(jaxrl.DivergenceError, match=f"step 128: env 0 gave a NaN.* {cause}"):
-        train(probes.ID, steps=640, log_every=640, clip_rewards=True, out="bad", **values)
+        trivial.train(probes.ID, steps=640, log_every=640, clip_rewards=True, out="bad", **values)
     kept = json.loads(Path("bad/summary.json").read_text())
-    sound = train(probes.ID, steps=128, clip_rewards=True, **values)
+    sound = trivial.train(probes.ID, steps=128, clip_rewards=True, **values)
     assert (kept["steps"], kept["members"][0]["params_sha256"]) == (128, sha(sound))
     chex.assert_trees_all_equal(jaxrl.load("bad").params, sound.policy.params)
 

@@ -13,7 +13,7 @@ import pytest
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.training import evaluator
-from tests import probes, toys
+from tests import probes, toys, trivial
 from tests.support import (
     experiment_for,
     lose_the_end,
@@ -24,6 +24,8 @@ from tests.support import (
     untimed_metrics,
 )
 
+as_built_in = trivial.as_built_in
+
 
 def evaluations(run):
     return [list(row.values()) for row in rows(Path(run, "evaluations.csv"))]
@@ -32,7 +34,7 @@ def evaluations(run):
 def test_evaluation_has_its_own_envs_and_info_is_logged_like_returns(backend):
     values = {"backend": backend, "env_kwargs": {"terminal_at": 3, "reward": 2.0}}
     values |= {"eval_env_kwargs": {"terminal_at": 99}, "log_info": "is_success,time"}
-    run = train(probes.ID, eval_every=150, clip_rewards=True, **values)
+    run = trivial.train(probes.ID, eval_every=150, clip_rewards=True, **values)
     header = (run.path / "evaluations.csv").read_text().splitlines()[0]
     assert header == "step,member,mean,std,info_is_success,info_time"
     assert evaluations(run) == [[step, "0", "10", "0", "0", "5"] for step in ("192", "256")]
@@ -47,30 +49,33 @@ def test_evaluation_has_its_own_envs_and_info_is_logged_like_returns(backend):
     assert jaxrl.evaluate(run, episodes=1, env_kwargs={"terminal_at": 2}).returns == [4]
 
 
-@pytest.mark.parametrize(("backend", "stochastic"), [("gymnax", False), ("envpool", True)])
-def test_the_best_policy_earns_on_raw_observations_what_it_earned_in_training(backend, stochastic):
-    shared = {"episodes": 5, "seed": 7, "stochastic": stochastic}
-    values = {f"eval_{name}": x for name, x in shared.items()}
-    run = train(
-        backend=backend,
-        steps=640,
-        lr=0.02,
-        normalize_obs=True,
-        eval_every=64,
-        eval_envs=2,
-        **values,
-    )
+@pytest.mark.parametrize(
+    ("backend", "stochastic", "given"),
+    [("gymnax", False, {"algo": "ppo", "lr": 0.02, "normalize_obs": True}), ("envpool", True, {})],
+    ids=["gymnax-greedy", "envpool-stochastic"],
+)
+def test_the_best_policy_earns_on_raw_observations_what_it_earned_in_training(
+    backend, stochastic, given
+):
+    values = {"eval_every": 64, "eval_envs": 2, "eval_episodes": 5, "eval_seed": 7}
+    run = trivial.train(backend=backend, steps=640, eval_stochastic=stochastic, **values, **given)
     means = {int(step): (float(mean), float(std)) for step, _, mean, std in evaluations(run)}
     step = max(reversed(means), key=lambda step: means[step][0])
     assert run.summary["members"][0]["best"]["step"] == step
     assert len(set(means.values())) > 1
+    shared = {"num_envs": 2, "episodes": 5, "seed": 7}
     for best, when in ((True, step), (False, 640)):
-        again = jaxrl.evaluate(run, best=best, num_envs=2, **shared)
+        again = jaxrl.evaluate(run, best=best, stochastic=stochastic, **shared)
         assert (again.mean, again.std) == pytest.approx(means[when])
+    if stochastic:
+        greedy = jaxrl.evaluate(run, **shared)
+        assert (greedy.mean, greedy.std) != pytest.approx(means[640])
 
 
 def test_without_a_seed_each_evaluation_runs_new_episodes():
-    fresh, fixed = (evaluations(train(lr=1e-12, eval_every=64, eval_seed=x)) for x in (None, 0))
+    fresh, fixed = (
+        evaluations(trivial.train(lr=1e-12, eval_every=64, eval_seed=x)) for x in (None, 0)
+    )
     assert len({tuple(row[2:]) for row in fixed}) == 1 < len({tuple(row[2:]) for row in fresh})
 
 
@@ -79,7 +84,8 @@ def test_the_best_return_and_policy_carry_on_over_a_resume():
     run = train(
         steps=640, lr=0.02, eval_every=64, checkpoint_every=576, seeds="0:3", log_info="discount"
     )
-    logged, best = evaluations(run), [jaxrl.load(run, best=True, member=m) for m in range(3)]
+    logged = evaluations(run)
+    best = [jaxrl.load(run, best=True, member=m) for m in range(3)]
     bests = [member["best"] for member in run.summary["members"]]
     assert min(entry["step"] for entry in bests) < 640
     lose_the_end(run)
@@ -106,8 +112,8 @@ def test_stop_return_ends_an_endless_run_for_good(capsys):
 
 @pytest.mark.parametrize("backend", ["gymnax", pytest.param("envpool", marks=pytest.mark.slow)])
 def test_each_member_keeps_the_policy_with_which_it_reached_stop_return(backend):
-    values = {"backend": backend, "seeds": "0:9", "eval_episodes": 2, "lr": 0.005}
-    run = train(steps=1280, stop_return=40, eval_every=128, **values)
+    values = {"backend": backend, "seeds": "0:9", "eval_episodes": 2}
+    run = trivial.train(steps=1280, stop_return=40, eval_every=128, **values)
     ends = [member.get("steps", run.summary["steps"]) for member in run.summary["members"]]
     assert len(set(ends)) > 1
     assert run.summary["ranking"][0]["best_member"] == np.argmin(ends)
@@ -122,19 +128,19 @@ def test_each_member_keeps_the_policy_with_which_it_reached_stop_return(backend)
 
 def test_an_env_that_never_ends_meets_the_cap_and_a_warning(backend, capsys):
     values = {"backend": backend, "env_kwargs": {"max_steps_in_episode": probes.NEVER}}
-    run = train(probes.ID, eval_every=128, eval_max_steps=70, out="run", **values)
+    run = trivial.train(probes.ID, eval_every=128, eval_max_steps=70, out="run", **values)
     assert [row[2] for row in evaluations(run)] == ["70", "70"]
     assert capsys.readouterr().err.count("did not end within eval_max_steps = 70") == 1
-    with pytest.warns(UserWarning, match="2 of the games did not end"):
+    with pytest.warns(UserWarning, match="2 of the episodes did not end"):
         assert jaxrl.evaluate(run, episodes=2, max_steps=9).returns == [9, 9]
     main(["eval", "run", "--best", "--max-steps=9", "--json"])
     printed = capsys.readouterr()
     assert json.loads(printed.out)["mean"] == 9
-    assert printed.err.startswith("warning: 10 of the games")
+    assert printed.err.startswith("warning: 10 of the episodes")
 
 
 def test_a_nan_in_an_evaluation_leaves_an_empty_row_and_the_run_goes_on(backend, capsys):
-    run = train(
+    run = trivial.train(
         probes.ID,
         backend=backend,
         eval_every=256,
@@ -161,10 +167,11 @@ def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_ever
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evaluator, "run_episodes", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            train(out="run", **values)
+            trivial.train(out="run", **values)
     signal.signal(signal.SIGINT, handler)
     assert evaluations("run") == []
-    resumed, whole = jaxrl.resume("run", quiet=True), train(**values)
+    resumed = jaxrl.resume("run", quiet=True)
+    whole = trivial.train(**values)
     assert resumed.summary["members"] == whole.summary["members"]
     assert (evaluations("run"), untimed_metrics("run")) == (
         evaluations(whole),
@@ -173,7 +180,7 @@ def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_ever
 
 
 def test_a_member_that_was_never_evaluated_has_no_best_policy():
-    run = train(sweep="lr=1e-3,1e30", eval_every=256, max_grad_norm=None)
+    run = trivial.train(sweep="lr=1e-3,1e30", eval_every=256)
     assert ["best" in member for member in run.summary["members"]] == [True, False]
     with pytest.raises(jaxrl.UsageError, match="member 1 has no best policy"):
         jaxrl.load(run, best=True, member=1)
@@ -195,7 +202,9 @@ def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(r
     with pytest.MonkeyPatch.context() as patch:
         pay(1.0)
         values = {"eval_every": 64, "eval_episodes": 1, "checkpoint_every": 128}
-        run = train(toys.Walk, callbacks=lambda step, *_: pay(1.0 + (step == 128)), **values)
+        run = trivial.train(
+            toys.Walk, callbacks=lambda step, *_: pay(1.0 + (step == 128)), **values
+        )
         best = jaxrl.load(run, best=True)
         assert run.summary["members"][0]["best"] == {"step": 192, "mean": 2}
         pay(0.0)

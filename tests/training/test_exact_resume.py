@@ -4,8 +4,10 @@ import pytest
 
 import jaxrl
 from jaxrl.envs import envpool as adapter
-from tests.support import lose_the_end, rows, sha, train, untimed_metrics
+from tests import trivial
+from tests.support import lose_the_end, rows, sha, untimed_metrics
 
+as_built_in = trivial.as_built_in
 EXACT = {"backend": "envpool", "exact_resume": True, "steps": 640, "checkpoint_every": 192}
 
 
@@ -17,13 +19,14 @@ def episodes(run):
 @pytest.mark.parametrize(
     ("env", "more"),
     [
-        ("CartPole-v1", {"seeds": "0:2", "sweep": "gamma=0.9,1", "env_groups": 2}),
-        pytest.param("Hopper-v4", {"log_std_init": 1}, marks=pytest.mark.slow),
+        ("CartPole-v1", {"seeds": "0:2", "sweep": "lr=0.5,1", "env_groups": 2}),
+        pytest.param("Hopper-v4", {"algo": "ppo", "log_std_init": 1}, marks=pytest.mark.slow),
     ],
 )
 def test_host_envs_resume_with_the_bits_and_rows_of_an_unbroken_run(env, more, capsys):
-    run = train(env, **EXACT, **more)
-    logged, monitored = untimed_metrics(run), episodes(run)
+    run = trivial.train(env, **EXACT, **more)
+    logged = untimed_metrics(run)
+    monitored = episodes(run)
     for _ in range(2):
         lose_the_end(run)
     resumed = jaxrl.resume(run)
@@ -34,11 +37,11 @@ def test_host_envs_resume_with_the_bits_and_rows_of_an_unbroken_run(env, more, c
     assert (untimed_metrics(run), episodes(run)) == (logged, monitored)
     lose_the_end(run)  # this checkpoint was written after a replay
     assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
-    assert sha(train(env, **EXACT | {"exact_resume": False}, **more)) == sha(run)
+    assert sha(trivial.train(env, **EXACT | {"exact_resume": False}, **more)) == sha(run)
 
 
 def test_a_replay_that_cannot_be_trusted_is_refused_and_can_be_given_up(monkeypatch, capsys):
-    run = train(**EXACT)
+    run = trivial.train(**EXACT)
     lose_the_end(run)
     log = run.path / "actions/0.bin"
     actions = log.read_bytes()

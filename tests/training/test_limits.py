@@ -8,8 +8,10 @@ import jaxrl
 from jaxrl.envs.envpool import PoolEnv, Pools
 from jaxrl.runtime import xla
 from jaxrl.training.resolve import ConfigResolver
-from tests import toys
+from tests import toys, trivial
 from tests.support import train
+
+as_built_in = trivial.as_built_in
 
 
 def floats(count):
@@ -30,7 +32,8 @@ def floats(count):
 def test_a_population_past_a_limit_is_refused_before_it_is_resolved(
     given, message, experiments, monkeypatch
 ):
-    made, experiment = [], ConfigResolver.experiment
+    made = []
+    experiment = ConfigResolver.experiment
     monkeypatch.setattr(ConfigResolver, "experiment", lambda *x: made.append(x) or experiment(*x))
     with pytest.raises(jaxrl.UsageError, match=message):
         train(**given)
@@ -52,9 +55,10 @@ def test_a_buffer_that_cannot_fit_is_refused_before_any_env_is_built(monkeypatch
 
 @pytest.mark.parametrize("env_loop", ["compiled", "stepwise"])
 def test_envs_that_were_built_while_compiling_are_closed_on_a_refusal(env_loop, monkeypatch):
-    closed, close = [], Pools.close
+    closed = []
+    close = Pools.close
     monkeypatch.setattr(Pools, "close", lambda self: closed.append(close(self)))
     monkeypatch.setattr(xla, "footprint", lambda _: 10**15)
     with pytest.raises(jaxrl.UsageError, match="one step of this run takes"):
-        train(backend="envpool", env_loop=env_loop)
+        trivial.train(backend="envpool", env_loop=env_loop)
     assert len(closed) == 1

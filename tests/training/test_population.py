@@ -1,4 +1,4 @@
-"""Seeds and sweeps: what they plan, and that each member trains as it would alone."""
+"""Seeds and sweeps: which members they make, and that each member trains as it would alone."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from jaxrl.runtime import xla
 from jaxrl.storage import checkpoints
 from jaxrl.training import placement
 from jaxrl.training.member_group import MemberGroup
-from tests import probes
+from tests import probes, trivial
 from tests.support import (
     NORMALIZE_ALL,
     SMALL,
@@ -26,6 +26,8 @@ from tests.support import (
     train,
     untimed_metrics,
 )
+
+as_built_in = trivial.as_built_in
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_sweeps_make_a_grid_and_only_shapes_split_it_into_programs():
         ({"devices": "many"}, "a number of devices"),
     ],
 )
-def test_mistakes_are_named(given, message):
+def test_bad_seeds_and_sweeps_are_named(given, message):
     with pytest.raises(jaxrl.UsageError, match=message):
         population_for(**given)
 
@@ -127,10 +129,12 @@ def test_after_one_iteration_a_member_equals_the_lone_run(env, values, monkeypat
     run = train(env, seeds=[5, 2, 9], sweep={"lr": [1e-4, 3e-4]}, **values)
     assert len({sha(run, member) for member in range(6)}) == 6
     for member, seed, lr in [(1, 2, 1e-4), (5, 9, 3e-4)]:
-        entry, lone = run.summary["members"][member], train(env, seed=seed, lr=lr, **values)
+        entry = run.summary["members"][member]
+        lone = train(env, seed=seed, lr=lr, **values)
         assert (entry["seed"], entry["settings"]) == (seed, {"lr": lr})
         assert_same_policy(jaxrl.load(run, member=member), lone.policy)
-        (row,), ours = untimed_metrics(lone), untimed_metrics(run)[member]
+        (row,) = untimed_metrics(lone)
+        ours = untimed_metrics(run)[member]
         assert float(ours["value_loss"]) == pytest.approx(float(row["value_loss"]), rel=1e-3)
 
 
@@ -138,10 +142,10 @@ def test_after_one_iteration_a_member_equals_the_lone_run(env, values, monkeypat
 def mixed(tmp_path_factory):
     """Members of two shapes and two sizes of iteration, in two envs."""
     sweep = {"rollout_length": [16, 24], "lr": [1e-3, 1e-2]}
-    values = {n: x for n, x in SMALL.items() if n not in sweep}
+    values = {n: x for n, x in trivial.SIZES.items() if n not in sweep}
     out = tmp_path_factory.mktemp("mixed")
     values |= {"steps": 640, "log_every": 192, "checkpoint_every": 320, "quiet": True}
-    return jaxrl.train("ppo", "CartPole-v1", seeds="0:2", sweep=sweep, out=out, **values)
+    return jaxrl.train("trivial", "CartPole-v1", seeds="0:2", sweep=sweep, out=out, **values)
 
 
 def test_each_member_logs_and_ends_at_its_own_whole_iterations(mixed):
@@ -188,7 +192,7 @@ def test_a_member_is_picked_by_number_or_else_the_best_is(mixed, capsys):
 
 
 @pytest.mark.slow
-def test_members_in_other_envs_and_networks_get_their_own_scores_files_and_rank(backend, capsys):
+def test_members_in_other_envs_and_networks_get_their_own_returns_files_and_rank(backend, capsys):
     sweeps = ["--sweep", "env_kwargs.terminal_at=2,4", "--sweep", "actor_hidden=3"]
     words = flags({**SMALL, "backend": backend, "steps": 64, "seeds": "0:2", "out": "run"})
     main(["train", "ppo", probes.ID, *words, *sweeps])
@@ -206,20 +210,21 @@ def test_members_in_other_envs_and_networks_get_their_own_scores_files_and_rank(
 def test_a_member_that_diverges_stops_alone(backend, capsys, monkeypatch):
     monkeypatch.setattr(placement, "_max_vmap_size", lambda experiment, members: 2)
     values = {"env": "Pendulum-v1", "backend": backend, "log_every": 64}
-    run = train(sweep={"lr": [1e30, 1e-3]}, **values)
+    run = trivial.train(sweep={"lr": [1e30, 1e-3]}, **values)
     assert "member 0 (seed=0 lr=1e+30) has stopped: the loss" in capsys.readouterr().err
     bad, good = run.summary["members"]
     assert (bad["steps"], "diverged" in bad, "diverged" in good) == (0, True, False)
     assert [row["member"] for row in untimed_metrics(run)] == ["1"] * 4
     assert np.isfinite(jaxrl.load(run, member=0).act([1.0, 0, 0]))
-    assert sha(run, 1) == sha(train(sweep={"lr": [1e-2, 1e-3]}, **values), 1)
+    assert sha(run, 1) == sha(trivial.train(sweep={"lr": [1e-2, 1e-3]}, **values), 1)
     with pytest.raises(jaxrl.DivergenceError, match="every member has diverged"):
-        train(sweep={"lr": [1e30, 2e30]}, **values)
+        trivial.train(sweep={"lr": [1e30, 2e30]}, **values)
 
 
 @pytest.mark.slow
 def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkeypatch, capsys):
-    sizes, start = [], MemberGroup.start
+    sizes = []
+    start = MemberGroup.start
 
     def noted(self, *where, **how):
         sizes.append((self.size, max(map(xla.footprint, xla.compile_all(*self.loop.lowered)))))

@@ -11,8 +11,11 @@ from jaxrl.core import keys
 from jaxrl.core.keys import Purpose
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings
-from tests.support import ROOT, SMALL, flags, python, sha, train
+from tests import trivial
+from tests.support import ROOT, SMALL, flags, python, sha
 from tests.xla_flags import as_for_users
+
+as_built_in = trivial.as_built_in
 
 
 @pytest.mark.slow
@@ -30,7 +33,7 @@ def test_two_processes_with_one_seed_give_the_same_bits(env):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_memory():
+def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_recurrent_core():
     def in_a_process(name, workers):
         network = {"encoder": "impala", "channels": 4, "core": "lstm", "frame_stack": 2}
         words = flags({**SMALL, **network, "steps": 192, "workers": workers, "out": name})
@@ -42,12 +45,12 @@ def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_memory():
     assert in_a_process("a", 0) == in_a_process("b", 2)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v4"])
-def test_global_generators_logging_evaluating_and_saving_change_no_bit_but_the_seed_does(env):
+@pytest.mark.parametrize(("env", "algo"), [("CartPole-v1", "ppo"), ("Hopper-v4", "trivial")])
+def test_global_generators_logging_evaluating_and_saving_change_no_bit_but_the_seed_does(env, algo):
     def under(global_seed, **values):
         random.seed(global_seed)
         np.random.seed(global_seed)  # noqa: NPY002
-        run = train(env, steps=640, **values)
+        run = trivial.train(env, algo, steps=640, **values)
         assert np.random.random() == np.random.RandomState(global_seed).random()  # noqa: NPY002
         return run.summary["members"][0]
 
@@ -82,7 +85,7 @@ def test_root_keys_are_those_that_jax_makes_of_the_seeds():
 
 
 def test_evaluation_repeats_for_a_seed_and_leaves_the_policy_alone():
-    run = train()
+    run = trivial.train()
     first = jaxrl.evaluate(run, episodes=5)
     assert len(first.returns) == 5
     assert first.returns == first.lengths

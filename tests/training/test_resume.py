@@ -15,6 +15,7 @@ from jaxrl.runtime.mesh import shapes
 from jaxrl.storage import checkpoints
 from jaxrl.training import budget
 from jaxrl.training.loops import DeviceProgram
+from tests import trivial
 from tests.support import (
     NORMALIZE_ALL,
     SMALL,
@@ -27,13 +28,16 @@ from tests.support import (
     untimed_metrics,
 )
 
+as_built_in = trivial.as_built_in
+
 
 @pytest.mark.parametrize("lr_schedule", ["linear", "adaptive"])
 def test_a_resumed_run_has_the_bits_and_rows_of_an_unbroken_one(lr_schedule):
     run = train(
         steps=640, checkpoint_every=320, log_every=192, lr_schedule=lr_schedule, **NORMALIZE_ALL
     )
-    logged, config = untimed_metrics(run), (run.path / "config.toml").read_text()
+    logged = untimed_metrics(run)
+    config = (run.path / "config.toml").read_text()
     lose_the_end(run)
     resumed = jaxrl.resume(run, quiet=True)
     assert resumed.summary["members"] == run.summary["members"]
@@ -52,46 +56,49 @@ def test_host_envs_start_new_episodes_say_so_and_repeat(capsys):
     assert sha(resumed) == sha(jaxrl.resume("twin")) != sha(run)
     assert [int(row["step"]) for row in untimed_metrics(resumed)] == list(range(64, 641, 64))
     assert resumed.policy.params.statistics.obs.count == resumed.summary["transitions"]
-    games = rows(run.path / "monitor.csv")
-    assert games[:3] == early
-    assert len(games) == sum(int(row["episodes"]) for row in untimed_metrics(resumed))
+    episodes = rows(run.path / "monitor.csv")
+    assert episodes[:3] == early
+    assert len(episodes) == sum(int(row["episodes"]) for row in untimed_metrics(resumed))
 
 
 def test_a_budget_can_grow_but_not_fall_below_what_is_spent(capsys):
-    run = train(lr_schedule="constant")
+    run = trivial.train(lr_schedule="constant")
     with pytest.raises(jaxrl.UsageError, match="has taken 256"):
         jaxrl.resume(run, steps=100)
     assert "steps = 256" in (run.path / "config.toml").read_text()
     longer = jaxrl.resume(run, steps="512")
     assert "budget has changed" in capsys.readouterr().err
     assert "steps = 512" in (run.path / "config.toml").read_text()
-    assert sha(longer) == sha(train(lr_schedule="constant", steps=512))
+    assert sha(longer) == sha(trivial.train(lr_schedule="constant", steps=512))
 
 
 def test_a_new_budget_says_where_it_moves_the_schedules(capsys):
-    jaxrl.resume(train(lr=1e-3, clip_schedule="linear:0.1@128"), steps=1024)
+    jaxrl.resume(
+        trivial.train(lr=1e-3, lr_schedule="linear", inertia_schedule="linear:0.1@128"), steps=1024
+    )
     said = "from 256 to 1,024 steps: schedules now end with it, which moves lr from 0 to 0.00075\n"
     assert said in capsys.readouterr().err
 
 
-def test_a_leg_beyond_the_budget_gives_a_warning(capsys):
-    train(clip_schedule="linear:0.1@128", steps=64)
+def test_a_segment_beyond_the_budget_gives_a_warning(capsys):
+    trivial.train(inertia_schedule="linear:0.1@128", steps=64)
     assert "a segment that the budget of 64 steps cuts short" in capsys.readouterr().err
 
 
 def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
-    run = train(log_every=64, lr=1e-3, lr_schedule="linear")
-    experiment, folder = experiment_for("CartPole-v1", **SMALL), run.path / "checkpoints"
+    run = trivial.train(log_every=64, lr=1e-3, lr_schedule="linear")
+    experiment = experiment_for("CartPole-v1", "trivial", **trivial.SIZES)
+    folder = run.path / "checkpoints"
     like = shapes(
         jax.eval_shape(DeviceProgram(experiment.env).init, experiment.algorithm, jax.random.key(0)),
         1,
     )
     record, (state,) = checkpoints.read(folder / "256", [like])
     done = 2**32 // 64 - 1
-    report = state.stats._replace(iteration=np.int32([done]), transitions=np.uint32([done * 64]))
+    stats = state.stats._replace(iteration=np.int32([done]), transitions=np.uint32([done * 64]))
     record.update(iterations=[done], transitions=done * 64)
     checkpoints.save(
-        folder, done * 64, checkpoints.Checkpoint(record, [state._replace(report=report)]), keep=1
+        folder, done * 64, checkpoints.Checkpoint(record, [state._replace(stats=stats)]), keep=1
     )
 
     summary = jaxrl.resume(run, steps=2**32 + 128, quiet=True).summary
@@ -118,8 +125,11 @@ def test_a_signal_leaves_a_policy_and_a_run_that_resumes(backend, sent, status):
     values["clip_schedule"] = "constant"  # so that the budget is no part of the result
     killed = sent == signal.SIGKILL
     command = [sys.executable, "-m", "jaxrl", "train", "ppo", "CartPole-v1", "--steps=1e10"]
-    command += ["--out=run", *flags(values), *["--checkpoint-every=6400"] * killed]
-    awaited, deadline = Path("run/checkpoints" if killed else "run/metrics.csv"), time.time() + 120
+    command += ["--out=run", *flags(values)]
+    if killed:
+        command.append("--checkpoint-every=6400")
+    awaited = Path("run/checkpoints" if killed else "run/metrics.csv")
+    deadline = time.time() + 120
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
             while not (

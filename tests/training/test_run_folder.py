@@ -4,14 +4,16 @@ import tomllib
 import pytest
 
 import jaxrl
-from tests import probes
-from tests.support import SMALL, rows, sha, train
+from tests import probes, trivial
+from tests.support import rows, sha, train
+
+as_built_in = trivial.as_built_in
 
 
 def test_logs_count_episodes_of_three_steps_and_leave_cells_empty_before_any_ends(backend, capsys):
-    sizes = {**SMALL, "rollout_length": 2, "log_every": 1}
+    sizes = {**trivial.SIZES, "rollout_length": 2, "log_every": 1}
     run = jaxrl.train(
-        "ppo", probes.ID, backend=backend, env_kwargs="terminal_at=3", steps=30, **sizes
+        "trivial", probes.ID, backend=backend, env_kwargs="terminal_at=3", steps=30, **sizes
     )
     logged = [list(row.values())[:5] for row in rows(run.path / "metrics.csv")]
     assert (run.path / "metrics.csv").read_text().startswith("step,member,episode_return,")
@@ -41,7 +43,7 @@ def test_logs_count_episodes_of_three_steps_and_leave_cells_empty_before_any_end
 
 
 def test_a_run_without_an_episode_has_a_null_return(backend):
-    run = train(probes.ID, backend=backend, env_kwargs={"max_steps_in_episode": 999})
+    run = trivial.train(probes.ID, backend=backend, env_kwargs={"max_steps_in_episode": 999})
     assert run.summary["members"][0]["mean_return"] is None
 
 
@@ -68,7 +70,7 @@ def test_the_config_repeats_the_run_and_flags_override_it():
     assert rows(changed.path / "metrics.csv")[0]["minibatches"] == "16"
 
 
-def test_a_config_serves_another_env_but_may_not_hold_an_idle_setting_for_its_own():
+def test_a_config_serves_another_env_but_may_not_hold_an_unused_setting_for_its_own():
     config = train("Hopper-v4", steps=64).path / "config.toml"
     assert jaxrl.train(config, "CartPole-v1", quiet=True).summary["steps"] == 64
     config.write_text(f"{config.read_text()}weight_decay = 0.1\n")
@@ -82,5 +84,5 @@ def test_a_config_serves_another_env_but_may_not_hold_an_idle_setting_for_its_ow
 def test_a_folder_with_anything_in_it_is_left_alone(file, message, tmp_path):
     (tmp_path / file).write_text("mine")
     with pytest.raises(jaxrl.UsageError, match=message):
-        train(out=tmp_path)
+        trivial.train(out=tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(file, "mine")]

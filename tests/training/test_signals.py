@@ -17,10 +17,10 @@ from jaxrl.runtime import interrupts
 from jaxrl.storage import checkpoints
 from jaxrl.training import evaluator, placement, rescue
 from jaxrl.training.loops import DeviceLoop
-from tests import toys
-from tests.support import ROOT, SMALL, flags, rows, sha, train, untimed_metrics
+from tests import toys, trivial
+from tests.support import ROOT, SMALL, flags, rows, sha, untimed_metrics
 
-CONSTANT = {"lr_schedule": "constant", "clip_schedule": "constant"}
+as_built_in = trivial.as_built_in
 
 
 @pytest.fixture(autouse=True)
@@ -46,8 +46,9 @@ def saved_steps():
 
 
 def hang_at_call(patch, owner, name, number, signals=1):
-    """The call does its work first."""
-    calls, function = [], getattr(owner, name)
+    """Makes the `number`-th call of a function hang, after it has done its work."""
+    calls = []
+    function = getattr(owner, name)
 
     def hanging(*arguments, **options):
         result = function(*arguments, **options)
@@ -57,29 +58,30 @@ def hang_at_call(patch, owner, name, number, signals=1):
     patch.setattr(owner, name, hanging)
 
 
-@pytest.mark.parametrize(("algo", "signals"), [("ppo", 1), ("dqn", 2)])
+@pytest.mark.parametrize(("algo", "signals"), [("trivial", 1), ("dqn", 2)])
 def test_an_env_that_hangs_loses_only_its_iteration(algo, signals):
     values = {"algo": algo, "exact_resume": True, "log_every": 256}
     with pytest.MonkeyPatch.context() as patch:
         hang_at_call(patch, toys.Walk, "step", 140, signals)
         with pytest.raises(KeyboardInterrupt):
-            train(toys.Walk, out="run", **values)
+            trivial.train(toys.Walk, out="run", **values)
     assert saved_steps() == 128
     assert [row["step"] for row in rows("run/metrics.csv")] == ["128"]
-    resumed, whole = jaxrl.resume("run", env=toys.Walk, quiet=True), train(toys.Walk, **values)
+    resumed = jaxrl.resume("run", env=toys.Walk, quiet=True)
+    whole = trivial.train(toys.Walk, **values)
     assert (sha(resumed), untimed_metrics(resumed)) == (sha(whole), untimed_metrics(whole))
 
 
 def test_members_that_were_ahead_of_an_env_that_hangs_go_back_with_it(monkeypatch):
     monkeypatch.setattr(placement, "_max_vmap_size", lambda *_: 1)
-    values = {"seeds": "0:2", **CONSTANT}
+    values = {"seeds": "0:2"}
     with pytest.MonkeyPatch.context() as patch:
         hang_at_call(patch, toys.Walk, "step", 200)
         with pytest.raises(KeyboardInterrupt):
-            train(toys.Walk, out="run", **values)
+            trivial.train(toys.Walk, out="run", **values)
     assert saved_steps() == 64
     members = json.loads(Path("run/summary.json").read_text())["members"]
-    assert members == train(toys.Walk, steps=64, **values).summary["members"]
+    assert members == trivial.train(toys.Walk, steps=64, **values).summary["members"]
 
 
 @pytest.mark.parametrize(
@@ -90,9 +92,10 @@ def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monke
     with pytest.MonkeyPatch.context() as patch:
         hang_at_call(patch, owner, name, 2)
         with pytest.raises(KeyboardInterrupt):
-            train(out="run", eval_every=64)
+            trivial.train(out="run", eval_every=64)
     assert saved_steps() == steps
-    resumed, whole = jaxrl.resume("run", quiet=True), train(eval_every=64)
+    resumed = jaxrl.resume("run", quiet=True)
+    whole = trivial.train(eval_every=64)
     assert resumed.summary["members"] == whole.summary["members"]
     assert untimed_metrics(resumed) == untimed_metrics(whole)
     assert rows("run/evaluations.csv") == rows(whole.path / "evaluations.csv")
@@ -112,13 +115,13 @@ def test_a_run_that_is_stuck_finishes_and_closes_its_loggers_before_it_wakes():
             calls.append(threading.current_thread() is threading.main_thread())
 
     with pytest.raises(KeyboardInterrupt):
-        train(loggers=Noting, callbacks=lambda *_: hang())
+        trivial.train(loggers=Noting, callbacks=lambda *_: hang())
     assert calls == [64, "finish", False]
 
 
 def test_a_callback_that_hangs_is_not_waited_for():
     with pytest.raises(KeyboardInterrupt):
-        train(out="run", callbacks=lambda step, *_: hang() if step == 128 else None)
+        trivial.train(out="run", callbacks=lambda step, *_: hang() if step == 128 else None)
     assert saved_steps() == 128
 
 
@@ -131,7 +134,8 @@ class Deadlocked(toys.Walk):
         self.steps += 1
         if self.steps == 20:
             Path("hanging").touch()
-            library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            library = ctypes.CDLL(None)
+            mutex = ctypes.create_string_buffer(64)
             library.pthread_mutex_lock(mutex)
             library.pthread_mutex_lock(mutex)
         return super().step(action)

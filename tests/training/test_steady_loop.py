@@ -13,7 +13,10 @@ from jaxrl.rollout.host import HostCollector
 from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import DeviceLoop, HostLoop
 from jaxrl.training.trainer import Trainer
+from tests import trivial
 from tests.support import train
+
+as_built_in = trivial.as_built_in
 
 
 @contextlib.contextmanager
@@ -22,8 +25,10 @@ def watched():
 
     On a CPU the transfer guard does not see reads, so every way to one is wrapped.
     """
-    counts, explicit = collections.Counter(), []
-    put, value = jax.device_put, ArrayImpl._value
+    counts = collections.Counter()
+    explicit = []
+    put = jax.device_put
+    value = ArrayImpl._value
 
     def counted(read):
         def explicit_read(*arguments):
@@ -75,7 +80,8 @@ def test_the_watch_sees_reads(read):
 
 
 def test_the_watch_sees_compilations_and_implicit_transfers():
-    x, double = jnp.ones(3), jax.jit(lambda x: x + x)
+    x = jnp.ones(3)
+    double = jax.jit(lambda x: x + x)
     with watched() as counts:
         double(x)
         with pytest.raises(Exception, match="Disallowed host-to-device"):
@@ -95,8 +101,11 @@ def test_the_watch_sees_compilations_and_implicit_transfers():
 def test_an_iteration_compiles_nothing_and_reads_no_more_than_it_needs(
     env, env_loop, groups, reads, pixels, monkeypatch
 ):
-    seen, chunks, loop = [], [], HostLoop if groups else DeviceLoop
-    steady, advance = Trainer._train, loop.advance
+    seen = []
+    chunks = []
+    loop = HostLoop if groups else DeviceLoop
+    steady = Trainer._train
+    advance = loop.advance
 
     def watch(*args):
         with watched() as counts:
@@ -107,7 +116,7 @@ def test_an_iteration_compiles_nothing_and_reads_no_more_than_it_needs(
     monkeypatch.setattr(DeviceMesh, "hand_over", DeviceMesh.put_local)  # as on several devices
     monkeypatch.setattr(loop, "advance", lambda *args: chunks.append(advance(*args)))
     host = {"env_groups": groups, "env_loop": env_loop} if groups else {}
-    train(env, steps=6 * 64, log_every=3 * 64, **host)
+    trivial.train(env, steps=6 * 64, log_every=3 * 64, **host)
     reads = 6 * reads + len(chunks)
     assert seen == [+collections.Counter(reads=reads, pixels=6 * 64 * pixels)]
 
@@ -115,19 +124,21 @@ def test_an_iteration_compiles_nothing_and_reads_no_more_than_it_needs(
 def test_a_group_is_stepping_while_the_others_actions_are_computed(monkeypatch):
     from jaxrl.envs.envpool import Pools
 
-    busy, send = [], Pools.send
+    busy = []
+    send = Pools.send
 
     def noted(self, group, action):
         busy.append(1 - group in self._stepping)
         send(self, group, action)
 
     monkeypatch.setattr(Pools, "send", noted)
-    train("Hopper-v4", steps=64, env_groups=2, env_loop="stepwise")
+    trivial.train("Hopper-v4", steps=64, env_groups=2, env_loop="stepwise")
     assert busy == [False] + [True] * 31
 
 
 def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
-    donated, advance = [], DeviceLoop.advance
+    donated = []
+    advance = DeviceLoop.advance
 
     def noted(self, batch, *bounds):
         before = jax.tree.leaves(batch.state.algorithm)
@@ -140,10 +151,9 @@ def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
 
 
 @pytest.mark.parametrize(("members", "env_loop"), [(1, "stepwise"), (8, "compiled")])
-def test_every_random_rollout_host_envs_is_written_into_the_same_memory(
-    members, env_loop, monkeypatch
-):
-    places, collect = [], HostCollector.collect
+def test_every_rollout_of_host_envs_is_written_into_the_same_memory(members, env_loop, monkeypatch):
+    places = []
+    collect = HostCollector.collect
 
     def noted(*arguments):
         rollout = collect(*arguments)
@@ -151,6 +161,6 @@ def test_every_random_rollout_host_envs_is_written_into_the_same_memory(
         return rollout
 
     monkeypatch.setattr(HostCollector, "collect", noted)
-    train(backend="envpool", seeds=range(members), devices=1, env_loop=env_loop)
+    trivial.train(backend="envpool", seeds=range(members), devices=1, env_loop=env_loop)
     assert len(places) >= 4
     assert len(set(places)) == 1

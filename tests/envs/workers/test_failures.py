@@ -13,9 +13,10 @@ import pytest
 
 import jaxrl
 from jaxrl.storage import checkpoints
-from tests import toys
-from tests.support import SMALL, flags, rows, train
+from tests import toys, trivial
+from tests.support import SMALL, flags, rows
 
+as_built_in = trivial.as_built_in
 FAULTY = f"{toys.__file__}:Faulty"
 
 
@@ -45,7 +46,9 @@ def wait_until(condition, seconds=120):
 )
 def test_a_worker_that_fails_starts_again_and_its_episodes_are_cut_short(how, warning, capsys):
     options = {"how": how, "times": 1, "at": 20}
-    run = train(FAULTY, workers=2, env_kwargs=options, step_timeout=2 if how == "hang" else 60)
+    run = trivial.train(
+        FAULTY, workers=2, env_kwargs=options, step_timeout=2 if how == "hang" else 60
+    )
     assert run.summary["steps"] == 256
     assert warning in capsys.readouterr().err
     assert warning in (run.path / "envs.log").read_text()
@@ -67,7 +70,9 @@ def test_a_worker_that_fails_starts_again_and_its_episodes_are_cut_short(how, wa
 def test_a_failure_that_is_final_saves_and_shows_the_envs_own_traceback(how, workers, shown):
     limits = {"worker_restarts": 1, "step_timeout": 1 if how == "hang" else 60} if workers else {}
     with pytest.raises(jaxrl.EnvError, match=shown):
-        train(FAULTY, workers=workers, env_kwargs={"how": how}, steps=640, out="run", **limits)
+        trivial.train(
+            FAULTY, workers=workers, env_kwargs={"how": how}, steps=640, out="run", **limits
+        )
     saved = json.loads(Path("run/summary.json").read_text())["steps"]
     assert 64 < saved < 640
     assert checkpoints.saved(Path("run/checkpoints"))[-1].name == str(saved)
@@ -78,7 +83,7 @@ def test_a_failure_that_is_final_saves_and_shows_the_envs_own_traceback(how, wor
 def test_a_failure_in_an_evaluation_saves_too():
     options = {"who": 4, "at": 2}
     with pytest.raises(jaxrl.EnvError, match="env 4, at its step 2, raised"):
-        train(FAULTY, env_kwargs=options, eval_every=128, eval_episodes=1, out="run")
+        trivial.train(FAULTY, env_kwargs=options, eval_every=128, eval_episodes=1, out="run")
     assert json.loads(Path("run/summary.json").read_text())["steps"] == 128
     with pytest.raises(jaxrl.EnvError, match="wheel came off"):
         jaxrl.evaluate("run", trust=True, env_kwargs={"who": 0})
@@ -86,7 +91,7 @@ def test_a_failure_in_an_evaluation_saves_too():
 
 def test_a_nan_is_reported_with_the_env_and_its_step():
     with pytest.raises(jaxrl.DivergenceError, match=r"env 1, at its step 23: .* holds nan"):
-        train(FAULTY, env_kwargs={"how": "nan"})
+        trivial.train(FAULTY, env_kwargs={"how": "nan"})
 
 
 def test_a_value_outside_a_box_warns_once_and_one_outside_a_discrete_space_is_final(capsys):
@@ -99,10 +104,10 @@ def test_a_value_outside_a_box_warns_once_and_one_outside_a_discrete_space_is_fi
         def observe(self):
             return self.time
 
-    train(Narrow)
+    trivial.train(Narrow)
     assert capsys.readouterr().err.count("its space goes from -0.1 to 0.1") == 1
     with pytest.raises(jaxrl.EnvError, match=r"env 0, at its step 4: .* holds 4.*from 0 to 3"):
-        train(Counting)
+        trivial.train(Counting)
 
 
 @pytest.mark.slow
@@ -128,16 +133,16 @@ def test_heavy_simulators_are_built_once_with_ranks_of_their_own_and_closed(tmp_
     for holder in holders:
         holder.close()
     sizes = {"num_envs": 3, "workers": 3, "eval_every": 96, "eval_episodes": 4, "eval_envs": 2}
-    run = train(f"{toys.__file__}:Heavy", env_kwargs=options, **sizes)
+    run = trivial.train(f"{toys.__file__}:Heavy", env_kwargs=options, **sizes)
     assert len(rows(run.path / "evaluations.csv")) == 3
     logs = [Path(f"{rank}.log").read_text().split() for rank in range(5)]
     assert [(words[0], words[2:]) for words in logs] == [("open", ["close"])] * 5
     assert len({words[1] for words in logs}) == 5
 
 
-def test_an_env_that_cannot_be_built_is_a_mistake_and_nothing_is_written():
+def test_an_env_that_cannot_be_built_is_a_usage_error_and_nothing_is_written():
     with pytest.raises(jaxrl.UsageError, match=r"no option 'lenght'.*Did you mean length"):
-        train(toys.Walk, env_kwargs={"lenght": 3}, workers=1)
+        trivial.train(toys.Walk, env_kwargs={"lenght": 3}, workers=1)
     with pytest.raises(jaxrl.UsageError, match=r"building Heavy.*TypeError.*ports"):
-        train(toys.Heavy)
+        trivial.train(toys.Heavy)
     assert not Path("runs").exists()

@@ -7,9 +7,11 @@ import pytest
 
 import jaxrl
 from jaxrl.envs.workers import generators
-from tests import toys
+from tests import toys, trivial
 from tests.envs.stepping import running, timesteps_of
-from tests.support import sha, train
+from tests.support import sha
+
+as_built_in = trivial.as_built_in
 
 
 class Lottery(toys.Global):
@@ -31,11 +33,11 @@ def test_one_seed_gives_one_run_and_the_caller_keeps_its_generators():
     expected = [draws(), draws()]
     generators.seed(1)
     assert draws() == expected[0]  # both now hold half of a pair of normal values
-    run = train(Lottery, seeds="0:2")
+    run = trivial.train(Lottery, seeds="0:2")
     returns = jaxrl.evaluate(run, episodes=2).returns
     assert draws() == expected[1]
 
-    evaluated = train(Lottery, seeds="0:2", eval_every=64, eval_episodes=2)
+    evaluated = trivial.train(Lottery, seeds="0:2", eval_every=64, eval_episodes=2)
     assert [sha(evaluated, n) for n in (0, 1)] == [sha(run, n) for n in (0, 1)]
     assert jaxrl.evaluate(run, episodes=2).returns == returns
     assert jaxrl.evaluate(run, episodes=2, seed=1).returns != returns
