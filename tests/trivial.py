@@ -1,7 +1,7 @@
 """An algorithm without a network, for tests of everything around the algorithm.
 
-It compiles several times faster than PPO and learns nothing. Every number in a rollout changes its
-weights, so two runs have the same `params_sha256` only if they saw the same data.
+It adds little to a run's compilation, and learns nothing. Its weights depend on the observations,
+actions, rewards, episode ends and keys, so runs that differ in those differ in `params_sha256`.
 
 A test module that uses it starts with `as_built_in = trivial.as_built_in`. Child processes do not
 know it.

@@ -194,23 +194,36 @@ def test_the_number_of_envs_and_of_episodes_follow_each_other():
     assert population_for(stored=stored, eval_episodes=5).run.evaluation.eval_envs == 5
 
 
-@pytest.mark.parametrize("removed", ["checkpoints/256", "checkpoints summary.json best.json"])
-def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(removed):
-    def pay(reward):
-        patch.setattr(toys.Walk, "step", lambda env, _: (env.observe(), reward, True, False, {}))
+def pay(patch, reward):
+    """Makes each episode of `Walk` one step with this reward."""
+    patch.setattr(toys.Walk, "step", lambda env, _: (env.observe(), reward, True, False, {}))
 
+
+@pytest.fixture(scope="module")
+def best_after_checkpoint(tmp_path_factory):
+    """Returns a run whose best evaluation, at step 192, lies between its two checkpoints."""
+    values = {"eval_every": 64, "eval_episodes": 1, "checkpoint_every": 128}
     with pytest.MonkeyPatch.context() as patch:
-        pay(1.0)
-        values = {"eval_every": 64, "eval_episodes": 1, "checkpoint_every": 128}
-        run = trivial.train(
-            toys.Walk, callbacks=lambda step, *_: pay(1.0 + (step == 128)), **values
-        )
-        best = jaxrl.load(run, best=True)
-        assert run.summary["members"][0]["best"] == {"step": 192, "mean": 2}
-        pay(0.0)
-        for names in (removed, "checkpoints/256"):
-            for path in (run.path / name for name in names.split()):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-            resumed = jaxrl.resume(run, env=toys.Walk, quiet=True)
-            assert resumed.summary["members"][0]["best"] == {"step": 192, "mean": 2}
-            chex.assert_trees_all_equal(jaxrl.load(run, best=True).params, best.params)
+
+        def double_once(step, *_):
+            pay(patch, 2.0 if step == 128 else 1.0)
+
+        pay(patch, 1.0)
+        out = tmp_path_factory.mktemp("best")
+        return trivial.train(toys.Walk, callbacks=double_once, out=out, **values)
+
+
+@pytest.mark.parametrize("removed", ["checkpoints/256", "checkpoints summary.json best.json"])
+def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(
+    best_after_checkpoint, removed, monkeypatch
+):
+    assert best_after_checkpoint.summary["members"][0]["best"] == {"step": 192, "mean": 2}
+    best = jaxrl.load(best_after_checkpoint, best=True)
+    shutil.copytree(best_after_checkpoint.path, "run")
+    pay(monkeypatch, 0.0)
+    for names in (removed, "checkpoints/256"):
+        for path in (Path("run", name) for name in names.split()):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        resumed = jaxrl.resume("run", env=toys.Walk, quiet=True)
+        assert resumed.summary["members"][0]["best"] == {"step": 192, "mean": 2}
+        chex.assert_trees_all_equal(jaxrl.load("run", best=True).params, best.params)

@@ -84,10 +84,15 @@ def test_members_that_were_ahead_of_an_env_that_hangs_go_back_with_it(monkeypatc
     assert members == trivial.train(toys.Walk, steps=64, **values).summary["members"]
 
 
+@pytest.fixture(scope="module")
+def evaluated(tmp_path_factory):
+    return trivial.train(eval_every=64, out=tmp_path_factory.mktemp("evaluated"))
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (evaluator, "run_episodes", 128)]
 )
-def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monkeypatch):
+def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, evaluated, monkeypatch):
     monkeypatch.setattr(rescue, "_SLOW_SECONDS", 0)
     with pytest.MonkeyPatch.context() as patch:
         hang_at_call(patch, owner, name, 2)
@@ -95,10 +100,9 @@ def test_a_long_update_or_evaluation_is_not_waited_for(owner, name, steps, monke
             trivial.train(out="run", eval_every=64)
     assert saved_steps() == steps
     resumed = jaxrl.resume("run", quiet=True)
-    whole = trivial.train(eval_every=64)
-    assert resumed.summary["members"] == whole.summary["members"]
-    assert untimed_metrics(resumed) == untimed_metrics(whole)
-    assert rows("run/evaluations.csv") == rows(whole.path / "evaluations.csv")
+    assert resumed.summary["members"] == evaluated.summary["members"]
+    assert untimed_metrics(resumed) == untimed_metrics(evaluated)
+    assert rows("run/evaluations.csv") == rows(evaluated.path / "evaluations.csv")
 
 
 def test_a_run_that_is_stuck_finishes_and_closes_its_loggers_before_it_wakes():
