@@ -86,7 +86,7 @@ def test_the_shuffle_is_compared_with_one_that_does_the_same_work(module):
     assert (orders.sort() == np.arange(5)).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_throughput_script_splits_the_time_of_a_host_env():
     printed = python(ROOT / "benchmarks/throughput.py", "mujoco", "--seconds=1", "--out=out.json")
     for row in json.loads(Path("out.json").read_text())["rows"].values():

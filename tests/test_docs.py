@@ -33,6 +33,7 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
+@pytest.mark.slow
 def test_the_readmes_first_run_solves_cartpole(capsys):
     for line in blocks("README.md", "sh")[0].splitlines():
         if line.startswith("jaxrl "):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ROOT, SMALL, flags, python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

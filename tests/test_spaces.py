@@ -84,7 +84,7 @@ def check_spaces(seen, done, bound="clip", **more):
     assert np.isfinite(loaded.log_prob(shown[0][0], action))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(
     nested(CHOICES | BOXES | IMAGES),
@@ -99,6 +99,7 @@ def test_the_env_gets_actions_of_its_space_and_a_saved_policy_acts_as_the_traine
     check_spaces(seen, done, bound, core=core, frame_stack=frame_stack)
 
 
+@pytest.mark.slow
 def test_every_kind_of_space_at_once():
     choices = [gym.Discrete(3, start=-1), gym.MultiDiscrete([[2, 3], [4, 2]]), gym.MultiBinary(2)]
     box, image = gym.Box(-0.1, 0.3, (2,), np.float64), gym.Box(0, 255, (36, 36, 1), np.uint8)
@@ -120,6 +121,7 @@ def test_any_draw_becomes_an_action_of_the_space_and_the_space_survives_json(don
         assert own.contains(np.asarray(x, own.dtype))
 
 
+@pytest.mark.slow
 def test_the_env_sees_every_value_of_a_discrete_space_with_a_start():
     heard, space = [], gym.Discrete(3, start=-1)
     train(toys.Spaced, env_kwargs={"seen": space, "done": space, "heard": heard.append})

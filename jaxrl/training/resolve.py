@@ -290,7 +290,7 @@ class ConfigResolver:
         if num_envs > episodes and not trained_on.size:
             raise UsageError(
                 f"eval_envs = {num_envs} is more than eval_episodes = {episodes}, so some would "
-                "have nothing to play. Lower the first, or raise the second."
+                "have no episode to run. Lower the first, or raise the second."
             )
         options = values["eval_env_kwargs"]
         try:

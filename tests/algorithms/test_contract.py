@@ -148,7 +148,7 @@ def prepared(algo, name):
 
 @pytest.fixture(
     params=[
-        pytest.param((algo, name), marks=[] if (algo, name) in FAST else [pytest.mark.slow])
+        pytest.param((algo, name), marks=[] if (algo, name) in FAST else [pytest.mark.exhaustive])
         for algo in ALGORITHMS
         for name in CASES[algo]
     ],
@@ -205,7 +205,7 @@ def test_check_algorithm_passes(algo):
     check_algorithm(algo, DISCRETE, expert=expert)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_vmapped_sweep_equals_a_loop(algo):
     slow = built(algo, lr=3e-4)
@@ -221,7 +221,7 @@ def test_a_vmapped_sweep_equals_a_loop(algo):
     chex.assert_trees_all_close(jax.vmap(learn)(*stack(members)), looped, atol=atol, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_float32_means_full_precision_in_every_product_on_an_accelerator(algo):
     def products(precision):
@@ -266,7 +266,7 @@ def test_every_schedule_moves_its_number(algo):
     assert {float(halfway[name]) for name in numbers} == {0.25}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("algo", "name"), [(a, name) for a in SIZES for name in SIZES[a]])
 def test_every_size_and_switch_changes_something(algo, name):
     assert not np.array_equal(outcome(algo, **{name: SIZES[algo][name]}), outcome(algo))

@@ -11,6 +11,7 @@ from jaxrl.spaces.env_spec import EnvSpec
 from tests.support import DISCRETE, make_algorithm, random_rollout, start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("num_envs", "gradient_steps"), [(1, 1), (7, 1), (64, 2)])
 def test_the_target_changes_every_500_steps_with_any_number_of_envs(
     num_envs, gradient_steps, monkeypatch

@@ -27,6 +27,7 @@ def weights(params):
     return params.constants["imagination"]["side"]["weights"]
 
 
+@pytest.mark.slow
 def test_the_errors_are_those_before_the_step_and_the_first_ratio_is_one():
     algorithm = make_algorithm(DISCRETE, "i2a", learner="ppo", epochs=1, minibatches=1, **SIZES)
     state = start(algorithm)
@@ -57,7 +58,7 @@ def test_a_prediction_depends_on_the_patches_around_it_and_keeps_the_frames_shap
     assert (moved.min(0).tolist(), moved.max(0).tolist()) == ([12, 32], [23, 39])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_is_learnt_and_another_run_keeps_it_frozen():
     values = SIZES | {"model_lr": 0.01, "model_batch_size": 16, "log_every": 1024}
     first = train("Catch-bsuite", "i2a", steps=8192, out="first", image_layout="hw", **values)

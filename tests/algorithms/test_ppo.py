@@ -33,6 +33,7 @@ def test_the_first_ratio_of_every_update_is_one_although_actions_leave_their_bou
         assert metrics["clip_fraction"] == 0
 
 
+@pytest.mark.slow
 def test_statistics_count_valid_rows_only():
     for spec, scale in ((DISCRETE, 1), (IMAGES, 255)):
         algorithm = make_algorithm(spec, epochs=2, **NORMALIZE_ALL)
@@ -45,6 +46,7 @@ def test_statistics_count_valid_rows_only():
         np.testing.assert_allclose(statistics.obs.var, seen.var(0), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_update_ends_before_the_first_step_whose_kl_passes_the_target():
     values = {"lr": 0.1, "minibatches": 1, "lr_schedule": "adaptive", "adaptive_kl": 1e3}
     once, limited = (
@@ -76,6 +78,7 @@ def test_the_adaptive_scale_follows_the_kl_within_its_range(scale, kl, expected)
     assert adapted.lr_scale == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_cpus_small_batches_give_the_update_of_whole_ones():
     values = {
         "rollout_length": 40,

@@ -60,6 +60,7 @@ def test_a_value_gets_it_back_for_the_steps_that_are_left(terminates, horizon):
     assert statistics.unscaled(0.0) == pytest.approx(1001 * horizon)
 
 
+@pytest.mark.slow
 def test_each_reward_of_an_n_step_target_loses_it():
     env = Coins(False, reward=Unit(1000.0))
     sizes = {"steps": 6000, "hidden": 32, "target_period": 100, "train_freq": 2}

@@ -8,6 +8,7 @@ from jaxrl.spaces import Box
 from tests.support import SQUASHED, learn, make_algorithm, random_rollout, start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target_entropy", "sign"), [(-5.0, -1), (5.0, 1)])
 def test_the_temperature_moves_the_entropy_towards_its_target(target_entropy, sign):
     algorithm = make_algorithm(SQUASHED, "sac", target_entropy=target_entropy)
@@ -16,6 +17,7 @@ def test_the_temperature_moves_the_entropy_towards_its_target(target_entropy, si
     assert sign * (metrics["temperature"] - 1) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_units_of_the_actions_change_nothing_and_the_targets_trail_the_critics():
     wide = dataclasses.replace(Box.bounded((2,), [0, -7], [100, 7]), squashed=True)
     results = []

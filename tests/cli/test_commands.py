@@ -64,7 +64,10 @@ def test_envs_searches_every_back_end(capsys):
             "train ppo CartPole-v1 --eval-every 9 --eval-env-kwargs gravty=1",
             "with eval_env_kwargs = {'gravty': 1}, env_kwargs: CartPole-v1 has no option",
         ),
-        ("train ppo CartPole-v1 --eval-every 9 --eval-envs 5 --eval-episodes 2", "nothing to play"),
+        (
+            "train ppo CartPole-v1 --eval-every 9 --eval-envs 5 --eval-episodes 2",
+            "no episode to run",
+        ),
         ("train ppo CartPole-v1 --log-info success", "It has: discount"),
         ("train ppo Hopper-v4 --log-info x_pos", "Did you mean x_position"),
         ("train ppo CartPole-v1 --init-from absent", "init_from: no policy at"),
@@ -88,6 +91,7 @@ def test_a_usage_error_exits_with_2_and_a_message_before_anything_is_written(lin
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_network_too_large_for_the_device_is_refused_before_it_is_built():
     with pytest.raises(jaxrl.UsageError, match=r"GB of memory\. Lower .* hidden"):
         jaxrl.train("ppo", "CartPole-v1", hidden=10**6, num_envs=10**4, minibatches=1, quiet=True)
@@ -101,6 +105,7 @@ def test_divergence_exits_with_1(capsys):
     assert "error: training stopped after step 0: the loss" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "words", "env"),
     [

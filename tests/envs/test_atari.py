@@ -10,6 +10,7 @@ pytest.importorskip("ale_py")
 PACKED = {"num_envs": 2, "minibatches": 1}
 
 
+@pytest.mark.slow
 def test_frames_rewards_lives_and_returns_are_envpools():
     actions = np.random.default_rng(0).integers(0, 4, 260)
     given = {"episodic_life": True, "frame_stack": 3, "env_kwargs": {"noop_max": 1}}

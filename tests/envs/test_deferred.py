@@ -3,10 +3,13 @@
 import sys
 from types import ModuleType
 
+import pytest
+
 from jaxrl.envs import deferred
 from tests.support import python
 
 
+@pytest.mark.slow
 def test_the_command_loads_gymnax_without_its_plotting_libraries_and_it_can_still_draw():
     code = """
 import sys, jax

@@ -64,6 +64,7 @@ def test_an_episode_of_three_lives_is_one_return_of_raw_rewards():
     assert np.flatnonzero(steps.episode_first).tolist() == [0, 9, 18]
 
 
+@pytest.mark.slow
 def test_real_atari_returns_are_raw_and_cover_all_lives_under_clipping():
     actions = np.random.default_rng(0).integers(0, 6, 1200)
     with started("SpaceInvaders-v5", episodic_life=True, clip_rewards=True) as (env, first):
@@ -115,6 +116,7 @@ def test_bad_actions_never_reach_the_pool(name, action, error, message):
         env.send(0, np.array(action))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "env_kwargs", "message"),
     [
@@ -135,6 +137,7 @@ def test_options_that_would_crash_envpool_are_named(name, env_kwargs, message):
         suites.make(suites.find(name), EnvSettings(env_kwargs=env_kwargs))
 
 
+@pytest.mark.slow
 def test_sound_options_pass_their_trial_and_shape_the_spaces():
     env_kwargs = {"img_height": 40.0, "gray_scale": False, "full_action_space": True}
     with started("Pong-v5", env_kwargs=env_kwargs) as (env, first):
@@ -142,7 +145,7 @@ def test_sound_options_pass_their_trial_and_shape_the_spaces():
         assert env.spec.action.n == 18
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [
@@ -170,6 +173,7 @@ def test_images_are_greyed_resized_and_stacked():
     assert (second.obs[0, 1] != first.obs[0, 1]).any()
 
 
+@pytest.mark.slow
 def test_doom_leaves_nothing_in_the_working_directory_and_finds_a_map_in_it():
     shutil.copy(envpool.make_spec("D1Basic-v1").config.wad_path, "map.wad")
     with started("D1Basic-v1", num_envs=2, env_kwargs={"wad_path": "map.wad"}) as (_, first):
@@ -196,6 +200,7 @@ def test_time_limit_replaces_envpools_own(name, limit, action):
         chex.assert_trees_all_equal(timesteps[limit].obs, first.obs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [("Humanoid-v4", {}), ("HumanoidStandup-v4", {}), ("Ant-v4", {"use_contact_force": True})],
@@ -209,7 +214,7 @@ def test_contact_forces_are_observed_as_in_gymnasium(name, options):
     assert np.abs(forces).max() >= 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_doom_starts_while_openblas_has_threads():
     code = """
 import numpy as np, scipy.linalg

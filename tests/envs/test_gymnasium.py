@@ -43,7 +43,7 @@ def lengths(run):
     return {int(row["l"]) for row in rows(Path(run, "monitor.csv"))}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_any_number_of_workers_and_groups_gives_the_same_bits():
     ways = [{"workers": 0}, {"workers": 1}, {"workers": 3}, {"workers": 2, "env_groups": 2}]
     runs = [train(toys.Camera, eval_every=128, eval_episodes=2, **way) for way in ways]
@@ -62,7 +62,7 @@ def test_a_worker_starts_no_jax():
     assert {row["jax"] for row in rows(run.path / "monitor.csv")} == {"0"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_way_to_name_an_env_trains_the_same():
     Path("stall.py").write_text(
         "import gymnasium\nfrom tests.toys import Walk\ngymnasium.register('Shop-v0', Walk)\n"
@@ -161,6 +161,7 @@ def test_code_that_a_run_names_runs_only_when_allowed_or_named_again():
     assert named == jaxrl.evaluate("run", trust=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv])
 def test_a_ready_vector_env_trains_as_its_single_envs_do_and_stays_open(kind):
     options = {"context": "spawn"} if kind is gymnasium.vector.AsyncVectorEnv else {}
@@ -219,7 +220,7 @@ gym.register("Old-v0", entry_point=Old, max_episode_steps=5)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_env_of_the_old_gym_is_seeded_and_its_time_limits_are_no_terminals():
     Path("old.py").write_text(OLD)
     run = train("old.py:Old-v0", workers=1)
@@ -237,6 +238,7 @@ def test_action_repeat_adds_rewards_up_and_time_limit_replaces_the_registered_on
     assert lengths(trivial.train("Pendulum-v1", workers=0, time_limit=210, steps=1024)) == {210}
 
 
+@pytest.mark.slow
 def test_a_saved_policy_greys_resizes_stacks_and_repeats_as_training_did():
     view = {"greyscale": True, "resize": "20x24", "frame_stack": 3, "action_repeat": 2}
     run = train(toys.Camera, env_kwargs={"length": 12}, encoder="light", core="gru", **view)
@@ -264,6 +266,7 @@ def test_a_saved_policy_greys_resizes_stacks_and_repeats_as_training_did():
         policy.act(seen[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "given"),
     [("method", {}), ("observation", {"core": "lstm"}), ("info", {"action_mask": True})],
@@ -294,7 +297,7 @@ def test_exact_resume_replays_python_envs_with_a_recurrent_core_and_actions_in_p
     assert sha(jaxrl.resume(run, env=toys.Spaced, env_kwargs=options, quiet=True)) == sha(run)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_video_shows_what_the_env_draws():
     run = train(f"{toys.__file__}:Camera", workers=1, steps=64)
     main(["record", str(run.path), "--trust", "--video", "walk.gif"])
@@ -321,6 +324,7 @@ def test_bad_settings_are_named(given, message):
         train(WALK, **given)
 
 
+@pytest.mark.slow
 def test_the_actor_sees_no_critic_key_and_a_module_no_mask_when_masks_come_beside():
     class Private(toys.Spaced):
         def action_masks(self):
@@ -360,7 +364,7 @@ def test_an_env_may_be_a_wrapper_import_its_neighbours_late_and_keep_its_own_see
     assert got == [(0, 7)]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_evaluation_changes_no_rank_or_seed_of_training():
     def identities(**given):
         got = {}
@@ -407,7 +411,7 @@ def test_workers_and_wrappers_imply_gymnasium():
     assert suites.find("phys2d/Pendulum-v0", "gymnasium").family == "custom"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [

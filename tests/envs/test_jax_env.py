@@ -187,6 +187,7 @@ def test_a_partial_and_a_factory_make_the_env():
     assert stream(lambda pay: Clock(pay), backend="jax", env_kwargs={"pay": 3}).reward[1] == 3
 
 
+@pytest.mark.slow
 def test_a_file_trains_and_needs_trust_or_its_name_again_to_resume_exactly():
     Path("mine.py").write_text("from tests.envs.test_jax_env import Masked\n")
     words = flags(SMALL | {"steps": 256, "checkpoint-every": 128, "out": "run"})

@@ -23,7 +23,7 @@ def test_blackjack_is_evaluated_on_the_other_back_end(own, other):
     assert {-1, 1} <= set(returns) <= {-1, 0, 1}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_humanoid_is_evaluated_on_gymnasium():
     pytest.importorskip("mujoco")
     run = train("Humanoid-v4", steps=64)

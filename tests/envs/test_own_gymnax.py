@@ -141,6 +141,7 @@ class Keyed(Base):
         return jax.random.uniform(own, (1,)), state, 1.0, False, state["time"] == 5, info
 
 
+@pytest.mark.slow
 def test_a_key_in_the_state_moves_on_and_comes_through_a_checkpoint():
     assert len(set(stream(Keyed).obs)) == 6
     run = trivial.train(Keyed, checkpoint_every=128, log_info="a.b")
@@ -180,7 +181,7 @@ class Parts(Modern):
 
 
 @pytest.mark.parametrize("shared", [True, False])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_nested_spaces_masks_and_critic_keys_on_the_device(shared):
     given = {"critic_keys": "secret", "core": "lstm", "shared_trunk": shared}
     run = train(Parts, env_kwargs={"size": 4}, checkpoint_every=128, **given)

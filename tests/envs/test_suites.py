@@ -125,6 +125,7 @@ def test_a_suites_preset_is_used_and_every_preset_on_offer_exists():
     assert not preset("ppo", EnvKind("no such family", ""))
 
 
+@pytest.mark.slow
 def test_a_suite_in_a_file_runs_only_with_trust_or_when_named_again(monkeypatch):
     words = flags(trivial.SIZES | {"steps": 64, "out": "run", "env-kwargs": "pay=2"})
     main(["train", "trivial", "clock", "--backend", "my_clocks.py:Clocks", *words])
@@ -145,6 +146,7 @@ def test_a_suite_in_a_file_runs_only_with_trust_or_when_named_again(monkeypatch)
     assert rows("../run/metrics.csv")[-1]["step"] == "128"
 
 
+@pytest.mark.slow
 def test_a_host_suite_given_in_python_trains_evaluates_and_resumes_exactly():
     given = {"time_limit": 5, "env_kwargs": {"pay": 2}, "log_info": "a.time"}
     run = trivial.train(

@@ -155,6 +155,7 @@ def test_envpools_envs_of_one_player_are_no_teams():
     assert not any(experiment_for(name, "dqn").env.spec.players for name in ["Play2048-v1", *solo])
 
 
+@pytest.mark.slow
 def test_prey_is_caught_by_two_who_share_the_reward_and_kills_one_who_is_alone():
     env = PredatorPrey(predators=3, size=7, danger=1.0)
     places = np.array([[0, 0], [2, 1], [5, 5]])

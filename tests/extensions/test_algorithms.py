@@ -182,6 +182,7 @@ def test_settings_work_with_postponed_annotations():
     assert 0.5 in jax.tree.leaves(algorithm)
 
 
+@pytest.mark.slow
 def test_a_model_of_ones_own_needs_its_code_and_an_object_is_given_again():
     run = jaxrl.train(Scaled, "CartPole-v1", quiet=True, learning_starts=0, scale=3, **SMALL)
     obs = np.ones((2, 4), np.float32)

@@ -98,6 +98,7 @@ def test_a_loss_terms_parameter_takes_the_step_of_its_gradient_and_is_no_part_of
     assert "loss_terms" not in policy.weights | policy.constants
 
 
+@pytest.mark.slow
 def test_a_reward_transform_gives_the_update_that_its_rewards_would():
     plain = AlgorithmCheck(extended("a2c", DISCRETE, {}))
     plain.rollout = plain.rollout.with_reward(plain.rollout.reward + 2.5)
@@ -131,6 +132,7 @@ def test_a_replay_buffer_holds_every_transformed_reward(algo, spec):
     np.testing.assert_array_equal(rewards[1:25], np.full((24, 4), 6.0))
 
 
+@pytest.mark.slow
 def test_their_settings_are_swept_and_scheduled_and_their_state_is_checkpointed():
     own = {"loss_terms": [PullToOne(coef=2)], "reward_transforms": [Bonus]}
     values = {"sweep": {"bonus_size": [0, 100]}, "pull_to_one_coef_schedule": "linear"}
@@ -234,6 +236,7 @@ def test_a_function_as_a_schedule_is_given_the_env_steps():
     assert schedules.applied(algorithm, jnp.int32(5), 1e9, 50).entropy_coef == pytest.approx(0.75)
 
 
+@pytest.mark.slow
 def test_a_run_with_an_optimiser_of_its_own_opens_without_trust():
     run = train(algo="a2c", optimizer="optax:lion", lr_schedule=lambda steps: 1 / (1 + steps))
     assert float(rows(run.path / "metrics.csv")[1]["lr"]) == pytest.approx(1 / 65)
@@ -283,6 +286,7 @@ class Encoder(nnx.Module):
         return self.rest(self.conv(images))
 
 
+@pytest.mark.slow
 def test_an_nnx_encoder_has_each_seeds_weights_and_an_instance_keeps_its_own():
     algorithm = make_algorithm(IMAGES, "a2c", encoder=ObjectRef.of(Encoder))
     first, second = (start(algorithm, seed).params.weights["shared_encoder"] for seed in (0, 1))

@@ -118,6 +118,7 @@ class Painter(gymnasium.Env):
         return [True, self.time % 2]
 
 
+@pytest.mark.slow
 def test_a_users_env_trains_and_its_saved_policy_and_dataset_keep_the_structure():
     policy = jaxrl.load(train(f"{__file__}:Painter", out="run", channels=2, steps=128))
     obs = np.zeros((5, 6, 3), np.uint8)

@@ -37,6 +37,7 @@ def by_hand(kind, weights, rows, firsts):
     return outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_core_follows_its_equations_and_its_fast_gradient_is_the_plain_one(kind):
     x = jax.random.normal(jax.random.key(0), (12, 2))
@@ -56,6 +57,7 @@ def test_a_core_follows_its_equations_and_its_fast_gradient_is_the_plain_one(kin
     chex.assert_trees_all_close(gradient(fast), gradient(plain), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("core", "length"), [("lstm", 8), ("ln-lstm", 4), ("gru", 2)])
 def test_learning_replays_the_carries_that_acting_saw(core, length):
     sizes = {"core_size": 8, "sequence_length": length, "minibatches": 2}
@@ -75,7 +77,7 @@ def test_a_sequence_length_that_does_not_fit_is_named():
         make_algorithm(DISCRETE, core="gru", sequence_length=3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_first_starts_single_envs_of_a_batch_anew():
     policy = jaxrl.train("ppo", "CartPole-v1", core="gru", steps=512, quiet=True).policy
     obs = np.ones((2, 4))
@@ -89,7 +91,7 @@ def test_first_starts_single_envs_of_a_batch_anew():
         policy.step(np.ones((3, 4)), later)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("core", [*KINDS, None])
 def test_a_core_recalls_a_cue_that_a_feed_forward_network_cannot(core):
     env = f"{ROOT / 'benchmarks/tasks.py'}:Recall"

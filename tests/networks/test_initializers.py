@@ -7,6 +7,7 @@ import pytest
 from tests.support import IMAGES, make_algorithm
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="inspects the CPU's program")
 def test_a_population_gets_its_lone_weights_without_the_batched_qr_that_can_deadlock():
     def batch_axes(function, keys):

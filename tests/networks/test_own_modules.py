@@ -40,7 +40,7 @@ def test_an_encoder_by_file_trains_and_loads_only_when_allowed_or_named_again():
 
 
 @pytest.mark.parametrize("name", ["Whole", "Remembering"])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_whole_network_learns(name):
     sizes = {"steps": 20_000, "lr": 0.01, "rollout_length": 32}
     run = jaxrl.train("ppo", "CartPole-v1", network=f"{FILE}:{name}", quiet=True, **sizes)
@@ -68,6 +68,7 @@ def test_mistakes_are_named_before_anything_is_written(given, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_keeps_its_weights_and_runs_once_per_observation():
     stored = {"params": {"Dense_0": {"kernel": np.eye(4), "bias": np.arange(4.0)}}}
     Path("vae.msgpack").write_bytes(serialization.msgpack_serialize(stored))
@@ -135,7 +136,7 @@ assert jaxrl.resume("run", env=toys.Camera, steps=128, quiet=True).summary["step
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_pretrained_resnet_has_timms_features_and_its_policy_needs_no_source(frozen, tmp_path):
     """The answers are those of timm's own resnet18 with these weights."""

@@ -40,6 +40,7 @@ def responder(agent):
     return respond
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_only_messages_reach_other_actors_and_the_dead_send_none(name):
     respond = responder(make_algorithm(SPEC, **NETWORKS[name]))
@@ -53,6 +54,7 @@ def test_only_messages_reach_other_actors_and_the_dead_send_none(name):
     chex.assert_trees_all_equal(respond(x, gone), respond(other, gone))
 
 
+@pytest.mark.slow
 def test_a_map_is_written_at_positions_and_keeps_that_until_the_episode_ends():
     respond = responder(make_algorithm(SPEC, communication="map", shared_trunk=True))
     x, gone = np.ones((3, 2)), (False, False, True)
@@ -63,12 +65,15 @@ def test_a_map_is_written_at_positions_and_keeps_that_until_the_episode_ends():
     np.testing.assert_allclose(respond(x, gone, carry)[0], respond(x, gone)[0], atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
         {"communication": "map", "core": "gru", "core_size": 4, "sequence_length": 4},
-        pytest.param({"communication": "commnet", "central_critic": True}, marks=pytest.mark.slow),
-        pytest.param({"network": ObjectRef.of(modules.Remembering)}, marks=pytest.mark.slow),
+        pytest.param(
+            {"communication": "commnet", "central_critic": True}, marks=pytest.mark.exhaustive
+        ),
+        pytest.param({"network": ObjectRef.of(modules.Remembering)}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_learning_replays_what_acting_saw_and_ignores_what_the_dead_see(values):

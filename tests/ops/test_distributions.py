@@ -54,6 +54,7 @@ def test_independent_parts_add_up_and_a_choice_that_is_ruled_out_is_never_sample
     assert joint.log_prob(joint.mode()) == pytest.approx(-np.log(2 * 3 * 5))
 
 
+@pytest.mark.slow
 def test_a_kl_divergence_is_the_mean_log_ratio_of_samples():
     def joint(seed, batch):
         x = jnp.broadcast_to(np.random.default_rng(seed).normal(size=(3, 2)) / 2, (batch, 3, 2))

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from jaxrl.ops import moments
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31), st.floats(0.1, 1))
 def test_merged_batches_have_the_moments_of_all_their_valid_samples(seed, share):
     rng = np.random.default_rng(seed)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_and_a_terminal_does_
     np.testing.assert_allclose(advantage, [[9, 0, 0], [0, 0, 0]], atol=1e-6)
 
 
+@pytest.mark.slow
 @given(SEEDS, RATES)
 def test_past_returns_restart_with_each_episode_and_carry_over_rollouts(seed, gamma):
     steps = random_steps(np.random.default_rng(seed), 12, 3, ends=0.4)

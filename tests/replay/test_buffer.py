@@ -83,6 +83,7 @@ def played(name, length, **given):
     return env.spec, jax.tree.map(lambda *x: np.stack(x).astype(jnp.result_type(x[0])), *rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "given"),
     [

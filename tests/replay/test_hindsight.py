@@ -118,7 +118,7 @@ def test_compute_reward_may_take_one_goal_or_a_batch(method):
         assert question(np.array([[1, 2], [4, 8]]), np.zeros((2, 2))).tolist() == [3, 12]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_python_goal_env_is_solved_and_its_workers_change_no_bit():
     values = {"env_kwargs": {"bits": 6}, "hindsight": "future", "gamma": 0.9, "hidden": 64}
     values |= {"steps": 12_000, "buffer_size": 12_000, "batch_size": 64, "lr": 3e-3}
@@ -147,6 +147,7 @@ class Asking(Moving):
         return info["speed"]
 
 
+@pytest.mark.slow
 def test_an_env_without_compute_reward_is_refused_and_one_that_fails_in_it_is_saved():
     with pytest.raises(jaxrl.UsageError, match="needs an env with the method compute_reward"):
         train(Moving, "dqn", hindsight="final")
@@ -178,7 +179,7 @@ class OnDevice(probes.Probe):
         return (achieved == desired).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_a_device_env_only_goals_in_hindsight_have_a_value():
     values = {"hindsight": "future", "hindsight_share": 0.5, "gamma": 0.5, "target_period": 64}
     policy = train(OnDevice, "dqn", steps=8000, lr=0.01, **values).policy

@@ -24,7 +24,7 @@ def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
     assert (abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_after_a_million_updates_no_empty_slot_is_drawn_and_the_weights_are_right():
     buffer, priorities = (
         CircularBuffer(DISCRETE, 1, 5000, 1),

@@ -50,6 +50,7 @@ def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_reset_steps(back
     assert re.search(r"warning: 2 of the \w+ did not end", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_video_has_a_frame_for_each_observation_of_the_episodes_that_eval_runs(backend):
     run = SAMPLES / "v1"
@@ -67,7 +68,7 @@ def test_a_video_has_a_frame_for_each_observation_of_the_episodes_that_eval_runs
         assert made.game_returns.tolist() == jaxrl.evaluate(run, num_envs=1, **options).returns
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_atari_episode_has_one_return_and_is_split_by_life():
     train("Breakout-v5", steps=64, encoder="mlp", pixel_stride=8, out="run")
     main(["record", "run", "--stochastic", "--dataset=a.npz", "--video=a.mp4"])

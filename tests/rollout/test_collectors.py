@@ -56,6 +56,7 @@ def do_nothing(params, key, carry, step):
     return jnp.int32(0), carry, ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "groups"), [("CartPole-v1", 1), ("CartPole-v1", 2), ("Pendulum-v1", 2)]
 )

@@ -33,7 +33,7 @@ from tests.training.test_every_algorithm import env_for, needed
 
 as_built_in = trivial.as_built_in
 LOOPS = ("compiled", "stepwise")
-slow = pytest.mark.slow
+slow = pytest.mark.exhaustive
 
 
 def outcome(run):
@@ -52,6 +52,7 @@ def assert_loops_agree(env, algo="ppo", **given):
     assert outcome(runs[0]) == outcome(runs[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo", [pytest.param(x, marks=[] if x == "ppo" else slow) for x in ALGORITHMS]
 )
@@ -59,6 +60,7 @@ def test_every_algorithm_gets_the_same_bits_from_both_loops(algo):
     assert_loops_agree(env_for(algo), algo, env_groups=2, **needed(algo))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "given"),
     [

@@ -15,6 +15,7 @@ def warnings_of(deterministic):
     return said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_the_deterministic_flag_is_set_before_jax_starts_and_keeps_other_flags(deterministic):
     code = f"""

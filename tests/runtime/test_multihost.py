@@ -96,7 +96,7 @@ def episodes(file):
     return sorted((row["r"], row["l"]) for row in rows(file))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("algo", "more"), [("trpo", {"cg_iters": 2}), ("dqn", {})])
 def test_other_algorithms_span_processes_too(algo, more):
     values = small(algo) | more | {"backend": "envpool", "steps": 64}
@@ -104,7 +104,7 @@ def test_other_algorithms_span_processes_too(algo, more):
     assert_same_policy(jaxrl.load("host0/run"), train(algo=algo, **values).policy)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("values", "devices", "slurm"),
     [
@@ -128,7 +128,7 @@ def test_two_processes_agree_with_one_and_only_the_first_writes(values, devices,
     assert "saved" not in said(1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_signal_to_one_process_saves_and_stops_both_and_they_resume_with_the_same_bits():
     with pair(*TRAIN, *FOR_EVER) as children:
         wait_for_training(children)
@@ -141,7 +141,7 @@ def test_a_signal_to_one_process_saves_and_stops_both_and_they_resume_with_the_s
     assert json.loads(resumed)["members"] == json.loads(whole)["members"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("victim", "more"),
     [(1, ["--backend=envpool"]), (0, []), (1, ["--seeds=0:2"])],
@@ -158,7 +158,7 @@ def test_when_one_process_is_killed_the_other_ends_with_a_message(victim, more):
     assert "Traceback" not in said(1 - victim)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_when_the_first_process_cannot_write_both_end():
     with pair(*TRAIN, *FOR_EVER, "--seeds=0:2", own=lambda rank: ["--profile"] * rank) as children:
         wait_for_training(children)
@@ -167,7 +167,7 @@ def test_when_the_first_process_cannot_write_both_end():
     assert "FileNotFoundError" in said(0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_error_that_only_the_first_process_sees_ends_both():
     Path("host0/run").mkdir(parents=True)
     Path("host0/run/notes").touch()
@@ -178,7 +178,7 @@ def test_an_error_that_only_the_first_process_sees_ends_both():
     assert "different commands" in said(1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tasks_of_one_launcher_with_different_commands_train_runs_of_their_own():
     finish(*TRAIN, *flags(BASE), own=lambda rank: [f"--seed={rank}"], slurm=True)
     for rank in range(2):
@@ -186,7 +186,7 @@ def test_tasks_of_one_launcher_with_different_commands_train_runs_of_their_own()
         assert json.loads(Path(f"host{rank}/run/summary.json").read_text())["members"] == alone
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_two_ranks_under_mpirun():
     port = free_port()
@@ -239,7 +239,7 @@ def test_the_gpus_of_a_hosts_second_process(devices, listed, shown, monkeypatch)
     assert seen == [shown]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("members", [{}, {"seeds": "0:3"}])
 def test_two_processes_evaluate_log_call_back_and_resume_exactly(members):
     Path("hook.py").write_text(HOOKS)
@@ -273,7 +273,7 @@ def listening(pid):
     return [x[1].partition(":")[0] for x in sockets if f"socket:[{x[9]}]" in own]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("slurm", [False, True])
 def test_processes_that_meet_on_loopback_listen_nowhere_else(slurm):
     with pair(*TRAIN, *FOR_EVER, slurm=slurm) as children:

@@ -218,6 +218,7 @@ def test_an_action_that_its_mask_rules_out_is_refused():
         Expert(expert="a.npz").load(spec)
 
 
+@pytest.mark.slow
 def test_observations_and_actions_alone_are_enough_to_clone():
     rows, _, remark = loaded(arrays={"observations": OBS, "acts": ACTIONS})
     np.testing.assert_array_equal(rows.obs[~rows.last], OBS)

@@ -61,6 +61,7 @@ def test_arrays_in_any_memory_order_survive_saving(policy, tmp_path):
     np.testing.assert_array_equal(jaxrl.load("saved.safetensors").act(OBS), policy.act(OBS))
 
 
+@pytest.mark.slow
 def test_loading_and_acting_import_no_env_package():
     code = f"import sys, jaxrl; jaxrl.load({str(SAMPLE)!r}).act([0, 0, 0]); print(*sys.modules)"
     assert not {"envpool", "gymnax", "gymnasium"} & set(python("-c", code).split())
@@ -168,6 +169,7 @@ def policy_for(observation, action):
     return jaxrl.Policy(start(agent).params, describe("ppo", "", fields.flatten(agent), agent))
 
 
+@pytest.mark.slow
 def test_the_envs_space_contains_the_action_for_numpy_input():
     kinds = gymnasium.spaces
     space = kinds.Dict(

@@ -24,6 +24,7 @@ def recorded(run):
     return dataset.read(Path("games.npz")).observations
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*max_steps")
 def test_a_humanoid_goes_on_seeing_no_contact_forces():
     returns = jaxrl.evaluate("humanoid", episodes=2, max_steps=40).returns
@@ -32,6 +33,7 @@ def test_a_humanoid_goes_on_seeing_no_contact_forces():
     assert not recorded("humanoid")[:, -84:].any()
 
 
+@pytest.mark.slow
 def test_an_atari_game_on_gymnasium_stays_raw():
     pytest.importorskip("ale_py")
     assert jaxrl.evaluate("pong", episodes=1).lengths == [5]
@@ -39,6 +41,7 @@ def test_an_atari_game_on_gymnasium_stays_raw():
     assert recorded("pong").shape == (6, 16, 16, 3)
 
 
+@pytest.mark.slow
 def test_a_vector_env_goes_on_without_its_masks():
     class Masked(toys.Walk):
         action_space = gymnasium.spaces.Discrete(5)

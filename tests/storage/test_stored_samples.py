@@ -52,6 +52,7 @@ def test_a_version_1_config_trains_what_it_trained():
     assert stored.keys() <= run.summary.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["v2", "v3"])
 def test_a_stored_population_acts_as_it_did_and_carries_on(version):
     shutil.unpack_archive(SAMPLES / f"{version}.zip", "run")
@@ -95,6 +96,7 @@ def test_a_newer_format_is_named(file, old, new, tmp_path):
         jaxrl.resume("run", quiet=True)
 
 
+@pytest.mark.slow
 def test_a_run_with_nested_spaces_and_a_memory_opens_whole():
     """It has a version 2 config, a version 3 policy and a version 2 dataset."""
     shutil.unpack_archive(SAMPLES / "v4.zip", "run")
@@ -158,6 +160,7 @@ def assert_answers_as_stored(algo):
         assert policy.log_prob(obs, action) == pytest.approx(stored["log_prob"][seed], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sample", "algo"),
     [

@@ -61,6 +61,7 @@ def test_a_callback_that_fails_costs_no_training(callback, error, message):
     assert Path("run/checkpoints/64").exists()
 
 
+@pytest.mark.slow
 def test_a_run_file_names_a_callback_that_only_a_trusting_resume_imports(monkeypatch):
     Path("project").mkdir()
     Path("project/hook.py").write_text(HOOK)

@@ -40,6 +40,7 @@ def other_count(path):
     (path / "record.json").write_text(json.dumps(record | {"transitions": 1}))
 
 
+@pytest.mark.slow
 def test_the_latest_few_are_kept_and_by_default_the_clock_decides(whole, monkeypatch):
     assert steps_of(whole) == [128, 192, 256]
     monkeypatch.setattr(pacing, "CHECKPOINT_SECONDS", 0)
@@ -114,7 +115,7 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(whole, owne
     assert (sha(resumed), untimed_metrics(resumed)) == (sha(whole), untimed_metrics(whole))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_write_that_fails_inside_orbax_gives_one_line_and_leaves_the_last_checkpoint():
     run = train(hidden=(256, 256), out="run")
     limited = (
@@ -147,7 +148,7 @@ def test_two_runs_cannot_claim_one_folder_and_a_killed_start_does_not_block_it()
     assert trivial.train(out="run").summary["steps"] == 256
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("workload", ["gymnax", "atari", "mujoco"])
 def test_a_run_that_is_killed_at_random_ends_as_one_left_alone(workload):
     printed = python(ROOT / "benchmarks/kills.py", workload, "--kills=2")

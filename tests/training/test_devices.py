@@ -31,7 +31,7 @@ SLOW = {
     "envs-pong": {**BASE, "env": "Pong-v5", "normalize_obs": False, "lr": 1e-4},
 }
 FAST = {"envs-gymnax": PENDULUM, "envs-envpool": POOL}
-CASES = [*FAST, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+CASES = [*FAST, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in SLOW)]
 CHILD = """
 import json, pathlib, sys, jaxrl
 from jaxrl.runtime import xla
@@ -85,7 +85,7 @@ def test_eight_devices_agree_with_one_and_gather_no_rollout(case):
         assert 0 < max(summed) <= (3136 * 8 if "pong" in case else 8 * 8) * 1.5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gail_and_trpo_gather_no_rollout_either():
     expert = write_expert("expert.npz", np.ones((9, 3)), np.ones(9), 3)
     values = {name: x for name, x in PENDULUM.items() if name != "epochs"}
@@ -122,6 +122,7 @@ def test_devices_that_are_not_there_or_do_not_divide_the_envs_are_refused():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_profile_holds_three_iterations_and_changes_no_bit(backend):
     from jax.profiler import ProfileData

@@ -11,6 +11,7 @@ from tests.support import sha, train
 as_built_in = trivial.as_built_in
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "cause"), [("bad_reward_at", "reward"), ("bad_obs_at", "observation")]
 )

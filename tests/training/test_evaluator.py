@@ -31,6 +31,7 @@ def evaluations(run):
     return [list(row.values()) for row in rows(Path(run, "evaluations.csv"))]
 
 
+@pytest.mark.slow
 def test_evaluation_has_its_own_envs_and_info_is_logged_like_returns(backend):
     values = {"backend": backend, "env_kwargs": {"terminal_at": 3, "reward": 2.0}}
     values |= {"eval_env_kwargs": {"terminal_at": 99}, "log_info": "is_success,time"}
@@ -49,6 +50,7 @@ def test_evaluation_has_its_own_envs_and_info_is_logged_like_returns(backend):
     assert jaxrl.evaluate(run, episodes=1, env_kwargs={"terminal_at": 2}).returns == [4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "stochastic", "given"),
     [("gymnax", False, {"algo": "ppo", "lr": 0.02, "normalize_obs": True}), ("envpool", True, {})],
@@ -72,6 +74,7 @@ def test_the_best_policy_earns_on_raw_observations_what_it_earned_in_training(
         assert (greedy.mean, greedy.std) != pytest.approx(means[640])
 
 
+@pytest.mark.slow
 def test_without_a_seed_each_evaluation_runs_new_episodes():
     fresh, fixed = (
         evaluations(trivial.train(lr=1e-12, eval_every=64, eval_seed=x)) for x in (None, 0)
@@ -97,6 +100,7 @@ def test_the_best_return_and_policy_carry_on_over_a_resume():
     chex.assert_trees_all_equal(jaxrl.load(run, best=True), best[top])
 
 
+@pytest.mark.slow
 def test_stop_return_ends_an_endless_run_for_good(capsys):
     run = train(steps="inf", stop_return=60, eval_every=256, log_every=10**6, lr=0.01)
     means = [float(row[2]) for row in evaluations(run)]
@@ -110,7 +114,10 @@ def test_stop_return_ends_an_endless_run_for_good(capsys):
     assert sha(jaxrl.train(run.path / "config.toml", quiet=True)) == sha(run)
 
 
-@pytest.mark.parametrize("backend", ["gymnax", pytest.param("envpool", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend", ["gymnax", pytest.param("envpool", marks=pytest.mark.exhaustive)]
+)
 def test_each_member_keeps_the_policy_with_which_it_reached_stop_return(backend):
     values = {"backend": backend, "seeds": "0:9", "eval_episodes": 2}
     run = trivial.train(steps=1280, stop_return=40, eval_every=128, **values)
@@ -126,6 +133,7 @@ def test_each_member_keeps_the_policy_with_which_it_reached_stop_return(backend)
             chex.assert_trees_all_equal(last, best)
 
 
+@pytest.mark.slow
 def test_an_env_that_never_ends_meets_the_cap_and_a_warning(backend, capsys):
     values = {"backend": backend, "env_kwargs": {"max_steps_in_episode": probes.NEVER}}
     run = trivial.train(probes.ID, eval_every=128, eval_max_steps=70, out="run", **values)
@@ -139,6 +147,7 @@ def test_an_env_that_never_ends_meets_the_cap_and_a_warning(backend, capsys):
     assert printed.err.startswith("warning: 10 of the episodes")
 
 
+@pytest.mark.slow
 def test_a_nan_in_an_evaluation_leaves_an_empty_row_and_the_run_goes_on(backend, capsys):
     run = trivial.train(
         probes.ID,
@@ -154,6 +163,7 @@ def test_a_nan_in_an_evaluation_leaves_an_empty_row_and_the_run_goes_on(backend,
         jaxrl.evaluate(run, env_kwargs={"bad_reward_at": 2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log_every", [64, 10**6])
 def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_every):
     values = {"eval_every": 128, "stop_return": 1, "log_every": log_every}
@@ -179,6 +189,7 @@ def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_ever
     )
 
 
+@pytest.mark.slow
 def test_a_member_that_was_never_evaluated_has_no_best_policy():
     run = trivial.train(sweep="lr=1e-3,1e30", eval_every=256)
     assert ["best" in member for member in run.summary["members"]] == [True, False]
@@ -213,6 +224,7 @@ def best_after_checkpoint(tmp_path_factory):
         return trivial.train(toys.Walk, callbacks=double_once, out=out, **values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("removed", ["checkpoints/256", "checkpoints summary.json best.json"])
 def test_a_best_policy_that_is_later_than_the_checkpoint_survives_every_resume(
     best_after_checkpoint, removed, monkeypatch

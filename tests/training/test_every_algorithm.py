@@ -55,7 +55,7 @@ def needed(algo):
     return {"expert": write_expert("expert.npz", obs, obs[:, 2] > 0, 10)}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("algo", REWARDED[1:])
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
@@ -104,7 +104,7 @@ def test_python_envs_resume_exactly_and_a_policy_starts_another_run(algo):
     chex.assert_trees_all_close(child.policy.params.weights, run.policy.params.weights, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @EACH
 def test_two_devices_agree_with_one(algo):
     values = small(algo) | known_to(algo, {"cg_iters": 2}) | {"steps": 64} | needed(algo)
@@ -113,7 +113,7 @@ def test_two_devices_agree_with_one(algo):
     assert_same_policy(jaxrl.load("spread"), train(env_for(algo), algo, **values).policy)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_make_train_maps_an_agent_with_a_buffer_over_keys():
     values = small("dqn")
     pure = jaxrl.make_train("dqn", "CartPole-v1", 128, **values)

@@ -135,7 +135,7 @@ SHOW_ELSEWHERE = {
     "envs/workers/test_failures.py": ["worker_restarts", "step_timeout"],
     "envs/test_atari.py": ["atari_protocol"],
     "networks/test_own_modules.py": ["pretrained", "network"],
-    "training/test_teams.py": ["map_key"],
+    "envs/test_teams.py": ["map_key"],
     "algorithms/test_reward_offset.py": ["center_rewards"],
 }
 
@@ -153,7 +153,7 @@ def test_no_setting_is_left_out():
         assert [x for x in names if not re.search(rf'\b{x}=|"{x}":', text)] == [], file
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("base", "name"), [(base, name) for base in CHANGES for name in CHANGES[base]]
 )
@@ -163,6 +163,7 @@ def test_the_setting_changes_the_parameters(base, name, unchanged):
     assert sha(train(**BASES[base] | {name: CHANGES[base][name]})) != unchanged[base]
 
 
+@pytest.mark.slow
 def test_env_threads_and_groups_shape_the_pools(monkeypatch):
     import envpool
 

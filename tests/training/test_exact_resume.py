@@ -16,6 +16,7 @@ def episodes(run):
     return [[(row["r"], row["l"]) for row in rows(file)] for file in monitors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "more"),
     [
@@ -40,6 +41,7 @@ def test_host_envs_resume_with_the_bits_and_rows_of_an_unbroken_run(env, more, c
     assert sha(trivial.train(env, **EXACT | {"exact_resume": False}, **more)) == sha(run)
 
 
+@pytest.mark.slow
 def test_a_replay_that_cannot_be_trusted_is_refused_and_can_be_given_up(monkeypatch, capsys):
     run = trivial.train(**EXACT)
     lose_the_end(run)

@@ -36,7 +36,8 @@ def pendulum_expert():
     return write_expert("expert.npz", obs, obs[:, :1], 40), obs
 
 
-@pytest.mark.parametrize("bound", ["clip", pytest.param("tanh", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("bound", ["clip", pytest.param("tanh", marks=pytest.mark.exhaustive)])
 def test_a_clone_acts_as_the_expert_and_starts_other_algorithms_with_its_normaliser(bound, capsys):
     expert, obs = pendulum_expert()
     values = {"steps": 512, "rollout_length": 16, "hidden": 16, "lr": 0.01, "action_bound": bound}
@@ -81,7 +82,7 @@ def test_whole_episodes_are_held_out_and_never_learnt_from(share, episodes):
     assert (metrics["validation_loss"].total < others["validation_loss"].total) == (episodes > 0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_recurrent_clone_recalls_a_cue_from_before_its_sequence():
     """An episode of 5 steps shows its cue once, and every action repeats it."""
     time, cue = np.arange(240) % 6, np.arange(240) // 6 % 2
@@ -95,6 +96,7 @@ def test_a_recurrent_clone_recalls_a_cue_from_before_its_sequence():
     assert metrics["validation_loss"].total < 0.02
 
 
+@pytest.mark.slow
 def test_scrambling_the_envs_reward_changes_no_bit_but_the_score(monkeypatch):
     probes.install(monkeypatch)
     expert = write_expert("expert.npz", np.ones((10, 2)), np.ones(10), 5)
@@ -137,7 +139,7 @@ class Exit(probes.Probe):
         return jnp.array([1.0, 0]), state, -1.0, action == 1, {}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("absorbing", [True, False])
 def test_where_ending_early_is_good_only_absorbing_states_keep_gail_from_stalling(absorbing):
     """The expert leaves at each step with a chance of 1/2, so stalling looks like it too."""
@@ -170,7 +172,7 @@ def test_the_generator_brings_its_own_defaults_preset_and_settings():
             experiment_for("MountainCarContinuous-v0", "gail", expert=expert, **given)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_of_generators_logs_the_metrics_of_each():
     expert, sweep = pendulum_expert()[0], {"generator": ["a2c", "trpo"], "expert": ["expert.npz"]}
     run = train("Pendulum-v1", "gail", sweep=sweep, steps=64)
@@ -194,6 +196,7 @@ def test_a_resume_notices_a_changed_expert_and_a_new_run_may_name_it_again():
     assert not pure(jax.random.key(0)).diverged
 
 
+@pytest.mark.slow
 def test_a_resume_notices_that_one_of_a_sweeps_experts_has_changed():
     names = [write_expert(f"{n}.npz", np.zeros((8, 4)), np.full(8, n), 4) for n in (0, 1)]
     run = train(algo="bc", sweep={"expert": names}, gradient_steps=1, steps=64)

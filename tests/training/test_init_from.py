@@ -20,6 +20,7 @@ def child(source, env="CartPole-v1", **values):
     return jaxrl.train("ppo", env, init_from=source, steps=128, quiet=True, **SIZES, **values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "member"), [("gymnax", 0), ("envpool", 1)])
 def test_every_member_starts_with_the_policys_shape_weights_and_normalisers(
     parent, backend, member
@@ -33,6 +34,7 @@ def test_every_member_starts_with_the_policys_shape_weights_and_normalisers(
     assert run.summary["steps"] == 128
 
 
+@pytest.mark.slow
 def test_the_config_repeats_the_run_and_a_resume_needs_the_policy_no_more(parent):
     shutil.copy(parent.path / "policy.safetensors", "start.safetensors")
     run = child("start.safetensors", checkpoint_every=64)

@@ -45,6 +45,7 @@ def convolution_dtypes(text):
     return set(re.findall(r"stablehlo\.convolution.*-> tensor<[\dx]+(\w+)>", text))
 
 
+@pytest.mark.slow
 @PLATFORMS
 @pytest.mark.parametrize(
     ("env", "members", "dtypes"),
@@ -60,6 +61,7 @@ def test_the_host_path_lowers(backend, platform, env, members, dtypes):
     assert "optimization_barrier" not in programs["train_step"]
 
 
+@pytest.mark.slow
 def test_the_compiled_random_rollout_pong_lowers_for_cuda(monkeypatch):
     experiment = experiment_on("gpu", "Pong-v5", num_envs=4, env_groups=2, env_loop="compiled")
     rollouts = []
@@ -73,6 +75,7 @@ def test_the_compiled_random_rollout_pong_lowers_for_cuda(monkeypatch):
     assert not any("_recv" in text for text in programs.values()), "these can be cached"
 
 
+@pytest.mark.slow
 @PLATFORMS
 @pytest.mark.parametrize(
     ("env", "env_kwargs", "dtypes"),
@@ -88,13 +91,14 @@ def test_the_device_path_lowers(backend, platform, env, env_kwargs, dtypes):
     assert "callback" not in text
 
 
+@pytest.mark.slow
 @PLATFORMS
 def test_pooling_and_a_recurrent_core_lower(backend, platform):
     experiment = experiment_on(backend, "Breakout-MinAtar", encoder="impala", core="ln-lstm")
     assert convolution_dtypes(lowered(platform, experiment)["chunk"]) == {"bf16"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @PLATFORMS
 @pytest.mark.parametrize(
     ("env", "values"),

@@ -8,6 +8,7 @@ import jaxrl
 from tests.support import SMALL, train
 
 
+@pytest.mark.slow
 def test_vmapped_keys_train_what_lone_runs_with_those_seeds_train():
     keys = jnp.stack([jax.random.key(3), jax.random.key(4)])
     trained = jax.vmap(jaxrl.make_train("ppo", "CartPole-v1", 256, **SMALL))(keys)
@@ -19,6 +20,7 @@ def test_vmapped_keys_train_what_lone_runs_with_those_seeds_train():
     assert jaxrl.evaluate(second.policy, episodes=2).mean > 0
 
 
+@pytest.mark.slow
 def test_float_settings_can_be_swept_and_a_diverged_member_spares_the_rest():
     def with_rate(lr):
         values = {**SMALL, "lr": lr, "entropy_coef": lr}

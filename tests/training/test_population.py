@@ -106,6 +106,7 @@ def test_a_setting_need_only_matter_to_some_members_and_flags_override_a_files_s
     assert "weight_decay" not in winner.experiment.config.settings
 
 
+@pytest.mark.slow
 def test_the_number_of_cores_changes_no_bit(monkeypatch):
     def on(cores):
         monkeypatch.setattr(xla, "cores", lambda: cores)
@@ -115,12 +116,13 @@ def test_the_number_of_cores_changes_no_bit(monkeypatch):
     assert on(1) == on(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "values"),
     [
         ("Pendulum-v1", {"backend": "gymnax"}),
         ("Pendulum-v1", {"backend": "envpool", "env_groups": 2}),
-        pytest.param("Pong-v5", {"normalize_obs": False}, marks=pytest.mark.slow),
+        pytest.param("Pong-v5", {"normalize_obs": False}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_after_one_iteration_a_member_equals_the_lone_run(env, values, monkeypatch):
@@ -148,6 +150,7 @@ def mixed(tmp_path_factory):
     return jaxrl.train("trivial", "CartPole-v1", seeds="0:2", sweep=sweep, out=out, **values)
 
 
+@pytest.mark.slow
 def test_each_member_logs_and_ends_at_its_own_whole_iterations(mixed):
     logged = untimed_metrics(mixed)
     steps = [[int(row["step"]) for row in logged if row["member"] == str(m)] for m in range(8)]
@@ -161,6 +164,7 @@ def test_each_member_logs_and_ends_at_its_own_whole_iterations(mixed):
     ]
 
 
+@pytest.mark.slow
 def test_a_population_resumes_and_repeats_with_the_same_bits_and_rows(mixed):
     shutil.copytree(mixed.path, "cut")
     shutil.rmtree(checkpoints.saved(Path("cut/checkpoints"))[-1])
@@ -191,7 +195,7 @@ def test_a_member_is_picked_by_number_or_else_the_best_is(mixed, capsys):
     assert f"member {best} of 8" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_members_in_other_envs_and_networks_get_their_own_returns_files_and_rank(backend, capsys):
     sweeps = ["--sweep", "env_kwargs.terminal_at=2,4", "--sweep", "actor_hidden=3"]
     words = flags({**SMALL, "backend": backend, "steps": 64, "seeds": "0:2", "out": "run"})
@@ -206,6 +210,7 @@ def test_members_in_other_envs_and_networks_get_their_own_returns_files_and_rank
         assert lengths == [["2"] * 20] * 2 + [["4"] * 12] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gymnax", "envpool"])
 def test_a_member_that_diverges_stops_alone(backend, capsys, monkeypatch):
     monkeypatch.setattr(placement, "_max_vmap_size", lambda experiment, members: 2)
@@ -221,7 +226,7 @@ def test_a_member_that_diverges_stops_alone(backend, capsys, monkeypatch):
         trivial.train(sweep={"lr": [1e30, 2e30]}, **values)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkeypatch, capsys):
     sizes = []
     start = MemberGroup.start

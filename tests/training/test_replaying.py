@@ -22,6 +22,7 @@ def column(run, name):
     return [row[name] and float(row[name]) for row in rows(run.path / "metrics.csv")]
 
 
+@pytest.mark.slow
 def test_a_resume_without_the_buffer_says_so_and_refills_before_it_learns(capsys):
     values = {"steps": 512, "learning_starts": 96, "checkpoint_every": 256, "log_every": 64}
     values |= {"train_freq": 4}
@@ -38,6 +39,7 @@ def test_a_resume_without_the_buffer_says_so_and_refills_before_it_learns(capsys
     assert column(run, "gradient_steps") == [0, 8, 16, 16] * 2
 
 
+@pytest.mark.slow
 def test_a_large_buffer_is_saved_as_far_as_it_is_filled_and_in_the_newest_checkpoint_only(capsys):
     values = {"algo": "dqn", "buffer_size": "8M", "checkpoint_every": 64}
     run = train(callbacks=lambda step, *_: "stop" if step == 128 else None, out="run", **values)
@@ -54,6 +56,7 @@ def test_a_large_buffer_is_saved_as_far_as_it_is_filled_and_in_the_newest_checkp
     assert re.search(r"(?s)128 is damaged.*from step 64.*so it refills", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_the_buffers_of_members_that_take_turns_carry_on(monkeypatch):
     monkeypatch.setattr(placement, "_max_vmap_size", lambda *_: 2)
     run = train(algo="dqn", prioritized=True, seeds="0:3", checkpoint_every=128)
@@ -83,6 +86,7 @@ class Masked(probes.ProbeEnv):
         return [True, False]
 
 
+@pytest.mark.slow
 def test_a_time_limit_bootstraps_only_from_allowed_actions():
     values = {"gamma": 0.5, "target_period": 64, "lr": 0.05, "steps": 4000}
     run = train(
@@ -91,6 +95,7 @@ def test_a_time_limit_bootstraps_only_from_allowed_actions():
     assert run.policy.value([1, 0], mask=[1, 0]) == pytest.approx(-10, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_nan_observation_is_named_before_it_is_replayed(monkeypatch):
     probes.install(monkeypatch)
     with pytest.raises(jaxrl.DivergenceError, match=r"env 0 gave a NaN.* observation"):
@@ -106,7 +111,7 @@ def test_a_million_atari_steps_take_7_gb_and_are_refused_where_they_do_not_fit(m
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("algo", "env", "more"),
     [

@@ -18,7 +18,7 @@ from tests.xla_flags import as_for_users
 as_built_in = trivial.as_built_in
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("env", ["Breakout-MinAtar", "ALE/Pong-v5", "Hopper-v4"])
 def test_two_processes_with_one_seed_give_the_same_bits(env):
     def in_a_process(name, seed, threads):
@@ -32,7 +32,7 @@ def test_two_processes_with_one_seed_give_the_same_bits(env):
     assert in_a_process("a", 7, 1) == in_a_process("b", 7, 2) != in_a_process("c", 8, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_recurrent_core():
     def in_a_process(name, workers):
         network = {"encoder": "impala", "channels": 4, "core": "lstm", "frame_stack": 2}
@@ -45,6 +45,7 @@ def test_two_processes_give_the_same_bits_with_workers_pooling_and_a_recurrent_c
     assert in_a_process("a", 0) == in_a_process("b", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "algo"), [("CartPole-v1", "ppo"), ("Hopper-v4", "trivial")])
 def test_global_generators_logging_evaluating_and_saving_change_no_bit_but_the_seed_does(env, algo):
     def under(global_seed, **values):
@@ -84,6 +85,7 @@ def test_root_keys_are_those_that_jax_makes_of_the_seeds():
     np.testing.assert_array_equal(keys.roots(seeds), made)
 
 
+@pytest.mark.slow
 def test_evaluation_repeats_for_a_seed_and_leaves_the_policy_alone():
     run = trivial.train()
     first = jaxrl.evaluate(run, episodes=5)

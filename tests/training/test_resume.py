@@ -46,6 +46,7 @@ def test_a_resumed_run_has_the_bits_and_rows_of_an_unbroken_one(lr_schedule):
     assert (run.path / "config.toml").read_text() == config
 
 
+@pytest.mark.slow
 def test_host_envs_start_new_episodes_say_so_and_repeat(capsys):
     run = train(backend="envpool", steps=640, checkpoint_every=320, normalize_obs=True)
     lose_the_end(run)
@@ -61,6 +62,7 @@ def test_host_envs_start_new_episodes_say_so_and_repeat(capsys):
     assert len(episodes) == sum(int(row["episodes"]) for row in untimed_metrics(resumed))
 
 
+@pytest.mark.slow
 def test_a_budget_can_grow_but_not_fall_below_what_is_spent(capsys):
     run = trivial.train(lr_schedule="constant")
     with pytest.raises(jaxrl.UsageError, match="has taken 256"):
@@ -109,7 +111,7 @@ def test_counters_and_schedules_stay_right_past_two_to_the_32_steps():
     assert 0 <= float(last["lr"]) < 1e-9
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("backend", "sent", "status"),
     [

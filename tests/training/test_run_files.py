@@ -144,6 +144,7 @@ def test_algo_picks_a_section_which_overrides_the_top_and_all_are_checked(monkey
         read("a.yaml", text)
 
 
+@pytest.mark.slow
 def test_a_file_trains_what_its_flags_would(capsys):
     Path("a.json").write_text(json.dumps({"steps": 256, "out": "a", "quiet": True, "ppo": SMALL}))
     main(["train", "a.json", "--algo", "ppo", "--env", "CartPole-v1"])

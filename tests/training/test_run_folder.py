@@ -47,6 +47,7 @@ def test_a_run_without_an_episode_has_a_null_return(backend):
     assert run.summary["members"][0]["mean_return"] is None
 
 
+@pytest.mark.slow
 def test_the_config_repeats_the_run_and_flags_override_it():
     run = train(seed=5, max_grad_norm=None, optimizer="adamw", env_kwargs={"gravity": 5})
     stored = tomllib.loads((run.path / "config.toml").read_text())
@@ -70,6 +71,7 @@ def test_the_config_repeats_the_run_and_flags_override_it():
     assert rows(changed.path / "metrics.csv")[0]["minibatches"] == "16"
 
 
+@pytest.mark.slow
 def test_a_config_serves_another_env_but_may_not_hold_an_unused_setting_for_its_own():
     config = train("Hopper-v4", steps=64).path / "config.toml"
     assert jaxrl.train(config, "CartPole-v1", quiet=True).summary["steps"] == 64

@@ -58,6 +58,7 @@ def hang_at_call(patch, owner, name, number, signals=1):
     patch.setattr(owner, name, hanging)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algo", "signals"), [("trivial", 1), ("dqn", 2)])
 def test_an_env_that_hangs_loses_only_its_iteration(algo, signals):
     values = {"algo": algo, "exact_resume": True, "log_every": 256}
@@ -89,6 +90,7 @@ def evaluated(tmp_path_factory):
     return trivial.train(eval_every=64, out=tmp_path_factory.mktemp("evaluated"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "steps"), [(DeviceLoop, "advance", 64), (evaluator, "run_episodes", 128)]
 )
@@ -145,7 +147,7 @@ class Deadlocked(toys.Walk):
         return super().step(action)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("workers", [0, 1])
 def test_sigterm_saves_and_ends_a_run_that_is_stuck_in_native_code(workers):
     command = [sys.executable, "-m", "jaxrl", "train", "ppo", f"{__file__}:Deadlocked"]

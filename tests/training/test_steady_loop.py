@@ -89,6 +89,7 @@ def test_the_watch_sees_compilations_and_implicit_transfers():
     assert counts["compilations"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "env_loop", "groups", "reads", "pixels"),
     [

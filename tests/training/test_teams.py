@@ -27,8 +27,9 @@ OWN = {"return_ann": "2", "return_bo": "8", "return_cy": "18"}
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "env", [pytest.param(teams.OnDevice, marks=pytest.mark.slow), teams.Parallel]
+    "env", [pytest.param(teams.OnDevice, marks=pytest.mark.exhaustive), teams.Parallel]
 )
 def test_each_player_has_its_own_values_and_returns(env):
     """Ann has two steps and Bo four, and the time limit is no end for Cy."""
@@ -49,6 +50,7 @@ def policy(tmp_path_factory):
     return jaxrl.load(train(teams.Parallel, env_kwargs={"masks": True}, out=out, **values))
 
 
+@pytest.mark.slow
 def test_a_policy_plays_pettingzoos_loop_and_dicts_equal_arrays(policy):
     env, carry = teams.Parallel(masks=True, joins=(0, 0, 1)), None
     obs, info = env.reset()
@@ -107,7 +109,7 @@ def test_a_population_resumes_with_its_bits_and_its_members_load_and_play(env, v
     assert np.isfinite(jaxrl.evaluate(run.path, member=1, episodes=2, trust=True).mean)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_workers_change_no_bit_and_teams_are_filmed():
     run = train(SPREAD, out="spread")
     assert sha(train(SPREAD, workers=2)) == sha(run)
@@ -119,7 +121,7 @@ def test_workers_change_no_bit_and_teams_are_filmed():
         main(["record", "grid", "--dataset=games.npz"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_make_train_and_two_devices_agree_with_a_lone_run():
     values = SMALL | {"communication": "commnet", "steps": 64}
     lone = train("PredatorPrey-jaxrl", **values).policy

@@ -23,6 +23,7 @@ BUDGETS = {
 DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_000}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "case"), list(enumerate(BUDGETS)), ids=str)
 def test_each_algorithm_learns_in_random_units(seed, case):
     algo, continuous = case
@@ -30,7 +31,7 @@ def test_each_algorithm_learns_in_random_units(seed, case):
     assert Coins.drawn(seed, continuous).share_of_best(algo, BUDGETS[case], **smaller) >= 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", [None, 10, 11, 12])
 @pytest.mark.parametrize("case", BUDGETS | DISCRETE, ids=str)
 def test_any_units_take_the_steps_that_plain_ones_do(case, seed):
@@ -39,6 +40,7 @@ def test_any_units_take_the_steps_that_plain_ones_do(case, seed):
     assert env.share_of_best(algo, (BUDGETS | DISCRETE)[case], seed or 0) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_the_ends_of_the_range_are_learnt_and_values_are_in_the_envs_units(scale):
     unit = Unit(0.0, scale)
@@ -81,16 +83,17 @@ def box(low, high, dtype=np.float32):
     return gymnasium.spaces.Box(low, high, (1,), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "space", "targets"),
     [
         ("ppo", gymnasium.spaces.Dict(heat=box(5, 35)), (12, 28)),
         ("ppo", box(0, 1000, np.int16), (250, 750)),
-        pytest.param("ppo", box(0, np.inf), (12, 28), marks=pytest.mark.slow),
-        pytest.param("ppo", box(-np.inf, -5), (-28, -12), marks=pytest.mark.slow),
-        pytest.param("ppo", box(-1e9, 1e9), (-2, 6), marks=pytest.mark.slow),
-        pytest.param("sac", box(5, np.inf), (12, 28), marks=pytest.mark.slow),
-        pytest.param("sac", box(0, 10, np.uint8), (2, 8), marks=pytest.mark.slow),
+        pytest.param("ppo", box(0, np.inf), (12, 28), marks=pytest.mark.exhaustive),
+        pytest.param("ppo", box(-np.inf, -5), (-28, -12), marks=pytest.mark.exhaustive),
+        pytest.param("ppo", box(-1e9, 1e9), (-2, 6), marks=pytest.mark.exhaustive),
+        pytest.param("sac", box(5, np.inf), (12, 28), marks=pytest.mark.exhaustive),
+        pytest.param("sac", box(0, 10, np.uint8), (2, 8), marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -106,6 +109,7 @@ def test_every_kind_of_bound_is_learnt(algo, space, targets):
         assert action[0] == pytest.approx(target, abs=0.2 * (targets[1] - targets[0]))
 
 
+@pytest.mark.slow
 def test_a_clone_takes_the_experts_actions_in_the_envs_units():
     class Heater(gymnasium.Env):
         observation_space, action_space = box(0, 1e6), box(500, 3500)

@@ -40,6 +40,7 @@ def wait_until(condition, seconds=120):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "warning"),
     [("raise", "the wheel came off"), ("die", "died (Killed)"), ("hang", "did not answer")],
@@ -57,6 +58,7 @@ def test_a_worker_that_fails_starts_again_and_its_episodes_are_cut_short(how, wa
     assert not living()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "workers", "shown"),
     [
@@ -110,7 +112,7 @@ def test_a_value_outside_a_box_warns_once_and_one_outside_a_discrete_space_is_fi
         trivial.train(Counting)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_no_worker_and_no_child_of_an_env_outlives_the_run(number):
     words = flags(SMALL | {"steps": "1e9", "workers": 2, "env-kwargs": "how=child", "out": "run"})
@@ -127,6 +129,7 @@ def test_no_worker_and_no_child_of_an_env_outlives_the_run(number):
     assert Path("run/checkpoints").exists() == (number != signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_heavy_simulators_are_built_once_with_ranks_of_their_own_and_closed(tmp_path):
     holders = [socket.create_server(("127.0.0.1", 0)) for _ in range(5)]
     options = {"ports": [x.getsockname()[1] for x in holders], "folder": str(tmp_path)}

@@ -28,6 +28,7 @@ def draws():
     return random.gauss(), np.random.normal()  # noqa: NPY002
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_run_and_the_caller_keeps_its_generators():
     generators.seed(1)
     expected = [draws(), draws()]
