@@ -61,7 +61,7 @@ def test_a_bad_value_is_named_with_its_setting(name, bad):
         assert str(caught.value).startswith(f"{name} = {value!r}")
 
 
-def test_all_mistakes_are_reported_together():
+def test_all_errors_are_reported_together():
     with pytest.raises(UsageError, match=r"(?s)'gama'. Did you mean gamma.*\nlr = -1"):
         parse(KNOWN, {"gama": 0.9, "lr": -1})
 

@@ -41,7 +41,7 @@ class Coins:
     terminates: bool = False
     action: Unit = Unit()
     coin: Unit = Unit()
-    pending_steps: Unit = Unit()
+    owed: Unit = Unit()
     reward: Unit = Unit()
 
     @classmethod
@@ -51,7 +51,7 @@ class Coins:
 
     def observation_space(self, params):
         anything = gymnasium.spaces.Box(-np.inf, np.inf, (1,))
-        return gymnasium.spaces.Dict(coin=anything, pending_steps=anything)
+        return gymnasium.spaces.Dict(coin=anything, owed=anything)
 
     def action_space(self, params):
         if not self.continuous:
@@ -62,14 +62,14 @@ class Coins:
         return self._tossed(key, 0, 0.5)
 
     def step(self, key, state, action, params):
-        time, coin, pending_steps = state
+        time, coin, owed = state
         if self.continuous:
             earned = 1 - 8 * (self.action.undone(action[0]) - (0.25 + 0.5 * coin)) ** 2
         else:
             earned = jnp.float32(action == coin)
         over = time + 1 == LENGTH
         ends = over & self.terminates, over & (not self.terminates)
-        return *self._tossed(key, time + 1, earned), self.reward(pending_steps), *ends, {}
+        return *self._tossed(key, time + 1, earned), self.reward(owed), *ends, {}
 
     def share_of_best(self, algo, steps, seed=0, **settings):
         """What the defaults reach, as a share of the best return. The first reward is a gift."""
@@ -77,13 +77,13 @@ class Coins:
         each = self.reward.undone(jaxrl.evaluate(run, episodes=32).mean / LENGTH)
         return (each * LENGTH - 0.5) / (LENGTH - 1)
 
-    def _tossed(self, key, time, pending_steps):
-        coin, pending_steps = jax.random.randint(key, (), 0, 2), jnp.float32(pending_steps)
+    def _tossed(self, key, time, owed):
+        coin, owed = jax.random.randint(key, (), 0, 2), jnp.float32(owed)
         obs = {
             "coin": self.coin(jnp.float32(coin))[None],
-            "owed": self.pending_steps(pending_steps)[None],
+            "owed": self.owed(owed)[None],
         }
-        return obs, (jnp.int32(time), coin, pending_steps)
+        return obs, (jnp.int32(time), coin, owed)
 
 
 class Boiler(gymnasium.Env):

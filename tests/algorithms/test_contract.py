@@ -88,8 +88,8 @@ CASES = {
 }
 FAST = [(algo, "vectors") for algo in ALGORITHMS]
 # Floats and switches that the first case of an algorithm does not use, or that only shape a policy.
-IDLE = {"adaptive_kl", "weight_decay", "hindsight_share", "reconstruction_coef"}
-IDLE_IN = {
+UNUSED = {"adaptive_kl", "weight_decay", "hindsight_share", "reconstruction_coef"}
+UNUSED_IN = {
     "acer": {"log_std_init"},
     "i2a": {"log_std_init"},
     "dqn": {"log_std_init"},
@@ -249,12 +249,12 @@ def outcome(algo, **changes):
 def test_every_number_changes_something(algo):
     usual, values = outcome(algo), fields.flatten(built(algo))
     numbers = {name for name, x in values.items() if isinstance(x, float)}
-    idle = {
+    unused = {
         name
         for name in numbers
         if np.array_equal(outcome(algo, **{name: 0.003 + values[name] / 1000}), usual)
     }
-    assert idle == numbers & (IDLE | IDLE_IN.get(algo, set()))
+    assert unused == numbers & (UNUSED | UNUSED_IN.get(algo, set()))
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

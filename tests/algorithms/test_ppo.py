@@ -34,7 +34,7 @@ def test_the_first_ratio_of_every_update_is_one_although_actions_leave_their_bou
 
 
 @pytest.mark.slow
-def test_statistics_count_valid_rows_only():
+def test_statistics_count_valid_steps_only():
     for spec, scale in ((DISCRETE, 1), (IMAGES, 255)):
         algorithm = make_algorithm(spec, epochs=2, **NORMALIZE_ALL)
         rollout = random_rollout(algorithm, start(algorithm))

@@ -44,7 +44,7 @@ def test_envs_searches_every_back_end(capsys):
         ("train", "required: ALGO"),
         ("train ppo CartPole-v1 --step 5", "Did you mean --steps"),
         ("train ppo CartPole-v1 --lr fast", "lr = 'fast'"),
-        ("train ppo CartPole-v1 --lr -1e-3", "--lr"),
+        ("train ppo CartPole-v1 --lr -1e-3", "above 0"),
         ("train ppo Pong-v5 --rollout-length 100 --minibatches 7", "5 or 8"),
         ("train ppo Pong-v5 --num-envs 5 --env-groups 2", "multiple of env_groups"),
         ("train ppo Pong-v5 --frame-stack 0", "frame_stack = '0'"),

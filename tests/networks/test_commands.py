@@ -43,19 +43,19 @@ def head(autoregressive, mask=(True,) * 4):
 
 
 @pytest.mark.parametrize("autoregressive", [False, True])
-def test_chances_sum_to_one_and_unused_arguments_count_for_nothing(autoregressive):
+def test_probabilities_sum_to_one_and_unused_arguments_count_for_nothing(autoregressive):
     make, draws = head(autoregressive), 20_000
 
     @jax.jit
-    def judge(actions):
+    def evaluate(actions):
         policy = make(len(EVERY), actions)
         return policy.log_prob(actions), policy.entropy()
 
-    log_prob, entropy = map(np.array, judge(ACTIONS))
-    chances = np.exp(log_prob)
-    assert chances.sum() == pytest.approx(1, abs=1e-5)
-    assert chances @ entropy == pytest.approx(-chances @ log_prob, rel=1e-5)
-    by_function = np.bincount(ACTIONS["function"], chances)
+    log_prob, entropy = map(np.array, evaluate(ACTIONS))
+    probabilities = np.exp(log_prob)
+    assert probabilities.sum() == pytest.approx(1, abs=1e-5)
+    assert probabilities @ entropy == pytest.approx(-probabilities @ log_prob, rel=1e-5)
+    by_function = np.bincount(ACTIONS["function"], probabilities)
     assert entropy[0] == pytest.approx(-by_function @ np.log(by_function), rel=1e-5)
 
     uses = SPACE.table[ACTIONS["function"]]
@@ -63,19 +63,19 @@ def test_chances_sum_to_one_and_unused_arguments_count_for_nothing(autoregressiv
         "queued": np.where(uses[:, 1], ACTIONS["queued"], 1),
         "at": np.where(uses[:, 2:], ACTIONS["at"], 1),
     }
-    np.testing.assert_array_equal(judge(ACTIONS | other), (log_prob, entropy))
+    np.testing.assert_array_equal(evaluate(ACTIONS | other), (log_prob, entropy))
 
-    both = chances[3:15].reshape(2, 6) / by_function[2]
+    both = probabilities[3:15].reshape(2, 6) / by_function[2]
     assert np.allclose(both, np.outer(both.sum(1), both.sum(0)), atol=1e-5) != autoregressive
     drawn = jax.device_get(jax.jit(lambda key: make(draws).sample(key))(jax.random.key(0)))
     rows = zip(drawn["function"], drawn["queued"], map(tuple, drawn["at"]), strict=True)
     counts = np.bincount(list(map(EVERY.index, rows)), minlength=len(EVERY))
-    np.testing.assert_allclose(counts / draws, chances, atol=0.012)
+    np.testing.assert_allclose(counts / draws, probabilities, atol=0.012)
 
 
 def test_a_function_that_is_not_available_has_no_chance():
-    chances = np.exp(jax.jit(head(True, (True, True, False, True))(len(EVERY)).log_prob)(ACTIONS))
-    assert (chances[3:15].sum(), chances.sum()) == (0, pytest.approx(1, abs=1e-5))
+    probabilities = np.exp(jax.jit(head(True, (True, True, False, True))(len(EVERY)).log_prob)(ACTIONS))
+    assert (probabilities[3:15].sum(), probabilities.sum()) == (0, pytest.approx(1, abs=1e-5))
 
 
 def test_the_script_reaches_the_beacon_and_an_unselected_unit_stays():
@@ -170,7 +170,7 @@ def test_the_declaration_is_found_through_adapters_and_wrappers(env):
         ({"algo": "trpo"}, "functions with arguments. Use one of: ppo, a2c.$"),
     ],
 )
-def test_mistakes_are_named(given, message):
+def test_errors_are_named(given, message):
     options = {name: x for name, x in given.items() if name in ("functions", "points")}
     with pytest.raises(jaxrl.UsageError, match=message):
         experiment_for(

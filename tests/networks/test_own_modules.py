@@ -62,7 +62,7 @@ def test_a_whole_network_learns(name):
         ({"freeze_encoder": True}, "needs an encoder other than mlp"),
     ],
 )
-def test_mistakes_are_named_before_anything_is_written(given, message):
+def test_errors_are_named_before_anything_is_written(given, message):
     with pytest.raises(jaxrl.UsageError, match=message):
         jaxrl.train("ppo", "CartPole-v1", **given)
     assert not Path("runs").exists()

@@ -34,12 +34,12 @@ def loaded(spec=CONTINUOUS, arrays=STEPS, asked=None, **changes):
 
 
 def test_stable_baselines_episodes_get_a_final_row_and_the_shorter_count_as_terminated():
-    rows, _, remark = loaded()
+    rows, _, description = loaded()
     np.testing.assert_array_equal(rows.obs[~rows.last], OBS)
     np.testing.assert_array_equal(rows.action[~rows.last], np.float32(ACTIONS))
     assert [np.flatnonzero(x).tolist() for x in (rows.first, rows.last)] == [[0, 3], [2, 6]]
     assert np.flatnonzero(rows.terminated).tolist() == [2]
-    assert remark.startswith(
+    assert description.startswith(
         "expert: 2 episodes, 5 steps, mean return 5; 1 of them count as terminated"
     )
     assert loaded(asked={"expert_time_limit": 9}).arrays.terminated.sum() == 2
@@ -62,9 +62,9 @@ def test_stable_baselines_stores_choices_and_a_vector_envs_rewards_as_columns():
 )
 def test_openai_baselines_has_an_axis_of_episodes(more, steps):
     arrays = {"obs": OBS[:4].reshape(2, 2, 3), "acs": ACTIONS[:4].reshape(2, 2, 2), **more}
-    rows, _, remark = loaded(arrays=arrays)
+    rows, _, description = loaded(arrays=arrays)
     np.testing.assert_array_equal(rows.obs[~rows.last], OBS[:steps])
-    assert remark.startswith(f"expert: 2 episodes, {steps} steps, mean return 3;")
+    assert description.startswith(f"expert: 2 episodes, {steps} steps, mean return 3;")
 
 
 def test_a_stored_dataset_of_ours_keeps_its_final_observations_and_endings():
@@ -220,9 +220,9 @@ def test_an_action_that_its_mask_rules_out_is_refused():
 
 @pytest.mark.slow
 def test_observations_and_actions_alone_are_enough_to_clone():
-    rows, _, remark = loaded(arrays={"observations": OBS, "acts": ACTIONS})
+    rows, _, description = loaded(arrays={"observations": OBS, "acts": ACTIONS})
     np.testing.assert_array_equal(rows.obs[~rows.last], OBS)
-    assert remark == "expert: 5 steps, not divided into episodes"
+    assert description == "expert: 5 steps, not divided into episodes"
     coins = np.arange(200) % 2
     np.savez("mine.npz", obs=np.eye(4)[coins], actions=coins)
     run = train(algo="bc", expert="mine.npz", steps=128)

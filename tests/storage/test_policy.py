@@ -122,13 +122,13 @@ def test_probabilities_are_those_with_which_actions_are_sampled():
     agent = make_algorithm(spec)
     params = jax.tree.map(lambda x: 60 * x, start(agent).params)
     policy = jaxrl.Policy(params, describe("ppo", "any", fields.flatten(agent), agent))
-    chances = jax.jit(policy.probabilities)(OBS)
-    assert chances.shape == (3, 3)
-    assert np.ptp(chances[1]) > 0.1
+    probabilities = jax.jit(policy.probabilities)(OBS)
+    assert probabilities.shape == (3, 3)
+    assert np.ptp(probabilities[1]) > 0.1
     drawn = policy.act(np.tile(OBS[1], (20_000, 1)), key=jax.random.key(0))
-    np.testing.assert_allclose(np.bincount(drawn + 1) / len(drawn), chances[1], atol=0.012)
-    np.testing.assert_array_equal(chances.argmax(1) - 1, policy.act(OBS))
-    expected = [np.log(chances[0, 0]), np.log(chances[1, 2]), -np.inf]
+    np.testing.assert_allclose(np.bincount(drawn + 1) / len(drawn), probabilities[1], atol=0.012)
+    np.testing.assert_array_equal(probabilities.argmax(1) - 1, policy.act(OBS))
+    expected = [np.log(probabilities[0, 0]), np.log(probabilities[1, 2]), -np.inf]
     np.testing.assert_allclose(policy.log_prob(OBS, [-1, 1, 2]), expected, rtol=1e-5)
 
 

@@ -87,7 +87,7 @@ def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo)
     policy, obs = jaxrl.load(run, best=True), np.ones((3, 4 - (algo == "sac")))
     action = policy.act(obs, key=jax.random.key(0))
     chex.assert_tree_all_finite(policy.log_prob(obs, action))
-    with pytest.raises(jaxrl.UsageError, match="cloned") if algo == "bc" else nullcontext():
+    with pytest.raises(jaxrl.UsageError, match="has learnt no values") if algo == "bc" else nullcontext():
         chex.assert_tree_all_finite(policy.value(obs))
 
 
@@ -114,7 +114,7 @@ def test_two_devices_agree_with_one(algo):
 
 
 @pytest.mark.exhaustive
-def test_make_train_maps_an_agent_with_a_buffer_over_keys():
+def test_make_train_maps_an_algorithm_with_a_buffer_over_keys():
     values = small("dqn")
     pure = jaxrl.make_train("dqn", "CartPole-v1", 128, **values)
     both = jax.vmap(pure)(jax.vmap(jax.random.key)(np.arange(2)))
@@ -186,7 +186,7 @@ def test_every_preset_suits_its_envs(algo):
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
     for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer", "i2a")):
         experiment = experiment_for(env, algo)
-        tuned = preset(algo, EnvKind(experiment.env_id.family, env))
+        tuned = preset(algo, EnvKind(experiment.env_id.family, env, pixels=env == "Breakout-v5"))
         assert tuned.keys() <= experiment.known.keys(), "the preset has an unknown setting"
         used = experiment.config.settings
         for name in tuned.keys() & {"steps", "num_envs", "rollout_length", "lr"}:

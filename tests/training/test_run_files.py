@@ -113,7 +113,7 @@ def test_a_bad_file_is_refused_with_its_cause(name):
     assert [path.name for path in Path().iterdir()] == [name]
 
 
-def test_the_mistakes_of_a_file_and_of_the_flags_come_together_before_any_env_starts(monkeypatch):
+def test_the_errors_of_a_file_and_of_the_flags_come_together_before_any_env_starts(monkeypatch):
     from jaxrl.envs.envpool import PoolEnv
 
     monkeypatch.delattr(PoolEnv, "start")
