@@ -47,6 +47,10 @@ class FixedInputs(NamedTuple):
     roots: Any
     data: PyTree
 
+    def flat(self) -> tuple[list[Any], Any, PyTree]:
+        """Returns them as the programs take them. A list of leaves is quicker to pass."""
+        return jax.tree.leaves(self.algorithms), self.roots, self.data
+
 
 @dataclass
 class MemberBatch:
@@ -57,12 +61,16 @@ class MemberBatch:
     host_envs: HostCollectorState | None
     guard: Guard
 
+    @functools.cached_property
+    def arguments(self) -> tuple[list[Any], Any, PyTree]:
+        return self.fixed.flat()
+
 
 class Loop(Protocol):
     """The programs for batches of one size and shape.
 
     Attributes:
-        lowered: The programs to compile. The first takes `FixedInputs`, and returns `(state,)`.
+        lowered: The programs to compile. The first maps `FixedInputs.flat()` to `(state,)`.
     """
 
     lowered: list[Lowered]
@@ -147,7 +155,7 @@ class DeviceLoop:
     def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
         bounds = self._mesh.hand_over(np.array([start, stop], np.int32), SHARED)
         with batch.guard.changing():
-            (batch.state,) = self._chunk(*batch.fixed, batch.state, bounds)
+            (batch.state,) = self._chunk(*batch.arguments, batch.state, bounds)
 
     def start_early(self) -> None:
         """There are no envs to build."""
@@ -236,7 +244,7 @@ class HostLoop:
             state = batch.state._replace(collector=envs.carry)
             number = self._mesh.hand_over(np.array(iteration, np.int32), SHARED)
             with batch.guard.changing():
-                (batch.state,) = self._train_step(*batch.fixed, state, rollout, number)
+                (batch.state,) = self._train_step(*batch.arguments, state, rollout, number)
 
         stopwatch.restart()
         for iteration in range(start, stop):
@@ -269,10 +277,12 @@ def _lower(
     mesh: DeviceMesh, function: Callable[..., TrainState], fixed: FixedInputs, *rest: Any
 ) -> Lowered:
     """Lowers `function(algorithm, key, *rest)` for a batch. The first of the `rest` is donated."""
+    structure = jax.tree.structure(fixed.algorithms)
 
-    def program(algorithm: Algorithm, root: Array, data: PyTree, *rest: Any) -> tuple[TrainState]:
-        return (function(with_data(algorithm, data), jax.random.wrap_key_data(root), *rest),)
+    def program(leaves: list[Array], root: Array, data: PyTree, *rest: Any) -> tuple[TrainState]:
+        algorithm = with_data(jax.tree.unflatten(structure, leaves), data)
+        return (function(algorithm, jax.random.wrap_key_data(root), *rest),)
 
     program.__name__ = function.__name__
-    arguments = zip(fixed, (BY_MEMBER, BY_MEMBER, SHARED), strict=True)
+    arguments = zip(fixed.flat(), (BY_MEMBER, BY_MEMBER, SHARED), strict=True)
     return mesh.lower(program, *arguments, *rest, out=(STATE_SPECS,), donate=3 if rest else ())

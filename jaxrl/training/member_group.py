@@ -189,12 +189,12 @@ class MemberGroup:
             algorithms, roots = self.mesh.put((algorithms, roots), BY_MEMBER)
             fixed = FixedInputs(algorithms, roots, data)
             if saved is None:
-                (state,) = self._init(*fixed)
+                (state,) = self._init(*fixed.flat())
                 state = self._with_initial_arrays(state, initial) if initial else state
             else:
                 state = self.mesh.put(self._of_batch(saved, index), STATE_SPECS)
                 if not replay_state.is_complete(state):
-                    state = replay_state.completed(state, *self._init(*fixed))
+                    state = replay_state.completed(state, *self._init(*fixed.flat()))
             batch = MemberBatch(fixed, state, envs, guard or Guard())
             self.batches.append(batch)
             stats.append(self._finish_batch(batch))
