@@ -1,6 +1,8 @@
 """Prepares ViZDoom for starting several copies of the game from several threads."""
 
+import atexit
 import functools
+import gc
 import os
 import shlex
 import subprocess
@@ -14,10 +16,14 @@ def launcher(program: str | Path) -> str:
 
 
 def prepare() -> None:
-    """Makes it safe for several threads to fork at once. Call it before the games start."""
+    """Makes it safe for several threads to start games at once, and ends those at the exit."""
     # OpenBLAS stops its threads before a fork, and deadlocks if two forks do so at once. This lone
     # one leaves none to stop. Without `group`, it would be a vfork, which OpenBLAS does not see.
     subprocess.run(["true"], group=os.getgid(), check=True)
+    # A game ends only when its pool is freed. The compiled loop leaves the pool in a reference
+    # cycle, and the `jaxrl` command skips Python's last collection.
+    atexit.unregister(gc.collect)
+    atexit.register(gc.collect)
 
 
 @functools.cache

@@ -1,6 +1,10 @@
 import contextlib
 import os
 import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import chex
 import envpool
@@ -226,3 +230,19 @@ for _ in range(8):
 """
     printed = python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120)
     assert printed.split() == ["2"] * 8
+
+
+@pytest.mark.slow
+def test_no_game_of_doom_outlives_the_command(tmp_path):
+    sizes = "--num-envs=1 --rollout-length=4 --minibatches=1 --steps=4 --encoder=mlp --hidden=4"
+    marked = os.environ | {"STARTED_BY": str(tmp_path)}
+    command = [sys.executable, "-m", "jaxrl", "train", "ppo", "Basic-v1", *sizes.split()]
+    subprocess.run(command, env=marked, check=True, stdout=subprocess.DEVNULL)
+    left = []
+    for file in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):  # The process has ended, or is another user's.
+            if f"STARTED_BY={tmp_path}".encode() in file.read_bytes():
+                left.append(int(file.parent.name))
+    for process in left:
+        os.kill(process, signal.SIGKILL)
+    assert left == []

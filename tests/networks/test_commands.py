@@ -74,7 +74,9 @@ def test_probabilities_sum_to_one_and_unused_arguments_count_for_nothing(autoreg
 
 
 def test_a_function_that_is_not_available_has_no_chance():
-    probabilities = np.exp(jax.jit(head(True, (True, True, False, True))(len(EVERY)).log_prob)(ACTIONS))
+    probabilities = np.exp(
+        jax.jit(head(True, (True, True, False, True))(len(EVERY)).log_prob)(ACTIONS)
+    )
     assert (probabilities[3:15].sum(), probabilities.sum()) == (0, pytest.approx(1, abs=1e-5))
 
 

@@ -87,7 +87,11 @@ def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo)
     policy, obs = jaxrl.load(run, best=True), np.ones((3, 4 - (algo == "sac")))
     action = policy.act(obs, key=jax.random.key(0))
     chex.assert_tree_all_finite(policy.log_prob(obs, action))
-    with pytest.raises(jaxrl.UsageError, match="has learnt no values") if algo == "bc" else nullcontext():
+    with (
+        pytest.raises(jaxrl.UsageError, match="has learnt no values")
+        if algo == "bc"
+        else nullcontext()
+    ):
         chex.assert_tree_all_finite(policy.value(obs))
 
 
