@@ -141,10 +141,12 @@ def test_a_chunk_reuses_the_memory_of_the_state_before_it(monkeypatch):
     donated = []
     advance = DeviceLoop.advance
 
-    def noted(self, batch, *bounds):
+    def noted(self, batch, start, stop):
         before = jax.tree.leaves(batch.state.algorithm)
-        advance(self, batch, *bounds)
-        donated.extend(x.is_deleted() for x in before)
+        advance(self, batch, start, stop)
+        # The first state is read for a signal to save, and jax 0.11 donates nothing that was read.
+        if start > 0:
+            donated.extend(x.is_deleted() for x in before)
 
     monkeypatch.setattr(DeviceLoop, "advance", noted)
     train()
