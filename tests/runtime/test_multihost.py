@@ -50,7 +50,7 @@ def pair(*words, own=lambda rank: (), slurm=False):
             address = []
             if slurm:
                 step = {
-                    "CONTEXT_ID": 1,
+                    "JOB_ID": 1,
                     "STEP_NODELIST": "127.0.0.1",
                     "NTASKS": 2,
                     "STEP_NUM_TASKS": 2,
