@@ -17,7 +17,8 @@ _EVEN_SIDES = "pad=ceil(iw/2)*2:ceil(ih/2)*2"  # H.264 needs an even width and h
 _PALETTE = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
 FORMATS = {
     ".mp4": ["-vf", _EVEN_SIDES, "-c:v", "libx264", "-pix_fmt", "yuv420p", "-f", "mp4"],
-    ".gif": ["-vf", _PALETTE, "-f", "gif"],
+    # By default ffmpeg skips the pixels whose index is unchanged, even if the palette has changed.
+    ".gif": ["-vf", _PALETTE, "-gifflags", "0", "-f", "gif"],
 }
 _MIN_SIZE = 400  # A smaller picture is enlarged in whole pixels, or a video player would blur it.
 
