@@ -14,7 +14,7 @@ VERSION := $(shell $(PYTHON) $(VERSION_OF))
 INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install train test test-slow test-all lint format docs learning bench
+.PHONY: install install-suites train test test-slow test-suites test-all lint format docs learning bench
 
 install: $(INSTALLED)
 
@@ -34,12 +34,18 @@ train: install
 	$(BIN)/python experiments/ppo_atari.py --num-envs 64 $(ARGS)
 
 test: install
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not suites" $(ARGS)
 
 test-slow: install
-	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
+	$(PYTEST) -m "slow and not exhaustive and not suites" $(ARGS)
 
-test-all: install
+install-suites:
+	$(MAKE) install EXTRAS=$(EXTRAS),suites
+
+test-suites: install-suites
+	$(PYTEST) -m "suites and not exhaustive" tests/envs/jax_suites $(ARGS)
+
+test-all: install-suites
 	$(PYTEST) $(ARGS)
 
 lint: install

@@ -69,12 +69,21 @@ class JaxEnv(abc.ABC):
             limit. The setting `time_limit` replaces it.
         possible_agents: The names of the agents, if there are several. Observations and actions
             then have a first axis over them.
+        critic_keys: The parts of an observation that only the critic may see. The setting of this
+            name adds to them.
+        log_info: The keys of `EnvStep.info` whose last value in each episode every run logs. The
+            setting of this name adds to them.
+        expensive_reset: Whether a reset costs about as much as a step or more. jaxrl then computes
+            one only for the envs that have ended, and not for all envs at every step.
     """
 
     observation_space: Any
     action_space: Any
     time_limit: int | None = None
     possible_agents: Sequence[str] = ()
+    critic_keys: Sequence[str] = ()
+    log_info: Sequence[str] = ()
+    expensive_reset: bool = False
 
     @abc.abstractmethod
     def reset(self, key: Array) -> tuple[PyTree, PyTree]:
@@ -103,6 +112,17 @@ class JaxEnv(abc.ABC):
             The next state, with the structure and shapes of `state`, and an `EnvStep`.
         """
 
+    def draw_state(self, state: PyTree) -> np.ndarray | None:
+        """Draws a state for a video.
+
+        Args:
+            state: One state, as `reset` or `step` returned it.
+
+        Returns:
+            An RGB picture, `[height, width, 3]`, or None to have the observation drawn instead.
+        """
+        return None
+
     def draw_observation(self, obs: PyTree) -> np.ndarray | None:
         """Draws an observation for a video.
 
@@ -129,7 +149,7 @@ class GoalEnv(Protocol):
 
 @runtime_checkable
 class DeviceEnv(Protocol):
-    """Steps one env on the device, resets included. Its state holds its own PRNG key.
+    """Steps N envs on the device, resets included. The state of each holds its own PRNG key.
 
     The attributes mean what they do in `HostEnv`.
     """
@@ -140,14 +160,14 @@ class DeviceEnv(Protocol):
     size: None
     can_fail: bool
 
-    def draw(self, obs: PyTree) -> np.ndarray:
-        """Returns an RGB picture of one observation, which is given in NumPy arrays."""
+    def draw(self, state: PyTree, obs: PyTree) -> np.ndarray:
+        """Returns an RGB picture of one env, from its state and its observation in NumPy arrays."""
 
-    def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
-        """Returns the state and the first timestep of the first episode."""
+    def reset(self, keys: Array) -> tuple[PyTree, TimeStep]:
+        """Starts an env for each of `[N]` keys, and returns their states and first timesteps."""
 
     def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
-        """Returns the next state and timestep. It resets if `previous` ended an episode."""
+        """Returns the next states and timesteps. An env resets if `previous` ended its episode."""
 
 
 class RunningEnvs(Protocol):

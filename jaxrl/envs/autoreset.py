@@ -1,5 +1,6 @@
 """Turns a `JaxEnv` into the endless stream of timesteps that the collectors read."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,9 +12,9 @@ from jaxrl import spaces
 from jaxrl.core.env import EnvStep, GoalEnv, GoalReward, JaxEnv
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
-from jaxrl.envs import declared_spaces, goals
+from jaxrl.envs import declared_spaces, goals, resets
 from jaxrl.envs.env_settings import EnvSettings
-from jaxrl.envs.timesteps import TimeStepBuilder, checked_array
+from jaxrl.envs.timesteps import TimeStepBuilder, checked_array, numbers_in
 from jaxrl.errors import UsageError
 from jaxrl.spaces import structured
 from jaxrl.spaces.env_spec import player_names
@@ -23,11 +24,10 @@ class AutoResetEnv:
     """Implements `DeviceEnv` for a `JaxEnv`.
 
     The env resets on the step after an episode's last, so the last timestep holds the real final
-    observation. Under `vmap` a branch costs as much as both of its sides, so every step computes
-    a reset and a step, and selects one.
+    observation. Every env takes each step, and a reset then replaces the result where it is due.
 
-    The state is the pair `(key, env state)`, with each PRNG key held as its integers. Checkpoints
-    store it in that form.
+    The state of an env is the pair `(key, env state)`, with each PRNG key held as its integers.
+    Checkpoints store it in that form.
 
     The constructor traces one reset and one step, so a wrong shape or dtype raises a `UsageError`
     before the run starts.
@@ -43,12 +43,14 @@ class AutoResetEnv:
                     f"{type(env).__name__} has no {name}. Set it in the class or in __init__."
                 )
         self._env = env
-        self._has_masks = jax.eval_shape(self._first_mask, jax.random.key(0)) is not None
+        self._restart = resets.on_demand if env.expensive_reset else resets.at_every_step
+        self._state_shapes, mask = jax.eval_shape(self._state_and_mask, jax.random.key(0))
+        self._has_masks = mask is not None
         action = declared_spaces.actions(env.action_space)
         self._builder = TimeStepBuilder(
             declared_spaces.observations(env.observation_space, settings.view.image_layout),
             structured.declared(action, lambda name: getattr(env, name, None)),
-            settings,
+            _with_declared_keys(settings, env),
             time_limit=env.time_limit,
             has_masks=self._has_masks,
             players=player_names(env.possible_agents) if len(env.possible_agents) else (),
@@ -60,33 +62,27 @@ class AutoResetEnv:
             self.goal_reward = goals.DeviceGoalReward(env)
         jax.eval_shape(self._reset_and_step, jax.random.key(0))
 
-    def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
-        key, reset_key = jax.random.split(key)
-        env_state, start = self._reset_env(reset_key)
-        timestep = self._builder.first(*self._obs_and_mask(start, "reset"))
-        return _unwrap_keys((key, env_state)), timestep
+    def reset(self, keys: Array) -> tuple[PyTree, TimeStep]:
+        keys, env_keys = jax.vmap(_split)(keys)
+        env_state, obs, mask = jax.vmap(self._started)(env_keys)
+        return (jax.random.key_data(keys), env_state), jax.vmap(self._builder.first)(obs, mask)
 
     def step(self, state: PyTree, previous: TimeStep, action: PyTree) -> tuple[PyTree, TimeStep]:
         key_data, env_state = state
         # Only the reset or the step takes effect, so one key serves both.
-        key, env_key = jax.random.split(jax.random.wrap_key_data(key_data))
-        reset_state, start = self._reset_env(env_key)
-        next_state, step = self._step_env(env_key, _wrap_keys(env_state, reset_state), action)
+        keys, env_keys = jax.vmap(_split)(jax.random.wrap_key_data(key_data))
+        stepped, step = jax.vmap(self._stepped)(env_keys, env_state, action)
+        env_state, obs, mask = self._restart(self._started, env_keys, previous.last, stepped)
+        timestep = jax.vmap(self._builder.next)(previous, step._replace(obs=obs, action_mask=mask))
+        return (jax.random.key_data(keys), env_state), timestep
 
-        reset_state = _unwrap_keys(reset_state)
-        next_state = _checked_state(_unwrap_keys(next_state), reset_state)
-        env_state, (obs, mask) = jax.tree.map(
-            lambda reset, stepped: jnp.where(previous.last, reset, stepped),
-            (reset_state, self._obs_and_mask(start, "reset")),
-            (next_state, self._obs_and_mask(step, "step")),
-        )
-        timestep = self._builder.next(previous, step._replace(obs=obs, action_mask=mask))
-        return (jax.random.key_data(key), env_state), timestep
-
-    def draw(self, obs: PyTree) -> np.ndarray:
+    def draw(self, state: PyTree, obs: PyTree) -> np.ndarray:
         """Returns the env's own picture, or else one of the first agent's first image or part."""
         from jaxrl.envs import drawing  # Pillow is slow to import.
 
+        picture = self._env.draw_state(_wrap_keys(state[1], self._state_shapes))
+        if picture is not None:
+            return drawing.enlarge(np.asarray(picture, np.uint8))
         space = self.spec.preprocessor.frame_space
         agent_axes = len(self.spec.agent_shape)
 
@@ -101,6 +97,18 @@ class AutoResetEnv:
         parts = zip(spaces.leaves(space).values(), spaces.values(space, frame), strict=True)
         leaf, x = max(parts, key=lambda part: bool(spaces.images(part[0])))
         return drawing.draw_values(leaf, x[0] if agent_axes else x)
+
+    def _started(self, key: Array) -> tuple[PyTree, PyTree, Array | None]:
+        """Resets one env, and returns its checked state, observation and mask."""
+        state, start = self._reset_env(key)
+        return _unwrap_keys(state), *self._obs_and_mask(start, "reset")
+
+    def _stepped(self, key: Array, state: PyTree, action: PyTree) -> tuple[PyTree, EnvStep]:
+        """Steps one env, and returns what `_started` does, and the rest of the step."""
+        next_state, step = self._step_env(key, _wrap_keys(state, self._state_shapes), action)
+        next_state = _checked_state(_unwrap_keys(next_state), state)
+        rest = step._replace(obs=None, action_mask=None, info=numbers_in(step.info or {}))
+        return (next_state, *self._obs_and_mask(step, "step")), rest
 
     def _reset_env(self, key: Array) -> tuple[PyTree, EnvStep]:
         """Calls the env's `reset`, and makes an array of each Python number in its state."""
@@ -139,13 +147,32 @@ class AutoResetEnv:
         obs = self._builder.checked_obs(step.obs, scalar, method)
         return obs, self._builder.checked_mask(step.action_mask, scalar, method)
 
-    def _first_mask(self, key: Array) -> Any:
-        _, start = self._reset_env(key)
-        return start.action_mask
+    def _state_and_mask(self, key: Array) -> tuple[PyTree, Any]:
+        state, start = self._reset_env(key)
+        return state, start.action_mask
 
     def _reset_and_step(self, key: Array) -> tuple[PyTree, TimeStep]:
-        action = spaces.zeros(self.spec.action, jnp, *self.spec.agent_shape)
-        return self.step(*self.reset(key), spaces.to_env(self.spec.action, action))
+        action = spaces.zeros(self.spec.action, jnp, 1, *self.spec.agent_shape)
+        return self.step(*self.reset(key[None]), spaces.to_env(self.spec.action, action))
+
+
+def _with_declared_keys(settings: EnvSettings, env: JaxEnv) -> EnvSettings:
+    """Adds the env's own `critic_keys` and `log_info` to the settings of those names."""
+
+    def joined(name: str, given: tuple[str, ...]) -> tuple[str, ...]:
+        declared = getattr(env, name)
+        if isinstance(declared, str):
+            declared = (declared,)
+        return (*(key for key in declared if key not in given), *given)
+
+    critic_keys = joined("critic_keys", settings.view.critic_keys)
+    view = dataclasses.replace(settings.view, critic_keys=critic_keys)
+    return dataclasses.replace(settings, view=view, log_info=joined("log_info", settings.log_info))
+
+
+def _split(key: Array) -> tuple[Array, Array]:
+    first, second = jax.random.split(key)
+    return first, second
 
 
 def _checked_state(stepped: PyTree, reset: PyTree) -> PyTree:
@@ -169,7 +196,8 @@ def _checked_state(stepped: PyTree, reset: PyTree) -> PyTree:
 
 
 def _is_key(x: Any) -> bool:
-    return isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    is_array = isinstance(x, Array | jax.ShapeDtypeStruct)
+    return is_array and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _unwrap_keys(tree: PyTree) -> PyTree:
@@ -180,7 +208,7 @@ def _unwrap_keys(tree: PyTree) -> PyTree:
 def _wrap_keys(tree: PyTree, like: PyTree) -> PyTree:
     """Undoes `_unwrap_keys`, wherever `like` has a key."""
 
-    def wrap(x: Array, model: Array) -> Array:
-        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(model)) if _is_key(model) else x
+    def wrap(x: Array, model: Any) -> Array:
+        return jax.random.wrap_key_data(x, dtype=model.dtype) if _is_key(model) else x
 
     return jax.tree.map(wrap, tree, like)

@@ -157,8 +157,9 @@ class EnvSettings:
     view: PreprocessingSettings = field(default_factory=PreprocessingSettings)
     backend: Backend | None = setting(
         None,
-        "the suite that has the env: gymnax, envpool, gymnasium, an installed one or file.py:Name. "
-        "Default: ids that you have registered, and then those suites in that order",
+        "the suite that has the env: gymnax, envpool, gymnasium, an installed one, playground, "
+        "brax, craftax, jumanji, navix, jaxmarl or file.py:Name. Default: ids that you have "
+        "registered, and then those suites in that order",
         parser=parse_backend,
         metavar="SUITE",
         env_specific=True,

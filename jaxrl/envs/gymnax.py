@@ -20,9 +20,9 @@ from jaxrl.core.env import EnvStep, JaxEnv
 from jaxrl.core.types import PyTree
 from jaxrl.envs import deferred, gymnax_limits, gymnax_styles
 from jaxrl.envs.env_settings import EnvId, EnvSettings
-from jaxrl.envs.suite import EnvContext, EnvSuite
+from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
 from jaxrl.envs.tasks import TASKS
-from jaxrl.errors import UsageError, suggest
+from jaxrl.errors import UsageError
 from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple, convert, structured
 from jaxrl.spaces.env_spec import agent_shape_of, player_names
 
@@ -206,14 +206,9 @@ def _construct(env: EnvId, options: dict[str, Any]) -> tuple[Any, Any]:
     fields = set()
     if dataclasses.is_dataclass(params):
         fields = {field.name for field in dataclasses.fields(params)}
-    known = sorted({*fields, *arguments})
-    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
+        check_options(env.id, options, sorted({*fields, *arguments}))
     for name, value in options.items():
-        if name not in known and not takes_any:
-            raise UsageError(
-                f"env_kwargs: {env.id} has no option {name!r}.{suggest(name, known)} "
-                f"It has: {', '.join(known)}."
-            )
         wants_number = isinstance(getattr(params, name, None), numbers.Real)
         if wants_number and not isinstance(value, numbers.Real):
             raise UsageError(f"env_kwargs: {name} = {value!r}: it must be a number.")

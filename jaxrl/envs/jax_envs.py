@@ -6,8 +6,8 @@ from typing import Any
 from jaxrl.config import user_code
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import JaxEnv
-from jaxrl.envs.suite import EnvContext, EnvSuite
-from jaxrl.errors import UsageError, suggest
+from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
+from jaxrl.errors import UsageError
 
 
 class JaxSuite(EnvSuite):
@@ -28,13 +28,8 @@ class JaxSuite(EnvSuite):
                 )
             return source
         parameters = inspect.signature(source).parameters
-        takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-        for name in options:
-            if name not in parameters and not takes_any:
-                raise UsageError(
-                    f"env_kwargs: {env_id} has no option {name!r}.{suggest(name, parameters)} "
-                    f"It has: {', '.join(parameters) or 'none'}."
-                )
+        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+            check_options(env_id, options, parameters)
         env = source(**options)
         if not isinstance(env, JaxEnv):
             raise UsageError(f"backend = 'jax' needs a JaxEnv, and {env_id} makes {env!r:.100}.")

@@ -1,4 +1,4 @@
-"""Keeps the env suites by name: the built-in, the installed and the registered ones.
+"""Keeps the env suites by name: the built-in, installed and registered ones, and the extras.
 
 A suite's module is imported only when the suite is loaded.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs.env_settings import Backend
+from jaxrl.envs.jax_suites import LIBRARIES, OptionalSuite
 from jaxrl.envs.suite import EnvSuite
 from jaxrl.errors import UsageError, suggest
 
@@ -27,6 +28,8 @@ BUILT_IN = {
 PRESETS = (
     *("custom", "box2d", "classic", "craftax", "dm_control", "highway", "jumanji", "locomotion"),
     *("metaworld", "minatar", "minigrid", "mujoco", "pgx", "playground", "robotics", "toy_text"),
+    *("jax_brax", "jax_craftax", "jax_jaxmarl", "jax_jumanji", "jax_navix", "jax_playground"),
+    "jax_robots",
 )
 
 _NAME = re.compile(r"(?!none$|null$)[a-z][a-z0-9_-]*")
@@ -61,6 +64,12 @@ def outside_names() -> list[str]:
     """Returns the names of the registered and the installed suites, without importing any."""
     installed = entry_points(group=ENTRY_POINT_GROUP).names
     return sorted({*_registered, *installed} - BUILT_IN.keys())
+
+
+def extras() -> list[OptionalSuite]:
+    """Returns the suites of jaxrl's extras, installed or not. An outside suite may take a name."""
+    taken = outside_names()
+    return [OptionalSuite(name) for name in LIBRARIES if name not in taken]
 
 
 def load(backend: Backend) -> EnvSuite:
@@ -104,8 +113,10 @@ def _load_built_in(name: str) -> EnvSuite:
 
 def _load_installed(name: str) -> EnvSuite:
     entries = {x.value: x for x in entry_points(group=ENTRY_POINT_GROUP, name=name)}
+    if not entries and name in LIBRARIES:
+        return OptionalSuite(name)
     if not entries:
-        known = [*BUILT_IN, *outside_names()]
+        known = list(dict.fromkeys([*BUILT_IN, *LIBRARIES, *outside_names()]))
         raise UsageError(
             f"backend = {name!r}: it must be one of {', '.join(known)}, or file.py:Name."
             f"{suggest(name, known)} To add a suite, install its package or call register_suite."

@@ -1,7 +1,8 @@
 """Defines `EnvSuite`, the interface of a named collection of envs."""
 
 import abc
-from collections.abc import Iterable
+import inspect
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxrl.envs import declared_spaces
 from jaxrl.envs.env_settings import EnvId, EnvSettings
 from jaxrl.envs.timesteps import TimeStepBuilder
 from jaxrl.envs.workers.resources import EnvResources
+from jaxrl.errors import UsageError, suggest
 
 
 @dataclass(frozen=True)
@@ -96,3 +98,24 @@ class EnvSuite(abc.ABC):
     def option_names(self, env: EnvId) -> set[str]:
         """Returns the options that an env is known to take, to choose between built-in suites."""
         return set()
+
+
+def check_options(env_id: str, options: Iterable[str], known: Collection[str]) -> None:
+    """Raises a `UsageError` for the first name in `env_kwargs` that the env does not know."""
+    for name in options:
+        if name not in known:
+            raise UsageError(
+                f"env_kwargs: {env_id} has no option {name!r}.{suggest(name, known)} "
+                f"It has: {', '.join(known) or 'none'}."
+            )
+
+
+def constructor_options(cls: type) -> set[str]:
+    """Returns the names of the parameters of a class, and of the classes that it derives from."""
+    constructors = (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
+    return {
+        name
+        for constructor in constructors
+        for name, x in list(inspect.signature(constructor).parameters.items())[1:]
+        if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
+    }

@@ -48,8 +48,8 @@ def read(given: Any) -> ObjectRef:
 def find(given: Any, backend: Backend | None = None) -> EnvId:
     """Finds an env, and imports any code that names it.
 
-    An id is looked up among the user's own registrations, then in the built-in suites, and only
-    then in the outside ones. So installing a suite never changes what an existing id trains.
+    An id is looked up among the user's own registrations, then in the built-in suites, the
+    outside ones and jaxrl's extras. So installing a suite never changes what an existing id trains.
 
     Args:
         given: An id, `file.py:Name`, a class, a factory or an env.
@@ -100,6 +100,7 @@ def search(text: str, backend: Backend | None = None) -> list[EnvId]:
     else:
         names = [*registry.BUILT_IN, *registry.outside_names()]
         suites = list(_load_each(names, failures=[]))
+        suites += [suite for suite in registry.extras() if suite.is_installed]
     envs = (EnvId(x.name, env_id, x.preset_for(env_id)) for x in suites for env_id in x.ids())
     return [env for env in envs if text.lower() in env.id.lower() or text.lower() in env.family]
 
@@ -183,6 +184,9 @@ def _find_anywhere(name: str) -> EnvId:
         searched.append(suite)
         if found:
             candidates.append(found)
+    if not candidates:
+        searched += (extras := registry.extras())
+        candidates = [found for suite in extras if (found := _find_in(suite.name, suite, name))]
     if not candidates:
         raise _unknown(name, searched, failures)
     if len(candidates) > 1:

@@ -169,15 +169,17 @@ class TimeStepBuilder:
         """Returns the values under `info_keys`, with one number for each env."""
         if not self.info_keys:
             return []
-        scalars = {
-            name: value
-            for name, value in by_path(dict(info)).items()
-            if isinstance(value, jax.Array | np.ndarray | np.generic | float | int)
-            and np.size(value) == math.prod(like.shape)
-        }
+        size = math.prod(like.shape)
+        scalars = {name: x for name, x in numbers_in(info).items() if np.size(x) == size}
         check_info(self.info_keys, scalars)
         xp = like.__array_namespace__()
         return [xp.asarray(scalars[key], like.dtype).reshape(like.shape) for key in self.info_keys]
+
+
+def numbers_in(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the numbers and arrays in an env's info, by their paths."""
+    kinds = jax.Array | np.ndarray | np.generic | float | int
+    return {str(name): x for name, x in by_path(dict(info)).items() if isinstance(x, kinds)}
 
 
 def checked_array(xp: Any, value: Any, shape: Shape, dtype: Any, what: str) -> Any:

@@ -171,6 +171,8 @@ def _parts(space: Space, value: Any, what: str, optional: Any = (), path: str = 
         except (TypeError, ValueError):
             where = convert.where(what, path)
             raise UsageError(f"{where} is {value!r:.200}, and not an array of numbers.") from None
+    if isinstance(space, spaces.Dict) and hasattr(value, "_asdict"):  # Jumanji has named tuples.
+        value = value._asdict()
     found = []
     for key, part in spaces.children(space).items():
         if isinstance(value, Mapping):

@@ -132,16 +132,16 @@ def _frames(setup: EvalSetup, asked: RecordSettings) -> Generator[_Frame, None, 
     pictures: deque[np.ndarray] = deque()
     if asked.video and not isinstance(env, DeviceEnv):
         env = env.with_rendering(pictures.append)
-    runner = setup.runner(env)
+    runner = setup.runner(env, keep_states=bool(asked.video))
     for attempt in itertools.count():
         pictures.clear()
         with contextlib.closing(runner.rollouts(setup.params, setup.roots, attempt)) as stream:
-            for step, action in _single_steps(stream):
+            for step, action, state in _single_steps(stream):
                 picture = None
-                if asked.video:
-                    picture = (
-                        env.draw(step.obs) if isinstance(env, DeviceEnv) else pictures.popleft()
-                    )
+                if asked.video and isinstance(env, DeviceEnv):
+                    picture = env.draw(state, step.obs)
+                elif asked.video:
+                    picture = pictures.popleft()
                 cut = _ends_episode(step, asked.play.max_steps) and not step.episode_last
                 step = step._replace(truncated=step.truncated | (cut & ~step.terminated))
                 yield _Frame(step, spaces.to_env(env.spec.action, action), picture)
@@ -149,17 +149,18 @@ def _frames(setup: EvalSetup, asked: RecordSettings) -> Generator[_Frame, None, 
                     break
 
 
-def _single_steps(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree]]:
+def _single_steps(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree, PyTree]]:
+    """Yields each timestep with the action that was taken on it, and its `extras`."""
     for rollout in rollouts:
         causes = find_non_finite(rollout, np.ones((1, 1), bool))
         if causes:
             raise DivergenceError(causes[0])
         # The arrays are [members, time, envs, ...], with one member and one env.
-        steps, action = jax.tree.map(
-            lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action)
+        steps, action, extras = jax.tree.map(
+            lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action, rollout.extras)
         )
         for t in range(len(steps.reward) - 1):
-            yield jax.tree.map(operator.itemgetter(t), (steps, action))
+            yield jax.tree.map(operator.itemgetter(t), (steps, action, extras))
 
 
 def _dataset(

@@ -27,7 +27,8 @@ class DeviceCollectorState(NamedTuple):
 class DeviceCollector:
     """Collects rollouts of T = `length` steps from N = `num_envs` envs for one member.
 
-    Its methods are pure functions, which the caller compiles.
+    Its methods are pure functions, which the caller compiles. With `keep_states`, a rollout's
+    `extras` are the states of the envs in which the actions were taken.
     """
 
     env: DeviceEnv
@@ -35,15 +36,13 @@ class DeviceCollector:
     initial_carry: PyTree
     num_envs: int
     length: int
+    keep_states: bool = False
 
     def init(self, key: Array) -> DeviceCollectorState:
         """Resets every env."""
-
-        def reset_env(key: Array) -> DeviceCollectorState:
-            env_state, step = self.env.reset(key)
-            return DeviceCollectorState(env_state, step, self.initial_carry)
-
-        return jax.vmap(reset_env)(keys.per_env(key, self.num_envs))
+        env_state, step = self.env.reset(keys.per_env(key, self.num_envs))
+        carry = jax.vmap(lambda: self.initial_carry, axis_size=self.num_envs)()
+        return DeviceCollectorState(env_state, step, carry)
 
     def collect(
         self, state: DeviceCollectorState, params: PyTree, key: Array
@@ -59,20 +58,20 @@ class DeviceCollector:
             The new state, and a rollout with `[T + 1, N]` timesteps and `[T, N]` actions.
         """
 
-        def step_env(before: DeviceCollectorState, key: Array) -> tuple[PyTree, PyTree]:
-            action, carry, extras = self.act(params, key, before.carry, before.step)
-            env_action = spaces.to_env(self.env.spec.action, action)
-            env_state, step = self.env.step(before.env, before.step, env_action)
-            return DeviceCollectorState(env_state, step, carry), (action, extras)
+        def act(key: Array, carry: PyTree, step: TimeStep) -> tuple[PyTree, ...]:
+            action, carry, extras = self.act(params, key, carry, step)
+            return action, spaces.to_env(self.env.spec.action, action), carry, extras
 
         def step_all(loop_state: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
             before, steps = loop_state
             t, env_keys = inputs
-            after, acted = jax.vmap(step_env)(before, env_keys)
+            action, env_action, carry, extras = jax.vmap(act)(env_keys, before.carry, before.step)
+            env_state, step = self.env.step(before.env, before.step, env_action)
             steps = jax.tree.map(
-                lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, t, 0), steps, after.step
+                lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, t, 0), steps, step
             )
-            return (after, steps), acted
+            after = DeviceCollectorState(env_state, step, carry)
+            return (after, steps), (action, before.env if self.keep_states else extras)
 
         step_keys = keys.per_step(key, self.length, self.num_envs)
         # Timesteps are written in place, since joining the first to the others would copy them all.

@@ -36,6 +36,7 @@ class EvalRunner:
         num_envs: N, the number of envs for each member.
         members: M, the number of policies that run at once.
         length: T, the number of steps in each rollout.
+        keep_states: Whether a rollout's `extras` are the states of device envs, to draw them.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class EvalRunner:
         num_envs: int,
         members: int = 1,
         length: int = 64,
+        keep_states: bool = False,
     ) -> None:
         self.env = env
         self.num_envs = num_envs
@@ -55,7 +57,7 @@ class EvalRunner:
         self._mesh = DeviceMesh(xla.local_devices()[:1])
         self._host: HostCollector | None = None
         if isinstance(env, DeviceEnv):
-            collector = DeviceCollector(env, act, initial_carry, num_envs, length)
+            collector = DeviceCollector(env, act, initial_carry, num_envs, length, keep_states)
             self._compile_for_device(collector, param_shapes)
         else:
             self._host = env_loops.for_evaluation(env)(

@@ -63,8 +63,8 @@ class _DeviceBatch:
 
     def __init__(self, env: DeviceEnv, env_keys: jax.Array) -> None:
         # New functions are traced anew, which shows any state that the env keeps in Python.
-        self._step = jax.jit(jax.vmap(lambda *arguments: env.step(*arguments)))
-        self._state, self._latest = jax.jit(jax.vmap(lambda key: env.reset(key)))(env_keys)
+        self._step = jax.jit(lambda *arguments: env.step(*arguments))
+        self._state, self._latest = jax.jit(lambda keys: env.reset(keys))(env_keys)
         self.first = [self._latest]
 
     def send(self, group: int, action: PyTree) -> None:

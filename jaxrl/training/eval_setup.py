@@ -146,7 +146,7 @@ class EvalSetup:
         self.params: PyTree = jax.tree.map(lambda x: np.asarray(x)[None], self.policy.params)
         self.roots = keys.derived(keys.roots([self._asked.seed]), Purpose.EVALUATE)
 
-    def runner(self, env: DeviceEnv | HostEnv) -> EvalRunner:
+    def runner(self, env: DeviceEnv | HostEnv, keep_states: bool = False) -> EvalRunner:
         """Returns what runs the policy in `env`, which is this one's env or a form of it."""
         actor = algorithm_of(self.policy).actor
 
@@ -155,7 +155,9 @@ class EvalSetup:
             return actor.act(params, key, carry, step, greedy=not self._asked.stochastic)
 
         num_envs = env.size or self.env_settings.num_envs
-        return EvalRunner(env, act, actor.initial_carry(), self.policy.params, num_envs=num_envs)
+        carry = actor.initial_carry()
+        params = self.policy.params
+        return EvalRunner(env, act, carry, params, num_envs=num_envs, keep_states=keep_states)
 
     def _open_policy(self, source: Source, given: Values, say: Callable[[str], None]) -> Policy:
         asked = self._asked

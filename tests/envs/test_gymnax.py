@@ -19,11 +19,11 @@ def make(name, **env_kwargs):
 @pytest.mark.parametrize("name", OFFLINE)
 def test_every_env_keeps_the_shapes_and_dtypes_that_its_spec_says(name):
     env = make(name)
-    first = jax.eval_shape(env.reset, jax.random.key(0))
-    action = jnp.zeros(env.spec.action.shape, env.spec.action.dtype)
+    first = jax.eval_shape(env.reset, jax.random.key(0)[None])
+    action = jnp.zeros((1, *env.spec.action.shape), env.spec.action.dtype)
     chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(env.step, *first, action), first)
     space = env.spec.observation
-    assert (first[1].obs.shape, first[1].obs.dtype) == (space.shape, space.dtype)
+    assert (first[1].obs.shape[1:], first[1].obs.dtype) == (space.shape, space.dtype)
 
 
 def test_spaces():

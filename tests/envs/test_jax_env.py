@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 
 import jaxrl
 from jaxrl import EnvStep, UsageError
@@ -28,11 +29,11 @@ def make(source, **given):
 def stream(source, **given):
     """Returns the first six timesteps, with each field as a list."""
     env = make(source, **given)
-    state, timestep = env.reset(jax.random.key(0))
+    state, timestep = env.reset(jax.random.key(0)[None])
     timesteps = [timestep]
     step = jax.jit(env.step)
     for _ in range(5):
-        state, timestep = step(state, timestep, np.zeros(env.spec.agent_shape, np.int32))
+        state, timestep = step(state, timestep, np.zeros((1, *env.spec.agent_shape), np.int32))
         timesteps.append(timestep)
     return jax.tree.map(lambda *x: np.stack(x).squeeze().tolist(), *timesteps)
 
@@ -118,9 +119,13 @@ def test_a_goal_env_gives_rewards_for_batches_of_goals():
 
 def test_a_video_shows_the_envs_picture_of_its_newest_frame():
     env = clock_with(draw_observation=lambda self, obs: np.full((400, 400, 3), obs[0]))
-    assert make(env, frame_stack=2).draw(np.float32([[1], [7]]))[0, 0].tolist() == [7, 7, 7]
+    assert make(env, frame_stack=2).draw((None, 0), np.float32([[1], [7]]))[0, 0].tolist() == [
+        7,
+        7,
+        7,
+    ]
     masked = {"observation": np.ones(1), "action_mask": np.ones(2)}
-    assert make(Masked()).draw(masked).shape == (400, 400, 3)
+    assert make(Masked()).draw((None, 0), masked).shape == (400, 400, 3)
 
 
 def returning(*, state=lambda time: time + 1, **changes):
@@ -212,3 +217,33 @@ def test_the_value_at_a_time_limit_bootstraps_from_the_final_observation():
     run = train(clock_with(step=step), gamma=0.5, steps=20_000, lr=0.01)
     assert run.policy.value([1.0]) == pytest.approx(2, abs=0.05)
     assert run.policy.value([0.0]) == pytest.approx(1, abs=0.05)
+
+
+def test_an_env_names_info_to_log_and_parts_for_the_critic_and_the_settings_add_to_them():
+    def step(self, key, time, action):
+        return time + 1, EnvStep(self.observe(time), info={"x": 3.0, "y": time, "note": "text"})
+
+    env = clock_with(
+        observation_space=dict.fromkeys("abc", Box((1,))),
+        observe=lambda self, time: dict.fromkeys("abc", time[None]),
+        step=step,
+        log_info="x",
+        critic_keys=["b"],
+    )
+    assert (make(env).info_keys, make(env).spec.critic_keys) == (("x",), ("b",))
+    more = make(env, log_info=["y", "x"], critic_keys=["c"])
+    assert (more.info_keys, more.spec.critic_keys) == (("y", "x"), ("b", "c"))
+    assert stream(env, log_info="y").info[3] == [3, 2]
+
+
+def test_a_video_shows_the_state_of_each_timestep():
+    def draw_state(self, time):
+        return np.full((8, 8, 3), 50 * time)
+
+    Path("drawn.py").write_text("from tests.envs.examples import Clock")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Clock, "draw_state", draw_state, raising=False)
+        train("drawn.py:Clock", out="run")
+        main(["record", "run", "--trust", "--video=clock.gif", "--episodes=2"])
+    frames = ImageSequence.Iterator(Image.open("clock.gif"))
+    assert [round(np.mean(x.convert("RGB")) / 50) for x in frames] == [0, 1, 2, 3] * 2

@@ -71,10 +71,10 @@ def six_values():
 def stream(given, view=PreprocessingSettings(), time_limit=None, **options):  # noqa: B008
     asked = EnvSettings(view, env_kwargs=options, time_limit=time_limit)
     env = suites.make(suites.find(given, "gymnax"), asked)
-    state, timestep = env.reset(jax.random.key(0))
+    state, timestep = env.reset(jax.random.key(0)[None])
     timesteps = [timestep]
     for _ in range(5):
-        state, timestep = env.step(state, timestep, jnp.int32(0))
+        state, timestep = env.step(state, timestep, jnp.int32([0]))
         timesteps.append(timestep)
     return jax.tree.map(lambda *x: jnp.stack(x).squeeze().tolist(), *timesteps)
 

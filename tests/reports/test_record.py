@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import imageio_ffmpeg
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -94,7 +95,8 @@ def test_an_atari_episode_has_one_return_and_is_split_by_life():
 def test_a_device_env_is_drawn_from_its_observation(name):
     env = suites.make(suites.find(name), EnvSettings())
     space = env.spec.observation
-    zero, one = (env.draw(np.full(space.shape, x, space.dtype)) for x in (0, 1))
+    state = jax.eval_shape(env.reset, jax.random.key(0)[None])[0][1]
+    zero, one = (env.draw((None, state), np.full(space.shape, x, space.dtype)) for x in (0, 1))
     assert (zero.dtype, zero.shape[2], max(zero.shape)) == (np.uint8, 3, 400)
     assert zero.shape == one.shape
     assert (zero != one).any()

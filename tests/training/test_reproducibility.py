@@ -73,7 +73,7 @@ def test_neighbouring_seeds_and_their_evaluations_share_no_first_state(backend):
             first = (
                 env.start(own).first[0]
                 if backend != "gymnax"
-                else jax.vmap(env.reset)(jax.random.wrap_key_data(own[0]))[1]
+                else env.reset(jax.random.wrap_key_data(own[0]))[1]
             )
             states.update(map(tuple, first.obs.tolist()))
     assert len(states) == 240

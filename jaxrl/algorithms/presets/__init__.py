@@ -28,17 +28,19 @@ def preset(name: str, env: EnvKind) -> dict[str, Any]:
     """Returns the general settings, under those of the env's family, under those of its id.
 
     If `general` lists its `families`, it serves only those, and its table `pixels` replaces their
-    own tables. For an env whose units are unknown, the table `custom` lies over all others.
+    own tables. For an env whose units are unknown, the table `custom` lies over all others. The JAX
+    suites count as such envs, unless the algorithm has a table for the suite.
     """
     tables = _read(name)
     general = tables["general"]
     own = tables["family"].get(env.family, {})
+    is_custom = env.custom or (env.family.startswith("jax_") and not own)
     if "families" not in general:
         own = general["all"] | general["pixels" if env.pixels else "vectors"] | own
     elif env.family in general["families"]:
         own = general["all"] | (general["pixels"] if env.pixels else general["vectors"] | own)
     own = own | tables.get("env", {}).get(env.id, {})
-    return own | tables.get("custom", {}) if env.custom else own
+    return own | tables.get("custom", {}) if is_custom else own
 
 
 @functools.cache

@@ -1,0 +1,55 @@
+"""Runs the envs of MuJoCo Playground on MJX."""
+
+import subprocess
+from typing import Any
+
+from mujoco_playground import dm_control_suite, locomotion, manipulation, registry
+
+from jaxrl.config.tables import by_path
+from jaxrl.core.env import JaxEnv
+from jaxrl.envs.jax_suites import failed_download
+from jaxrl.envs.jax_suites.physics import PRIVILEGED, PhysicsEnv
+from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
+from jaxrl.errors import UsageError
+
+
+class Suite(EnvSuite):
+    """Makes Playground's envs. The options override the env's config."""
+
+    name = "playground"
+
+    def ids(self) -> list[str]:
+        return [*dm_control_suite.ALL_ENVS, *locomotion.ALL_ENVS, *manipulation.ALL_ENVS]
+
+    def make(self, env_id: str, options: dict[str, Any], context: EnvContext) -> JaxEnv:
+        is_privileged = options.pop(PRIVILEGED, True)
+        config = registry.get_default_config(env_id)
+        overrides = by_path(options)
+        check_options(env_id, overrides, sorted({*by_path(config.to_dict()), PRIVILEGED}))
+        # Warp keeps the contacts of all envs in shared buffers, so one env cannot be reset alone.
+        if overrides.get("impl", "jax") != "jax" or overrides.get("vision", config.get("vision")):
+            raise UsageError(
+                f"{env_id} can run only with impl = 'jax' and vision = false, since jaxrl does "
+                "not support MuJoCo Warp."
+            )
+        config.update_from_flattened_dict(overrides | ({"impl": "jax"} if "impl" in config else {}))
+        action_repeat = config.get("action_repeat", 1)
+        if context.settings.time_limit:  # Some envs observe how much of it is left.
+            config.episode_length = context.settings.time_limit * action_repeat
+        try:
+            env = registry.load(env_id, config)
+        except (subprocess.CalledProcessError, FileNotFoundError) as error:
+            raise failed_download(env_id, "git to clone MuJoCo Menagerie", error) from error
+        adapted = PlaygroundEnv(env, config.episode_length, action_repeat)
+        if adapted.critic_keys and not is_privileged:
+            del adapted.observation_space[PRIVILEGED]
+            adapted.critic_keys = []
+        return adapted
+
+
+class PlaygroundEnv(PhysicsEnv):
+    def mujoco_model(self) -> Any:
+        return self._env.mj_model
+
+    def pose(self, record: Any) -> dict[str, Any]:
+        return {name: getattr(record.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
