@@ -7,7 +7,6 @@ It writes table.md, results.json and chart.png. The first run installs the peers
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -84,8 +83,7 @@ def solve(trainer: str, steps: int, seed: int, scratch: Path) -> Result:
     if trainer == "jaxrl":
         settings = {"env": SOLVING["env"], "steps": steps, "seed": seed}
         result = processes.train(settings, out, cache=scratch / "cache")
-        command = [sys.executable, "-m", "jaxrl", "eval", out, f"--episodes={_EPISODES}", "--json"]
-        mean_return = json.loads(processes.run(command, scratch / "cache").printed)["mean"]
+        mean_return = processes.evaluate(out, _EPISODES, cache=scratch / "cache")
     else:
         peer = (install.python_of(trainer), "peers/run_sb3.py", "stable_baselines3")
         settings = SOLVING | {"steps": steps, "seed": seed}

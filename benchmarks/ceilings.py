@@ -2,6 +2,8 @@
 
     python benchmarks/ceilings.py machine
     python benchmarks/ceilings.py envs '[{"env": "Pong-v5", "num_envs": 64, "steps": 8192}]'
+    python benchmarks/ceilings.py suite '{"env": "hopper", "backend": "brax", "num_envs": 64,
+        "rollout_length": 32, "seed": 0, "episodes": 32}'
 
 It prints one line of JSON.
 """
@@ -11,18 +13,31 @@ import platform
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from peers import suite_envs
 
 from jaxrl.envs import suites
 from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.runtime import xla
 
-_PRODUCT_SECONDS = 2.0
+_SECONDS = 2.0
+
+
+def _times(program: Callable[..., Any], *arguments: Any) -> list[float]:
+    """Calls a program once to warm it up, and then times its calls for some seconds."""
+    jax.block_until_ready(program(*arguments))
+    times: list[float] = []
+    while sum(times) < _SECONDS:
+        began = time.perf_counter()
+        jax.block_until_ready(program(*arguments))
+        times.append(time.perf_counter() - began)
+    return times
 
 
 def machine() -> dict[str, Any]:
@@ -31,12 +46,7 @@ def machine() -> dict[str, Any]:
     size = 2048 if device.platform == "cpu" else 8192
     x = jnp.ones((size, size))
     product = jax.jit(jnp.matmul)
-    product(x, x).block_until_ready()
-    times: list[float] = []
-    while sum(times) < _PRODUCT_SECONDS:
-        began = time.perf_counter()
-        product(x, x).block_until_ready()
-        times.append(time.perf_counter() - began)
+    times = _times(product, x, x)
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
@@ -119,11 +129,44 @@ def gymnax_alone(s: dict[str, Any]) -> float:
     return rounds * size / (time.perf_counter() - began)
 
 
+def suite_alone(s: dict[str, Any]) -> float:
+    """Returns a JAX suite's steps per second with random actions, in a loop without resets.
+
+    Each call takes one rollout from the same fresh states, so that few episodes are past their end.
+    """
+    env = suite_envs.make(s)
+
+    def rollout(start: Any, keys: jax.Array) -> Any:
+        def step(carry: Any, keys: jax.Array) -> tuple[Any, jax.Array]:
+            obs, state = carry
+            action = jax.vmap(env.random_action)(obs, keys)
+            obs, state, reward, done = jax.vmap(env.step)(keys, state, action)
+            # XLA would skip them if they were unused.
+            return (obs, state), obs.sum() + reward.sum() + done.sum()
+
+        return jax.lax.scan(step, start, keys)
+
+    keys = jax.random.split(jax.random.PRNGKey(0), (1 + s["rollout_length"], s["num_envs"]))
+    arguments = jax.jit(jax.vmap(env.reset))(keys[0]), keys[1:]
+    times = _times(xla.compile_for(rollout, *arguments), *arguments)
+    return s["rollout_length"] * s["num_envs"] / float(np.median(times))
+
+
+def suite(s: dict[str, Any]) -> dict[str, Any]:
+    """Returns the rate of a JAX suite's env alone, and the return of a random policy."""
+    env = suite_envs.make(s)
+    played = suite_envs.evaluate(env, lambda _, obs, key: env.random_action(obs, key), None, s)
+    return played | {"steps_per_second": suite_alone(s)}
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "machine":
         print(json.dumps(machine()))
+    elif sys.argv[1] == "suite":
+        print(json.dumps(suite(json.loads(sys.argv[2]))))
     else:
         runs = json.loads(sys.argv[2])
         ways = {"gymnax": gymnax_alone, "gymnasium": python_alone}
+        ways |= dict.fromkeys(suite_envs.BACKENDS, suite_alone)
         rates = [ways.get(s.get("backend"), pools_alone)(s) for s in runs]
         print(json.dumps({"rates": rates}))

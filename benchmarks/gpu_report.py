@@ -6,6 +6,9 @@ It checks that a seed gives the same bits twice and in both env loops. It times 
 the envs alone, its start with an empty and a full compilation cache, env groups and threads, MuJoCo
 and CartPole populations. report.md and results.json are written again after each row, and a row
 that fails stops no other. On a CPU it runs the same parts at smaller sizes.
+
+Playground's CheetahRun and Craftax come last, if their extras are installed. They compile slowly,
+so each adds 5 minutes to the default time limit.
 """
 
 import argparse
@@ -19,8 +22,12 @@ import processes
 import rates
 import report
 from rates import Result, Row
+from workloads import missing_extra
 
 from jaxrl.spaces.arithmetic import ceil_div
+
+_MINUTES = 7.8
+_MINUTES_PER_SUITE = 5
 
 
 def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Row]]]:
@@ -45,6 +52,7 @@ def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Ro
     if not on_cpu:
         rows.append(tuned("env_threads", cores))
     rows += map(rates.population, sizes[1:])
+    rows += rates.jax_suites(on_cpu)
     return rows, [(pong, again), (pong, compiled), (mujoco, mujoco_compiled)]
 
 
@@ -58,26 +66,27 @@ def compare(pairs: list[tuple[Row, Row]], results: dict[str, Result]) -> list[li
     return [[first.title, second.title, verdict(first, second)] for first, second in pairs]
 
 
-def run(out: Path, seconds: float, minutes: float) -> bool:
-    """Writes the report, and returns whether every part ran and all bits agreed."""
-    deadline = rates.Deadline(minutes)
+def run(out: Path, seconds: float, minutes: float | None) -> bool:
+    """Writes the report, and returns whether every installed part ran and all bits agreed."""
+    missing = {row.suite: missing_extra(row.suite) for row in rates.jax_suites(on_cpu=True)}
+    installed = [suite for suite, why in missing.items() if not why]
+    deadline = rates.Deadline(minutes or _MINUTES + _MINUTES_PER_SUITE * len(installed))
     results = {}
     machine = processes.script(sys.executable, "ceilings.py", "machine")
     rows, pairs = choose_rows(machine["platform"] == "cpu", machine["cores"])
+    skipped = {row.title: why for row in rows if (why := missing.get(row.suite))}
 
     def write() -> str:
         bits = compare(pairs, results)
         found = {"machine": machine, "bits": bits, "rows": results, "failures": deadline.failures}
+        found["skipped"] = skipped
         parts = [
             f"{report.hardware(machine)}. It took {deadline.minutes_used:.1f} minutes.",
             report.markdown(["Run", "Against", "Parameters"], bits),
             "Host envs step in the stepwise loop unless a row says otherwise. The first row starts "
             "with an empty compilation cache, and the second with a full one.",
             rates.table(rows, results),
-            *(
-                f"{what} was not measured:\n```\n{why}\n```"
-                for what, why in deadline.failures.items()
-            ),
+            *report.not_measured(deadline.failures | skipped),
         ]
         (out / report.RESULTS).write_text(json.dumps(found, indent=2))
         text = "\n\n".join(parts) + "\n"
@@ -86,7 +95,8 @@ def run(out: Path, seconds: float, minutes: float) -> bool:
 
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
-        for title, result in rates.measure(rows, seconds, deadline, Path(cache)):
+        possible = [row for row in rows if row.title not in skipped]
+        for title, result in rates.measure(possible, seconds, deadline, Path(cache)):
             results[title] = result
             write()
     print(write())
@@ -99,11 +109,15 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, help="the folder to write [runs/gpu-report-DATE-TIME]")
     parser.add_argument(
-        "--seconds", type=float, default=5, help="the time to train each population [5]"
+        "--seconds", type=float, default=5, help="the time to train each population or suite [5]"
     )
-    parser.add_argument("--minutes", type=float, default=7.8, help="the time limit [7.8]")
+    parser.add_argument(
+        "--minutes",
+        type=float,
+        help=f"the time limit [{_MINUTES}, and {_MINUTES_PER_SUITE} for each suite]",
+    )
     arguments = parser.parse_args()
-    if not (arguments.seconds > 0 and arguments.minutes > 0):
+    if not (arguments.seconds > 0 and (arguments.minutes is None or arguments.minutes > 0)):
         parser.error("--seconds and --minutes must be above 0.")
     out = arguments.out or Path("runs", time.strftime("gpu-report-%Y%m%d-%H%M%S"))
     if any((out / name).exists() for name in (report.RESULTS, "report.md")):

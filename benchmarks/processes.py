@@ -104,10 +104,20 @@ def train(
         return _with_costs(json.loads((out / "summary.json").read_text()), finished)
 
 
+def evaluate(out: Path, episodes: int, *flags: str, **options: Any) -> float:
+    """Runs `jaxrl eval` on a run's folder, and returns the mean return."""
+    command = [sys.executable, "-m", "jaxrl", "eval", out, f"--episodes={episodes}", *flags]
+    return json.loads(run([*command, "--json"], **options).printed.splitlines()[-1])["mean"]
+
+
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
+    if isinstance(value, dict):
+        value = [f"{key}={x}" for key, x in value.items()]
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return f"--{name}={'none' if value is None else value}"
 
 
 def _with_costs(result: dict[str, Any], finished: Finished) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Row(NamedTuple):
     settings: dict[str, Any]
     varies: str | None = None  # The title of the row from which it differs in one setting.
     iterations: int | None = None  # With None, it is stopped with Ctrl-C after some seconds.
+    slack: float = 0  # The further seconds that a process gets, if its env compiles slowly.
 
     def varied(self, title: str, **change: Any) -> "Row":
         """Returns a row that changes some settings, and is compared with this one."""
@@ -49,6 +50,21 @@ def population(size: int) -> Row:
     return Row("populations", f"CartPole, {size:,} x 4 envs", CARTPOLE | seeds | {"num_envs": 4})
 
 
+def jax_suites(on_cpu: bool) -> list[Row]:
+    """Returns a row for Playground and one for Craftax. The presets give the other settings."""
+
+    def row(backend: str, env: str, num_envs: int, rollout_length: int, **more: Any) -> Row:
+        settings = {"env": env, "backend": backend, "num_envs": num_envs, **more}
+        settings |= {"rollout_length": rollout_length, "minibatches": 8}
+        return Row(backend, f"{env}, {num_envs:,} envs", settings, slack=150)
+
+    craftax = ("Craftax-Classic-Symbolic-v1", 32) if on_cpu else ("Craftax-Symbolic-v1", 1024)
+    return [
+        row("playground", "CheetahRun", 32 if on_cpu else 2048, 32, env_kwargs={"impl": "jax"}),
+        row("craftax", *craftax, 64),
+    ]
+
+
 class Deadline:
     """Runs parts one by one. One that fails, hangs or comes too late is noted in `failures`."""
 
@@ -62,16 +78,15 @@ class Deadline:
         return (time.monotonic() - self._began) / 60
 
     def attempt(
-        self, what: str, part: Callable[..., Result], *given: Any, **options: Any
+        self, what: str, part: Callable[..., Result], *given: Any, slack: float = 0, **options: Any
     ) -> Result:
         """Calls `part` with a `limit` in seconds, and returns its result, or {} if it fails."""
         left = self._seconds - 60 * self.minutes_used
         try:
             if left < _MIN_SECONDS:
                 raise processes.ChildError("no time was left")
-            return part(
-                *given, limit=min(left, _MAX_SECONDS + options.get("seconds", 0)), **options
-            )
+            limit = _MAX_SECONDS + slack + options.get("seconds", 0)
+            return part(*given, limit=min(left, limit), **options)
         except processes.ChildError as error:
             self.failures[what] = str(error)
             print(f"{what}: not measured: {error}", file=sys.stderr, flush=True)
@@ -89,21 +104,24 @@ def measure(
             "steps": (row.iterations or _ENDLESS) * steps_per_iteration,
             "log_every": 10 * steps_per_iteration,
         }
-        options = {"cache": cache, "seconds": 0 if row.iterations else seconds}
+        options = {"cache": cache, "seconds": 0 if row.iterations else seconds, "slack": row.slack}
         summary = deadline.attempt(row.title, processes.train, row.settings | sizes, **options)
         if not summary:
             continue
         print(f"{row.title}: {summary['steps_per_second']:,.0f} steps/s", file=sys.stderr)
         base = row.varies or row.title
         if row.suite != "populations" and base not in alone:
-            envs = {name: row.settings[name] for name in ("env", "num_envs")}
+            names = ("env", "backend", "env_kwargs", "num_envs", "rollout_length")
+            envs = {name: x for name, x in row.settings.items() if name in names}
             command = (
                 sys.executable,
                 "ceilings.py",
                 "envs",
                 [envs | {"steps": 64 * envs["num_envs"]}],
             )
-            found = deadline.attempt(f"the envs of {base}", processes.script, *command)
+            found = deadline.attempt(
+                f"the envs of {base}", processes.script, *command, slack=row.slack
+            )
             alone[base] = found["rates"][0] if found else None
         result = {
             "settings": row.settings,

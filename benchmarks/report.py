@@ -33,6 +33,16 @@ def hardware(machine: Result) -> str:
     )
 
 
+def spread(values: list[float], form: str) -> list[str]:
+    """Returns the cells for the median and the range."""
+    extent = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else "one run"
+    return [f"{median(values):{form}}", extent]
+
+
+def not_measured(reasons: dict[str, str]) -> list[str]:
+    return [f"{what} was not measured:\n```\n{why}\n```" for what, why in reasons.items()]
+
+
 def lead(workload: Result) -> tuple[str, float]:
     """Returns the fastest rival, and jaxrl's median rate divided by that rival's."""
     rates = {trainer: median(_rates(runs)) for trainer, runs in workload["runs"].items()}
@@ -50,7 +60,7 @@ def _sections(results: Result) -> list[str]:
         rival, ratio = lead(workload)
         verdicts.append([title, rival, *_verdict(ratio, workload)])
         for trainer, runs in workload["runs"].items():
-            details.append([title, trainer, *_spread(_rates(runs), ",.0f"), *_costs(runs)])
+            details.append([title, trainer, *spread(_rates(runs), ",.0f"), *_costs(runs)])
         if not workload["flops_per_step"]:
             continue
         ours = median(_rates(workload["runs"]["jaxrl"]))
@@ -64,7 +74,7 @@ def _sections(results: Result) -> list[str]:
         for trainer, runs in solve["runs"].items():
             returns = ", ".join(f"{run['score']:.0f}" for run in runs)
             solving.append(
-                [trainer, f"{runs[0]['steps']:,}", *_spread(seconds[trainer], ".1f"), returns]
+                [trainer, f"{runs[0]['steps']:,}", *spread(seconds[trainer], ".1f"), returns]
             )
         (_, ours), (rival, theirs) = seconds.items()
         verdict = _verdict(median(theirs) / median(ours), solve)
@@ -89,11 +99,6 @@ def _rates(runs: list[Result]) -> list[float]:
 def _verdict(ratio: float, target: Result) -> list[str]:
     missed = "" if ratio >= target["must"] else " (missed)"
     return [f"**{ratio:.2f}x**{missed}", f"{target['must']}x", f"{target['goal']}x"]
-
-
-def _spread(values: list[float], form: str) -> list[str]:
-    spread = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else "one run"
-    return [f"{median(values):{form}}", spread]
 
 
 def _costs(runs: list[Result]) -> list[str]:

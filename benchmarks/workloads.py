@@ -1,6 +1,7 @@
 """The work that `make bench` gives to jaxrl and to its peers, in jaxrl's names for the settings."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 SB3 = "Stable-Baselines3"
@@ -218,6 +219,13 @@ def workloads(platform: str) -> dict[str, Workload]:
         "dqn": Workload("DQN, CartPole", DQN, {"jaxrl": 700, SB3: 150}, [], 3, 5),
         "sac": Workload("SAC, HalfCheetah", SAC, {"jaxrl": 32, SBX: 32}, [], 1, 1.5),
     }
+
+
+def missing_extra(backend: str) -> str | None:
+    """Says how to install a JAX env suite, or returns None if it is installed."""
+    if find_spec({"playground": "mujoco_playground"}.get(backend, backend)):
+        return None
+    return f"{backend} is not installed. Install it with: pip install -e '.[{backend}]'"
 
 
 def flops_per_step(workload: Workload) -> int:

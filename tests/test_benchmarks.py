@@ -71,6 +71,7 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
 
     monkeypatch.setattr(processes, "script", lambda *_, **__: machine)
     monkeypatch.setattr(processes, "train", train)
+    monkeypatch.setattr(module("workloads"), "find_spec", lambda name: name != "craftax")
     assert not gpu_report.run(Path("out"), seconds=1, minutes=1)
     assert written[:7] == [0, 1, 2, 3, 3, 3, 4]
     bits = json.loads(Path("out/results.json").read_text())["bits"]
@@ -78,6 +79,57 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     text = Path("out/report.md").read_text()
     assert "| Pong, 64 envs, compiled | 100 (+0%) | 25% | - | - | - | - | 50% | 2.0 |" in text
     assert "no EGL" in text
+    assert "| CheetahRun, 2,048 envs | 100 | 25% |" in text
+    assert "| Craftax-Symbolic-v1, 1,024 envs | not measured |" in text
+    assert "pip install -e '.[craftax]'" in text
+    failures = json.loads(Path("out/results.json").read_text())["failures"]
+    assert all("HalfCheetah" in what for what in failures)
+
+
+def test_the_suites_trainers_take_turns_on_the_same_settings_and_outlive_a_failure(
+    module, monkeypatch, tmp_path
+):
+    processes = module("processes")
+    suites = module("suites")
+    machine = {"platform": "cpu", "cores": 2, "cpu": "X", "flops": 1e9, "python": "3", "jax": "0"}
+    calls = []
+
+    def run_once(trainer, settings, *_):
+        calls.append((trainer, settings["seed"], settings["steps"]))
+        assert len(calls) == 1 or Path("out/results.json").exists()
+        if trainer == "rejax":
+            raise processes.ChildError("no luck")
+        seed = settings["seed"]
+        rate = 300 if trainer == "jaxrl" else 20 * seed
+        return {"steps_per_second": rate, "mean_return": seed, "start_seconds": 10 - seed}
+
+    monkeypatch.setattr(processes, "script", lambda *_: machine)
+    monkeypatch.setattr(suites, "run_once", run_once)
+    monkeypatch.setattr(module("workloads"), "find_spec", lambda name: name == "brax")
+    trainers = ["jaxrl", "Brax", "rejax"]
+    assert not suites.run_all(
+        ["navix", "hopper"], trainers, range(4, 7), 1e-6, Path("out"), tmp_path
+    )
+    assert calls == [(trainer, seed, 32_768) for seed in (4, 5, 6) for trainer in trainers]
+    text = Path("out/table.md").read_text()
+    assert "| hopper | 32,768 | Brax | 100 | 80 to 120 | 3.00x | 6.0 | 4.5 | 5 | 4, 5, 6 |" in text
+    assert "| hopper | 32,768 | rejax | not measured |" in text
+    assert "no luck" in text
+    assert "pip install -e '.[navix]'" in text
+
+
+@pytest.mark.parametrize(("time_limit", "expected"), [(99, 5), (4, 30 / 9)])
+def test_a_peers_return_counts_one_whole_episode_of_each_env(module, time_limit, expected):
+    def reset(key):
+        return np.zeros(1), jax.random.randint(key, (), 1, 10)
+
+    def step(key, left, action):
+        return np.zeros(1), left - 1, 1.0, left == 1
+
+    suite_envs = module("peers.suite_envs")
+    env = suite_envs.Env(None, reset, step, 1, time_limit)
+    played = suite_envs.evaluate(env, lambda *_: 0, None, {"seed": 0, "episodes": 4096})
+    assert played["mean_return"] == pytest.approx(expected, abs=0.15)
 
 
 def test_the_shuffle_is_compared_with_one_that_does_the_same_work(module):

@@ -19,18 +19,25 @@ _REQUIREMENTS = {
     "rejax": ["rejax>=0.1.3,<0.2", "gymnax==0.0.9"],  # It needs five values from an env's step.
     "timm": ["timm>=1,<2"],
 }
+_SUITES = ("brax", "craftax", "jaxmarl", "jumanji", "mujoco", "mujoco-mjx", "navix", "playground")
 _JAX_EXTRAS = {"jax-cuda13-plugin": "[cuda13]", "jax-cuda12-plugin": "[cuda12]", "libtpu": "[tpu]"}
 
 
-def python_of(peer: str) -> Path:
-    """Installs a peer if need be, with our versions of Python and JAX, and returns its Python."""
+def python_of(peer: str, *, suites: bool = False) -> Path:
+    """Installs a peer if need be, with our versions of Python and JAX, and returns its Python.
+
+    With `suites`, it gets another venv, which also has our versions of the env suites that we have.
+    """
     peer = "Stable-Baselines3" if peer == "sb3-contrib" else peer
     requirements = list(_REQUIREMENTS[peer])
+    ours = {package.name.replace("_", "-").lower() for package in metadata.distributions()}
+    if suites:
+        requirements += [f"{name}=={metadata.version(name)}" for name in _SUITES if name in ours]
     if peer in ("SBX", "rejax"):
-        ours = {package.name.replace("_", "-") for package in metadata.distributions()}
         extra = next((extra for name, extra in _JAX_EXTRAS.items() if name in ours), "")
         requirements.append(f"jax{extra}=={metadata.version('jax')}")
-    venv = VENVS / f"{peer.lower()}-{sys.version_info.major}.{sys.version_info.minor}"
+    folder = peer.lower() + ("-suites" if suites else "")
+    venv = VENVS / f"{folder}-{sys.version_info.major}.{sys.version_info.minor}"
     python = venv / "bin/python"
     stamp = venv / "requirements.txt"
     if not stamp.exists() or stamp.read_text().split() != requirements:
