@@ -14,6 +14,7 @@ from jax._src import compilation_cache, config, distributed, xla_bridge
 from jax._src.clusters import ClusterEnv
 from jax._src.interpreters import mlir
 from jax.extend.random import threefry2x32_p
+from jax.interpreters import partial_eval
 from jax.stages import Lowered, Traced
 from jaxlib import _jax
 
@@ -36,6 +37,11 @@ def lower_with_unrolled_random_bits(traced: Traced) -> Lowered:
     """
     rules = ((threefry2x32_p, mlir._lowerings[threefry2x32_p].rule),)
     return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+
+
+def inputs_needed(traced: Traced, outputs: list[bool]) -> list[bool]:
+    """Returns which leaves of a function's arguments it reads to compute the chosen outputs."""
+    return partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, outputs)[1]
 
 
 def forget_side_effects(program: Lowered) -> None:

@@ -5,6 +5,7 @@ limit and the resets come from wrappers, which are left out here, so `done` is a
 """
 
 import functools
+import operator
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jax import Array
 from jaxrl.core.env import EnvStep, JaxEnv
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
+from jaxrl.runtime import jax_internals
 from jaxrl.spaces import Box
 from jaxrl.spaces.arithmetic import ceil_div
 
@@ -35,6 +37,9 @@ class PhysicsState(NamedTuple):
 
 class PhysicsEnv(JaxEnv):
     """Runs an env in Brax's style, and logs each episode's sums of its metrics.
+
+    Most of a simulator's state is derived anew in each step, and never read by the next. Those
+    arrays stay zero here, so that XLA neither stores them nor computes those that are unused.
 
     Args:
         env: The env, without wrappers.
@@ -61,10 +66,12 @@ class PhysicsEnv(JaxEnv):
         self.log_info = [name for name, x in first.metrics.items() if x.size == 1]
         if isinstance(first.obs, Mapping) and PRIVILEGED in first.obs:
             self.critic_keys = [PRIVILEGED]
+        self._is_needed = self._find_needed(first)
 
     def reset(self, key: Array) -> tuple[PhysicsState, PyTree]:
         record = self._reset(jax.random.key_data(key))
-        return PhysicsState(record, dict.fromkeys(self.log_info, jnp.zeros(()))), record.obs
+        kept = self._needed_or(record, jax.tree.map(jnp.zeros_like, record))
+        return PhysicsState(kept, dict.fromkeys(self.log_info, jnp.zeros(()))), record.obs
 
     def step(self, key: Array, state: PhysicsState, action: Array) -> tuple[PhysicsState, EnvStep]:
         def repeat(before: tuple[PhysicsState, EnvStep], _: None) -> tuple[PyTree, None]:
@@ -112,7 +119,26 @@ class PhysicsEnv(JaxEnv):
             for name, total in state.metrics.items()
         }
         step = EnvStep(obs, finite(jnp.reshape(record.reward, ())), terminated, info=metrics)
-        return PhysicsState(record, metrics), step
+        return PhysicsState(self._needed_or(record, state.record), metrics), step
+
+    def _find_needed(self, record: Any) -> list[bool]:
+        """Returns which leaves of the env's state affect a later step's results or picture."""
+        shown = record.obs, record.reward, record.done, record.metrics
+        if self.mujoco_model() is not None:
+            shown += (self.pose(record),)
+        shown_ids = set(map(id, jax.tree.leaves(shown)))
+        needed = [id(x) in shown_ids for x in jax.tree.leaves(record)]
+        step = self._step.trace(record, jnp.zeros(self.action_space.shape))
+        while True:
+            *read, _ = jax_internals.inputs_needed(step, needed)
+            if not any(now and not before for now, before in zip(read, needed, strict=True)):
+                return needed
+            needed = list(map(operator.or_, needed, read))
+
+    def _needed_or(self, record: Any, other: Any) -> Any:
+        """Returns the needed leaves of `record`, and the rest from `other`."""
+        is_needed = jax.tree.unflatten(jax.tree.structure(record), self._is_needed)
+        return jax.tree.map(lambda needed, x, y: x if needed else y, is_needed, record, other)
 
     @functools.cached_property
     def _renderer(self) -> Any:
