@@ -1,6 +1,6 @@
 """Reproduces the learning table of docs/performance.md: presets only, over several seeds.
 
-python benchmarks/learning.py                   # every row but Pong
+python benchmarks/learning.py                   # every row but Pong and the JAX env suites
 python benchmarks/learning.py hopper pong --seeds 0
 """
 
@@ -147,6 +147,16 @@ ROWS = {
     "i2a-frames": _imagining("frames"),
     "i2a-model-free": Row("Breakout-MinAtar", "gymnax", 300_000, None, algo="a2c"),
 }
+# These are the rows of docs/suites.md. Each needs its suite's extra.
+SUITE_ROWS = {
+    "playground": Row("CartpoleBalance", "playground", 3_000_000, None, 32),
+    "brax": Row("hopper", "brax", 2_000_000, None, 32, (("env_kwargs", {"backend": "spring"}),)),
+    "craftax": Row("Craftax-Classic-Symbolic-v1", "craftax", 1_000_000, None, stochastic=True),
+    "jumanji": Row("Game2048-v1", "jumanji", 2_000_000, None),
+    "navix": Row("Navix-DoorKey-Random-6x6-v0", "navix", 1_000_000, None),
+    "jaxmarl": Row("MPE_simple_spread_v3", "jaxmarl", 1_000_000, None, 1000),
+}
+ROWS |= SUITE_ROWS
 
 
 def record_expert(row: Row, out: Path) -> tuple[Path, float, float]:
@@ -241,7 +251,7 @@ def main() -> None:
         Path("runs").mkdir(exist_ok=True)
         out = Path(tempfile.mkdtemp(prefix="learning-", dir="runs"))
     results = []
-    for name in arguments.rows or [name for name in ROWS if name != "pong"]:
+    for name in arguments.rows or [name for name in ROWS if name not in ("pong", *SUITE_ROWS)]:
         try:
             results.append(measure(name, arguments.seeds, out))
         except jaxrl.UsageError as error:

@@ -271,7 +271,8 @@ class NetworkSettings(Settings):
         if self.network and spec.critic_keys:
             raise UsageError(
                 "critic_keys cannot be kept from the actor of your own network. Leave it out, or "
-                "give your module as encoder."
+                "give your module as encoder. A Playground env drops its own with the option "
+                "privileged_state=false."
             )
         if self.network and isinstance(spec.action, StructuredAction):
             raise UsageError(

@@ -19,6 +19,7 @@ from jaxrl.envs.jax_suites import NO_LIMIT, jaxmarl_drawing, known_ids
 from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, constructor_options
 from jaxrl.errors import UsageError, suggest
 from jaxrl.spaces import Box, Discrete, convert
+from jaxrl.spaces.arithmetic import ceil_div
 
 _MABRAX = ("ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x3")
 _MPE_PHYSICS = (
@@ -39,22 +40,25 @@ class Suite(EnvSuite):
         return list(known_ids(self.name))  # `jaxmarl.make` knows no others.
 
     def make(self, env_id: str, options: dict[str, Any], context: EnvContext) -> JaxEnv:
+        if env_id in _MABRAX:
+            return _make_mabrax(env_id, options)
         if env_id.startswith("MPE"):  # These ignore an unknown option.
             known = constructor_options(type(jaxmarl.make(env_id)))
             check_options(env_id, options, sorted({*known, *_MPE_PHYSICS}))
+            for name in options.keys() & set(_MPE_PHYSICS):
+                options[name] = jnp.asarray(options[name])
         if "SMAX" in env_id:
             _look_up(options, "scenario", MAP_NAME_TO_SCENARIO)
         if env_id == "overcooked":
             _look_up(options, "layout", marl.overcooked_layouts)
-        if env_id in _MABRAX:
-            if not marl.MABRAX_AVAILABLE:
-                raise UsageError(f"{env_id} also needs the extra brax: pip install '.[brax]'.")
-            limit = options.pop("episode_length", 1000) // options.get("action_repeat", 1)
-            env = jaxmarl.make(env_id, **options | {"auto_reset": False}, episode_length=NO_LIMIT)
-            return MarlEnv(env, limit, can_terminate=True)
+        shaping = options.pop("shaped_reward", 0) if env_id.startswith("overcooked") else 0
         env = jaxmarl.make(env_id, **options)
-        limit, can_terminate = _take_over_limit(env, context.settings.time_limit)
-        return MarlEnv(env, limit, can_terminate)
+        if isinstance(env, _ITERATED_GAMES) and env.num_outer_steps == 1:
+            # The last step of a round starts the next one, which would hide the final observation.
+            limit = env.num_inner_steps
+            env = jaxmarl.make(env_id, **options | {"num_inner_steps": NO_LIMIT})
+            env.num_inner_steps = limit  # Only the pictures and `_take_over_limit` read this.
+        return MarlEnv(env, *_take_over_limit(env, context.settings.time_limit), float(shaping))
 
 
 class MarlState(NamedTuple):
@@ -73,14 +77,21 @@ class MarlEnv(JaxEnv):
         env: The env, which must not end an episode at the time limit if it `can_terminate`.
         time_limit: The number of steps in the longest episode.
         can_terminate: Whether an episode can end before the time limit.
+        shaping: The weight with which Overcooked's shaped rewards are added to its own.
     """
 
     expensive_reset = True
 
-    def __init__(self, env: Any, time_limit: int | None, can_terminate: bool) -> None:
+    def __init__(
+        self, env: Any, time_limit: int | None, can_terminate: bool, shaping: float = 0
+    ) -> None:
         self._env = env
+        self._shaping = shaping
         self._can_terminate = can_terminate
-        self._agents = [x if isinstance(x, str) else int(x) for x in env.agents]
+        # FACMAC's prey follows a script, although the env takes actions for it.
+        self._scripted = env.good_agents if isinstance(env, marl.SimpleFacmacMPE) else []
+        agents = (x if isinstance(x, str) else int(x) for x in env.agents)
+        self._agents = [agent for agent in agents if agent not in self._scripted]
         self._spaces = [convert.actions(env.action_space(agent)) for agent in self._agents]
         self.possible_agents = list(map(str, self._agents))
         self.time_limit = time_limit
@@ -112,8 +123,11 @@ class MarlEnv(JaxEnv):
         actions: Any = tuple(x[: _size(space)] if x.ndim else x for x, space in own)
         if isinstance(self._agents[0], str):
             actions = dict(zip(self._agents, actions, strict=True))
+            actions |= dict.fromkeys(self._scripted, jnp.zeros_like(action[0]))
         obs, game, rewards, dones, info = self._env.step_env(key, game, actions)
         reward = self._stacked(rewards).astype(jnp.float32)
+        if self._shaping:
+            reward += self._shaping * self._stacked(info["shaped_reward"])
         terminated = jnp.asarray(dones["__all__"], bool) & self._can_terminate
         measures = {name: _total(info[name]) for name in _SUMMED_INFO if name in info}
         if isinstance(self._env, EnemySMAX):
@@ -141,6 +155,14 @@ class MarlEnv(JaxEnv):
         if len(set(self._spaces)) > 1:
             return _stack_padded(*(jnp.ones(_size(space), bool) for space in self._spaces))
         return None
+
+
+def _make_mabrax(env_id: str, options: dict[str, Any]) -> MarlEnv:
+    if not marl.MABRAX_AVAILABLE:
+        raise UsageError(f"{env_id} also needs the extra brax: pip install '.[brax]'.")
+    limit = ceil_div(options.pop("episode_length", 1000), options.get("action_repeat", 1))
+    env = jaxmarl.make(env_id, auto_reset=False, episode_length=NO_LIMIT, **options)
+    return MarlEnv(env, limit, can_terminate=True)
 
 
 def _take_over_limit(env: Any, wanted: int | None) -> tuple[int | None, bool]:

@@ -26,6 +26,8 @@ from jaxrl.spaces.arithmetic import ceil_div
 PRIVILEGED = "privileged_state"
 _PICTURE = (360, 480)
 
+if mujoco.get_mju_user_warning() is None:
+    mujoco.set_mju_user_warning(warnings.warn)  # It would write a log into the working directory.
 # MJX's use of NumPy is nothing that a user could change.
 warnings.filterwarnings("ignore", "np.append converted", FutureWarning, r"mujoco\.mjx\.")
 

@@ -36,12 +36,17 @@ class Suite(EnvSuite):
         action_repeat = config.get("action_repeat", 1)
         if context.settings.time_limit:  # Some envs observe how much of it is left.
             config.episode_length = context.settings.time_limit * action_repeat
+        episode_length = config.episode_length
+        if env_id == "AlohaHandOver":  # At its limit it would observe a clock that is back at 0.
+            config.episode_length += action_repeat
         try:
             env = registry.load(env_id, config)
         except (subprocess.CalledProcessError, FileNotFoundError) as error:
             raise failed_download(env_id, "git to clone MuJoCo Menagerie", error) from error
-        adapted = PlaygroundEnv(env, config.episode_length, action_repeat)
-        if adapted.critic_keys and not is_privileged:
+        adapted = PlaygroundEnv(env, episode_length, action_repeat)
+        if not is_privileged:
+            if not adapted.critic_keys:
+                raise UsageError(f"env_kwargs: {env_id} has no {PRIVILEGED} to leave out.")
             del adapted.observation_space[PRIVILEGED]
             adapted.critic_keys = []
         return adapted

@@ -315,3 +315,37 @@ def test_jaxmarl_with_other_limits(env_id, options):
     stepping = in_jaxmarl_style(own, lambda *_: False, lambda obs, _: stacked(own, obs))
     env = make("jaxmarl", env_id, **options)
     compare(env, *stepping, steps=50, num_envs=1, ends=["truncated"], tolerance=1e-4)
+
+
+def test_jaxmarl_keeps_the_final_observation_of_a_game_that_resets_itself():
+    own = load_jaxmarl().make("coin_game", num_inner_steps=99)
+
+    def step(key, state, action):
+        obs, state, rewards, _, _ = own.step_env(key, state, dict(zip("01", action, strict=True)))
+        return state, Own(stacked(own, obs), stacked(own, rewards), state.step == 3, False)
+
+    reset, _ = in_jaxmarl_style(own, None, lambda obs, _: stacked(own, obs))
+    env = make("jaxmarl", "coin_game", num_inner_steps=3, num_outer_steps=1)
+    compare(env, reset, step, steps=9, ends=["truncated"])
+
+
+def test_jaxmarl_has_no_scripted_players_and_takes_lists_for_arrays():
+    assert make("jaxmarl", "MPE_simple_facmac_v1").spec.players == tuple(
+        f"adversary_{n}" for n in range(3)
+    )
+    assert make("jaxmarl", "MPE_simple_v3", mass=[2.0, 1.0])._env._env.mass.tolist() == [2, 1]
+
+
+@exhaustive
+def test_overcooked_adds_its_shaped_rewards_on_request():
+    own = load_jaxmarl().make("overcooked", max_steps=200)
+
+    def step(key, state, action):
+        actions = dict(zip(own.agents, action, strict=True))
+        obs, state, rewards, dones, info = own.step_env(key, state, actions)
+        reward = stacked(own, rewards) + 0.5 * stacked(own, info["shaped_reward"])
+        return state, Own(stacked(own, obs), reward, dones["__all__"], False)
+
+    reset, _ = in_jaxmarl_style(own, None, lambda obs, _: stacked(own, obs))
+    env = make("jaxmarl", "overcooked", 200, layout="cramped_room", shaped_reward=0.5)
+    assert compare(env, reset, step, steps=203, num_envs=4, ends=["truncated"]).reward.any()
