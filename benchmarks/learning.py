@@ -154,7 +154,9 @@ SUITE_ROWS = {
     "craftax": Row("Craftax-Classic-Symbolic-v1", "craftax", 1_000_000, None, stochastic=True),
     "jumanji": Row("Game2048-v1", "jumanji", 2_000_000, None),
     "navix": Row("Navix-DoorKey-Random-6x6-v0", "navix", 1_000_000, None),
-    "jaxmarl": Row("MPE_simple_spread_v3", "jaxmarl", 1_000_000, None, 1000),
+    "jaxmarl": Row(
+        "HeuristicEnemySMAX", "jaxmarl", 1_000_000, None, 200, (("env_kwargs", {"scenario": "3m"}),)
+    ),
 }
 ROWS |= SUITE_ROWS
 

@@ -217,9 +217,11 @@ def test_jumanji_with_several_agents_keeps_or_exceeds_its_own_limit(limit):
 @exhaustive
 def test_jumanji_with_rewards_that_depend_on_the_limit():
     import jumanji
-    from jumanji.environments.swarms.search_and_rescue.reward import IndividualScaledRewardFn
 
-    options = {"reward_fn": IndividualScaledRewardFn(), "target_contact_range": 0.1}
+    def reward_fn(found, step, time_limit):
+        return found.sum(1) * (1 - step / time_limit)
+
+    options = {"reward_fn": reward_fn, "target_contact_range": 0.1}
     inner = jumanji.make("SearchAndRescue-v0", time_limit=10, **options)
     env = make("jumanji", "SearchAndRescue-v0", 10, **options)
     own = in_jumanji_style(inner, lambda state, _: state.targets.found.all())
