@@ -149,7 +149,7 @@ ROWS = {
 }
 # These are the rows of docs/suites.md. Each needs its suite's extra.
 SUITE_ROWS = {
-    "playground": Row("CartpoleBalance", "playground", 3_000_000, None, 32),
+    "playground": Row("CartpoleBalanceSparse", "playground", 3_000_000, None, 32),
     "brax": Row("hopper", "brax", 2_000_000, None, 32, (("env_kwargs", {"backend": "spring"}),)),
     "craftax": Row("Craftax-Classic-Symbolic-v1", "craftax", 1_000_000, None, stochastic=True),
     "jumanji": Row("Game2048-v1", "jumanji", 2_000_000, None),

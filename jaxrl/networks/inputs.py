@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.core.types import PyTree
+from jaxrl.networks import kernels
 from jaxrl.spaces import Box, Discrete, Leaf, MultiDiscrete, Space
 from jaxrl.spaces.env_spec import EnvSpec, under
 from jaxrl.spaces.preprocessing import MASK
@@ -72,6 +73,11 @@ def as_floats(space: Leaf, obs: Array) -> Array:
         values = np.concatenate(list(map(np.arange, space.counts))) + np.array(space.starts)[owners]
         spread = flat[..., owners]
         return (spread == jnp.broadcast_to(values, spread.shape)).astype(jnp.float32)
+    is_table = len(space.shape) > 1 and not getattr(space, "layout", None)
+    if is_table and obs.dtype != jnp.float32 and kernels.in_cpu_gradient():
+        # XLA converts one number at a time there, unless the array's last axis is long.
+        flat = obs.reshape(*obs.shape[: obs.ndim - len(space.shape)], -1)
+        return jax.lax.optimization_barrier(flat).astype(jnp.float32).reshape(obs.shape)
     white = 1.0
     if isinstance(space, Box) and space.layout:
         white = 255 if space.dtype == "uint8" and not space.scaled else space.white

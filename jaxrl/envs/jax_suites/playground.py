@@ -3,6 +3,7 @@
 import subprocess
 from typing import Any
 
+import mujoco
 from mujoco_playground import dm_control_suite, locomotion, manipulation, registry
 
 from jaxrl.config.tables import by_path
@@ -11,6 +12,10 @@ from jaxrl.envs.jax_suites import failed_download
 from jaxrl.envs.jax_suites.physics import PRIVILEGED, PhysicsEnv
 from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
 from jaxrl.errors import UsageError
+
+# Reacher compares MuJoCo's version as text, takes 3.17 for older than 3.3, and calls the old name.
+if not hasattr(mujoco.MjSpec, "find_body"):
+    mujoco.MjSpec.find_body = mujoco.MjSpec.body
 
 
 class Suite(EnvSuite):
