@@ -66,23 +66,23 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "cartpole": Row(PLAYGROUND | {"env": "CartpoleSwingup"}, 960, 32, (BRAX, REJAX)),
-    "cheetah": Row(PLAYGROUND | {"env": "CheetahRun", "epochs": 2}, 56, 16, (BRAX, REJAX)),
+    "cartpole": Row(PLAYGROUND | {"env": "CartpoleSwingup"}, 480, 32, (BRAX, REJAX)),
+    "cheetah": Row(PLAYGROUND | {"env": "CheetahRun", "epochs": 2}, 24, 16, (BRAX, REJAX)),
     "hopper": Row(
         PHYSICS | {"backend": "brax", "env": "hopper", "env_kwargs": {"backend": "spring"}},
-        320,
+        128,
         32,
         (BRAX, REJAX),
     ),
     "navix": Row(
         DISCRETE | {"backend": "navix", "env": "Navix-DoorKey-5x5-v0", "optimizer_eps": 1e-5},
-        800,
+        240,
         256,
         (NAVIX, REJAX),
     ),
     "craftax": Row(
         DISCRETE | {"backend": "craftax", "env": "Craftax-Classic-Symbolic-v1"},
-        64,
+        24,
         64,
         (REJAX, POOLED),
     ),
@@ -90,11 +90,11 @@ ROWS = {
         DISCRETE
         | {"backend": "jumanji", "env": "Game2048-v1", "action_mask": True}
         | {"normalize_reward": True},
-        800,
+        240,
         256,
         (REJAX,),
     ),
-    "mpe": Row(JAXMARL | {"env": "MPE_simple_v3"}, 1200, 1024, (REJAX,)),
+    "mpe": Row(JAXMARL | {"env": "MPE_simple_v3"}, 360, 1024, (REJAX,)),
     "smax": Row(JAXMARL | {"env": "HeuristicEnemySMAX", "action_mask": True}, 80, 128, ()),
 }
 

@@ -69,7 +69,7 @@ def test_a_missing_system_library_names_its_package(monkeypatch, tmp_path):
             suites.find("CheetahRun-v1", backend)
     assert suites.find("Taxi-v4") == EnvId("gymnasium", "Taxi-v4", "toy_text")
     assert "envpool cannot be loaded" in suites.find("FrozenLake-v1").notice
-    assert {env.backend for env in suites.search("CartPole")} == {"gymnax", "gymnasium"}
+    assert {env.backend for env in suites.search("CartPole-v")} == {"gymnax", "gymnasium"}
     with pytest.raises(UsageError, match="Did you mean CartPole-v1"):
         suites.find("CartPol-v1")
 

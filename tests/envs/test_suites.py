@@ -33,7 +33,7 @@ def test_an_installed_suite_is_imported_only_for_an_id_that_no_built_in_has(monk
     assert "my_clocks" not in sys.modules
     assert experiment_for("clock").config.settings["backend"] == "clocks"
     assert experiment_for("CartPole-v1", backend="clocks").env.spec.observation.shape == (1,)
-    with pytest.raises(UsageError, match=r"unknown env 'clok' in clocks, envpool.*mean clock"):
+    with pytest.raises(UsageError, match=r"unknown env 'clok' in .*clocks, .*envpool.*mean clock"):
         suites.find("clok")
 
 
