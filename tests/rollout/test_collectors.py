@@ -24,7 +24,7 @@ class OnTheHost:
 
     def __init__(self, env, groups):
         self.spec, self.groups, self.info_keys = env.spec, groups, ()
-        self._reset, self._step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
+        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
 
     def start(self, keys):
         self._now = [self._reset(group) for group in jax.random.wrap_key_data(keys)]

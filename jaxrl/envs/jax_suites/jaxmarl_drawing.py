@@ -20,7 +20,7 @@ def draw(env: Any, game: Any) -> np.ndarray | None:
     """Returns an RGB picture of an env's own state, or None if the env cannot be drawn."""
     if isinstance(env, EnemySMAX):
         return draw(env._env, game.state)
-    if isinstance(env, marl.CoinGame | marl.InTheGrid | marl.InTheGrid_2p | marl.InTheMatrix):
+    if isinstance(env, marl.InTheGrid | marl.InTheGrid_2p | marl.InTheMatrix):
         return np.asarray(env.render(game))[..., :3]
     if isinstance(env, marl.OvercookedV2):
         return np.asarray(_kitchen_visualizer()._render_state(game, env.agent_view_size))

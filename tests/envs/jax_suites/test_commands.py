@@ -95,7 +95,7 @@ def test_two_devices_give_the_policy_of_one():
             pytest.param("jaxmarl", env_id, marks=exhaustive)
             for env_id in ("HeuristicEnemySMAX", "overcooked", "overcooked_v2", "jaxnav")
         ),
-        *(pytest.param("jaxmarl", x, marks=exhaustive) for x in ("coin_game", "storm_2p")),
+        pytest.param("jaxmarl", "storm_2p", marks=exhaustive),
     ],
 )
 def test_a_state_is_drawn(suite, env_id):
