@@ -125,9 +125,9 @@ class PhysicsEnv(JaxEnv):
 
     def _find_needed(self, record: Any) -> list[bool]:
         """Returns which leaves of the env's state affect a later step's results or picture."""
-        shown = record.obs, record.reward, record.done, record.metrics
+        shown = [record.obs, record.reward, record.done, record.metrics]
         if self.mujoco_model() is not None:
-            shown += (self.pose(record),)
+            shown.append(self.pose(record))
         shown_ids = set(map(id, jax.tree.leaves(shown)))
         needed = [id(x) in shown_ids for x in jax.tree.leaves(record)]
         step = self._step.trace(record, jnp.zeros(self.action_space.shape))
