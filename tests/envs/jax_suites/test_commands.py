@@ -39,7 +39,7 @@ def test_the_listed_ids_are_the_librarys(suite):
         ("playground", "PendulumSwingup", {}, None),
         pytest.param("jaxmarl", "HeuristicEnemySMAX", {"scenario": "3m"}, "won", marks=exhaustive),
         pytest.param("brax", "reacher", {"backend": "spring"}, "reward_dist", marks=exhaustive),
-        pytest.param("navix", "Navix-Empty-Random-5x5-v0", {}, None, marks=[exhaustive, has_navix]),
+        pytest.param("navix", "Navix-DoorKey-8x8-v0", {}, None, marks=[exhaustive, has_navix]),
         pytest.param(
             "craftax", "Craftax-Classic-Symbolic-v1", {}, "Achievements/wake_up", marks=exhaustive
         ),
