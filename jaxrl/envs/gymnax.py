@@ -20,7 +20,7 @@ from jaxrl.core.env import EnvStep, JaxEnv
 from jaxrl.core.types import PyTree
 from jaxrl.envs import deferred, gymnax_limits, gymnax_styles
 from jaxrl.envs.env_settings import EnvId, EnvSettings
-from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
+from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, takes_any_option
 from jaxrl.envs.tasks import TASKS
 from jaxrl.errors import UsageError
 from jaxrl.spaces import Box, Dict, Discrete, Space, Tuple, convert, structured
@@ -206,7 +206,7 @@ def _construct(env: EnvId, options: dict[str, Any]) -> tuple[Any, Any]:
     fields = set()
     if dataclasses.is_dataclass(params):
         fields = {field.name for field in dataclasses.fields(params)}
-    if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
+    if not takes_any_option(arguments):
         check_options(env.id, options, sorted({*fields, *arguments}))
     for name, value in options.items():
         wants_number = isinstance(getattr(params, name, None), numbers.Real)

@@ -6,7 +6,7 @@ from typing import Any
 from jaxrl.config import user_code
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import JaxEnv
-from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
+from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, takes_any_option
 from jaxrl.errors import UsageError
 
 
@@ -28,7 +28,7 @@ class JaxSuite(EnvSuite):
                 )
             return source
         parameters = inspect.signature(source).parameters
-        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        if not takes_any_option(parameters):
             check_options(env_id, options, parameters)
         env = source(**options)
         if not isinstance(env, JaxEnv):

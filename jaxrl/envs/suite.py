@@ -2,7 +2,7 @@
 
 import abc
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +108,11 @@ def check_options(env_id: str, options: Iterable[str], known: Collection[str]) -
                 f"env_kwargs: {env_id} has no option {name!r}.{suggest(name, known)} "
                 f"It has: {', '.join(known) or 'none'}."
             )
+
+
+def takes_any_option(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    """Returns whether a signature has `**kwargs`, so that its options cannot be checked."""
+    return any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
 
 def constructor_options(cls: type) -> set[str]:

@@ -15,7 +15,7 @@ from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 
 from jaxrl.core.env import EnvStep, JaxEnv
 from jaxrl.core.types import PyTree
-from jaxrl.envs.jax_suites import NO_LIMIT, jaxmarl_drawing, known_ids
+from jaxrl.envs.jax_suites import NO_LIMIT, known_ids
 from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, constructor_options
 from jaxrl.errors import UsageError, suggest
 from jaxrl.spaces import Box, Discrete, convert
@@ -116,6 +116,8 @@ class MarlEnv(JaxEnv):
         return MarlState(game, sums), step._replace(info=sums)
 
     def draw_state(self, state: MarlState) -> np.ndarray | None:
+        from jaxrl.envs.jax_suites import jaxmarl_drawing  # Only a video needs the visualisers.
+
         return jaxmarl_drawing.draw(self._env, jax.tree.map(jnp.asarray, state.game))
 
     def _step_agents(self, key: Array, game: Any, action: Array) -> tuple[Any, EnvStep]:

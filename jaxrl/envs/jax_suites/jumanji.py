@@ -18,7 +18,7 @@ from jumanji.viewer import MatplotlibViewer
 from jaxrl.core.env import EnvStep, JaxEnv
 from jaxrl.core.types import PyTree
 from jaxrl.envs.jax_suites import failed_download
-from jaxrl.envs.suite import EnvContext, EnvSuite, check_options
+from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, takes_any_option
 from jaxrl.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space
 from jaxrl.spaces.preprocessing import MASK
 
@@ -37,7 +37,7 @@ class Suite(EnvSuite):
     def make(self, env_id: str, options: dict[str, Any], context: EnvContext) -> JaxEnv:
         cls = registration.load(registration._REGISTRY[env_id].entry_point)
         parameters = inspect.signature(cls).parameters
-        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        if not takes_any_option(parameters):
             check_options(env_id, options, parameters)
         if context.settings.time_limit and "time_limit" in parameters:
             options["time_limit"] = context.settings.time_limit

@@ -4,6 +4,7 @@ Their `reset` and `step` return one record, with `obs`, `reward`, `done` and `me
 limit and the resets come from wrappers, which are left out here, so `done` is a termination.
 """
 
+import abc
 import functools
 import operator
 import warnings
@@ -99,13 +100,13 @@ class PhysicsEnv(JaxEnv):
         self._renderer.update_scene(data, camera=0 if model.ncam else -1)
         return self._renderer.render()
 
+    @abc.abstractmethod
     def mujoco_model(self) -> Any:
         """Returns the `MjModel` to draw, or None if the env has none."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def pose(self, record: Any) -> dict[str, Any]:
         """Returns the fields of an `MjData` that place the model's bodies."""
-        raise NotImplementedError
 
     def _step_once(self, state: PhysicsState, action: Array) -> tuple[PhysicsState, EnvStep]:
         record = self._step(state.record, action)
