@@ -23,6 +23,7 @@ from jaxrl.spaces import Leaf, Space
 from jaxrl.spaces.env_spec import EnvSpec
 
 OBS_LIMIT = 5.0  # normalised observations are clipped to this many standard deviations
+_LEAST_PIXEL_STD = 1e-4  # This is a share of the pixel's mean.
 
 
 class Statistics(NamedTuple):
@@ -54,8 +55,10 @@ class Statistics(NamedTuple):
             The observations as floats. Normalised parts are standardised and clipped to ±5.
         """
         x = as_inputs(spec, obs)
-        for path, stats in zip(spaces.leaves(spec.observation), self._by_part(), strict=False):
+        leaves = spaces.leaves(spec.observation).items()
+        for (path, leaf), stats in zip(leaves, self.by_part(), strict=False):
             if stats is not None:
+                stats = _above_rounding(stats) if spaces.images(leaf) else stats
                 x.parts[path] = jnp.clip(stats.standardize(x.parts[path]), -OBS_LIMIT, OBS_LIMIT)
         return x
 
@@ -129,7 +132,7 @@ class Statistics(NamedTuple):
         """
         if self.obs is None:
             return self
-        parts = spaces.leaves(space).values(), self._by_part(), spaces.values(space, obs)
+        parts = spaces.leaves(space).values(), self.by_part(), spaces.values(space, obs)
         stats = list(map(functools.partial(_update_part_stats, valid), *parts))
         return self._replace(obs=stats[0] if isinstance(space, Leaf) else stats)
 
@@ -175,8 +178,19 @@ class Statistics(NamedTuple):
             return self
         return self._replace(value=moments.merge(self.value, moments.of(targets, valid)))
 
-    def _by_part(self) -> list[Moments | None]:
+    def by_part(self) -> list[Moments | None]:
+        """Returns the moments of each part of the observation, or None where it has none."""
         return self.obs if isinstance(self.obs, list) else [self.obs]
+
+
+def _above_rounding(pixels: Moments) -> Moments:
+    """Keeps each pixel's deviation far above the error with which it is scaled to [0, 1].
+
+    That error depends on the machine and the compiler. Divided by the deviation of a pixel that
+    never changes, it would be as large as any real input.
+    """
+    least = _LEAST_PIXEL_STD * jnp.minimum(jnp.abs(pixels.mean), 1)
+    return pixels._replace(var=jnp.maximum(pixels.var, jnp.square(least)))
 
 
 def _update_part_stats(
