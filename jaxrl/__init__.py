@@ -23,14 +23,19 @@ if TYPE_CHECKING:
     from jaxrl.envs.registry import register_suite
     from jaxrl.envs.suite import EnvContext, EnvSuite
     from jaxrl.errors import DivergenceError, EnvError, UsageError
+    from jaxrl.exporting.command import export
     from jaxrl.loggers.base import Logger, MemberInfo, Progress, RunInfo
     from jaxrl.policy.loading import load
     from jaxrl.policy.policy import Policy
     from jaxrl.policy.run import Run
+    from jaxrl.reports.tables import RunTables, read_runs
     from jaxrl.spaces.env_spec import EnvSpec
     from jaxrl.training.api import resume, train
     from jaxrl.training.evaluation import Evaluation, evaluate
+    from jaxrl.training.policy_env import make_env
     from jaxrl.training.pure import Trained, make_train
+    from jaxrl.tuning.command import tune
+    from jaxrl.tuning.result import Tuned
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,18 +67,24 @@ __all__ = [
     "Rollout",
     "Run",
     "RunInfo",
+    "RunTables",
     "Settings",
     "SharedData",
     "TimeStep",
     "Trained",
+    "Tuned",
     "UsageError",
     "evaluate",
+    "export",
     "load",
+    "make_env",
     "make_train",
+    "read_runs",
     "register_suite",
     "resume",
     "setting",
     "train",
+    "tune",
 ]
 
 # Each name is imported on first use, so that `import jaxrl` starts neither JAX nor an env package.
@@ -81,6 +92,11 @@ _MODULES = {
     "training.api": ("train", "resume"),
     "training.evaluation": ("evaluate", "Evaluation"),
     "training.pure": ("make_train", "Trained"),
+    "training.policy_env": ("make_env",),
+    "exporting.command": ("export",),
+    "reports.tables": ("read_runs", "RunTables"),
+    "tuning.command": ("tune",),
+    "tuning.result": ("Tuned",),
     "policy.loading": ("load",),
     "policy.policy": ("Policy",),
     "policy.run": ("Run",),

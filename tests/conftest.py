@@ -10,6 +10,8 @@ from tests import xla_flags
 # Before JAX starts. Tolerances are the CPU's, and JAX_PLATFORMS=cuda asks for a GPU all the same.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("XLA_FLAGS", xla_flags.QUICK)
 
 from jaxrl.runtime import compilation_cache

@@ -12,6 +12,8 @@ def small(words):
     """Returns the command with a short budget, unless it has none."""
     if words[0] == "train" and "inf" not in words:
         return [*words, "--steps=256", "--num-envs=4", "--rollout-length=16"]
+    if words[0] == "tune":
+        return [*words, "--steps=256", "--trials=4", "--leaders=1", "--leader-seeds=1"]
     return [*words, "--steps=512"] if words[0] == "resume" and "--steps" in words else words
 
 

@@ -61,6 +61,18 @@ def write_expert(path, obs, actions, length):
     return str(Path(path).absolute())
 
 
+def env_for(algo):
+    return "Pendulum-v1" if algo == "sac" else "CartPole-v1"
+
+
+def needed(algo):
+    """An expert for CartPole, if the algorithm needs one."""
+    if "expert" not in known_settings(algo):
+        return {}
+    obs = np.random.default_rng(0).normal(size=(40, 4))
+    return {"expert": write_expert("expert.npz", obs, obs[:, 2] > 0, 10)}
+
+
 def experiment_for(env, algo="ppo", **given):
     choice = request.find_choice(algo, given)
     return resolve_config(choice, env, parse(known_settings(choice), given))

@@ -145,3 +145,15 @@ def test_the_throughput_script_splits_the_time_of_a_host_env():
         assert row["shares"].keys() == {"rollout", "learn"}
         assert 0 < sum(row["shares"].values()) < 1.01
     assert "| HalfCheetah, 256 envs |" in printed
+
+
+def test_the_tuning_table_compares_medians_and_names_a_miss(module):
+    tuning = module("tuning")
+
+    def timings(*seconds):
+        return [tuning.Timing(x, 30, 4_000_000, 500) for x in seconds]
+
+    found = {tuning.TUNE: timings(9, 10, 99), tuning.LOOP: timings(15), tuning.PEER: timings(200)}
+    *_, loop, peer = tuning.table(found).splitlines()
+    assert loop.endswith("**1.5x** sooner, MISSED |")
+    assert peer.endswith("**20.0x** sooner |")

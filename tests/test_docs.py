@@ -79,6 +79,8 @@ def converts(convert):
         ("imitation", "runs/gail/summary.json", lambda names: converts(names["convert"])),
         ("teams", "hunt.gif", lambda names: list(names["actions"]) == ["predator_0", "predator_2"]),
         ("structured-actions", "runs/paint/summary.json", None),
+        ("export", "policy.onnx", lambda names: names["total"] > 5),
+        ("tuning", "study/importance.png", lambda names: "lr" in names["tuned"].best),
         ("results", "expert.npz", lambda names: names["action"] in (0, 1)),
     ],
 )

@@ -14,6 +14,7 @@ _REQUIREMENTS = {
         "sb3-contrib>=2.9,<3",
         "gymnasium[box2d]",
         _ENVPOOL,
+        "optuna>=5,<6",
     ],
     "SBX": ["sbx-rl>=0.28,<1", _ENVPOOL],
     "rejax": ["rejax>=0.1.3,<0.2", "gymnax==0.0.9"],  # It needs five values from an env's step.

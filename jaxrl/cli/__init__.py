@@ -23,6 +23,8 @@ _COMMANDS = {
     "eval": "evaluate a run's policy",
     "plot": "draw the learning curves of runs",
     "record": "save a video or a dataset of a policy's episodes",
+    "export": "write a policy as an ONNX file",
+    "tune": "search for good settings",
     "envs": "list or search the env ids",
 }
 

@@ -11,6 +11,7 @@ from jaxrl.config import fields
 from jaxrl.config.fields import Setting
 from jaxrl.errors import UsageError, suggest
 
+POLICY_HELP = "a run's folder, or a policy file"
 _METAVARS = {
     bool: "true|false",
     int: "N",
@@ -38,6 +39,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # A new flag would break a script that shortens an old one.
             argument_default=argparse.SUPPRESS,
         )
+        self._settings: set[str] = set()
         self._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, -1e2 is a flag.
 
     def add_settings(self, *classes: Any) -> None:
@@ -46,7 +48,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_groups(self, all_groups: Iterable[Group]) -> None:
         """Adds a flag for each setting. It stands in the first group that has it."""
-        seen: set[str] = set()
+        seen = self._settings
         for title, settings in all_groups:
             again = [_flag(x) + _default(x) for x in settings if x.name in seen]
             also = f"Also {', '.join(again)}".replace("%", "%%") if again else None
@@ -57,7 +59,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_policy(self) -> None:
         """Adds the arguments of a command that plays a saved policy."""
-        self.add_argument("policy", metavar="RUN", help="a run's folder, or a policy file")
+        self.add_argument("policy", metavar="RUN", help=POLICY_HELP)
         self.add_argument("--env", metavar="ID", help="the run's env again, or another like it")
 
     def read_known(self, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

@@ -5,9 +5,11 @@ from typing import Any
 from jaxrl.cli.flags import explain, form, groups
 from jaxrl.cli.train import CLASSES
 from jaxrl.config.fields import Setting
+from jaxrl.exporting.command import ExportSettings
 from jaxrl.reports.plot import PlotSettings
 from jaxrl.reports.recording import RecordSettings
 from jaxrl.training.evaluation import EvaluationSettings
+from jaxrl.tuning.settings import TuneSettings
 
 _HEAD = """# Settings
 
@@ -20,6 +22,8 @@ _COMMANDS = {
     "jaxrl train": CLASSES,
     "jaxrl eval and jaxrl record": (EvaluationSettings, RecordSettings),
     "jaxrl plot": (PlotSettings,),
+    "jaxrl export": (ExportSettings,),
+    "jaxrl tune": (TuneSettings,),
 }
 
 

@@ -22,7 +22,13 @@ _DEFAULTS = "The preset of the env's family overrides the defaults in brackets."
 
 def run(words: Sequence[str]) -> None:
     usage = "jaxrl train ALGO ENV [flags], or jaxrl train FILE [--algo ALGO] [flags]"
-    parser = Parser(usage, f"Trains an algorithm on an env. {_DEFAULTS}")
+    train(**read_arguments(words, usage, "Trains an algorithm on an env."))
+
+
+def read_arguments(words: Sequence[str], usage: str, purpose: str, *own: Any) -> dict[str, Any]:
+    """Reads ALGO ENV or FILE, the flags of training, and those of a command's `own` settings."""
+    parser = Parser(usage, f"{purpose} {_DEFAULTS}")
+    parser.add_settings(*own)
     parser.add_argument(
         "source",
         metavar="ALGO",
@@ -32,7 +38,7 @@ def run(words: Sequence[str]) -> None:
     parser.add_argument(
         "env_id", metavar="ENV", nargs="?", help="an id from `jaxrl envs`, or file.py:Name"
     )
-    given = _with_flags(parser, _find_choice(words, usage)).read(words)
+    given = _with_flags(parser, _find_choice(words, usage, own)).read(words)
     if "env_id" in given and "env" in given:
         parser.error("the env is given twice")
     if "env_id" in given:
@@ -40,7 +46,7 @@ def run(words: Sequence[str]) -> None:
     source = given.pop("source")
     if "algo" in given and not request.is_file_name(source):
         parser.error("the algorithm is given twice")
-    train(**given | ({"file": source} if "algo" in given else {"algo": source}))
+    return given | ({"file": source} if "algo" in given else {"algo": source})
 
 
 def run_experiment(algo: Any, env: str, defaults: dict[str, Any], words: Sequence[str]) -> None:
@@ -50,12 +56,15 @@ def run_experiment(algo: Any, env: str, defaults: dict[str, Any], words: Sequenc
     train(algo, **{"env": env, **defaults, **_with_flags(parser, choice).read(words)})
 
 
-def _early_arguments(words: Sequence[str], usage: str, has_source: bool = True) -> dict[str, Any]:
+def _early_arguments(
+    words: Sequence[str], usage: str, has_source: bool = True, own: Sequence[Any] = ()
+) -> dict[str, Any]:
     """Reads the arguments that name the algorithm and its extensions, before their own flags."""
     parser = Parser(usage, "", add_help=False)
     parser.add_argument("source", nargs="?")
     parser.add_argument("--algo")
     parser.add_argument("--env")
+    parser.add_settings(*own)
     # The value of an unknown flag before ALGO would be taken for it. Otherwise the built-in
     # algorithms' flags are left out, since the user's algorithm may give their names other types.
     starts_with_flag = bool(words) and words[0].startswith("-") and has_source
@@ -64,9 +73,9 @@ def _early_arguments(words: Sequence[str], usage: str, has_source: bool = True) 
     return {name: x for name, x in given.items() if name in ("source", "algo", *EXTENSIONS)}
 
 
-def _find_choice(words: Sequence[str], usage: str) -> AlgorithmChoice | None:
+def _find_choice(words: Sequence[str], usage: str, own: Sequence[Any]) -> AlgorithmChoice | None:
     """Imports the user's own code that a command line names, or that its run file does."""
-    given = _early_arguments(words, usage)
+    given = _early_arguments(words, usage, own=own)
     source = given.pop("source", "")
     algo = given.pop("algo", None)
     if source.strip().lower() in ALGORITHMS or user_code.is_reference(source):

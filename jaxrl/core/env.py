@@ -265,6 +265,10 @@ class HostEnv(abc.ABC):
             The envs, ready for their first actions.
         """
 
+    def as_gymnasium(self) -> Any:
+        """Returns one env as a `gymnasium.Env` for `make_env`, or None to have jaxrl adapt it."""
+        return None
+
     def with_rendering(self, sink: PictureSink) -> "HostEnv":
         """Returns the same envs, which give `sink` a picture of env 0 at every timestep."""
         raise UsageError(f"{type(self).__name__} draws no pictures: it has no with_rendering().")

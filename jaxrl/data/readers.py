@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jaxrl import spaces
+from jaxrl.config import extras
 from jaxrl.core.types import PyTree
 from jaxrl.data import dataset
 from jaxrl.errors import UsageError
@@ -232,12 +233,9 @@ def _split_baselines(arrays: _Arrays) -> list[Episode]:
 
 
 def _read_minari(folder: Path, max_episodes: int | None) -> list[Episode]:
-    try:
-        import minari
-    except ImportError:
-        raise UsageError(
-            "a Minari dataset needs the extra minari: pip install '.[minari]'."
-        ) from None
+    extras.require("minari", "a Minari dataset", "minari")
+    import minari
+
     try:
         metadata = json.loads((folder / "metadata.json").read_bytes())
         if not metadata.keys() >= {"observation_space", "action_space"}:

@@ -130,6 +130,7 @@ class GymEnv(HostEnv):
         resources: EnvResources,
         training: bool,
     ) -> None:
+        self._factory = env_factory
         self.settings = settings
         self.resources = resources
         self.training = training
@@ -179,6 +180,17 @@ class GymEnv(HostEnv):
             episode_end=settings.episode_end,
             episodic_life=bool(env_factory.protocol and env_factory.protocol.episodic_life),
         )
+
+    def as_gymnasium(self) -> Any:
+        if self.spec.players or self.layout.episodic_life:
+            return None
+        if self.env_info.is_vector:
+            raise UsageError("this is a vector env. Give a class or a function that makes one env.")
+        rank = self.unused_pools[0].ranks[0]
+        self.resources.close()  # Some envs allow only one instance at a time.
+        env = self._factory.build(rank, self.resources.seed_of(rank))
+        limit = self.settings.time_limit
+        return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 
     def with_rendering(self, sink: PictureSink) -> "GymEnv":
         self.picture_sink = sink

@@ -10,6 +10,8 @@ import numpy as np
 
 Table = Literal["train", "eval", "episodes"]
 Columns = Mapping[str, np.ndarray]
+# A dashboard shows these tables side by side, with a prefix before the names of their columns.
+PREFIXES = {"train": "", "eval": "eval_"}
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import TextIO
+
+from jaxrl.loggers import notebook
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_OF_SILENCE = 2.0
 
 
 class Console:
-    """Writes messages to standard error.
+    """Writes messages to standard error. A notebook shows that in red, so it gets only warnings.
 
     A message that cannot be written never stops a run. For example, Ctrl-C on `jaxrl train | tee`
     ends `tee` before the run has saved.
@@ -29,12 +32,12 @@ class Console:
     def say(self, text: str) -> None:
         """Shows a notice."""
         if not self.quiet:
-            _write(text)
+            _write(text, sys.stdout if notebook.is_open() else sys.stderr)
 
     def warn(self, text: str) -> None:
         """Shows a warning."""
         if not self._silent:
-            _write(f"warning: {text}")
+            _write(f"warning: {text}", sys.stderr)
 
     @contextlib.contextmanager
     def explaining(self, text: str) -> Iterator[None]:
@@ -47,13 +50,17 @@ class Console:
             timer.cancel()
             timer.join()
 
+    def is_due(self) -> bool:
+        """Returns whether `now_and_then` would show a line now."""
+        return not self.quiet and time.monotonic() >= self._next_line
+
     def now_and_then(self, text: str, always: bool = False) -> None:
         """Shows `text`, unless this method has shown a line in the last ten seconds."""
-        if always or time.monotonic() >= self._next_line:
+        if always or self.is_due():
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(text)
 
 
-def _write(text: str) -> None:
+def _write(text: str, stream: TextIO) -> None:
     with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(text, file=stream, flush=True)

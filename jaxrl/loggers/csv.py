@@ -14,7 +14,7 @@ from jaxrl.loggers.base import Columns, Logger, RunInfo, Table
 
 METRICS = "metrics.csv"
 EVALUATIONS = "evaluations.csv"
-_FILES = {"train": METRICS, "eval": EVALUATIONS}
+FILES: dict[Table, str] = {"train": METRICS, "eval": EVALUATIONS}
 _INDEX_COLUMNS = ("step", "member")
 
 
@@ -24,7 +24,7 @@ class CSVLogger(Logger):
     def start(self, run: RunInfo) -> None:
         self._files = AppendOnlyFiles(run.path, run.state)
         self._headers: dict[str, list[str]] = {}
-        for table, name in _FILES.items():
+        for table, name in FILES.items():
             if table in run.tables:
                 self._files.rewind(name)
                 with (run.path / name).open(encoding="utf-8-sig") as file:
@@ -43,7 +43,7 @@ class CSVLogger(Logger):
         rows = np.stack([columns.get(name, missing) for name in names], axis=1)
         for member, row in zip(members.tolist(), rows.tolist(), strict=True):
             lines.append(f"{step},{member},{','.join(map(format_cell, row))}\n")
-        self._files.append(_FILES[table], "".join(lines).encode())
+        self._files.append(FILES[table], "".join(lines).encode())
 
     def state(self) -> dict[str, int]:
         return self._files.sizes()
@@ -67,8 +67,8 @@ def format_header(names: Sequence[str]) -> str:
     return text.getvalue()
 
 
-def read_table(path: Path) -> dict[str, np.ndarray]:
-    """Reads a table that a run may still be writing.
+def read_table(path: Path, skip: int = 0) -> dict[str, np.ndarray]:
+    """Reads a table that a run may still be writing, and whose header follows `skip` lines.
 
     Returns:
         A float array for each column, with NaN for an empty cell. A file that is missing or empty
@@ -77,7 +77,7 @@ def read_table(path: Path) -> dict[str, np.ndarray]:
     try:
         text = path.read_text("utf-8-sig") if path.exists() else ""
         whole_lines = text[: text.rfind("\n") + 1]
-        lines = [line for line in csv.reader(io.StringIO(whole_lines)) if line]
+        lines = [line for line in csv.reader(io.StringIO(whole_lines)) if line][skip:]
         if not lines:
             return {}
         names, *rows = lines

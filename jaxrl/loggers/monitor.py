@@ -12,6 +12,11 @@ from jaxrl.loggers.csv import format_cell, format_header
 MONITOR = "monitor.csv"
 
 
+def file_names(members: int) -> list[str]:
+    """Returns the name of each member's file."""
+    return [MONITOR] if members == 1 else [f"{number}.{MONITOR}" for number in range(members)]
+
+
 class MonitorLogger(Logger):
     """Writes the table "episodes" to a file for each member. Its state is the files' sizes."""
 
@@ -20,8 +25,7 @@ class MonitorLogger(Logger):
         self._info_columns = run.info_columns
         if "episodes" not in run.tables:
             return
-        count = len(run.members)
-        self._names = [MONITOR] if count == 1 else [f"{n}.{MONITOR}" for n in range(count)]
+        self._names = file_names(len(run.members))
         comment = json.dumps({"t_start": run.start_time, "env_id": run.config["env"]})
         info_keys = [name.removeprefix("info_") for name in run.info_columns]
         header = f"#{comment}\n{format_header(['r', 'l', 't', *info_keys])}"

@@ -1,4 +1,4 @@
-"""Shows a run's progress: as a bar on a terminal, and as occasional plain lines elsewhere."""
+"""Shows a run's progress: as a bar on a terminal or in a notebook, and else as occasional lines."""
 
 import contextlib
 import math
@@ -11,6 +11,7 @@ import rich.console
 import rich.progress
 import rich.table
 
+from jaxrl.loggers import notebook
 from jaxrl.loggers.base import Columns, Logger, Progress, RunInfo, Table
 from jaxrl.loggers.console import Console
 
@@ -20,6 +21,7 @@ class ProgressBar(Logger):
 
     def __init__(self) -> None:
         self._bar: rich.progress.Progress | None = None
+        self._notebook_bar = notebook.NotebookBar() if notebook.is_open() else None
         self._console = Console(quiet=False)
         self._showed_end = False
 
@@ -31,7 +33,9 @@ class ProgressBar(Logger):
 
     def progress(self, progress: Progress) -> None:
         text = self._describe(progress)
-        if self._bar or sys.stderr.isatty():
+        if self._notebook_bar:
+            self._notebook_bar.update(progress.step, progress.total_steps, text)
+        elif self._bar or sys.stderr.isatty():
             bar = self._bar or self._start_bar(progress.total_steps)
             bar.update(
                 bar.task_ids[0],

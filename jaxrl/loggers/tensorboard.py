@@ -12,10 +12,9 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from jaxrl.loggers.base import Columns, Logger, Progress, RunInfo, Table
+from jaxrl.loggers.base import PREFIXES, Columns, Logger, Progress, RunInfo, Table
 
 _MAX_CURVES = 32  # With more, TensorBoard is slow to write and to read.
-_PREFIXES = {"train": "", "eval": "eval_"}
 
 
 class TensorBoardLogger(Logger):
@@ -36,9 +35,9 @@ class TensorBoardLogger(Logger):
             self._files.append(EventFile(run.path / "tensorboard" / name, step))
 
     def write(self, table: Table, step: int, members: np.ndarray, columns: Columns) -> None:
-        if table not in _PREFIXES:
+        if table not in PREFIXES:
             return
-        tags = [_PREFIXES[table] + name for name in columns]
+        tags = [PREFIXES[table] + name for name in columns]
         rows = np.stack(list(columns.values()), axis=1)
         curves = self._curve_of_member[members]
         for curve in np.unique(curves[curves >= 0]).tolist():

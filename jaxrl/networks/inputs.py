@@ -78,10 +78,15 @@ def as_floats(space: Leaf, obs: Array) -> Array:
         # XLA converts one number at a time there, unless the array's last axis is long.
         flat = obs.reshape(*obs.shape[: obs.ndim - len(space.shape)], -1)
         return jax.lax.optimization_barrier(flat).astype(jnp.float32).reshape(obs.shape)
-    white = 1.0
-    if isinstance(space, Box) and space.layout:
-        white = 255 if space.dtype == "uint8" and not space.scaled else space.white
+    white = white_level(space)
     return obs.astype(jnp.float32) * (1 / white) if white != 1 else obs.astype(jnp.float32)
+
+
+def white_level(space: Leaf) -> float:
+    """Returns the raw value that becomes 1 as an input. It is 1 for all but images."""
+    if not isinstance(space, Box) or not space.layout:
+        return 1.0
+    return 255 if space.dtype == "uint8" and not space.scaled else space.white
 
 
 def action_features(space: Space, action: PyTree) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 from flax import serialization, traverse_util
 
+from jaxrl.config import extras
 from jaxrl.errors import UsageError
 from jaxrl.networks import resnet
 
@@ -78,13 +79,10 @@ def _file(source: str, name: str) -> Path:
                 "on the Hugging Face hub, such as timm/resnet18.a1_in1k."
             )
         return Path(source, name)
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise UsageError(
-            f"pretrained = {source!r} is no folder here, and the Hugging Face hub needs the extra: "
-            "pip install '.[pretrained]' in jaxrl's folder."
-        ) from None
+    feature = f"pretrained = {source!r} is no folder here, and the Hugging Face hub"
+    extras.require("pretrained", feature, "huggingface_hub")
+    import huggingface_hub
+
     try:
         return Path(
             huggingface_hub.hf_hub_download(found["repo"], name, revision=found["revision"])

@@ -1,10 +1,12 @@
 """The result of `jaxrl.train` and `jaxrl.resume`."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jaxrl.loggers import notebook
 from jaxrl.policy.policy import Policy
 
 
@@ -25,3 +27,24 @@ class Run:
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+    def _repr_html_(self) -> str:
+        """Returns the summary for a notebook, with the members that have the highest returns."""
+        summary = self.summary
+        rows = [
+            {
+                "member": number,
+                "seed": member["seed"],
+                **member["settings"],
+                "mean_return": member["mean_return"],
+                "best evaluation": member.get("best", {}).get("mean"),
+                "diverged": member.get("diverged"),
+            }
+            for number, member in enumerate(summary["members"])
+        ]
+        rows.sort(key=lambda row: math.inf if row["mean_return"] is None else -row["mean_return"])
+        caption = (
+            f"{self.policy!r} in {self.path}: {summary['steps']:,} steps in "
+            f"{summary['seconds']:,.1f} s of training"
+        )
+        return notebook.table(caption, rows)

@@ -1,7 +1,7 @@
 """Draws learning curves into an image file, without a display."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from jaxrl.config import fields
 from jaxrl.config.fields import setting
 from jaxrl.loggers.console import Console
-from jaxrl.reports import curves
+from jaxrl.reports import curves, figures
 from jaxrl.reports.curves import Curve
 from jaxrl.storage import files
 
@@ -51,24 +51,24 @@ def plot(runs: Sequence[Path], options: Mapping[str, Any], console: Console) -> 
     asked: PlotSettings = fields.build(PlotSettings, given)
     out = Path(asked.out) if asked.out else files.unused(Path("curves.png"))
     files.check_target("out", out, (".png", ".svg", ".pdf"))
-    found = curves.read(runs, asked.metric, asked.x, asked.smooth, console.warn)
-    if len(found) > _MAX_CURVES:
-        console.warn(f"of {len(found):,} curves, the {_MAX_CURVES} that end highest are drawn.")
-        found = sorted(found, key=lambda c: -sum(s.y[-1] for s in c.seeds.values()) / len(c.seeds))
-    figure = draw(found[:_MAX_CURVES], asked)
-    with files.watching_room(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(out) as partial:
-            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+    figures.save(draw_runs(runs, asked, console.warn), out)
     console.say(f"wrote {out}")
+
+
+def draw_runs(runs: Sequence[Path], asked: PlotSettings, warn: Callable[[str], None]) -> "Figure":
+    """Reads the curves of some runs, and draws as many as can be told apart."""
+    found = curves.read(runs, asked.metric, asked.x, asked.smooth, warn)
+    if len(found) > _MAX_CURVES:
+        warn(f"of {len(found):,} curves, the {_MAX_CURVES} that end highest are drawn.")
+        found = sorted(found, key=lambda c: -sum(s.y[-1] for s in c.seeds.values()) / len(c.seeds))
+    return draw(found[:_MAX_CURVES], asked)
 
 
 def draw(found: Sequence[Curve], asked: PlotSettings) -> "Figure":
     """Draws the curves on one pair of axes, with an interval for those of several seeds."""
-    from matplotlib.figure import Figure  # It is slow to import.
-    from matplotlib.ticker import EngFormatter
+    from matplotlib.ticker import EngFormatter  # Matplotlib is slow to import.
 
-    figure = Figure(figsize=(7.5, 4))
+    figure = figures.new(7.5, 4)
     axes = figure.subplots()
     lines = []
     for index, curve in enumerate(found):

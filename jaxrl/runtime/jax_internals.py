@@ -13,6 +13,7 @@ import jax
 from jax._src import compilation_cache, config, distributed, xla_bridge
 from jax._src.clusters import ClusterEnv
 from jax._src.interpreters import mlir
+from jax.extend.core import ClosedJaxpr
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import partial_eval
 from jax.stages import Lowered, Traced
@@ -42,6 +43,12 @@ def lower_with_unrolled_random_bits(traced: Traced) -> Lowered:
 def inputs_needed(traced: Traced, outputs: list[bool]) -> list[bool]:
     """Returns which leaves of a function's arguments it reads to compute the chosen outputs."""
     return partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, outputs)[1]
+
+
+def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
+    """Returns a jaxpr without what its results do not depend on. It keeps all its arguments."""
+    live, _ = partial_eval.dce_jaxpr(program.jaxpr, True, instantiate=True)
+    return ClosedJaxpr(live, program.consts)
 
 
 def forget_side_effects(program: Lowered) -> None:

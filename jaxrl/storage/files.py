@@ -4,7 +4,10 @@ import contextlib
 import errno
 import hashlib
 import itertools
+import json
 import os
+import re
+import secrets
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -111,6 +114,19 @@ def check_version(path: Path, found: Any, newest: int) -> None:
         raise UsageError(
             f"{path} has format version {found}, but this jaxrl reads up to {newest}. Upgrade it."
         )
+
+
+def lasting_id(file: Path, version: int) -> str:
+    """Returns the random id in a JSON file of this format version, which it first may create."""
+    if not file.exists():
+        content = {"format_version": version, "id": secrets.token_hex(8)}
+        write_whole(file, f"{json.dumps(content)}\n".encode())
+    with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError):
+        stored = json.loads(file.read_bytes())
+        check_version(file, stored["format_version"], version)
+        if re.fullmatch(r"[0-9a-f]{16}", stored["id"]):
+            return str(stored["id"])
+    raise UsageError(f"{file} is damaged: it must hold an id of 16 hexadecimal digits.")
 
 
 def named(tree: PyTree) -> dict[str, Any]:

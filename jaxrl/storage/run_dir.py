@@ -17,6 +17,7 @@ from jaxrl.storage import files, links
 SUMMARY_VERSION = 1
 CONFIG = "config.toml"
 SUMMARY = "summary.json"
+STUDY = "study.json"  # This marks the folder of a study.
 CHECKPOINTS = "checkpoints"
 PROFILE = "profile"
 _LOCK = ".lock"
@@ -28,14 +29,14 @@ def import_writers() -> None:
     importlib.import_module("jaxrl.storage.orbax_arrays")
 
 
-def check_free(out: Path) -> None:
-    """Refuses a folder in which a run could overwrite anything."""
+def check_free(out: Path, first_file: str = CONFIG) -> None:
+    """Refuses a folder in which a run or a study, which writes this file first, could do harm."""
     if (out / CONFIG).exists():
         raise UsageError(
             f"out = '{out}' already holds a run. Choose another folder, or carry on with "
             f"`jaxrl resume {out}`."
         )
-    leftovers = {out / _LOCK, files.partial_of(out / CONFIG)}  # A killed start leaves these.
+    leftovers = {out / _LOCK, files.partial_of(out / first_file)}  # A killed start leaves these.
     if out.is_file() or (out.is_dir() and any(path not in leftovers for path in out.iterdir())):
         raise UsageError(f"out = '{out}' exists and is not an empty folder. Choose another.")
 
@@ -54,7 +55,7 @@ def created(out: Path | None, name: str, config: str) -> Iterator[Path]:
     """
     with contextlib.ExitStack() as stack:
         try:
-            folder = out or _numbered(name)
+            folder = out or numbered(name)
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder))
             check_free(folder)  # Another run may have begun there while this one compiled.
@@ -65,7 +66,8 @@ def created(out: Path | None, name: str, config: str) -> Iterator[Path]:
         yield folder
 
 
-def _numbered(name: str) -> Path:
+def numbered(name: str) -> Path:
+    """Creates and returns the first free folder `runs/NAME-N`."""
     stem = re.sub(r"[^\w.-]+", "-", name)
     numbers = itertools.count(1)
     Path("runs").mkdir(exist_ok=True)
@@ -78,6 +80,11 @@ def _numbered(name: str) -> Path:
 
 def check_is_run(path: Path) -> None:
     """Raises `UsageError` unless `path` is a run's folder."""
+    if (path / STUDY).is_file():
+        raise UsageError(
+            f"{path} is a study, and not a run. Its `jaxrl tune` command resumes it, and `jaxrl "
+            f"train {path}/best.toml` trains its result."
+        )
     if not (path / CONFIG).is_file():
         raise UsageError(f"{path} is not a run: it has no {CONFIG}.")
 

@@ -72,10 +72,8 @@ def train(
         settings["quiet"] = bool(quiet)
     if out is not None:
         settings["out"] = Path(out)
-    if file is None and request.is_file_name(algo):
-        asked = request.make(None, env, settings, Path(algo))
-    else:
-        asked = request.make(algo, env, settings, None if file is None else Path(file))
+    algo, file = request.split_source(algo, file)
+    asked = request.make(algo, env, settings, file)
     if asked.errors:
         # This raises them with whatever else is wrong, and does not wait for other processes.
         with contextlib.ExitStack() as stack:
@@ -214,7 +212,7 @@ def _prepare(
     """
     errors = ErrorCollector(asked.errors)
     chosen = asked.chosen
-    _start_jax(chosen, process_group, console)
+    start_jax(chosen, process_group, console)
     seed = (chosen.get("seeds") or [chosen.get("seed", 0)])[0]
     env_resources = EnvResources(seed, index=process_group.index, count=process_group.count)
     stack.callback(env_resources.close)
@@ -251,7 +249,8 @@ def _prepare(
     return PreparedRun(population, start, functions, env_resources)
 
 
-def _start_jax(chosen: dict[str, Any], process_group: ProcessGroup, console: Console) -> None:
+def start_jax(chosen: dict[str, Any], process_group: ProcessGroup, console: Console) -> None:
+    """Starts JAX with the devices that the parsed settings ask for."""
     devices = chosen.get("devices", 1)
     multihost.show_own_gpus(process_group, devices)
     if process_group.count == 1 and devices != 1:

@@ -47,15 +47,27 @@ def _named_again(what: str, parser: Callable[[Any], ObjectRef]) -> Any:
 
 
 @dataclass(frozen=True)
+class PolicyChoice:
+    """Which of a run's policies to open, and the code that it needs."""
+
+    title = "The policy"
+    best: bool = setting(False, "take the policy that scored highest in the run's evaluations")
+    member: int | None = setting(None, "which member of a population. Default: the best", ge=0)
+    trust: bool = setting(False, "allow the code, programs and paths that the run names")
+    algo: ObjectRef | None = _named_again("your algorithm, if it has its own model", read_algorithm)
+    encoder: ObjectRef | None = _named_again("the policy's own encoder", read_module)
+    network: ObjectRef | None = _named_again("the policy's own network", read_module)
+
+
+@dataclass(frozen=True)
 class PlaySettings:
     """Which policy runs, how, and in what env."""
 
     title = "Playing"
+    choice: PolicyChoice
     seed: int = setting(
         0, "the seed of the envs, whose episodes differ from training's", ge=0, le=2**32 - 1
     )
-    best: bool = setting(False, "take the policy that scored highest in the run's evaluations")
-    member: int | None = setting(None, "which member of a population. Default: the best", ge=0)
     stochastic: bool = setting(False, "sample actions, in place of taking the most likely")
     max_steps: int = setting(
         EPISODE_CAP, "cut an episode short after so many steps, with a warning", ge=1, le=2**24
@@ -81,10 +93,6 @@ class PlaySettings:
     first_rank: int = setting(
         0, "the rank of the first Gymnasium env, to keep clear of a run that is going", ge=0
     )
-    trust: bool = setting(False, "allow the code, programs and paths that the run names")
-    algo: ObjectRef | None = _named_again("your algorithm, if it has its own model", read_algorithm)
-    encoder: ObjectRef | None = _named_again("the policy's own encoder", read_module)
-    network: ObjectRef | None = _named_again("the policy's own network", read_module)
 
 
 @contextlib.contextmanager
@@ -133,8 +141,8 @@ class EvalSetup:
     ) -> None:
         self._asked: PlaySettings = fields.build(PlaySettings, given)
         hardware.prepare(deterministic=True)
-        self.policy = self._open_policy(source, given, say)
-        self.env_id, self.env_settings = self._find_env(env, given, num_envs)
+        self.policy = open_policy(source, given, say)
+        self.env_id, self.env_settings = find_env(self.policy, env, given, num_envs)
         self.env = suites.make(self.env_id, self.env_settings, env_resources)
         if self._asked.env_loop and isinstance(self.env, DeviceEnv):
             raise UsageError("env_loop would have no effect: this env steps on the device.")
@@ -159,64 +167,66 @@ class EvalSetup:
         params = self.policy.params
         return EvalRunner(env, act, carry, params, num_envs=num_envs, keep_states=keep_states)
 
-    def _open_policy(self, source: Source, given: Values, say: Callable[[str], None]) -> Policy:
-        asked = self._asked
-        if isinstance(source, Policy):
-            if asked.member is not None or asked.best:
-                name = "best" if asked.best else "member"
-                raise UsageError(
-                    f"{name} would have no effect: a Policy is one member. Give the run."
-                )
-            for name in sorted(given.keys() & trust.MODULES):
-                raise UsageError(f"{name} would have no effect: a Policy has its modules.")
-            return source
-        stored = policy_file.read(source, asked.best)
-        size = len(stored.places)
-        if asked.member is None and size > 1:
-            say(f"member {stored.default} of {size}, the best; --member picks another")
-        known = loading.trusted_in(source)
-        return loading.policy_from(stored, asked.member, given, asked.trust, known)
 
-    def _find_env(self, env: Any, given: Values, num_envs: int) -> tuple[EnvId, EnvSettings]:
-        asked = self._asked
-        values = self._env_values(env, given)
-        if asked.workers is not None:
-            values |= {"workers": asked.workers, "num_envs": num_envs}
-        found = suites.choose(values["env"], values | {"eval_env_kwargs": asked.env_kwargs})
-        if asked.episodic_life is not None and found.family != "atari":
-            raise UsageError("episodic_life would have no effect: it needs an Atari game.")
-        for name in _OF_GYMNASIUM:
-            if found.backend != "gymnasium" and (given.get(name) or values.get(name)):
-                raise UsageError(f"{name} would have no effect: it needs a Gymnasium env.")
-        of_run: EnvSettings = fields.build(EnvSettings, values | {"backend": found.backend})
-        return found, of_run.for_evaluation(num_envs, asked.env_kwargs)
+def open_policy(source: Source, given: Values, say: Callable[[str], None]) -> Policy:
+    """Returns the policy that the parsed `PolicyChoice` in `given` picks from `source`."""
+    asked: PolicyChoice = fields.build(PolicyChoice, given)
+    if isinstance(source, Policy):
+        if asked.member is not None or asked.best:
+            name = "best" if asked.best else "member"
+            raise UsageError(f"{name} would have no effect: a Policy is one member. Give the run.")
+        for name in sorted(given.keys() & trust.MODULES):
+            raise UsageError(f"{name} would have no effect: a Policy has its modules.")
+        return source
+    stored = policy_file.read(source, asked.best)
+    size = len(stored.places)
+    if asked.member is None and size > 1:
+        say(f"member {stored.default} of {size}, the best; --member picks another")
+    known = loading.trusted_in(source)
+    return loading.policy_from(stored, asked.member, given, asked.trust, known)
 
-    def _env_values(self, env: Any, given: Values) -> Values:
-        """Returns the policy's env settings, under what this process knows, under the user's."""
-        asked = self._asked
-        described = description_of(self.policy)
-        known = fields.declared(EnvSettings)
-        names = (known.keys() & described["settings"].keys()) - set(_OF_TRAINING)
-        values = parse(known, {name: described["settings"][name] for name in sorted(names)})
-        values["env"] = ObjectRef(described["env"])
-        overrides = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
-        if env is not None:
-            overrides["env"] = suites.read(env).with_absolute_path(Path())
-        of_process = dict(loading.trusted_in(self.policy).env)
-        options_are_own = "env_kwargs" in of_process
-        # A sweep's members differ in their options, and share only the objects among them.
-        values["env_kwargs"] = literals.filled(
-            values.get("env_kwargs", {}), of_process.pop("env_kwargs", {})
-        )
-        is_same = "env" not in overrides or overrides["env"].stands_for(values["env"])
-        if asked.backend and not suites.is_same_backend(asked.backend, values.get("backend")):
-            is_same = False
-        if not is_same:
-            dropped = {"workers", *(name for name, x in known.items() if x.env_specific)}
-            of_process = {name: x for name, x in of_process.items() if name not in dropped}
-            values = {name: x for name, x in values.items() if name not in dropped}
-        if not asked.trust:
-            options = None if options_are_own else asked.env_kwargs
-            named = overrides | of_process | {"env_kwargs": options}
-            trust.check("the policy", trust.not_given(values, named))
-        return values | of_process | overrides
+
+def find_env(policy: Policy, env: Any, given: Values, num_envs: int) -> tuple[EnvId, EnvSettings]:
+    """Returns the env in which a policy is to run. `EvalSetup` explains the arguments."""
+    asked: PlaySettings = fields.build(PlaySettings, given)
+    values = _env_values(policy, env, given, asked)
+    if asked.workers is not None:
+        values |= {"workers": asked.workers, "num_envs": num_envs}
+    found = suites.choose(values["env"], values | {"eval_env_kwargs": asked.env_kwargs})
+    if asked.episodic_life is not None and found.family != "atari":
+        raise UsageError("episodic_life would have no effect: it needs an Atari game.")
+    for name in _OF_GYMNASIUM:
+        if found.backend != "gymnasium" and (given.get(name) or values.get(name)):
+            raise UsageError(f"{name} would have no effect: it needs a Gymnasium env.")
+    of_run: EnvSettings = fields.build(EnvSettings, values | {"backend": found.backend})
+    return found, of_run.for_evaluation(num_envs, asked.env_kwargs)
+
+
+def _env_values(policy: Policy, env: Any, given: Values, asked: PlaySettings) -> Values:
+    """Returns the policy's env settings, under what this process knows, under the user's."""
+    described = description_of(policy)
+    known = fields.declared(EnvSettings)
+    names = (known.keys() & described["settings"].keys()) - set(_OF_TRAINING)
+    values = parse(known, {name: described["settings"][name] for name in sorted(names)})
+    values["env"] = ObjectRef(described["env"])
+    overrides = {name: x for name, x in given.items() if name in _OVERRIDES and x is not None}
+    if env is not None:
+        overrides["env"] = suites.read(env).with_absolute_path(Path())
+    of_process = dict(loading.trusted_in(policy).env)
+    options_are_own = "env_kwargs" in of_process
+    # A sweep's members differ in their options, and share only the objects among them.
+    values["env_kwargs"] = literals.filled(
+        values.get("env_kwargs", {}), of_process.pop("env_kwargs", {})
+    )
+    is_same = "env" not in overrides or overrides["env"].stands_for(values["env"])
+    if asked.backend and not suites.is_same_backend(asked.backend, values.get("backend")):
+        is_same = False
+    if not is_same:
+        dropped = {"workers", *(name for name, x in known.items() if x.env_specific)}
+        of_process = {name: x for name, x in of_process.items() if name not in dropped}
+        values = {name: x for name, x in values.items() if name not in dropped}
+    if not asked.choice.trust:
+        options = None if options_are_own else asked.env_kwargs
+        named = overrides | of_process | {"env_kwargs": options}
+        trust.check("the policy", trust.not_given(values, named))
+    return values | of_process | overrides

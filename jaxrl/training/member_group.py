@@ -41,6 +41,7 @@ class MemberGroup:
         members: The members.
         device_resources: The devices and their memory.
         new: Whether it starts at the first iteration. It may then build its envs while it compiles.
+        max_size: The most members of a batch that one device trains, if there is such a limit.
 
     Attributes:
         stats: The members' statistics after the latest chunk.
@@ -55,19 +56,33 @@ class MemberGroup:
         members: Sequence[Member],
         device_resources: DeviceResources,
         new: bool = False,
+        max_size: int | None = None,
     ) -> None:
-        self.numbers = numbers
         self.experiment = members[0].experiment
         self.iteration = 0
         self.mesh = device_resources.mesh(self.experiment, len(members))
         self.batches: list[MemberBatch] = []
-        self.roots = keys.roots([member.seed for member in members])
-        algorithms = (with_data(member.experiment.algorithm, None) for member in members)
-        self._algorithms = jax.tree.map(lambda *x: np.array(x, np.float32), *algorithms)
+        self._max_size = max_size or len(members)
+        self.assign(numbers, members)
         memory.check_data_and_buffers(device_resources, self.experiment)
         with contextlib.ExitStack() as stack:
             self._compile(device_resources, new, stack)
             self._closing = stack.pop_all()
+
+    def assign(self, numbers: list[int], members: Sequence[Member]) -> None:
+        """Gives the compiled programs to other members that fit them. Call `start` next."""
+        self.drop_batches()
+        self.numbers = numbers
+        self.roots = keys.roots([member.seed for member in members])
+        algorithms = (with_data(member.experiment.algorithm, None) for member in members)
+        self._algorithms = jax.tree.map(lambda *x: np.array(x, np.float32), *algorithms)
+
+    def drop_batches(self) -> None:
+        """Frees the members' states and envs, and keeps the programs."""
+        while self.batches:
+            envs = self.batches.pop().host_envs
+            if envs:
+                envs.close()
 
     def _compile(
         self, device_resources: DeviceResources, new: bool, stack: contextlib.ExitStack
@@ -76,6 +91,7 @@ class MemberGroup:
         mesh = self.mesh
         per_device = mesh.share(len(self.numbers))
         vmap_size = device_resources.initial_vmap_size(mesh, self.experiment, len(self.numbers))
+        vmap_size = min(vmap_size, self._max_size)
         tried = 0
         while vmap_size != tried:
             tried = vmap_size
@@ -90,7 +106,7 @@ class MemberGroup:
             needed = max(map(xla.footprint, programs))
             vmap_size = device_resources.fit_vmap_size(per_device, vmap_size, needed)
         device_resources.require(needed, "one step of this run", memory.advice(self.experiment))
-        threads = min(device_resources.threads(self.experiment, needed), self.num_batches)
+        threads = device_resources.threads(self.experiment, needed)
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
         self._clear, self._init, *others = programs
         self.loop.use(others)
@@ -212,7 +228,8 @@ class MemberGroup:
             self.loop.advance(batch, self.iteration, stop)
             return self._finish_batch(batch, clear_sums)
 
-        stats = list((self._threads.map if self._threads else map)(train, self.batches))
+        each = self._threads.map if self._threads and len(self.batches) > 1 else map
+        stats = list(each(train, self.batches))
         before = self.stats
         self.stats = self._joined(stats)
         self.iteration = stop if self.alive.any() else int(self.stats.iteration.max())

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,16 +59,20 @@ class Population:
         """Returns the members' numbers, grouped so that only seeds and floats differ in a group."""
         groups: dict[Any, list[int]] = {}
         for index, experiment in enumerate(self.experiments):
-            program = (
-                id(experiment.env),
-                jax.tree.structure(experiment.algorithm),
-                experiment.iterations,
-                experiment.data_checksum,
-                *fixed_numbers.of_actor(experiment.algorithm).values(),
-            )
-            first = index * len(self.seeds)
-            groups.setdefault(program, []).extend(range(first, first + len(self.seeds)))
+            numbers = range(index * len(self.seeds), (index + 1) * len(self.seeds))
+            groups.setdefault(program_of(experiment), []).extend(numbers)
         return list(groups.values())
+
+
+def program_of(experiment: Experiment) -> Hashable:
+    """Returns a key that is equal for experiments which can share a compiled program."""
+    return (
+        id(experiment.env),
+        jax.tree.structure(experiment.algorithm),
+        experiment.iterations,
+        experiment.data_checksum,
+        *fixed_numbers.of_actor(experiment.algorithm).values(),
+    )
 
 
 def make_population(
@@ -90,7 +94,7 @@ def make_population(
     points = grid(sweep)
     experiments = []
     for point in points:
-        experiments.append(_resolve_point(resolver, stored, given, point))
+        experiments.append(resolve_point(resolver, stored, given, point))
         _check_host_envs(experiments[-1], size / processes)
     common = set.intersection(*(set(experiment.errors) for experiment in experiments))
     errors = [
@@ -116,13 +120,14 @@ def grid(sweep: Mapping[str, Sequence[Any]]) -> list[Values]:
 
 def label(swept: Values) -> str:
     """Returns settings as `--sweep` writes them."""
+    return " ".join(f"{name}={as_text(value)}" for name, value in swept.items())
 
-    def text(value: Any) -> str:
-        if isinstance(value, tuple | list):
-            return "x".join(map(str, value)) or "[]"
-        return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
-    return " ".join(f"{name}={text(value)}" for name, value in swept.items())
+def as_text(value: Any) -> str:
+    """Returns one value as `--sweep` writes it."""
+    if isinstance(value, tuple | list):
+        return "x".join(map(str, value)) or "[]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def _sweep_in_force(
@@ -198,9 +203,10 @@ def _numbered(values: list[Any]) -> list[Any]:
     ]
 
 
-def _resolve_point(
+def resolve_point(
     resolver: ConfigResolver, stored: Values, given: Values, point: Values
 ) -> Experiment:
+    """Returns the experiment in which one choice of the swept settings overrides all others."""
     options = [tables.nested(name, x)["env_kwargs"] for name, x in point.items() if "." in name]
     swept = {name: x for name, x in point.items() if "." not in name}
     if options:

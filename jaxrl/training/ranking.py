@@ -103,8 +103,13 @@ def table(ranking: Sequence[Mapping[str, Any]]) -> str:
                 (label(entry["settings"]) or "-") + steps + diverged,
             ]
         )
-    widths = [max(len(row[column]) for row in rows) for column in range(5)]
-    lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+    lines = aligned(rows)
     if len(ranking) > _MAX_LINES:
         lines.append(f"and {len(ranking) - _MAX_LINES:,} more in summary.json")
     return "\n".join(lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a line for each row. All columns but the last are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+    return ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]

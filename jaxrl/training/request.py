@@ -82,6 +82,13 @@ def is_file_name(algo: Any) -> bool:
     return not user_code.is_reference(text) and (bool(Path(text).suffix) or os.sep in text)
 
 
+def split_source(algo: Any, file: str | os.PathLike[str] | None) -> tuple[Any, Path | None]:
+    """Returns the algorithm and the run file, given what stands in the places of the two."""
+    if file is None and is_file_name(algo):
+        return None, Path(algo)
+    return algo, None if file is None else Path(file)
+
+
 def read_file(path: Path | None, text: str | None = None) -> RunFile:
     """Reads a run file, and imports nothing. `text` is the file's, if it has been read already."""
     if path is None:
@@ -129,7 +136,14 @@ def make(
         text: Its contents, if they have been read already.
         trusted: Whether an algorithm or an extension that only the file names may be imported.
     """
-    file = read_file(path, text)
+    return make_from(read_file(path, text), algo, env, given, trusted)
+
+
+def make_from(
+    file: RunFile, algo: Any, env: Any, given: Mapping[str, Any], trusted: bool = True
+) -> RunRequest:
+    """Does what `make` does, with a run file that has been read."""
+    path = file.path
     errors = ErrorCollector(file.errors)
     choice = _load_choice(algo, given, file, trusted)
     known = _known(choice)

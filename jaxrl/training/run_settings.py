@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxrl.config.tables import by_path
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs.env_settings import HOST
 from jaxrl.errors import UsageError
+from jaxrl.loggers.trackers.logger import TRACKERS
 from jaxrl.loggers.user_loggers import is_logger
 from jaxrl.training import user_objects
 from jaxrl.training.limits import MAX_CHOICES, MAX_MEMBERS
@@ -66,30 +67,42 @@ def _seeds(given: Any) -> Sequence[int]:
     return ranges[0] if len(ranges) == 1 else seeds
 
 
-def _sweep(given: Any) -> dict[str, list[Any]]:
-    """Reads a mapping, or the `name=a,b` words of a flag. The values are not checked yet."""
-    form = "name=value,value pairs, such as lr=1e-3,3e-3"
+def named_entries(given: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the settings' names and the entries of a mapping, or of a flag's `name=text` words."""
     pairs: list[tuple[Any, Any]]
     if isinstance(given, Mapping):
         pairs = list(by_path(given).items())
     else:
         words = given if isinstance(given, list | tuple) else [given]
         pairs = [str(word).partition("=")[::2] for word in words]
-    sweep: dict[str, list[Any]] = {}
-    for written, values in pairs:
+    for written, entry in pairs:
         head, dot, option = str(written).strip().partition(".")
-        name = head.lstrip("-").replace("-", "_") + dot + option
-        if isinstance(values, str):  # Commas inside brackets belong to one value.
-            values = [x.strip() for x in re.findall(r"(?:\[[^]]*\]|[^,])+", values) if x.strip()]
-        elif hasattr(values, "tolist"):
-            values = values.tolist()
-        if not name or not isinstance(values, list | tuple | range) or not values:
-            raise ValueError(form)
+        yield head.lstrip("-").replace("-", "_") + dot + option, entry
+
+
+def listed_values(given: Any) -> list[Any]:
+    """Returns the values of a list or of text with commas, unchecked, or none for anything else."""
+    if isinstance(given, str):  # Commas inside brackets belong to one value.
+        given = [x.strip() for x in re.findall(r"(?:\[[^]]*\]|[^,])+", given) if x.strip()]
+    elif hasattr(given, "tolist"):
+        given = given.tolist()
+    if not isinstance(given, list | tuple | range):
+        return []
+    if len(given[: MAX_CHOICES + 1]) > MAX_CHOICES:
+        raise ValueError(f"at most {MAX_CHOICES:,} values for a setting")
+    return list(given)
+
+
+def _sweep(given: Any) -> dict[str, list[Any]]:
+    """Reads a mapping, or the `name=a,b` words of a flag. The values are not checked yet."""
+    sweep: dict[str, list[Any]] = {}
+    for name, entry in named_entries(given):
+        values = listed_values(entry)
+        if not name or not values:
+            raise ValueError("name=value,value pairs, such as lr=1e-3,3e-3")
         if name in sweep:
             raise UsageError(f"sweep names {name} twice. Give all its values at once: {name}=a,b.")
-        if len(values[: MAX_CHOICES + 1]) > MAX_CHOICES:
-            raise ValueError(f"at most {MAX_CHOICES:,} values for a setting")
-        sweep[name] = list(values)
+        sweep[name] = values
     return sweep
 
 
@@ -110,7 +123,8 @@ def _callbacks(given: Any) -> tuple[ObjectRef, ...]:
 
 
 def _loggers(given: Any) -> tuple[ObjectRef, ...]:
-    return user_objects.parse(given, is_logger, "subclasses of jaxrl.Logger, or their instances")
+    kind = f"{', '.join(TRACKERS)}, or subclasses of jaxrl.Logger or their instances"
+    return user_objects.parse(given, is_logger, kind, TRACKERS)
 
 
 def _address(given: Any) -> str:
@@ -260,9 +274,10 @@ class RunSettings:
     )
     loggers: tuple[Any, ...] = _run_setting(
         (),
-        "subclasses of jaxrl.Logger that receive the run's metrics, beside the built-in loggers",
+        "what receives the run's metrics beside its folder: wandb, mlflow, or subclasses of "
+        "jaxrl.Logger as FILE.py:NAME",
         parser=_loggers,
-        metavar="FILE.py:NAME",
+        metavar="NAME",
         stored_if_set=True,
     )
     deterministic: bool = _run_setting(True, "on a GPU, use only operations that repeat exactly")

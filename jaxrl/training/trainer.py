@@ -18,8 +18,10 @@ from jaxrl.config.user_code import ObjectRef
 from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.errors import DivergenceError, EnvError
 from jaxrl.loggers import user_loggers
+from jaxrl.loggers.base import Logger
 from jaxrl.loggers.console import Console
 from jaxrl.loggers.logger_set import LoggerSet
+from jaxrl.loggers.trackers.logger import TRACKERS
 from jaxrl.policy.policy import Policy
 from jaxrl.policy.run import Run
 from jaxrl.replay import replay_state
@@ -90,7 +92,7 @@ class Trainer:
         with self._process_group.barrier():
             if self._process_group.is_primary:
                 own_loggers = user_objects.load(
-                    references, "logger", user_loggers.instantiate, self._console.warn
+                    references, "logger", self._make_logger, self._console.warn
                 )
         self._resumed = resumed is not None
         offload = self._compile()
@@ -164,6 +166,11 @@ class Trainer:
         """Closes the envs and the threads of every group."""
         for group in self._groups:
             group.close()
+
+    def _make_logger(self, name: str, given: Any) -> Logger:
+        if name in TRACKERS:
+            return TRACKERS[name](self._console, len(self._population.members))
+        return user_loggers.instantiate(name, given)
 
     def _compile(self) -> bool:
         """Builds the groups, and returns whether their states must wait in host memory."""

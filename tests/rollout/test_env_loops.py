@@ -28,8 +28,18 @@ from jaxrl.runtime import xla
 from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import HostLoop
 from tests import trivial, xla_flags
-from tests.support import experiment_for, flags, python, rows, sha, small, train, untimed_metrics
-from tests.training.test_every_algorithm import env_for, needed
+from tests.support import (
+    env_for,
+    experiment_for,
+    flags,
+    needed,
+    python,
+    rows,
+    sha,
+    small,
+    train,
+    untimed_metrics,
+)
 
 as_built_in = trivial.as_built_in
 LOOPS = ("compiled", "stepwise")

@@ -19,15 +19,16 @@ from tests.support import (
     NORMALIZE_ALL,
     ROOT,
     assert_same_policy,
+    env_for,
     experiment_for,
     known_to,
     lose_the_end,
+    needed,
     python,
     sha,
     small,
     train,
     untimed_metrics,
-    write_expert,
 )
 
 OTHERS = [algo for algo in ALGORITHMS if algo != "ppo"]
@@ -41,18 +42,6 @@ OWN = {
     "i2a": {"lr": 0.03, "steps": 48_000, "imagination_depth": 1, "imagination_size": 2},
     "sac": {"tau": 0.1, "train_freq": 4, "temperature": 0.01, "target_entropy": -3},
 }
-
-
-def env_for(algo):
-    return "Pendulum-v1" if algo == "sac" else "CartPole-v1"
-
-
-def needed(algo):
-    """An expert for CartPole, if the algorithm needs one."""
-    if algo in REWARDED:
-        return {}
-    obs = np.random.default_rng(0).normal(size=(40, 4))
-    return {"expert": write_expert("expert.npz", obs, obs[:, 2] > 0, 10)}
 
 
 @pytest.mark.exhaustive

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from importlib import resources, util
 from typing import Any
 
+from jaxrl.config.extras import install_command
 from jaxrl.core.env import HostEnv, JaxEnv
 from jaxrl.envs.suite import EnvContext, EnvSuite
 from jaxrl.errors import UsageError
@@ -62,7 +63,7 @@ class OptionalSuite(EnvSuite):
             return suite.make(env_id, options, context)
 
     def _load(self) -> EnvSuite:
-        install = f"pip install '.[{self.name}]' in jaxrl's folder"
+        install = install_command(self.name)
         if self.name == "navix" and sys.version_info < (3, 12):
             install += ", with Python 3.12 or newer"
         if not self.is_installed:

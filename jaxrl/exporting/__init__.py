@@ -1,0 +1,1 @@
+"""Writes a policy as an ONNX file, for programs that have no JAX."""

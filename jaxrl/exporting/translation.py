@@ -1,0 +1,127 @@
+"""Translates a traced JAX function into ONNX nodes, one primitive at a time.
+
+jaxrl does this itself, because the converters on PyPI need older versions of its dependencies.
+A value here is a `Tensor` of the graph, or an array if it does not depend on the inputs. Work on
+arrays is done at once, so the file holds neither random keys nor the arithmetic on its weights.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from jaxrl.exporting import operators
+from jaxrl.exporting.graph import Graph, NotExportableError, Tensor, widened
+from jaxrl.runtime import jax_internals
+
+# The primitives that only call a function, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+def translate(graph: Graph, program: Any, inputs: Sequence[Any]) -> list[Tensor]:
+    """Adds a jaxpr to the graph, without the parts that its results do not depend on.
+
+    Raises:
+        NotExportableError: With the place of the operation in its `place`.
+    """
+    results = _evaluate(graph, jax_internals.without_dead_code(program), inputs)
+    return [_in_graph(graph, x) for x in results]
+
+
+def _evaluate(graph: Graph, program: Any, inputs: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(program, "jaxpr", program)
+    constants = map(jax.numpy.asarray, getattr(program, "consts", ()))
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(variable: Any) -> Any:
+        if isinstance(variable, Literal):
+            return jax.numpy.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
+        return values[variable]
+
+    for equation in (x for x in jaxpr.eqns if x.outvars):  # A debug print has no results.
+        try:
+            results = _apply(graph, equation, list(map(read, equation.invars)))
+        except NotExportableError as error:
+            error.place = _place_of(equation)  # The outermost call is in the network's own code.
+            raise
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _apply(graph: Graph, equation: Any, operands: list[Any]) -> list[Any]:
+    primitive = equation.primitive
+    params = equation.params
+    if primitive.name in _CALLS:
+        return _evaluate(graph, params[_CALLS[primitive.name]], operands)
+    if primitive.name == "scan":
+        return _unroll(graph, equation, operands)
+    if primitive.name == "cond" and not isinstance(operands[0], Tensor):
+        return _evaluate(graph, params["branches"][int(operands[0])], operands[1:])
+
+    shapes = [variable.aval for variable in equation.outvars]
+    has_batch = any(jax.export.is_symbolic_dim(size) for x in shapes for size in x.shape)
+    if not has_batch and not any(isinstance(x, Tensor) for x in operands):
+        results = primitive.bind(*operands, **params)
+        return results if primitive.multiple_results else [results]
+    if primitive.name not in operators.RULES:
+        raise NotExportableError(f"the operation {primitive.name}")
+    tensors = (_in_graph(graph, x) for x in operands)
+    names = operators.RULES[primitive.name](graph, *tensors, out=shapes[0], **params)
+    names = [names] if isinstance(names, str) else names
+    return [Tensor(n, x.shape, widened(x.dtype)) for n, x in zip(names, shapes, strict=True)]
+
+
+def _unroll(graph: Graph, equation: Any, operands: list[Any]) -> list[Any]:
+    """Writes a scan out step by step."""
+    params = equation.params
+    # The body sees what is carried or fixed whole, and one row of all that is scanned or stacked.
+    body = params["jaxpr"].jaxpr
+    num_carried = _count_whole(equation.outvars, body.outvars)
+    num_fixed = _count_whole(equation.invars, body.invars) - num_carried
+    fixed = operands[:num_fixed]
+    carry = operands[num_fixed : num_fixed + num_carried]
+    rows = [_rows(graph, x) for x in operands[num_fixed + num_carried :]]
+    outputs = {}
+    for t in sorted(range(params["length"]), reverse=params["reverse"]):
+        results = _evaluate(graph, params["jaxpr"], [*fixed, *carry, *(x[t] for x in rows)])
+        carry = results[:num_carried]
+        outputs[t] = [_in_graph(graph, x) for x in results[num_carried:]]
+    stacked = []
+    for parts in zip(*(outputs[t] for t in sorted(outputs)), strict=True):
+        name = operators.RULES["stack"](graph, *parts, axis=0)
+        stacked.append(Tensor(str(name), (len(parts), *parts[0].shape), parts[0].dtype))
+    return carry + stacked
+
+
+def _count_whole(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
+
+
+def _rows(graph: Graph, x: Any) -> list[Any]:
+    if not isinstance(x, Tensor):
+        return list(x)
+    names = operators.RULES["unstack"](graph, x, axis=0)
+    return [Tensor(name, x.shape[1:], x.dtype) for name in names]
+
+
+def _in_graph(graph: Graph, x: Any) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    dtype = widened(x.dtype)
+    return Tensor(graph.constant(x, dtype), x.shape, dtype)
+
+
+def _place_of(equation: Any) -> str:
+    """Returns the path of the Flax module that holds an operation, and its file and line."""
+    module = re.sub(r"vmap\(|\)", "", str(equation.source_info.name_stack)).strip("/")
+    return f"{module or 'the actor'}, at {source_info_util.summarize(equation.source_info)}"

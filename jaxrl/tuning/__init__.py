@@ -1,0 +1,1 @@
+"""Searches for good settings with Optuna, and trains the trials as populations."""
