@@ -25,6 +25,7 @@ settings.load_profile("seeded")
 def pytest_configure():
     # Tests, and later runs of them, share compiled programs. They leave the user's cache alone.
     os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parent.parent / ".pytest_cache")
+    os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"]
     compilation_cache.turn_on()
 
 

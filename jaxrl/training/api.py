@@ -91,7 +91,7 @@ def train(
         text = population.config.to_toml()
         trainer = Trainer(population, functions, env_resources, process_group, console, launched)
         stack.callback(trainer.close)
-        trainer.start(None, start)
+        trainer.start(None, start, population.run.loggers)
 
         def claim() -> str:
             name = f"{asked.choice.name}-{ObjectRef(population.config.env).short_name}"
@@ -176,7 +176,10 @@ def resume(
         shared_data.check_unchanged(known, asked.stored, population.config.settings)
         trainer = Trainer(population, functions, env_resources, process_group, console, launched)
         stack.callback(trainer.close)
-        trainer.start(path if saved else None, start)
+        allowed: Sequence[ObjectRef] = population.run.loggers
+        if process_group.is_primary and not trust and loggers is None:
+            allowed = resuming.loggers_allowed(path, allowed, console.warn)
+        trainer.start(path if saved else None, start, allowed)
         before = asked.stored.get("steps", population.run.steps)
         if population.run.steps != before:
             console.say(announcements.new_budget(population, before, trainer.iteration_of))

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from jaxrl.config.fields import Setting
 from jaxrl.config.tables import Values
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError
+from jaxrl.loggers.trackers import consent
+from jaxrl.loggers.trackers.logger import TRACKERS
 from jaxrl.storage import policy_file
 from jaxrl.training.population import parse_swept
 from jaxrl.training.request import RunRequest
@@ -60,6 +62,16 @@ def validate(
         stored=_masks_as_begun(path, asked),
         given=given,
     )
+
+
+def loggers_allowed(
+    path: Path, stored: Sequence[ObjectRef], warn: Callable[[str], None]
+) -> list[ObjectRef]:
+    """Returns a run's loggers, less the trackers that only the run names."""
+    unasked = [x.name for x in stored if x.name in TRACKERS and not consent.is_given(path, x.name)]
+    for name in unasked:
+        warn(f"you have not sent this run to {name} from here, so give --loggers {name} to do so.")
+    return [x for x in stored if x.name not in unasked]
 
 
 def _taken_on_trust(

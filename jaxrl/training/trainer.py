@@ -80,19 +80,21 @@ class Trainer:
         self._env_failure: str | None = None
         self._rescued: Run | Exception | None = None  # What the second thread's save came to.
 
-    def start(self, resumed: Path | None, first: Policy | None) -> None:
+    def start(
+        self, resumed: Path | None, first: Policy | None, loggers: Sequence[ObjectRef]
+    ) -> None:
         """Compiles the programs and starts the envs. It writes nothing.
 
         Args:
             resumed: The folder of the run whose checkpoint to resume from, or None.
             first: The policy that every member of a new run starts from, or None.
+            loggers: The loggers to use beside the built-in ones.
         """
-        references = self._population.run.loggers
         own_loggers = []
         with self._process_group.barrier():
             if self._process_group.is_primary:
                 own_loggers = user_objects.load(
-                    references, "logger", self._make_logger, self._console.warn
+                    loggers, "logger", self._make_logger, self._console.warn
                 )
         self._resumed = resumed is not None
         offload = self._compile()

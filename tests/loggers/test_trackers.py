@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import struct
 import subprocess
@@ -119,6 +120,16 @@ def test_mlflow_gets_each_row_once_across_a_kill_and_a_new_budget():
         assert [step for step, _ in history(run, "eval_mean")] == [128, 256, 384]
         expected = summary["members"][member]["mean_return"]
         assert run.data.metrics["summary.mean_return"] == pytest.approx(expected)
+
+
+def test_a_strangers_run_is_not_sent_by_a_plain_resume(capsys):
+    shutil.copytree(ROOT / "tests/storage/samples/v1", "run")
+    shutil.copy(ROOT / "tests/storage/samples/tracking-v1.json", "run/tracking.json")
+    config = Path("run/config.toml")
+    config.write_text(f'loggers = ["wandb", "mlflow"]\n{config.read_text()}')
+    assert jaxrl.resume("run", steps=320, quiet=True).summary["steps"] == 320
+    assert "give --loggers wandb" in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["run"]
 
 
 def free_port():

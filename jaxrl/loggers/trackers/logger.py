@@ -18,10 +18,8 @@ from jaxrl.errors import UsageError
 from jaxrl.loggers.base import PREFIXES, Columns, Logger, RunInfo, Table
 from jaxrl.loggers.console import Console
 from jaxrl.loggers.csv import FILES, read_table
-from jaxrl.storage import files
+from jaxrl.loggers.trackers import consent
 
-ID_FILE = "tracking.json"
-FORMAT_VERSION = 1
 MAX_MEMBERS = 256
 
 
@@ -47,6 +45,7 @@ class Tracker(Logger):
 
     def start(self, run: RunInfo) -> None:
         self._path = run.path
+        consent.remember(run.path, self.name)
         self._messages.put(["start", _describe(run)])
         if run.resumed_at is not None:
             self._repeat_stored_rows()
@@ -143,6 +142,4 @@ def _describe(run: RunInfo) -> dict[str, Any]:
         }
         for x in run.members
     ]
-    # The id has a file of its own, since a run may resume without a checkpoint.
-    run_id = files.lasting_id(run.path / ID_FILE, FORMAT_VERSION)
-    return {"id": run_id, "name": name, "members": members}
+    return {"id": consent.run_id(run.path), "name": name, "members": members}
