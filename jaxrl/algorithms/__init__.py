@@ -8,12 +8,15 @@ from jaxrl.algorithms.common.normalizer import Normalizer
 from jaxrl.algorithms.common.optimizer import Optimizer
 from jaxrl.algorithms.common.params import Params
 from jaxrl.algorithms.common.target_network import PeriodicTarget, SoftTarget
+from jaxrl.algorithms.crossq import CrossQ
 from jaxrl.algorithms.dqn import DQN
 from jaxrl.algorithms.i2a.algorithm import I2A
 from jaxrl.algorithms.imitation.bc import BC
 from jaxrl.algorithms.imitation.gail import GAIL
 from jaxrl.algorithms.ppo import PPO
+from jaxrl.algorithms.pqn import PQN
 from jaxrl.algorithms.sac import SAC
+from jaxrl.algorithms.td3 import TD3
 from jaxrl.algorithms.trpo import TRPO
 from jaxrl.core.algorithm import (
     ANY_ACTIONS,
@@ -37,8 +40,11 @@ __all__ = [
     "I2A",
     "PLAIN_ACTIONS",
     "PPO",
+    "PQN",
     "SAC",
+    "TD3",
     "TRPO",
+    "CrossQ",
     "Epochs",
     "Minibatch",
     "Normalizer",
@@ -56,7 +62,10 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "trpo": TRPO,
     "acer": ACER,
     "dqn": DQN,
+    "pqn": PQN,
     "sac": SAC,
+    "td3": TD3,
+    "crossq": CrossQ,
     "bc": BC,
     "gail": GAIL,
     "i2a": I2A,

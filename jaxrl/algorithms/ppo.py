@@ -105,5 +105,5 @@ class PPO(OnPolicyAlgorithm):
                 "divergence. Raise epochs or minibatches, or use lr_schedule = 'constant'."
             )
         algorithm = super().validate()
-        sizes = self.epochs.sizes.validate(*shape, algorithm.net.is_recurrent)
-        return dataclasses.replace(algorithm, epochs=dataclasses.replace(self.epochs, sizes=sizes))
+        epochs = self.epochs.validate(self.context, self.rollout_length, algorithm.net.is_recurrent)
+        return dataclasses.replace(algorithm, epochs=epochs)

@@ -9,6 +9,8 @@ from jaxrl.networks.kernels import forward_mode
 from jaxrl.networks.models import (
     ActorCritic,
     ActorQCritic,
+    BatchNormActorCritic,
+    DeterministicActorCritic,
     QNetwork,
     TwinQActorCritic,
     state_value,
@@ -18,7 +20,9 @@ __all__ = [
     "MLP",
     "ActorCritic",
     "ActorQCritic",
+    "BatchNormActorCritic",
     "Dense",
+    "DeterministicActorCritic",
     "Hidden",
     "Model",
     "NetworkConfig",

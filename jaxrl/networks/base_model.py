@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
-from jaxrl.networks import encoders, multi_agent, recurrent, user_modules
+from jaxrl.networks import multi_agent, recurrent, user_modules
 from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.features import Features, batch_size
 from jaxrl.networks.heads import PolicyHead, output_sizes
@@ -131,8 +131,13 @@ class Model(nn.Module):
             critic=self.layers(hidden.critic, settings.critic_hidden, "critic_hidden"),
         )
 
-    def policy_head(self, hidden: Hidden, state_dependent_std: bool = False) -> Any:
-        """Returns the usual distribution for the env's action space, which obeys its masks."""
+    def policy_head(
+        self, hidden: Hidden, state_dependent_std: bool = False, noise: Array | None = None
+    ) -> Any:
+        """Returns the usual distribution for the env's action space, which obeys its masks.
+
+        With `noise`, continuous actions are deterministic, with noise of that deviation after tanh.
+        """
         settings = self.config.settings
         space = self.config.spec.action
         x = hidden.encoded
@@ -147,7 +152,7 @@ class Model(nn.Module):
             projects=not settings.network,
             state_dependent_std=state_dependent_std,
             name="policy",
-        )(hidden.actor, x.mask)
+        )(hidden.actor, x.mask, noise)
 
     def epsilon_greedy(self, q: Array, hidden: Hidden) -> Outputs:
         """Returns the outputs of a policy that is ε-greedy on `q`, `[B, A]`, and obeys the masks.
@@ -171,8 +176,8 @@ class Model(nn.Module):
         return {x: getattr(self, x) for x in names if x not in ("config", "parent", "name")}
 
     def layers(self, x: Array, widths: tuple[int, ...], name: str) -> Array:
-        """Applies dense layers of these widths, each with the user's activation."""
-        return encoders.MLP(widths, self.config.activation, name=name)(x)
+        """Applies dense layers of these widths, as the user's settings shape them."""
+        return self.config.dense_layers(widths, name)(x)
 
     def _trunks(
         self, carry: PyTree, x: Features, first: Array, alive: Array | None

@@ -11,6 +11,7 @@ import jax
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.networks import encoders, kernels, user_modules
 from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.networks.residual import ResidualMLP
 from jaxrl.spaces.env_spec import EnvSpec
 
 
@@ -45,6 +46,12 @@ class NetworkConfig:
     def reads_inputs(self) -> bool:
         """Whether a part of the network other than the encoders reads the observation."""
         return bool(self.extra_features) or self.settings.team.reads_inputs
+
+    def dense_layers(self, widths: tuple[int, ...], name: str) -> nn.Module:
+        """Returns layers of these widths that obey `activation`, `layer_norm` and `residual`."""
+        if self.settings.residual:
+            return ResidualMLP(widths, self.activation, name=name)
+        return encoders.MLP(widths, self.activation, self.settings.layer_norm, name=name)
 
     def at_precision(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which matrix products obey the setting `precision`.

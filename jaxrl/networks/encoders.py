@@ -25,6 +25,10 @@ def smallest_side(layers: Sequence[Layer]) -> int:
     return side
 
 
+def _normalized(x: Array, index: int) -> Array:
+    return nn.LayerNorm(dtype=x.dtype, name=f"norm{index}")(x)
+
+
 class MLP(nn.Module):
     """A stack of `Dense` layers, with an activation after each, the last one included.
 
@@ -33,35 +37,40 @@ class MLP(nn.Module):
     Attributes:
         widths: The number of outputs of each layer.
         activation: The nonlinearity, such as `jax.nn.relu`.
+        layer_norm: Whether layer normalisation comes before each activation.
     """
 
     widths: tuple[int, ...]
     activation: Activation
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, width in enumerate(self.widths):
-            x = self.activation(Dense(width, name=f"dense{index}")(x))
+            x = Dense(width, name=f"dense{index}")(x)
+            x = self.activation(_normalized(x, index) if self.layer_norm else x)
         return x
 
 
 class CNN(nn.Module):
     """A stack of convolutions, each followed by the activation.
 
-    If `padded` is true, a layer with a stride of 1 keeps the size of the image.
+    If `padded` is true, a layer with a stride of 1 keeps the size of the image. With `layer_norm`,
+    each pixel's channels are normalised before the activation.
     """
 
     layers: tuple[Layer, ...]
     activation: Activation
     platform: str
     padded: bool = False
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, (channels, size, stride) in enumerate(self.layers):
             padding = size // 2 if self.padded else 0
             conv = Conv(channels, size, stride, self.platform, padding, name=f"conv{index}")
-            x = self.activation(conv(x))
+            x = self.activation(_normalized(conv(x), index) if self.layer_norm else conv(x))
         return x.reshape(len(x), -1)
 
 

@@ -113,7 +113,12 @@ class Encoders(nn.Module):
         else:
             padded = settings.encoder == "fullyconv"
             stack = encoders.CNN(
-                settings.layers, config.activation, config.platform, padded, name=name
+                settings.layers,
+                config.activation,
+                config.platform,
+                padded,
+                settings.layer_norm,
+                name=name,
             )
         return stack(inputs.channels_last(leaf, x.astype(precision))).astype(jnp.float32)
 

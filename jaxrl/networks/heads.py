@@ -9,7 +9,15 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.networks.dense import Dense
-from jaxrl.ops.distributions import RULED_OUT, Categorical, Distribution, Gaussian, Joint, Squashed
+from jaxrl.ops.distributions import (
+    RULED_OUT,
+    Categorical,
+    Distribution,
+    Gaussian,
+    Joint,
+    NoisyTanh,
+    Squashed,
+)
 from jaxrl.spaces import Box, Choice, Discrete, Leaf, Space
 
 GAIN = 0.01  # small, so that the initial policy hardly depends on the observation
@@ -41,7 +49,8 @@ class PolicyHead(nn.Module):
     state_dependent_std: bool = False
 
     @nn.compact
-    def __call__(self, x: Array, mask: Array | None) -> Distribution:
+    def __call__(self, x: Array, mask: Array | None, noise: Array | None = None) -> Distribution:
+        """With `noise`, continuous parts are deterministic, with noise of that deviation added."""
         is_leaf = isinstance(self.space, Leaf)
         parts = []
         offset = 0
@@ -55,7 +64,10 @@ class PolicyHead(nn.Module):
             else:
                 y = x[:, offset : offset + size]
                 offset = offset + size
-            if isinstance(leaf, Box):
+            if isinstance(leaf, Box) and noise is not None:
+                log_std = jnp.full(leaf.shape, jnp.log(noise))
+                parts.append(NoisyTanh(y.reshape(len(y), *leaf.shape), log_std))
+            elif isinstance(leaf, Box):
                 start = nn.initializers.constant(self.log_std_init)
                 log_std = self.param(f"log_std{number}", start, leaf.shape, "float32")
                 mean = y.reshape(len(y), *leaf.shape)

@@ -3,6 +3,8 @@
 The module names here are the tensor names of saved policies, and must not change.
 """
 
+from typing import Any, ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,9 @@ from jaxrl import spaces
 from jaxrl.core.types import PyTree
 from jaxrl.networks import multi_agent
 from jaxrl.networks.base_model import Hidden, Model, Outputs
+from jaxrl.networks.batch_renorm import BatchRenorm
+from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.dense import Dense
-from jaxrl.networks.encoders import MLP, Activation
 from jaxrl.networks.features import Features
 from jaxrl.networks.inputs import flattened
 from jaxrl.ops.distributions import RULED_OUT
@@ -69,6 +72,8 @@ class TwinQActorCritic(Model):
     only the critics train (Yarats et al. 2019).
     """
 
+    normalizes_batches: ClassVar[bool] = False
+
     def torso(
         self, carry: PyTree, x: Features, first: Array, alive: Array | None
     ) -> tuple[PyTree, Hidden]:
@@ -82,18 +87,36 @@ class TwinQActorCritic(Model):
 
     def heads(self, hidden: Hidden) -> Outputs:
         settings = self.config.settings
-        policy = self.policy_head(hidden, state_dependent_std=True)
+        policy = self.squashed_policy(hidden)
         widths = settings.hidden + settings.critic_hidden
-        critics = _TwinCritics(widths, self.config.activation, name="critics")
+        critics = _TwinCritics(self.config, widths, self.normalizes_batches, name="critics")
         q = critics(hidden.critic, policy.mode() if hidden.action is None else hidden.action)
         return Outputs(policy, q.min(0), q)
+
+    def squashed_policy(self, hidden: Hidden) -> Any:
+        """Returns the distribution of the actions before their squashing."""
+        return self.policy_head(hidden, state_dependent_std=True)
+
+
+class DeterministicActorCritic(TwinQActorCritic):
+    """The same with a deterministic policy, which explores by "action_noise". TD3 uses it."""
+
+    def squashed_policy(self, hidden: Hidden) -> Any:
+        return self.policy_head(hidden, noise=self.exploration("action_noise"))
+
+
+class BatchNormActorCritic(TwinQActorCritic):
+    """The same with batch renormalisation around each layer of the critics. CrossQ uses it."""
+
+    normalizes_batches = True
 
 
 class _TwinCritics(nn.Module):
     """Computes two values, `[2, B]`, of features and of actions before their squashing."""
 
+    config: NetworkConfig
     widths: tuple[int, ...]
-    activation: Activation
+    normalizes_batches: bool
 
     @nn.compact
     def __call__(self, features: Array, action: PyTree) -> Array:
@@ -101,7 +124,13 @@ class _TwinCritics(nn.Module):
         x = jnp.concatenate([features, *parts], 1)
 
         def critic(number: int) -> Array:
-            y = MLP(self.widths, self.activation, name=f"trunk{number}")(x)
+            if self.normalizes_batches:
+                y = BatchRenorm(name=f"input_norm{number}")(x)
+                for index, width in enumerate(self.widths):
+                    y = self.config.dense_layers((width,), f"layer{number}_{index}")(y)
+                    y = BatchRenorm(name=f"norm{number}_{index}")(y)
+            else:
+                y = self.config.dense_layers(self.widths, f"trunk{number}")(x)
             return Dense(1, 1.0, name=f"value{number}")(y)[:, 0]
 
         return jnp.stack([critic(0), critic(1)])
@@ -114,4 +143,14 @@ def state_value(hidden: Hidden) -> Array:
     return Dense(1, 1.0, name="value")(hidden.critic)[:, 0]
 
 
-MODELS = {x.__name__: x for x in (ActorCritic, ActorQCritic, QNetwork, TwinQActorCritic)}
+MODELS = {
+    x.__name__: x
+    for x in (
+        ActorCritic,
+        ActorQCritic,
+        QNetwork,
+        TwinQActorCritic,
+        DeterministicActorCritic,
+        BatchNormActorCritic,
+    )
+}

@@ -15,10 +15,10 @@ from jaxrl import spaces
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError, suggest
-from jaxrl.networks import base_model, inputs, pretrained
+from jaxrl.networks import base_model, batch_renorm, inputs, pretrained
 from jaxrl.networks.base_model import Model, Outputs
 from jaxrl.networks.config import NetworkConfig
-from jaxrl.networks.features import ENCODER, Encoders, Features
+from jaxrl.networks.features import ENCODER, Encoders, Features, batch_size
 from jaxrl.networks.inputs import Inputs
 from jaxrl.networks.models import MODELS
 from jaxrl.networks.network_settings import NetworkSettings
@@ -78,6 +78,21 @@ class Network:
         with self.config.at_precision():
             return self.model.apply(variables, carry, x, first, action, alive)  # type: ignore[return-value]
 
+    def apply_to_batch(
+        self, variables: Variables, x: Features, action: PyTree
+    ) -> tuple[Outputs, Variables]:
+        """Runs a model without a core on a batch, by whose own statistics it may normalise.
+
+        Returns:
+            The outputs, and the collection of running statistics with this batch counted.
+        """
+        first = jnp.ones((batch_size(x), 1), bool)
+        with self.config.at_precision():
+            (_, outputs), constants = self.model.apply(
+                variables, (), x, first, action, mutable=[batch_renorm.COLLECTION]
+            )
+        return outputs, dict(constants)
+
     def blank_outputs(self, variables: Variables) -> Outputs:
         """Returns the outputs for one observation of zeros, or for one of each player."""
         features = self.encode(variables, inputs.blank(self.spec))
@@ -130,6 +145,10 @@ class Network:
         """Returns the trained weights on which the policy depends."""
         of_critic = self.critic_weights(weights)
         return {name: x for name, x in self.trained(weights).items() if name not in of_critic}
+
+    def actor_weights(self, weights: PyTree) -> PyTree:
+        """Returns the trained weights on which only the policy depends."""
+        return {n: x for n, x in self.trained(weights).items() if n.startswith(("actor", "policy"))}
 
     def critic_weights(self, weights: PyTree) -> PyTree:
         """Returns the trained weights on which only the values depend."""

@@ -19,6 +19,7 @@ from jaxrl.spaces import Box, Leaf, Space, StructuredAction
 from jaxrl.spaces.env_spec import EnvSpec
 
 _CNNS = ("nature", "light", "impala", "cnn", "fullyconv")
+_PLAIN_CNNS = ("nature", "light", "cnn", "fullyconv")
 _ENCODERS = ("mlp", *_CNNS, *resnet.BLOCKS)
 _MODULE = "a Flax module, written as file.py:Name or package.module:Name"
 _LAYERS = ("hidden", "actor_hidden", "critic_hidden", "communication", "central_critic")
@@ -50,6 +51,10 @@ def _built_in(description: str, test: Callable[[Mapping[str, Any]], Any]) -> Con
     return Condition(
         f"{description} in a built-in network", lambda s: not s["network"] and bool(test(s))
     )
+
+
+def _has_dense_layers(s: Mapping[str, Any]) -> bool:
+    return bool(s["hidden"] or s["actor_hidden"] or s["critic_hidden"])
 
 
 def _with(*names: str) -> Condition:
@@ -153,9 +158,9 @@ class NetworkSettings(Settings):
     )
     shared_trunk: bool | None = setting(
         None,
-        "let the actor and the critic share the encoder, hidden layers and core; in SAC, only the "
-        "encoder. Default: on in DQN, off in TRPO, and otherwise on unless the encoder is mlp or "
-        "critic_keys or central_critic is set",
+        "let the actor and the critic share the encoder, hidden layers and core; in SAC, TD3 and "
+        "CrossQ, only the encoder. Default: on in DQN and PQN, off in TRPO, and otherwise on "
+        "unless the encoder is mlp or critic_keys or central_critic is set",
         shapes_policy=True,
         condition=_built_in(
             "a CNN, a core, communication or hidden layers",
@@ -181,6 +186,21 @@ class NetworkSettings(Settings):
         condition=_built_in(
             "a CNN or a hidden layer", lambda s: s["encoder"] in _CNNS or any(map(s.get, _LAYERS))
         ),
+    )
+    layer_norm: bool = setting(
+        False,
+        "normalise each dense layer before its activation, and each convolution but impala's",
+        shapes_policy=True,
+        condition=_built_in(
+            "a plain CNN, or dense layers without residual",
+            lambda s: s["encoder"] in _PLAIN_CNNS or (_has_dense_layers(s) and not s["residual"]),
+        ),
+    )
+    residual: bool = setting(
+        False,
+        "make each dense layer one of SimBa's residual blocks, which has eight times the weights",
+        shapes_policy=True,
+        condition=_built_in("dense layers", _has_dense_layers),
     )
     network: ObjectRef | None = setting(
         None,

@@ -18,6 +18,7 @@ from jaxrl.core.types import PyTree
 
 LOG_STD_RANGE = (-10.0, 5.0)  # This keeps log-probabilities finite, whatever training does.
 RULED_OUT = -1e9  # The logit of a masked action: its probability is 0. -inf would make NaNs.
+_NEARLY_ONE = 1 - 1e-6
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
@@ -203,6 +204,46 @@ class Squashed(Gaussian):
 
     def _log_slope(self, u: Array) -> Array:
         return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
+
+
+def add_after_tanh(u: Array, noise: Array) -> Array:
+    """Returns the v for which tanh(v) = tanh(u) + noise, clipped to just inside -1 and 1."""
+    return jnp.arctanh(jnp.clip(jnp.tanh(u) + noise, -_NEARLY_ONE, _NEARLY_ONE))
+
+
+@dataclass(frozen=True)
+class NoisyTanh:
+    """A deterministic action tanh(u), with Gaussian noise added to it (Fujimoto et al. 2018).
+
+    As in `Squashed`, an action is represented by its value before tanh. A sample is clipped to the
+    bounds, while `log_prob`, `entropy` and `kl` are those of the Gaussian before that clipping.
+
+    Attributes:
+        mean: The deterministic actions before tanh, `[..., *action_shape]`.
+        log_std: The log of the noise's standard deviation, `[*action_shape]`.
+    """
+
+    mean: Array
+    log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        noise = Gaussian(jnp.zeros_like(self.mean), self.log_std).sample(key)
+        return add_after_tanh(self.mean, noise)
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def log_prob(self, action: Array) -> Array:
+        return self._after_tanh().log_prob(jnp.tanh(action))
+
+    def entropy(self) -> Array:
+        return self._after_tanh().entropy()
+
+    def kl(self, other: "NoisyTanh") -> Array:
+        return self._after_tanh().kl(other._after_tanh())
+
+    def _after_tanh(self) -> Gaussian:
+        return Gaussian(jnp.tanh(self.mean), self.log_std)
 
 
 @dataclass(frozen=True)

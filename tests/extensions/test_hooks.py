@@ -83,6 +83,7 @@ def extended(algo, spec, values, **extensions):
         ("a2c", DISCRETE),
         ("dqn", DISCRETE),
         pytest.param("sac", SQUASHED, marks=pytest.mark.slow),
+        pytest.param("td3", SQUASHED, marks=pytest.mark.slow),
     ],
 )
 def test_a_loss_terms_parameter_takes_the_step_of_its_gradient_and_is_no_part_of_the_policy(
@@ -115,6 +116,7 @@ def test_a_reward_transform_gives_the_update_that_its_rewards_would():
         ("dqn", DISCRETE),
         pytest.param("acer", DISCRETE, marks=pytest.mark.slow),
         pytest.param("sac", SQUASHED, marks=pytest.mark.slow),
+        pytest.param("td3", SQUASHED, marks=pytest.mark.slow),
     ],
 )
 def test_a_replay_buffer_holds_every_transformed_reward(algo, spec):

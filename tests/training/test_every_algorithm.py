@@ -18,6 +18,7 @@ from tests import probes
 from tests.support import (
     NORMALIZE_ALL,
     ROOT,
+    TWIN_CRITICS,
     assert_same_policy,
     env_for,
     experiment_for,
@@ -41,6 +42,9 @@ OWN = {
     "a2c": {"lr": 0.03, "steps": 48_000},
     "i2a": {"lr": 0.03, "steps": 48_000, "imagination_depth": 1, "imagination_size": 2},
     "sac": {"tau": 0.1, "train_freq": 4, "temperature": 0.01, "target_entropy": -3},
+    "td3": {"tau": 0.2, "train_freq": 4, "target_noise": 0.02, "lr": 0.003},
+    "crossq": {"train_freq": 4, "temperature": 0.01, "target_entropy": -3},
+    "pqn": {"steps": 48_000, "epsilon_schedule": "linear:0@50%"},
 }
 
 
@@ -50,13 +54,13 @@ OWN = {
 def test_a_probes_values_and_best_action_are_learnt(algo, backend, monkeypatch):
     """The first run's rewards go on past a time limit, and the second's end at step 5."""
     probes.install(monkeypatch)
-    options = {"cost": 1.0, "continuous": algo == "sac", "max_steps_in_episode": 7}
+    options = {"cost": 1.0, "continuous": algo in TWIN_CRITICS, "max_steps_in_episode": 7}
     values = (
         known_to(algo.replace("i2a", "a2c"), LEARNING) | OWN.get(algo, {}) | {"backend": backend}
     )
     endless = train(probes.ID, algo, env_kwargs=options, **values).policy
     assert endless.value([1, 0]) == pytest.approx(10, rel=0.05)
-    assert np.squeeze(endless.act([1, 0])) == pytest.approx(0.5 * (algo == "sac"), abs=0.1)
+    assert np.squeeze(endless.act([1, 0])) == pytest.approx(0.5 * (algo in TWIN_CRITICS), abs=0.1)
     options |= {"terminal_at": 5, "clock": 0.25}
     ending = jaxrl.load(train(probes.ID, algo, env_kwargs=options, **values))
     np.testing.assert_allclose(ending.value([[1, 0], [1, 1]]), [4.0951, 1], atol=0.2)
@@ -73,7 +77,7 @@ def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo)
     lose_the_end(run)
     assert jaxrl.resume(run, quiet=True).summary["members"] == run.summary["members"]
     assert untimed_metrics(run) == logged
-    policy, obs = jaxrl.load(run, best=True), np.ones((3, 4 - (algo == "sac")))
+    policy, obs = jaxrl.load(run, best=True), np.ones((3, 4 - (algo in TWIN_CRITICS)))
     action = policy.act(obs, key=jax.random.key(0))
     chex.assert_tree_all_finite(policy.log_prob(obs, action))
     with (
@@ -118,9 +122,12 @@ def test_make_train_maps_an_algorithm_with_a_buffer_over_keys():
 @pytest.mark.parametrize(
     ("algo", "env", "able"),
     [
-        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, bc, gail"),
-        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, bc, gail"),
-        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, bc, gail, i2a"),
+        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, bc, gail"),
+        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, td3, crossq, bc, gail"),
+        ("pqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, bc, gail"),
+        ("td3", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, pqn, bc, gail, i2a"),
+        ("crossq", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, pqn, bc, gail, i2a"),
+        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, pqn, bc, gail, i2a"),
     ],
 )
 def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, env, able):
@@ -165,6 +172,11 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
         ("ppo", {"autoregressive": False}, "no effect: it needs structured actions"),
         ("a2c", {"lr_schedule": "adaptive"}, "between PPO's epochs"),
         ("trpo", {"network": "tests.networks.modules:Whole"}, "trains the two apart"),
+        ("pqn", {"normalize_advantage": True}, "needs an algorithm with a policy gradient"),
+        ("pqn", {"target_kl": 0.1}, "target_kl would have no effect"),
+        ("td3", {"log_std_init": -1}, "explores with action_noise"),
+        ("crossq", {"tau": 0.1}, "it is a setting of sac, td3"),
+        ("ppo", {"residual": True, "layer_norm": True}, "layer_norm = True would have no effect"),
         ("sac", {"action_bound": "clip"}, "action_bound = 'tanh'"),
     ],
 )
@@ -177,7 +189,9 @@ def test_what_an_algorithm_cannot_use_is_refused(algo, given, message):
 def test_every_preset_suits_its_envs(algo):
     discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
-    for env in discrete * (algo != "sac") + continuous * (algo not in ("dqn", "acer", "i2a")):
+    for env in discrete * (algo not in TWIN_CRITICS) + continuous * (
+        algo not in ("dqn", "pqn", "acer", "i2a")
+    ):
         experiment = experiment_for(env, algo)
         tuned = preset(algo, EnvKind(experiment.env_id.family, env, pixels=env == "Breakout-v5"))
         assert tuned.keys() <= experiment.known.keys(), "the preset has an unknown setting"
@@ -190,5 +204,5 @@ def test_help_has_each_algorithms_flags_and_defaults(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
     printed = " ".join(capsys.readouterr().out.split())
-    assert "Replay (dqn, sac): --train-freq N" in printed
+    assert "Replay (dqn, sac, td3, crossq): --train-freq N" in printed
     assert "A2C: Also --rollout-length [5]" in printed

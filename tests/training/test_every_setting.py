@@ -47,6 +47,8 @@ CHANGES = {
         "actor_hidden": 4,
         "critic_hidden": 4,
         "activation": "silu",
+        "layer_norm": True,
+        "residual": True,
         "log_std_init": -1,
         "optimizer": "rmsprop",
         "lr": 0.01,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.support import experiment_for, write_expert
+from tests.support import TWIN_CRITICS, experiment_for, write_expert
 from tests.units import Coins, Unit
 
 # The steps in which each learns the task in plain units, and whether its actions are continuous.
@@ -19,6 +19,9 @@ BUDGETS = {
     ("acer", False): 6000,
     ("dqn", False): 4000,
     ("sac", True): 2000,
+    ("pqn", False): 16_000,
+    ("td3", True): 3000,
+    ("crossq", True): 2000,
 }
 DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_000}
 
@@ -27,7 +30,7 @@ DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_
 @pytest.mark.parametrize(("seed", "case"), list(enumerate(BUDGETS)), ids=str)
 def test_each_algorithm_learns_in_random_units(seed, case):
     algo, continuous = case
-    smaller = {"hidden": (64, 64), "batch_size": 128} if algo == "sac" else {}
+    smaller = {"hidden": (64, 64), "batch_size": 128} if algo in TWIN_CRITICS else {}
     assert Coins.drawn(seed, continuous).share_of_best(algo, BUDGETS[case], **smaller) >= 0.9
 
 

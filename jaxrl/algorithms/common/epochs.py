@@ -1,7 +1,8 @@
 """Several passes of minibatch gradient steps over one rollout."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxrl.algorithms.common.batches import Loss, Minibatches, RolloutDataset
 from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
 from jaxrl.config.fields import Condition, setting
 from jaxrl.config.settings import Settings
+from jaxrl.core.context import AlgorithmContext
 from jaxrl.core.types import Metrics, PyTree
 from jaxrl.errors import UsageError
 from jaxrl.ops import minibatches
@@ -45,6 +47,11 @@ class Epochs(Settings):
         schedule=True,
         condition=SEVERAL_STEPS,
     )
+
+    def validate(self, context: AlgorithmContext, rollout_length: int, is_recurrent: bool) -> Self:
+        """Checks that the minibatches fit a rollout, and chooses the length of their sequences."""
+        sizes = self.sizes.validate(context.num_envs, rollout_length, is_recurrent)
+        return dataclasses.replace(self, sizes=sizes)
 
     def run_sgd_epochs(
         self,

@@ -171,7 +171,8 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
         if algorithm.net.is_recurrent:
             raise UsageError(
                 "a recurrent network needs sequences, and this algorithm replays single "
-                "transitions. Use frame_stack in place of core, or one of: ppo, a2c, trpo, acer."
+                "transitions. Use frame_stack in place of core, or one of: ppo, a2c, trpo, acer, "
+                "pqn."
             )
         rescales = self.normalizer.normalize_reward or self.normalizer.center_rewards
         self.replay.validate(self.context, self.rollout_length, rescales)

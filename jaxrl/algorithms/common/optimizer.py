@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,8 @@ class Optimizer(Settings):
     """An update rule, with its learning rate and gradient clipping."""
 
     title = "Optimiser"
+    momentum: ClassVar[float] = 0.9  # This is Adam's β₁.
+
     optimizer: str | ObjectRef = setting(
         "adam",
         "the update rule: adam, adamw or rmsprop; an optax function of the learning rate, such as "
@@ -140,7 +142,7 @@ class Optimizer(Settings):
         if self.optimizer == "rmsprop":
             rule = optax.scale_by_rms(decay=0.99, eps=self.optimizer_eps, initial_scale=1.0)
         else:
-            rule = optax.scale_by_adam(eps=self.optimizer_eps)
+            rule = optax.scale_by_adam(self.momentum, eps=self.optimizer_eps)
         decay = optax.identity()
         if self.optimizer == "adamw":
             decay = optax.add_decayed_weights(self.weight_decay)

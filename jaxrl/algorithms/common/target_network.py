@@ -90,3 +90,12 @@ class SoftTarget(TargetUpdate):
         self, target: PyTree, weights: PyTree, clock: None, replay: Replay
     ) -> tuple[PyTree, None]:
         return optax.incremental_update(weights, target, self.tau), None
+
+
+class NoTarget(TargetUpdate):
+    """Stands in the place of a rule where there is no target network, as in CrossQ."""
+
+    def __call__(
+        self, target: PyTree, weights: PyTree, clock: None, replay: Replay
+    ) -> tuple[PyTree, None]:
+        return target, None

@@ -37,15 +37,15 @@ def updates_due(pending_steps: Array, new_steps: int, period: int) -> tuple[Arra
         The number of rounds to take now, and the new `pending_steps`.
     """
     rounds = jnp.maximum(pending_steps + new_steps, 0) // period
-    return _same_for_all(rounds), pending_steps + new_steps - rounds * period
+    return same_for_all(rounds), pending_steps + new_steps - rounds * period
 
 
 @jax.custom_batching.custom_vmap
-def _same_for_all(count: Array) -> Array:
+def same_for_all(count: Array) -> Array:
     """Tells `vmap` that members share a count. Otherwise a loop would copy its state every time."""
     return count
 
 
-@_same_for_all.def_vmap
+@same_for_all.def_vmap
 def _of_the_first(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
-    return _same_for_all(count[0] if batched[0] else count), False
+    return same_for_all(count[0] if batched[0] else count), False

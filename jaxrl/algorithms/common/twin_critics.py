@@ -1,0 +1,62 @@
+"""What SAC, TD3 and CrossQ share: a policy of squashed actions, and two critics that value them."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxrl import spaces
+from jaxrl.algorithms.common.off_policy import OffPolicyAlgorithm
+from jaxrl.algorithms.common.params import Params
+from jaxrl.config.fields import setting
+from jaxrl.core.algorithm import BOUNDED_ACTIONS
+from jaxrl.core.types import PyTree
+from jaxrl.errors import UsageError
+from jaxrl.networks.features import Features
+from jaxrl.networks.heads import output_sizes
+from jaxrl.replay.sampling import ReplayBatch
+
+
+class TwinCriticAlgorithm(OffPolicyAlgorithm):
+    """An off-policy algorithm for continuous actions. A subclass implements `gradient_step`."""
+
+    supported_actions = BOUNDED_ACTIONS
+
+    rollout_length: int = 8
+
+    def default_shared_trunk(self) -> None:
+        return None
+
+    def validate(self) -> Self:
+        if not all(box.squashed for box in spaces.boxes(self.context.spec.action)):
+            raise UsageError(f"{self.preset} needs action_bound = 'tanh'. Leave that setting out.")
+        return super().validate()
+
+    def value_loss(self, errors: Array, batch: ReplayBatch) -> Array:
+        """Returns the loss of both critics' errors, `[2, B]`, which importance weights correct."""
+        return (batch.weight * (0.5 * jnp.square(errors).sum(0))).sum()
+
+
+class MaxEntropyAlgorithm(TwinCriticAlgorithm):
+    """One whose policy is paid for its entropy, at a learnt temperature."""
+
+    temperature: float = setting(1.0, "the first weight of the entropy, which is learnt", gt=0)
+    target_entropy: float | None = setting(
+        None,
+        "the entropy that the temperature aims at, for actions scaled to [-1, 1]. Default: minus "
+        "their number",
+    )
+
+    def sample(self, params: Params, features: Features, key: Array) -> tuple[PyTree, Array]:
+        """Returns actions, and minus their log-densities in [-1, 1], which have no units."""
+        policy = self.apply_to_features(params, features).policy
+        action = policy.sample(key)
+        return action, -policy.log_prob(action)
+
+    def temperature_loss(self, log_temperature: Array, entropy: Array, batch: ReplayBatch) -> Array:
+        """Returns a loss that lowers the temperature while the entropy is above its target."""
+        target = self.target_entropy
+        if target is None:
+            target = -sum(output_sizes(self.context.spec.action))
+        return log_temperature * batch.mean(stop_gradient(entropy) - target)

@@ -1,0 +1,76 @@
+"""Twin delayed deterministic policy gradients, TD3 (Fujimoto et al. 2018, arXiv:1802.09477)."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxrl.algorithms.common.delayed_policy import (
+    CriticErrors,
+    DelayedLearnerState,
+    DelayedPolicyAlgorithm,
+)
+from jaxrl.algorithms.common.params import Params
+from jaxrl.algorithms.common.target_network import SoftTarget
+from jaxrl.config.fields import setting
+from jaxrl.core.types import PyTree, Scalar
+from jaxrl.errors import UsageError
+from jaxrl.networks import DeterministicActorCritic
+from jaxrl.ops.distributions import add_after_tanh
+from jaxrl.replay.sampling import ReplayBatch
+
+
+class TD3(DelayedPolicyAlgorithm):
+    """Fits two critics to replayed transitions, and a deterministic policy to the first one."""
+
+    preset = "td3"
+    model = DeterministicActorCritic
+
+    target: SoftTarget  # type: ignore[assignment]
+    action_noise: float = setting(
+        1.0,
+        "the first standard deviation of the noise that explores, for actions scaled to [-1, 1]",
+        gt=0,
+        schedule="linear:0.1@5k",
+    )
+    target_noise: float = setting(
+        0.2, "the standard deviation of the noise on a target's action", ge=0, schedule=True
+    )
+    target_noise_clip: float = setting(0.5, "the largest size of that noise", ge=0, schedule=True)
+
+    def exploration(self) -> dict[str, Scalar]:
+        return {"action_noise": self.action_noise}
+
+    def critic_errors(
+        self, params: Params, learner: DelayedLearnerState, batch: ReplayBatch, key: Array
+    ) -> CriticErrors:
+        """The target is the lower of the two target critics, near the target policy's action."""
+        target_params = params.with_weights(learner.target)
+        features = target_params.encode(self.net, batch.next_obs)
+        action = self.apply_to_features(target_params, features).policy.mode()
+        action = jax.tree.map(self._smoothed, action, optax.tree.random_like(key, action))
+        next_value = self.apply_to_features(target_params, features, action).value
+        target = jax.lax.stop_gradient(batch.reward + batch.discount * next_value)
+        q = self.apply(params, batch.obs, batch.action).q
+        return CriticErrors(q - target[None], {"value": batch.mean(q.min(0))})
+
+    def policy_loss(self, params: Params, own: PyTree, batch: ReplayBatch, key: Array) -> Array:
+        return -batch.mean(self.apply(params, batch.obs).q[0])
+
+    def target_weights(self, params: Params) -> PyTree:
+        net = self.net
+        weights = params.weights
+        return (
+            net.critic_weights(weights) | net.shared_weights(weights) | net.actor_weights(weights)
+        )
+
+    def validate(self) -> Self:
+        if self.network.log_std_init:
+            raise UsageError("log_std_init would have no effect: td3 explores with action_noise.")
+        return super().validate()
+
+    def _smoothed(self, action: Array, normal: Array) -> Array:
+        limit = self.target_noise_clip
+        return add_after_tanh(action, jnp.clip(self.target_noise * normal, -limit, limit))

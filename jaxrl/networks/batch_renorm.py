@@ -1,0 +1,45 @@
+"""Batch renormalisation (Ioffe 2017, arXiv:1702.03275)."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+COLLECTION = "batch_stats"
+_MOMENTUM = 0.99
+_EPSILON = 1e-3
+_WARM_UP = 100_000  # For so many batches it is plain batch normalisation.
+_MAX_SCALE = 3.0
+_MAX_SHIFT = 5.0
+
+
+class BatchRenorm(nn.Module):
+    """Standardises each feature of `[B, F]`, and then scales and shifts it by learnt amounts.
+
+    It uses its running statistics, unless its collection is mutable. Then it updates them, and
+    uses those of the batch, with a correction towards the running ones that has no gradient.
+    """
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (1, x.shape[-1])
+        mean = self.variable(COLLECTION, "mean", jnp.zeros, shape, jnp.float32)
+        var = self.variable(COLLECTION, "var", jnp.ones, shape, jnp.float32)
+        count = self.variable(COLLECTION, "count", jnp.zeros, (), jnp.int32)
+        std = jnp.sqrt(var.value + _EPSILON)
+        if self.is_mutable_collection(COLLECTION) and not self.is_initializing():
+            batch_mean = x.mean(0, keepdims=True)
+            batch_var = jnp.square(x - batch_mean).mean(0, keepdims=True)
+            batch_std = jnp.sqrt(batch_var + _EPSILON)
+            scale = jnp.clip(batch_std / std, 1 / _MAX_SCALE, _MAX_SCALE)
+            shift = jnp.clip((batch_mean - mean.value) / std, -_MAX_SHIFT, _MAX_SHIFT)
+            is_warm = count.value >= _WARM_UP
+            y = (x - batch_mean) * (stop_gradient(jnp.where(is_warm, scale, 1.0)) / batch_std)
+            y += stop_gradient(jnp.where(is_warm, shift, 0.0))
+            mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * batch_mean
+            var.value = _MOMENTUM * var.value + (1 - _MOMENTUM) * batch_var
+            count.value = jnp.minimum(count.value + 1, _WARM_UP)
+        else:
+            y = (x - mean.value) * (1 / std)
+        gain = self.param("scale", nn.initializers.ones, shape, "float32")
+        return y * gain + self.param("bias", nn.initializers.zeros, shape, "float32")
