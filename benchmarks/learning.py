@@ -17,6 +17,7 @@ import baselines
 
 import jaxrl
 from jaxrl import cli
+from jaxrl.algorithms import ALGORITHMS
 from jaxrl.config.user_code import ObjectRef
 
 EPISODES = 100
@@ -96,6 +97,11 @@ _IMITATED = (
     ("Pendulum-v1", "gymnax", 300_000, EPISODES),
     ("Hopper-v4", "envpool", 500_000, 30),
 )
+_CONTINUOUS = (
+    ("Pendulum-v1", "gymnax", 20_000, -170, EPISODES),
+    ("InvertedPendulum-v4", "envpool", 15_000, None, 20),
+    ("Reacher-v4", "envpool", 15_000, None, EPISODES),
+)
 _BITS = {"gamma": 0.95, "train_freq": 8, "batch_size": 128}
 ROWS = {
     "cartpole-gymnax": Row("CartPole-v1", "gymnax", 100_000, 475),
@@ -112,8 +118,21 @@ ROWS = {
     **_classic("a2c", 500_000, 500_000, 1_000_000, 1_000_000),
     **_classic("trpo", 100_000, 100_000, 100_000, 100_000),
     **_classic("acer", 500_000, 500_000, 1_000_000),
-    **_classic("dqn", 50_000, 100_000, 120_000),
+    **_classic("dqn", 50_000, 100_000),
+    "dqn-mountaincar": Row("MountainCar-v0", "gymnax", 150_000, -130, algo="dqn"),
+    **_classic("pqn", 500_000, 500_000, 500_000),
+    "pqn-minatar": Row("Breakout-MinAtar", "gymnax", 10_000_000, 40, algo="pqn"),
+    **{
+        f"pqn-{game.lower()}": Row(f"{game}-MinAtar", "gymnax", 2_000_000, None, algo="pqn")
+        for game in ("Asterix", "SpaceInvaders")
+    },
     "sac-pendulum": Row("Pendulum-v1", "gymnax", 20_000, -250, algo="sac"),
+    **{
+        f"{algo}-{env[:-3].lower()}": Row(env, backend, steps, target, episodes, algo=algo)
+        for algo in ("td3", "crossq")
+        for env, backend, steps, target, episodes in _CONTINUOUS
+    },
+    "crossq-halfcheetah": Row("HalfCheetah-v4", "envpool", 40_000, None, 20, algo="crossq"),
     "trpo-halfcheetah": Row("HalfCheetah-v4", "envpool", 1_000_000, 1500, 20, algo="trpo"),
     "sac-halfcheetah": Row("HalfCheetah-v4", "envpool", 60_000, 2000, 20, algo="sac", seeds=(0,)),
     **{
@@ -229,7 +248,7 @@ def table(results: list[dict[str, Any]]) -> str:
         met = r["target"] is None or statistics.fmean(r["evaluation"]) >= r["target"]
         target = f"{r['target'] or 'none'}{'' if met else ' (missed)'}"
         lines.append(
-            f"| {r['algo'].upper()} | {r['env']} | {r['backend']} | {r['steps_taken']:,} "
+            f"| {ALGORITHMS[r['algo']].__name__} | {r['env']} | {r['backend']} | {r['steps_taken']:,} "
             f"| {target} | {cell(r['evaluation'])} | {cell(r['training'])} |"
         )
     for r in (r for r in results if any(r["frame_errors"])):

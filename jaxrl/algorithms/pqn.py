@@ -15,9 +15,10 @@ from jaxrl.algorithms.common.optimizer import OptimizerState
 from jaxrl.config.fields import Condition, setting
 from jaxrl.core.algorithm import DISCRETE_ACTIONS
 from jaxrl.core.types import Metrics, PyTree
-from jaxrl.errors import UsageError
 from jaxrl.networks import Outputs, QNetwork
 from jaxrl.ops import losses
+
+_POLICY_GRADIENT = Condition("an algorithm with a policy gradient", lambda _: False)
 
 
 class QLambda(Advantages):
@@ -28,11 +29,13 @@ class QLambda(Advantages):
     A `QNetwork` gives that maximum as its `value`, so GAE's target is this return.
     """
 
-    normalize_advantage: bool = setting(
-        False,
-        "standardise advantages over each rollout",
-        condition=Condition("an algorithm with a policy gradient", lambda _: False),
-    )
+    normalize_advantage: bool = setting(False, condition=_POLICY_GRADIENT)
+
+
+class ValueEpochs(Epochs):
+    """Passes over a rollout that have no KL divergence to stop at."""
+
+    target_kl: float | None = setting(None, condition=_POLICY_GRADIENT)
 
 
 class PQN(EpsilonGreedyAlgorithm, OnPolicyAlgorithm):
@@ -46,7 +49,7 @@ class PQN(EpsilonGreedyAlgorithm, OnPolicyAlgorithm):
     model = QNetwork
 
     advantages: QLambda
-    epochs: Epochs
+    epochs: ValueEpochs
     rollout_length: int = 32
 
     def loss(self, outputs: Outputs, batch: Minibatch) -> tuple[Array, Metrics]:
@@ -68,8 +71,6 @@ class PQN(EpsilonGreedyAlgorithm, OnPolicyAlgorithm):
         return weights, optimizer_state, metrics | self.exploration()
 
     def validate(self) -> Self:
-        if self.epochs.target_kl is not None:
-            raise UsageError("target_kl would have no effect: pqn has no policy gradient. Use ppo.")
         algorithm = super().validate()
         epochs = self.epochs.validate(self.context, self.rollout_length, algorithm.net.is_recurrent)
         return dataclasses.replace(algorithm, epochs=epochs)

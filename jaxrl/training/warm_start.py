@@ -48,7 +48,8 @@ def check_algorithm(start: Policy, choice: AlgorithmChoice) -> None:
 
 def inherited(start: Policy, known: Mapping[str, Setting]) -> Values:
     """Returns the settings that give the policy its shape."""
-    stored = description_of(start)["settings"]
+    # A policy from before these two settings has neither, whatever the preset says.
+    stored = {"layer_norm": False, "residual": False} | description_of(start)["settings"]
     return parse(known, {n: stored[n] for n, x in known.items() if x.shapes_policy and n in stored})
 
 

@@ -215,3 +215,21 @@ def test_a_run_of_an_outside_algorithm_opens_without_its_code_and_resumes_with_i
     assert [float(row["calls"]) for row in rows("run/metrics.csv")] == [1, 2, 3]
     assert float(rows("run/metrics.csv")[-1]["x"]) == pytest.approx(stored["x"], rel=1e-5)
     np.testing.assert_allclose(run.policy.probabilities(stored["obs"]), stored["resumed"], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["pqn", "td3", "crossq"])
+def test_a_run_resumes_with_the_layers_that_it_began_with(algo):
+    """PQN's has residual blocks, TD3's layer normalisation, and CrossQ's batch statistics."""
+    shutil.unpack_archive(SAMPLES / "v9.zip", ".")
+    stored = json.loads(Path("answers.json").read_text())[algo]
+    policy = jaxrl.load(algo)
+    np.testing.assert_allclose(policy.value(stored["obs"]), stored["value"], atol=1e-5, rtol=1e-4)
+    resumed = jaxrl.resume(algo, steps=48, quiet=True).policy
+    np.testing.assert_allclose(resumed.value(stored["obs"]), stored["resumed"], 1e-3, atol=1e-4)
+
+
+def test_a_policy_from_before_layer_normalisation_still_starts_a_run():
+    shutil.unpack_archive(SAMPLES / "algorithms.zip", ".")
+    run = jaxrl.train("pqn", "CartPole-v1", init_from="dqn", steps=32, quiet=True)
+    assert description_of(run.policy)["settings"]["layer_norm"] is False

@@ -173,7 +173,7 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
         ("a2c", {"lr_schedule": "adaptive"}, "between PPO's epochs"),
         ("trpo", {"network": "tests.networks.modules:Whole"}, "trains the two apart"),
         ("pqn", {"normalize_advantage": True}, "needs an algorithm with a policy gradient"),
-        ("pqn", {"target_kl": 0.1}, "target_kl would have no effect"),
+        ("pqn", {"target_kl": 0.1}, "target_kl = 0.1 would have no effect"),
         ("td3", {"log_std_init": -1}, "explores with action_noise"),
         ("crossq", {"tau": 0.1}, "it is a setting of sac, td3"),
         ("ppo", {"residual": True, "layer_norm": True}, "layer_norm = True would have no effect"),
