@@ -1,14 +1,17 @@
 """Checks and times jaxrl on a GPU in a few minutes. It needs no network and no peer.
 
-    python benchmarks/gpu_report.py --out report     # in under 8 minutes
+    python benchmarks/gpu_report.py --out report
+    python benchmarks/gpu_report.py --parts learning     # each part takes under 8 minutes
 
-It checks that a seed gives the same bits twice and in both env loops. It times PPO on Pong against
-the envs alone, its start with an empty and a full compilation cache, env groups and threads, MuJoCo
-and CartPole populations. report.md and results.json are written again after each row, and a row
-that fails stops no other. On a CPU it runs the same parts at smaller sizes.
+The part `rates` checks that a seed gives the same bits twice and in both env loops. It times PPO on
+Pong against the envs alone, its start with an empty and a full compilation cache, env groups and
+threads, MuJoCo and CartPole populations. Playground's CheetahRun and Craftax come last, if their
+extras are installed. They compile slowly, so each adds 5 minutes to the default time limit.
 
-Playground's CheetahRun and Craftax come last, if their extras are installed. They compile slowly,
-so each adds 5 minutes to the default time limit.
+The part `learning` times PPO and PQN from launch to a return of +18 on Pong.
+
+report.md and results.json are written again after each row, and a row that fails stops no other. On
+a CPU it runs the same parts at smaller sizes, which are too small to learn Pong.
 """
 
 import argparse
@@ -16,18 +19,23 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import processes
 import rates
 import report
+import time_to_score
 from rates import Result, Row
 from workloads import missing_extra
 
 from jaxrl.spaces.arithmetic import ceil_div
 
-_MINUTES = 7.8
+_PARTS = ("rates", "learning")
+_MINUTES = 7.8  # for each part
 _MINUTES_PER_SUITE = 5
+_SECONDS_TO_LEARN = {"ppo": 120, "pqn": 240}  # A run that takes longer is stopped with Ctrl-C.
+_REHEARSAL = {"steps": 2048, "eval_every": 2048, "eval_episodes": 2, "eval_max_steps": 50}
 
 
 def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Row]]]:
@@ -66,30 +74,36 @@ def compare(pairs: list[tuple[Row, Row]], results: dict[str, Result]) -> list[li
     return [[first.title, second.title, verdict(first, second)] for first, second in pairs]
 
 
-def run(out: Path, seconds: float, minutes: float | None) -> bool:
+def run(out: Path, seconds: float, minutes: float | None, parts: Sequence[str] = _PARTS) -> bool:
     """Writes the report, and returns whether every installed part ran and all bits agreed."""
     missing = {row.suite: missing_extra(row.suite) for row in rates.jax_suites(on_cpu=True)}
     installed = [suite for suite, why in missing.items() if not why]
-    deadline = rates.Deadline(minutes or _MINUTES + _MINUTES_PER_SUITE * len(installed))
-    results = {}
+    for_suites = _MINUTES_PER_SUITE * len(installed) if "rates" in parts else 0
+    deadline = rates.Deadline(minutes or _MINUTES * len(parts) + for_suites)
+    results: dict[str, Result] = {}
+    learning: dict[str, list[Result]] = {}
     machine = processes.script(sys.executable, "ceilings.py", "machine")
-    rows, pairs = choose_rows(machine["platform"] == "cpu", machine["cores"])
+    on_cpu = machine["platform"] == "cpu"
+    rows, pairs = choose_rows(on_cpu, machine["cores"]) if "rates" in parts else ([], [])
     skipped = {row.title: why for row in rows if (why := missing.get(row.suite))}
 
     def write() -> str:
         bits = compare(pairs, results)
         found = {"machine": machine, "bits": bits, "rows": results, "failures": deadline.failures}
-        found["skipped"] = skipped
-        parts = [
-            f"{report.hardware(machine)}. It took {deadline.minutes_used:.1f} minutes.",
-            report.markdown(["Run", "Against", "Parameters"], bits),
-            "Host envs step in the stepwise loop unless a row says otherwise. The first row starts "
-            "with an empty compilation cache, and the second with a full one.",
-            rates.table(rows, results),
-            *report.not_measured(deadline.failures | skipped),
-        ]
+        found |= {"skipped": skipped, "learning": learning}
+        sections = [f"{report.hardware(machine)}. It took {deadline.minutes_used:.1f} minutes."]
+        if rows:
+            sections += [
+                report.markdown(["Run", "Against", "Parameters"], bits),
+                "Host envs step in the stepwise loop unless a row says otherwise. The first row "
+                "starts with an empty compilation cache, and the second with a full one.",
+                rates.table(rows, results),
+            ]
+        if learning:
+            sections += ["Pong to +18, with seed 0:", time_to_score.table(learning)]
+        sections += report.not_measured(deadline.failures | skipped)
         (out / report.RESULTS).write_text(json.dumps(found, indent=2))
-        text = "\n\n".join(parts) + "\n"
+        text = "\n\n".join(sections) + "\n"
         (out / "report.md").write_text(text, "utf-8")
         return text
 
@@ -98,6 +112,12 @@ def run(out: Path, seconds: float, minutes: float | None) -> bool:
         possible = [row for row in rows if row.title not in skipped]
         for title, result in rates.measure(possible, seconds, deadline, Path(cache)):
             results[title] = result
+            write()
+    pong = time_to_score.TASKS["pong"] | (_REHEARSAL if on_cpu else {})
+    for algo, allowed in _SECONDS_TO_LEARN.items() if "learning" in parts else ():
+        what = f"Pong to +18 with {algo}"
+        if result := deadline.attempt(what, time_to_score.measure, algo, pong, seconds=allowed):
+            learning[algo] = [result]
             write()
     print(write())
     return not deadline.failures and all(x[-1] == "the same" for x in compare(pairs, results))
@@ -108,13 +128,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, help="the folder to write [runs/gpu-report-DATE-TIME]")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="[both]")
     parser.add_argument(
         "--seconds", type=float, default=5, help="the time to train each population or suite [5]"
     )
     parser.add_argument(
         "--minutes",
         type=float,
-        help=f"the time limit [{_MINUTES}, and {_MINUTES_PER_SUITE} for each suite]",
+        help=f"the time limit [{_MINUTES} for each part, and {_MINUTES_PER_SUITE} for each suite]",
     )
     arguments = parser.parse_args()
     if not (arguments.seconds > 0 and (arguments.minutes is None or arguments.minutes > 0)):
@@ -122,7 +143,7 @@ def main() -> None:
     out = arguments.out or Path("runs", time.strftime("gpu-report-%Y%m%d-%H%M%S"))
     if any((out / name).exists() for name in (report.RESULTS, "report.md")):
         parser.error(f"{out} holds results already. Choose another --out.")
-    sys.exit(not run(out, arguments.seconds, arguments.minutes))
+    sys.exit(not run(out, arguments.seconds, arguments.minutes, arguments.parts))
 
 
 if __name__ == "__main__":

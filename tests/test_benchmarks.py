@@ -60,12 +60,16 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     machine = {"platform": "gpu", "device": "G", "cores": 16, "cpu": "X", "flops": 1e9}
     machine |= {"python": "3", "jax": "0", "rates": [400]}
 
-    def train(settings, **_):
+    def train(settings, out=None, **_):
         file = Path("out/results.json")
         written.append(len(json.loads(file.read_text())["rows"]) if file.exists() else 0)
         if settings["env"] == "HalfCheetah-v4":
             raise processes.ChildError("no EGL")
-        costs = ("seconds", "compile_seconds", "startup_seconds", "peak_bytes")
+        if "stop_return" in settings:
+            out.mkdir()
+            score = {"ppo": 18.5, "pqn": 3}[settings["algo"]]
+            (out / "evaluations.csv").write_text(f"step,mean\n1000,-20\n2000,{score}\n")
+        costs = ("seconds", "wall_seconds", "compile_seconds", "startup_seconds", "peak_bytes")
         summary = dict.fromkeys(costs, 2) | {"steps_per_second": 100, "seconds_in": {"learn": 1}}
         return summary | {"members": [{"params_sha256": settings.get("env_loop")}]}
 
@@ -79,11 +83,26 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     text = Path("out/report.md").read_text()
     assert "| Pong, 64 envs, compiled | 100 (+0%) | 25% | - | - | - | - | 50% | 2.0 |" in text
     assert "no EGL" in text
+    assert "| ppo | 2,000 | 2 | 18.5 |\n| pqn | over 2,000 | over 2 | 3.0 |" in text
     assert "| CheetahRun, 2,048 envs | 100 | 25% |" in text
     assert "| Craftax-Symbolic-v1, 1,024 envs | not measured |" in text
     assert "pip install -e '.[craftax]'" in text
     failures = json.loads(Path("out/results.json").read_text())["failures"]
     assert all("HalfCheetah" in what for what in failures)
+
+
+def test_a_run_that_falls_short_of_the_score_counts_as_the_slowest(module):
+    def run(steps, reached):
+        return {"steps": steps, "seconds": steps / 10, "reached": reached, "mean_return": 1}
+
+    table = module("time_to_score").table(
+        {
+            "one short": [run(10, False), run(20, True), run(30, True)],
+            "two short": [run(10, False), run(20, False), run(30, True)],
+        }
+    )
+    assert "| one short | **30** (over 10; 20; 30) | **3** (over 1; 2; 3) |" in table
+    assert "| two short | **not reached** (over 10; over 20; 30) |" in table
 
 
 def test_the_suites_trainers_take_turns_on_the_same_settings_and_outlive_a_failure(

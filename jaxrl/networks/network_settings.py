@@ -119,6 +119,7 @@ class NetworkSettings(Settings):
         stored_if_set=True,
         shapes_policy=True,
         condition=_BUILT_IN,
+        adjusts_preset=lambda _: {"encoder": None},
     )
     freeze_encoder: bool = setting(
         False,

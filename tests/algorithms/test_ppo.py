@@ -120,6 +120,18 @@ def test_optimisers_match_optax_halfway_through_a_linear_schedule(name, referenc
     chex.assert_trees_all_close(params, expected, atol=1e-6)
 
 
+def test_muon_steps_as_far_along_a_kernels_weak_direction_as_along_its_strong_one():
+    optimizer = Optimizer(optimizer="muon", lr=0.1, max_grad_norm=None)
+    kernel = jnp.zeros((4, 2)).at[0, 0].set(10.0).at[3, 1].set(-1.0)
+    grads = {"dense": kernel, "bias": jnp.array([5.0, -0.1])}
+    weights = jax.tree.map(jnp.zeros_like, grads)
+    stepped, _ = optimizer.step(weights, optimizer.init(weights), grads)
+    # Both singular values become about 1, and a step is 0.2 * sqrt(4 inputs) * lr times that.
+    np.testing.assert_allclose(stepped["dense"], -0.04 * jnp.sign(kernel), rtol=0.35)
+    assert stepped["bias"][0] == pytest.approx(-stepped["bias"][1], rel=1e-3)
+    assert stepped["bias"][0] < 0
+
+
 def test_a_step_is_the_same_on_many_weights_that_are_not_joined_into_one_vector():
     params = {"a": jnp.linspace(-1, 1, 100_000), "b": jnp.ones((2, 2))}
     optimizer, grads = Optimizer(lr=0.1), jax.tree.map(jnp.sin, params)

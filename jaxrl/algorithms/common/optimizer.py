@@ -19,7 +19,8 @@ from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import Metrics, PyTree
 from jaxrl.errors import UsageError
 
-_RULES = ("adam", "adamw", "rmsprop")
+_ELEMENTWISE = ("adam", "adamw", "rmsprop")
+_RULES = (*_ELEMENTWISE, "muon")
 _MANY_WEIGHTS = 100_000
 
 
@@ -46,6 +47,17 @@ _BUILT_IN = Condition("a built-in optimizer", lambda s: s["optimizer"] in _RULES
 _ADAMW = Condition("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw")
 
 
+def _scale_by_muon(momentum: float, eps: float) -> optax.GradientTransformation:
+    """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum, and leaves the rest to Adam.
+
+    Its steps are scaled to the usual size of Adam's (Liu et al. 2025, arXiv:2502.16982).
+    """
+    muon = optax.contrib.muon(
+        1.0, ns_steps=4, beta=momentum, adam_b1=momentum, eps=eps, consistent_rms=0.2
+    )
+    return optax.chain(muon, optax.scale(-1.0))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OptimizerState:
@@ -70,8 +82,8 @@ class Optimizer(Settings):
 
     optimizer: str | ObjectRef = setting(
         "adam",
-        "the update rule: adam, adamw or rmsprop; an optax function of the learning rate, such as "
-        "optax:lion; or FILE.py:NAME for a finished optax optimiser",
+        "the update rule: adam, adamw, rmsprop or muon; an optax function of the learning rate, "
+        "such as optax:lion; or FILE.py:NAME for a finished optax optimiser",
         parser=_read_optimizer,
         metavar="NAME",
     )
@@ -109,9 +121,9 @@ class Optimizer(Settings):
             small_batches: Whether batches are so small that the step's own cost matters.
         """
         # One long vector takes a few kernels, and a tree takes a few for each leaf. But the vector
-        # takes two more passes over the weights. A user's rule may depend on the layers' shapes.
+        # takes two more passes over the weights. Other rules depend on the layers' shapes.
         is_large = sum(x.size for x in jax.tree.leaves(weights)) > _MANY_WEIGHTS
-        is_flat = self.optimizer in _RULES and not (small_batches and is_large)
+        is_flat = self.optimizer in _ELEMENTWISE and not (small_batches and is_large)
         moments = self._transformation(self.lr, is_flat).init(weights)
         return OptimizerState(moments, jnp.ones((), jnp.float32), is_flat)
 
@@ -141,6 +153,8 @@ class Optimizer(Settings):
             return optax.chain(clip, user_optimizers.adapted(self.optimizer, rate))
         if self.optimizer == "rmsprop":
             rule = optax.scale_by_rms(decay=0.99, eps=self.optimizer_eps, initial_scale=1.0)
+        elif self.optimizer == "muon":
+            rule = _scale_by_muon(self.momentum, self.optimizer_eps)
         else:
             rule = optax.scale_by_adam(self.momentum, eps=self.optimizer_eps)
         decay = optax.identity()
