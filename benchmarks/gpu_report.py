@@ -48,7 +48,7 @@ def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Ro
     def tuned(name: str, number: int) -> Row:
         return pong.varied(f"compiled, {name} {number}", env_loop="compiled", **{name: number})
 
-    pong = stepwise(rates.pong(64, on_cpu), 1 if on_cpu else 8, env_groups=2)
+    pong = stepwise(rates.pong(64), 2 if on_cpu else 64, env_groups=2)
     again = pong.varied("again")
     compiled = pong.varied("compiled", env_loop="compiled")
     mujoco = stepwise(rates.cheetah(64), 5 if on_cpu else 50)

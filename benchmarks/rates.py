@@ -34,9 +34,8 @@ class Row(NamedTuple):
         return self._replace(**changed, varies=self.title)
 
 
-def pong(num_envs: int, on_cpu: bool) -> Row:
-    # An iteration of 128 steps would take a CPU minutes.
-    sizes = {"num_envs": num_envs, "rollout_length": 8 if on_cpu else 128}
+def pong(num_envs: int) -> Row:
+    sizes = {"num_envs": num_envs, "rollout_length": 16}
     return Row("atari", f"Pong, {num_envs} envs", {"env": "Pong-v5", **sizes})
 
 

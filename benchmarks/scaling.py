@@ -45,7 +45,7 @@ def memory() -> list[list[str]]:
         command = [
             processes.HERE.parent / "experiments/ppo_atari.py",
             "--num-envs=64",
-            "--steps=16384",
+            "--steps=2048",
         ]
         peak = processes.run([sys.executable, *command, "--out", out]).peak_bytes
         rate = json.loads(Path(out, "summary.json").read_text())["steps_per_second"]

@@ -20,7 +20,7 @@ from rates import Row, cheetah, pong, population
 
 def rows(on_cpu: bool) -> list[Row]:
     """Returns the runs to time, the most important first."""
-    atari = pong(64, on_cpu)
+    atari = pong(64)
     # These are not the defaults.
     loop, groups, precision = ("stepwise", 2, "bfloat16") if on_cpu else ("compiled", 1, "float32")
     return [
@@ -29,7 +29,7 @@ def rows(on_cpu: bool) -> list[Row]:
         atari.varied(f"env_groups {groups}", env_groups=groups),
         atari.varied(precision, precision=precision),
         atari.varied("not deterministic", deterministic=False),
-        *(pong(256, on_cpu), pong(16, on_cpu), population(256), population(16), cheetah(256)),
+        *(pong(256), pong(16), population(256), population(16), cheetah(256)),
     ]
 
 

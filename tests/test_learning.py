@@ -27,6 +27,13 @@ def test_a_row_of_the_learning_table_reaches_its_target():
     assert "| Pendulum-v1 | gymnax | 200,704 | -200 |" in printed
 
 
+@pytest.mark.parametrize("row", ["pqn-cartpole", "td3-pendulum", "crossq-pendulum"])
+def test_an_algorithms_preset_solves_classic_control(row):
+    python(ROOT / "benchmarks/learning.py", row, "--seeds=1", "--out=table", env=as_for_users())
+    (result,) = json.loads(Path("table/learning.json").read_text())
+    assert result["evaluation"][0] >= result["target"]
+
+
 def test_minatar_is_learnt_from_its_grid():
     words = ["ppo", "Breakout-MinAtar", "--steps=1M", "--seed=1", "--out=run"]
     python("-m", "jaxrl", "train", *words, env=as_for_users())

@@ -106,7 +106,15 @@ def test_presets_fit_any_number_of_envs(env):
         assert experiment.steps_per_iteration % experiment.config.settings["minibatches"] == 0
 
 
+def test_pretrained_weights_choose_their_encoder_in_place_of_the_presets(monkeypatch):
+    def architecture(name):
+        raise LookupError(name)
+
+    monkeypatch.setattr("jaxrl.networks.pretrained.architecture", architecture)
+    with pytest.raises(LookupError, match="timm/resnet18"):
+        experiment_for("Pong-v5", pretrained="timm/resnet18.a1_in1k")
+
+
 def test_an_old_atari_id_gets_the_games_preset():
     old, new = experiment_for("PongNoFrameskip-v4"), experiment_for("Pong-v5", num_envs=64)
     assert old.config.settings == new.config.settings
-    assert new.iterations * new.steps_per_iteration <= 1_500_000

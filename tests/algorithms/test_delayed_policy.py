@@ -83,6 +83,18 @@ def test_crossq_normalises_this_step_and_the_next_as_one_batch():
     assert (running["mean"][0, 0], running["var"][0, 0]) == pytest.approx((0.02, 1.03))
 
 
+def test_during_its_warm_up_the_gradient_is_that_of_batch_normalisation():
+    x, weights = 3 + jax.random.normal(KEY, (2, 8, 3))
+    variables = BatchRenorm().init(KEY, x)
+
+    def gradient(normalize):
+        return jax.grad(lambda x: (weights * jnp.sin(normalize(x))).sum())(x)
+
+    ours = gradient(lambda x: BatchRenorm().apply(variables, x, mutable=True)[0])
+    plain = gradient(lambda x: jax.nn.standardize(x, 0, epsilon=1e-3))
+    np.testing.assert_allclose(ours, plain, atol=1e-4)
+
+
 def test_after_its_warm_up_a_batch_is_corrected_towards_the_running_statistics():
     x = jnp.array([[0.0], [4.0]])
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import jax
@@ -227,6 +228,26 @@ def test_a_run_resumes_with_the_layers_that_it_began_with(algo):
     np.testing.assert_allclose(policy.value(stored["obs"]), stored["value"], atol=1e-5, rtol=1e-4)
     resumed = jaxrl.resume(algo, steps=48, quiet=True).policy
     np.testing.assert_allclose(resumed.value(stored["obs"]), stored["resumed"], 1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_muons_momentum():
+    shutil.unpack_archive(SAMPLES / "muon.zip", ".")
+    stored = json.loads(Path("answers.json").read_text())["muon"]
+    resumed = jaxrl.resume("muon", steps=48, quiet=True).policy
+    assert resumed.value(stored["obs"]) == pytest.approx(stored["resumed"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_an_atari_run_resumes_with_its_settings_after_the_preset_has_changed(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("jaxrl.algorithms.presets.preset", lambda *_: {"rollout_length": 4})
+        jaxrl.train("ppo", "Pong-v5", num_envs=2, steps=8, out="run", quiet=True)
+    began = tomllib.loads(Path("run/config.toml").read_text())
+    assert (began["encoder"], began["optimizer"]) == ("nature", "adam")
+    jaxrl.resume("run", steps=16, quiet=True)
+    resumed = tomllib.loads(Path("run/config.toml").read_text())
+    assert resumed == began | {"steps": 16}
 
 
 def test_a_policy_from_before_layer_normalisation_still_starts_a_run():
