@@ -114,7 +114,7 @@ ROWS = {
     "doorkey": Row("MiniGrid-DoorKey-5x5-v0", "gymnasium", 100_000, 0.9),
     **{f"recall-{core}": _recall(core) for core in ("lstm", "ln-lstm", "gru", "none")},
     "reach": Row(f"{TASKS}:Reach", "gymnasium", 100_000, 0.9),
-    "pong": Row("Pong-v5", "envpool", 958_464, 18, episodes=20),
+    "pong": Row("Pong-v5", "envpool", 1_000_000, 18, episodes=20),
     **_classic("a2c", 500_000, 500_000, 1_000_000, 1_000_000),
     **_classic("trpo", 100_000, 100_000, 100_000, 100_000),
     **_classic("acer", 500_000, 500_000, 1_000_000),

@@ -34,9 +34,9 @@ TASKS: dict[str, dict[str, Any]] = {
     "pong": {
         "env": "Pong-v5",
         "stop_return": 18,
-        "steps": 5_000_000,
         "eval_every": 51_200,
         "eval_episodes": 10,
+        "eval_max_steps": 5000,  # A rally may never end. A game that is won takes half as long.
     },
 }
 _TRAINERS = {"halfcheetah": ["crossq", "sac", SBX], "pong": ["ppo"]}
@@ -73,7 +73,9 @@ def table(results: dict[str, list[Result]]) -> str:
         if len(runs) == 1:
             return each[0]
         median = statistics.median(x[name] if x["reached"] else math.inf for x in runs)
-        return f"**{'not reached' if math.isinf(median) else f'{median:,.0f}'}** ({'; '.join(each)})"
+        return (
+            f"**{'not reached' if math.isinf(median) else f'{median:,.0f}'}** ({'; '.join(each)})"
+        )
 
     rows = [
         [

@@ -49,7 +49,10 @@ def test_envs_searches_every_back_end(capsys):
         ("train ppo Pong-v5 --num-envs 5 --env-groups 2", "multiple of env_groups"),
         ("train ppo Pong-v5 --frame-stack 0", "frame_stack = '0'"),
         ("train ppo Pong-v5 --num-envs 6e4", "of memory"),
-        ("train ppo Pong-v5 --epochs 1 --minibatches 1", "use lr_schedule = 'constant'"),
+        (
+            "train ppo Pong-v5 --epochs 1 --minibatches 1 --lr-schedule adaptive",
+            "use lr_schedule = 'constant'",
+        ),
         ("train ppo CartPole-v1 --steps 1e18", "iterations"),
         ("train ppo Pong-v5 --env-kwargs noop_max=0", "noop_max = 0"),
         ("train absent.toml", "cannot read absent.toml"),
