@@ -247,8 +247,9 @@ def table(results: list[dict[str, Any]]) -> str:
     for r in results:
         met = r["target"] is None or statistics.fmean(r["evaluation"]) >= r["target"]
         target = f"{r['target'] or 'none'}{'' if met else ' (missed)'}"
+        algo = ALGORITHMS[r["algo"]].__name__
         lines.append(
-            f"| {ALGORITHMS[r['algo']].__name__} | {r['env']} | {r['backend']} | {r['steps_taken']:,} "
+            f"| {algo} | {r['env']} | {r['backend']} | {r['steps_taken']:,} "
             f"| {target} | {cell(r['evaluation'])} | {cell(r['training'])} |"
         )
     for r in (r for r in results if any(r["frame_errors"])):
