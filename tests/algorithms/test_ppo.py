@@ -128,7 +128,7 @@ def test_muon_steps_as_far_along_a_kernels_weak_direction_as_along_its_strong_on
     stepped, _ = optimizer.step(weights, optimizer.init(weights), grads)
     # Both singular values become about 1, and a step is 0.2 * sqrt(4 inputs) * lr times that.
     np.testing.assert_allclose(stepped["dense"], -0.04 * jnp.sign(kernel), rtol=0.35)
-    assert stepped["bias"][0] == pytest.approx(-stepped["bias"][1], rel=1e-3)
+    np.testing.assert_allclose(stepped["bias"][0], -stepped["bias"][1], rtol=1e-3)
     assert stepped["bias"][0] < 0
 
 

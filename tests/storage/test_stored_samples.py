@@ -190,7 +190,8 @@ def test_a_run_in_odd_units_acts_plays_and_resumes_with_the_scaling_that_it_bega
     after = description_of(jaxrl.resume(algo, env=units.Boiler, steps=96, quiet=True).policy)
     assert_resumed_as_before(f"{sample}-{algo}", algo)
     assert EnvSpec.from_json(after["spec"]) == EnvSpec.from_json(before["spec"])
-    assert {"time_limit": None} | after["settings"] == {"time_limit": None} | before["settings"]
+    off = {"time_limit": None, "layer_norm": False, "residual": False}
+    assert off | after["settings"] == off | before["settings"]
 
 
 def test_a_dataset_from_before_the_scaling_is_cloned():
