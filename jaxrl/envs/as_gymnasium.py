@@ -181,5 +181,5 @@ def _to_gymnasium(space: Space, agent_shape: tuple[int, ...]) -> gymnasium.Space
     if space.low:
         low, high = (x.astype(np.int64 if space.integer else x.dtype) for x in space.bounds(shape))
         return gymnasium.spaces.Box(low, high, dtype=low.dtype.type)
-    bounds = (0, 255) if space.dtype == "uint8" else (-np.inf, np.inf)
-    return gymnasium.spaces.Box(*bounds, shape, _dtype(space))
+    least, most = (0, 255) if space.dtype == "uint8" else (-np.inf, np.inf)
+    return gymnasium.spaces.Box(least, most, shape, _dtype(space))

@@ -52,7 +52,7 @@ class PolicyHead(nn.Module):
     def __call__(self, x: Array, mask: Array | None, noise: Array | None = None) -> Distribution:
         """With `noise`, continuous parts are deterministic, with noise of that deviation added."""
         is_leaf = isinstance(self.space, Leaf)
-        parts = []
+        parts: list[Distribution] = []
         offset = 0
         mask_offset = 0
         leaves = zip(spaces.leaves(self.space).values(), output_sizes(self.space), strict=True)
