@@ -19,9 +19,8 @@ from typing import Any
 import processes
 import report
 from peers import install
+from rates import Result
 from workloads import SBX
-
-Result = dict[str, Any]
 
 TASKS: dict[str, dict[str, Any]] = {
     "halfcheetah": {

@@ -118,3 +118,4 @@ def test_pretrained_weights_choose_their_encoder_in_place_of_the_presets(monkeyp
 def test_an_old_atari_id_gets_the_games_preset():
     old, new = experiment_for("PongNoFrameskip-v4"), experiment_for("Pong-v5", num_envs=64)
     assert old.config.settings == new.config.settings
+    assert new.iterations * new.steps_per_iteration <= 1_500_000

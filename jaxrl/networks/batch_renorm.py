@@ -26,25 +26,20 @@ class BatchRenorm(nn.Module):
         mean = self.variable(COLLECTION, "mean", jnp.zeros, shape, jnp.float32)
         var = self.variable(COLLECTION, "var", jnp.ones, shape, jnp.float32)
         count = self.variable(COLLECTION, "count", jnp.zeros, (), jnp.int32)
-        gain = self.param("scale", nn.initializers.ones, shape, "float32")
-        bias = self.param("bias", nn.initializers.zeros, shape, "float32")
         std = jnp.sqrt(var.value + _EPSILON)
-        if not self.is_mutable_collection(COLLECTION) or self.is_initializing():
-            return (x - mean.value) * (gain / std) + bias
-
-        # The variance has no gradient in the mean, and the rest of that gradient goes through
-        # `offset`. So the backward pass sums over the batch only twice.
-        batch_mean = x.mean(0, keepdims=True)
-        centred = x - stop_gradient(batch_mean)
-        batch_var = jnp.square(centred).mean(0, keepdims=True)
-        batch_std = jnp.sqrt(batch_var + _EPSILON)
-        is_warm = count.value >= _WARM_UP
-        scale = jnp.clip(batch_std / std, 1 / _MAX_SCALE, _MAX_SCALE)
-        shift = jnp.clip((batch_mean - mean.value) / std, -_MAX_SHIFT, _MAX_SHIFT)
-        factor = gain * stop_gradient(jnp.where(is_warm, scale, 1.0)) / batch_std
-        offset = bias + gain * stop_gradient(jnp.where(is_warm, shift, 0.0))
-        offset -= factor * (batch_mean - stop_gradient(batch_mean))
-        mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * batch_mean
-        var.value = _MOMENTUM * var.value + (1 - _MOMENTUM) * batch_var
-        count.value = jnp.minimum(count.value + 1, _WARM_UP)
-        return centred * factor + offset
+        if self.is_mutable_collection(COLLECTION) and not self.is_initializing():
+            batch_mean = x.mean(0, keepdims=True)
+            batch_var = jnp.square(x - batch_mean).mean(0, keepdims=True)
+            batch_std = jnp.sqrt(batch_var + _EPSILON)
+            scale = jnp.clip(batch_std / std, 1 / _MAX_SCALE, _MAX_SCALE)
+            shift = jnp.clip((batch_mean - mean.value) / std, -_MAX_SHIFT, _MAX_SHIFT)
+            is_warm = count.value >= _WARM_UP
+            y = (x - batch_mean) * (stop_gradient(jnp.where(is_warm, scale, 1.0)) / batch_std)
+            y += stop_gradient(jnp.where(is_warm, shift, 0.0))
+            mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * batch_mean
+            var.value = _MOMENTUM * var.value + (1 - _MOMENTUM) * batch_var
+            count.value = jnp.minimum(count.value + 1, _WARM_UP)
+        else:
+            y = (x - mean.value) * (1 / std)
+        gain = self.param("scale", nn.initializers.ones, shape, "float32")
+        return y * gain + self.param("bias", nn.initializers.zeros, shape, "float32")
