@@ -41,17 +41,23 @@ TASKS: dict[str, dict[str, Any]] = {
 _TRAINERS = {"halfcheetah": ["crossq", "sac", SBX], "pong": ["ppo"]}
 
 
-def measure(trainer: str, settings: dict[str, Any], **options: Any) -> Result:
-    """Trains with an algorithm of jaxrl's, or with SBX, and returns how far it got and when."""
+def measure(
+    trainer: str, settings: dict[str, Any], seconds: float | None = None, **options: Any
+) -> Result:
+    """Trains with an algorithm of jaxrl's, or with SBX, and returns how far it got and when.
+
+    A run that has trained for `seconds` is stopped, and its last evaluation counts.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         options["cache"] = Path(scratch, "cache")
         if trainer == SBX:
             script = "peers/run_sbx_to_score.py"
-            found = processes.script(install.python_of(SBX), script, settings, **options)
+            python = install.python_of(SBX)
+            found = processes.script(python, script, settings | {"seconds": seconds}, **options)
             step, score = found["evaluations"][-1]
         else:
             out = Path(scratch, "run")
-            found = processes.train(settings | {"algo": trainer}, out, **options)
+            found = processes.train(settings | {"algo": trainer}, out, seconds, **options)
             if not (out / "evaluations.csv").exists():
                 raise processes.ChildError("it was stopped before its first evaluation")
             *_, last = csv.DictReader((out / "evaluations.csv").read_text().splitlines())
@@ -95,11 +101,12 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--trainers", nargs="+", help=f"algorithms of jaxrl's, or {SBX}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seconds", type=float, help="stop a run that has trained for so long")
     asked = parser.parse_args()
     results: dict[str, list[Result]] = {}
     for seed in asked.seeds:
         for trainer in asked.trainers or _TRAINERS[asked.task]:
-            result = measure(trainer, TASKS[asked.task] | {"seed": seed})
+            result = measure(trainer, TASKS[asked.task] | {"seed": seed}, asked.seconds)
             results.setdefault(trainer, []).append(result)
             print(trainer, f"seed {seed}", result, file=sys.stderr, flush=True)
     print(table(results))

@@ -1,4 +1,4 @@
-"""Trains SBX's SAC with its default settings until an evaluation reaches a return.
+"""Trains SBX's SAC with its default settings until an evaluation reaches a return, or time is up.
 
     python run_sbx_to_score.py SETTINGS_JSON
 
@@ -7,6 +7,7 @@ It prints one line of JSON, with the step and the mean return of each evaluation
 
 import json
 import sys
+import time
 from typing import Any
 
 import envpool
@@ -45,11 +46,13 @@ def train(s: dict[str, Any]) -> list[tuple[int, float]]:
                 return True
             score, _ = evaluate_policy(self.model, evaluation_envs, episodes, warn=False)
             evaluations.append((self.num_timesteps, float(score)))
-            return score < s["stop_return"]
+            is_late = s["seconds"] and time.monotonic() - began > s["seconds"]
+            return score < s["stop_return"] and not is_late
 
     # SBX compiles the gradient steps of one round together, so it is fastest with many in each.
     rate = {"train_freq": 8, "gradient_steps": 32}
     model = sbx.SAC("MlpPolicy", pool(4, 1000 * s["seed"]), **rate, seed=s["seed"])
+    began = time.monotonic()
     model.learn(s["steps"], Evaluate())
     return evaluations
 
