@@ -1,6 +1,6 @@
 """Reproduces the learning table of docs/performance.md: presets only, over several seeds.
 
-python benchmarks/learning.py                   # every row but Pong and the JAX env suites
+python benchmarks/learning.py                   # every row but Atari and the JAX env suites
 python benchmarks/learning.py hopper pong --seeds 0
 """
 
@@ -79,6 +79,16 @@ def _teams(name: str, row: Row) -> dict[str, Row]:
     }
 
 
+def _atari(game: str) -> dict[str, Row]:
+    """Actions are sampled, since the most likely ones can repeat until the game's time limit."""
+    row = Row(f"{game}-v5", "envpool", 262_144, None, 20, seeds=(0,), stochastic=True)
+    return {
+        game.lower(): row,
+        f"{game.lower()}-nature": row._replace(settings=tuple(_NATURE.items())),
+        f"{game.lower()}-pqn": row._replace(algo="pqn"),
+    }
+
+
 def _pairs(autoregressive: bool) -> Row:
     settings = (("autoregressive", autoregressive),)
     return Row(f"{DEVICE_TASKS}:Pairs", "gymnax", 60_000, None, 1000, settings, stochastic=True)
@@ -102,6 +112,20 @@ _CONTINUOUS = (
     ("InvertedPendulum-v4", "envpool", 15_000, None, 20),
     ("Reacher-v4", "envpool", 15_000, None, EPISODES),
 )
+_NATURE = {
+    "encoder": "nature",
+    "hidden": [512],
+    "activation": "elu",
+    "rollout_length": 128,
+    "epochs": 4,
+    "minibatches": 8,
+    "gae_lambda": 0.95,
+    "clip": 0.2,
+    "optimizer": "adam",
+    "optimizer_eps": 1e-5,
+    "lr": 3e-4,
+    "lr_schedule": "adaptive",
+}
 _BITS = {"gamma": 0.95, "train_freq": 8, "batch_size": 128}
 ROWS = {
     "cartpole-gymnax": Row("CartPole-v1", "gymnax", 100_000, 475),
@@ -114,7 +138,6 @@ ROWS = {
     "doorkey": Row("MiniGrid-DoorKey-5x5-v0", "gymnasium", 100_000, 0.9),
     **{f"recall-{core}": _recall(core) for core in ("lstm", "ln-lstm", "gru", "none")},
     "reach": Row(f"{TASKS}:Reach", "gymnasium", 100_000, 0.9),
-    "pong": Row("Pong-v5", "envpool", 1_000_000, 18, episodes=20),
     **_classic("a2c", 500_000, 500_000, 1_000_000, 1_000_000),
     **_classic("trpo", 100_000, 100_000, 100_000, 100_000),
     **_classic("acer", 500_000, 500_000, 1_000_000),
@@ -177,7 +200,12 @@ SUITE_ROWS = {
         "HeuristicEnemySMAX", "jaxmarl", 1_000_000, None, 200, (("env_kwargs", {"scenario": "3m"}),)
     ),
 }
-ROWS |= SUITE_ROWS
+ATARI_ROWS = {
+    "pong": Row("Pong-v5", "envpool", 1_000_000, 18, episodes=20),
+    **_atari("Breakout"),
+    **_atari("Qbert"),
+}
+ROWS |= SUITE_ROWS | ATARI_ROWS
 
 
 def record_expert(row: Row, out: Path) -> tuple[Path, float, float]:
@@ -273,7 +301,7 @@ def main() -> None:
         Path("runs").mkdir(exist_ok=True)
         out = Path(tempfile.mkdtemp(prefix="learning-", dir="runs"))
     results = []
-    for name in arguments.rows or [name for name in ROWS if name not in ("pong", *SUITE_ROWS)]:
+    for name in arguments.rows or [name for name in ROWS if name not in SUITE_ROWS | ATARI_ROWS]:
         try:
             results.append(measure(name, arguments.seeds, out))
         except jaxrl.UsageError as error:
