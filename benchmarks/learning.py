@@ -109,8 +109,10 @@ _IMITATED = (
 )
 _CONTINUOUS = (
     ("Pendulum-v1", "gymnax", 20_000, -170, EPISODES),
-    ("InvertedPendulum-v4", "envpool", 15_000, None, 20),
-    ("Reacher-v4", "envpool", 15_000, None, EPISODES),
+    ("MountainCarContinuous-v0", "gymnax", 20_000, None, EPISODES),
+    ("InvertedDoublePendulum-v4", "envpool", 30_000, None, 20),
+    ("Reacher-v4", "envpool", 20_000, None, EPISODES),
+    ("PointMaze_OpenDense-v3", "envpool", 50_000, None, 20),
 )
 _NATURE = {
     "encoder": "nature",
@@ -155,7 +157,6 @@ ROWS = {
         for algo in ("td3", "crossq")
         for env, backend, steps, target, episodes in _CONTINUOUS
     },
-    "crossq-halfcheetah": Row("HalfCheetah-v4", "envpool", 40_000, None, 20, algo="crossq"),
     "trpo-halfcheetah": Row("HalfCheetah-v4", "envpool", 1_000_000, 1500, 20, algo="trpo"),
     "sac-halfcheetah": Row("HalfCheetah-v4", "envpool", 60_000, 2000, 20, algo="sac", seeds=(0,)),
     **{
@@ -170,6 +171,10 @@ ROWS = {
     "dqn-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "none", **_BITS),
     "her-bits": _goals("dqn", f"{TASKS}:BitFlipping", "gymnasium", 100_000, "future", **_BITS),
     "her-fetch": _goals("sac", "FetchReach-v4", "envpool", 20_000, "future"),
+    **{
+        f"{algo}-fetch": _goals(algo, "FetchReach-v4", "envpool", 20_000, "future")
+        for algo in ("td3", "crossq")
+    },
     **_teams("whisper", Row(f"{DEVICE_TASKS}:Whisper", "gymnax", 40_000, 0.9, 400)),
     **_teams(
         "predators",
