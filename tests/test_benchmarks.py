@@ -60,7 +60,7 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     machine = {"platform": "gpu", "device": "G", "cores": 16, "cpu": "X", "flops": 1e9}
     machine |= {"python": "3", "jax": "0", "rates": [400]}
 
-    def train(settings, out=None, **_):
+    def train(settings, out=None, seconds=None, **_):
         file = Path("out/results.json")
         written.append(len(json.loads(file.read_text())["rows"]) if file.exists() else 0)
         if settings["env"] == "HalfCheetah-v4":
