@@ -188,7 +188,22 @@ def pytree(cls: T) -> T:
         else:
             static.append(field.name)
     cls._has_leaves = True  # type: ignore[attr-defined]
-    return jax.tree_util.register_dataclass(cls, data_fields=leaves, meta_fields=static)  # type: ignore[type-var]
+    keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, x) for x in leaves], tuple(getattr(node, x) for x in static)
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, fixed = flatten(node)
+        return list(zip(keys, children, strict=True)), fixed
+
+    def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
+        return cls(**dict(zip((*static, *leaves), (*fixed, *children), strict=True)))  # type: ignore[operator]
+
+    # With `register_dataclass`, two classes with like fields have equal structures, and `jit` can
+    # then run one algorithm's program for the other.
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)  # type: ignore[arg-type]
+    return cls
 
 
 def is_pytree(thing: Any) -> bool:

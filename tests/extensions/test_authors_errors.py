@@ -188,6 +188,13 @@ def test_check_algorithm_finds_a_broken_contract(method, function, message):
         check_algorithm(subclass(Mean, **{method: function}), DISCRETE)
 
 
+def test_subclasses_that_differ_only_in_a_method_do_not_share_a_compiled_program():
+    algorithms = [subclass(Mean, init=lambda self, key, n=n: n)() for n in range(100)]
+    assert jax.tree.structure(algorithms[0]) != jax.tree.structure(algorithms[1])
+    init = jax.jit(lambda algorithm: algorithm.init(None))
+    assert [init(algorithm) for algorithm in algorithms] == list(range(100))
+
+
 def test_a_subclass_is_a_frozen_dataclass_without_a_decorator():
     algorithm = subclass(Mean, {"alpha": float}, alpha=0.5)()
     assert jax.tree.leaves(algorithm) == [0.5]
