@@ -1,6 +1,7 @@
-"""Presets learn, with one seed. `benchmarks/learning.py` measures how well, with several."""
+"""Presets learn, mostly with one seed. `benchmarks/learning.py` measures how well, with several."""
 
 import json
+import statistics
 from pathlib import Path
 
 import pytest
@@ -13,17 +14,10 @@ pytestmark = pytest.mark.exhaustive
 
 
 def test_a_row_of_the_learning_table_reaches_its_target():
-    printed = python(
-        ROOT / "benchmarks/learning.py",
-        "pendulum",
-        "--seeds",
-        "1",
-        "--out",
-        "table",
-        env=as_for_users(),
-    )
+    script = ROOT / "benchmarks/learning.py"
+    printed = python(script, "pendulum", "--out=table", env=as_for_users())
     (result,) = json.loads(Path("table/learning.json").read_text())
-    assert result["evaluation"][0] >= -200
+    assert statistics.median(result["evaluation"]) >= -200
     assert "| Pendulum-v1 | gymnax | 200,704 | -200 |" in printed
 
 

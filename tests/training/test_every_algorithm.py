@@ -42,8 +42,10 @@ OWN = {
     "a2c": {"lr": 0.03, "steps": 48_000},
     "i2a": {"lr": 0.03, "steps": 48_000, "imagination_depth": 1, "imagination_size": 2},
     "sac": {"tau": 0.1, "train_freq": 4, "temperature": 0.01, "target_entropy": -3},
-    "td3": {"tau": 0.2, "train_freq": 4, "target_noise": 0.02, "lr": 0.003},
-    "crossq": {"train_freq": 4, "temperature": 0.01, "target_entropy": -3},
+    "td3": {"tau": 0.2, "train_freq": 4, "target_noise": 0.02, "lr": 0.003, "hidden": 64},
+    # With one observation and so little entropy, about one seed of CrossQ in four saturates.
+    "crossq": {"train_freq": 4, "temperature": 0.01, "target_entropy": -3}
+    | {"lr": 0.003, "hidden": 64},
     "pqn": {"steps": 48_000, "epsilon_schedule": "linear:0@50%"},
 }
 
