@@ -68,7 +68,7 @@ class Targets(Coins):
 
     def step(self, key, state, action, params):
         action = action["heat"] if isinstance(action, dict) else action
-        assert (action.dtype.kind == "f") == (self.bounds.dtype.kind == "f")
+        assert action.dtype == ("float32" if self.bounds.dtype.kind == "f" else "int32")
         low, high = self.targets
         within = 0.25 + 0.5 * (action - low) / (high - low)
         obs, state, _, *rest = super().step(key, state, jnp.clip(within, -1, 2), params)
