@@ -200,8 +200,8 @@ def pytree(cls: T) -> T:
     def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
         return cls(**dict(zip((*static, *leaves), (*fixed, *children), strict=True)))  # type: ignore[operator]
 
-    # With `register_dataclass`, two classes with like fields have equal structures, and `jit` can
-    # then run one algorithm's program for the other.
+    # With `register_dataclass`, two classes with the same fields have equal structures, and `jit`
+    # can then run one algorithm's program for the other.
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)  # type: ignore[arg-type]
     return cls
 

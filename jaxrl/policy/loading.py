@@ -35,7 +35,8 @@ def load(
         member: Which member of a population. By default it is the best one.
         best: Take the policy with the highest return in the run's evaluations, not the latest.
         trust: Allow the import of code that the policy names.
-        algo: The user's own algorithm again, if it has a model of its own.
+        algo: The user's own algorithm again, if it has a model of its own. The policy keeps the
+            settings that it was trained with, even if this is an instance with others.
         encoder: The user's own encoder again.
         network: The user's own network again.
 
