@@ -14,6 +14,8 @@ from jaxrl.networks.network_settings import NetworkSettings
 from jaxrl.networks.residual import ResidualMLP
 from jaxrl.spaces.env_spec import EnvSpec
 
+_NARROW = 32  # channels
+
 
 @dataclass(frozen=True)
 class NetworkConfig:
@@ -41,6 +43,18 @@ class NetworkConfig:
     def core_gradient(self) -> bool:
         """Whether a recurrent core uses its own gradient, which ignores `at_precision`."""
         return kernels.in_gradient() and not self._needs_full_precision
+
+    @property
+    def convolves_by_products(self) -> bool:
+        """Whether the encoder's convolutions run as matrix products, which a CPU may prefer."""
+        settings = self.settings
+        if self.platform != "cpu" or not settings.has_strided_cnn or kernels.in_forward_mode():
+            return False
+        if settings.precision == "bfloat16":
+            return True
+        # In float32, only the gradient of narrow layers is faster that way.
+        is_narrow = all(channels <= _NARROW for channels, _, _ in settings.layers)
+        return is_narrow and kernels.in_cpu_gradient()
 
     @property
     def reads_inputs(self) -> bool:

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxrl.networks import kernels
 from jaxrl.networks.initializers import orthogonal
+from jaxrl.runtime.xla import stored
 
 
 def convolve(x: Array, kernel: Array, stride: int = 1, padding: Any = "VALID") -> Array:
@@ -37,20 +38,22 @@ def cpu_convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID") -
         x = x[:, ::stride, ::stride]
         stride = 1
     fill = [-size % stride for size in sizes]
-    kernel = _padded(kernel, [(0, fill[0]), (0, fill[1]), (0, 0), (0, 0)])
     margins = [(low, high + more) for (low, high), more in zip(padding, fill, strict=True)]
     x = _padded(x, [(0, 0), *margins, (0, 0)])
-
-    tiles = kernel.shape[0] // stride, kernel.shape[1] // stride
-    kernel = kernel.reshape(tiles[0], stride, tiles[1], -1, kernel.shape[-1]).swapaxes(1, 2)
     batch = len(x)
     height = x.shape[1] // stride
     width = x.shape[2] // stride
-    x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, -1)
-    return _unit_stride(
-        x.swapaxes(2, 3).reshape(batch, height, width, -1),
-        kernel.reshape(*tiles, -1, kernel.shape[-1]),
-    )
+    x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, stride, -1)
+    tiles = stored(x.swapaxes(2, 3)) if stride > 1 else x
+    return _unit_stride(tiles.reshape(batch, height, width, -1), fold_kernel(kernel, stride))
+
+
+def fold_kernel(kernel: Array, stride: int) -> Array:
+    """Returns the HWIO kernel for images with each tile of stride x stride pixels as one pixel."""
+    kernel = _padded(kernel, [*((0, -size % stride) for size in kernel.shape[:2]), (0, 0), (0, 0)])
+    tiles = kernel.shape[0] // stride, kernel.shape[1] // stride
+    kernel = kernel.reshape(tiles[0], stride, tiles[1], -1, kernel.shape[-1]).swapaxes(1, 2)
+    return kernel.reshape(*tiles, -1, kernel.shape[-1])
 
 
 def cpu_conv_general_dilated(
@@ -131,10 +134,14 @@ class Conv(nn.Module):
     gain: float = 2**0.5
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        shape = (self.size, self.size, x.shape[-1], self.channels)
+    def weights(self, inputs: int) -> tuple[Array, Array]:
+        """Returns the kernel, in the layout HWIO, and the bias, for `inputs` input channels."""
+        shape = (self.size, self.size, inputs, self.channels)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
-        bias = self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
+        return kernel, self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
+
+    def __call__(self, x: Array) -> Array:
+        kernel, bias = self.weights(x.shape[-1])
         on_cpu = self.platform == "cpu" and not kernels.in_forward_mode()
         apply = cpu_convolve if on_cpu else convolve
         add = _cpu_add_bias if on_cpu else _add_bias

@@ -15,6 +15,7 @@ from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
 from jaxrl.networks import encoders, inputs, resnet, user_modules
 from jaxrl.networks.config import NetworkConfig
+from jaxrl.networks.conv_products import ProductCNN
 from jaxrl.networks.inputs import Inputs, flattened
 from jaxrl.spaces import Box, Leaf
 
@@ -106,10 +107,12 @@ class Encoders(nn.Module):
         if blocks:
             module = resnet.ResNet(blocks, precision, name=name)
             return module(_as_rgb(leaf, x)).reshape(len(x), -1)
-        stack: encoders.Impala | encoders.CNN
+        stack: nn.Module
         if settings.encoder == "impala":
             channels = settings.channels or ()
             stack = encoders.Impala(channels, config.activation, config.platform, name=name)
+        elif config.convolves_by_products:
+            stack = ProductCNN(settings.layers, config.activation, settings.layer_norm, name=name)
         else:
             padded = settings.encoder == "fullyconv"
             stack = encoders.CNN(

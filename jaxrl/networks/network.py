@@ -15,13 +15,14 @@ from jaxrl import spaces
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError, suggest
-from jaxrl.networks import base_model, batch_renorm, inputs, pretrained
+from jaxrl.networks import base_model, batch_renorm, inputs, kernels, pretrained
 from jaxrl.networks.base_model import Model, Outputs
 from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.features import ENCODER, Encoders, Features, batch_size
 from jaxrl.networks.inputs import Inputs
 from jaxrl.networks.models import MODELS
 from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.ops import batching
 from jaxrl.spaces.env_spec import EnvSpec
 
 Variables = dict[str, Any]  # These are Flax's collections, of which only "params" is trained.
@@ -62,8 +63,11 @@ class Network:
 
     def encode(self, variables: Variables, x: Inputs) -> Features:
         """Runs the encoders on a batch of normalised observations."""
+        encode: Any = Encoders(self.config).apply
+        if self.config.convolves_by_products and not kernels.in_gradient():
+            encode = batching.in_one_batch(encode)  # Acting maps over envs, with one image each.
         with self.config.at_precision():
-            return Encoders(self.config).apply(variables, x)  # type: ignore[return-value]
+            return encode(variables, x)
 
     def apply(
         self,

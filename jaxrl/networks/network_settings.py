@@ -15,6 +15,7 @@ from jaxrl.networks import encoders, pretrained, resnet
 from jaxrl.networks.encoders import Layer
 from jaxrl.networks.team_settings import TeamSettings
 from jaxrl.ops.distributions import LOG_STD_RANGE
+from jaxrl.runtime.hardware import cpu_has_bfloat16
 from jaxrl.spaces import Box, Leaf, Space, StructuredAction
 from jaxrl.spaces.env_spec import EnvSpec
 
@@ -232,8 +233,9 @@ class NetworkSettings(Settings):
     precision: Literal["float32", "bfloat16"] | None = setting(
         None,
         "the network's precision: bfloat16 for a CNN's convolutions, or full float32 in every "
-        "product. Default: float32 on a CPU; on accelerators, bfloat16 convolutions and the "
-        "device's fast mode for other products",
+        "product. Default: on accelerators, bfloat16 convolutions and the device's fast mode for "
+        "other products; on a CPU, bfloat16 for a CNN with strides if the processor has "
+        "instructions for it, and else float32",
         condition=Condition(
             "a built-in CNN",
             lambda s: (
@@ -256,16 +258,16 @@ class NetworkSettings(Settings):
         team = self.team.validate(context.spec, not self.network)
         if shared is None:
             shared = encoder != "mlp" and not context.spec.critic_keys and not team.central_critic
-        has_cnn = encoder in _ENCODERS[1:] and not self.network
-        usual: Any = "float32" if context.platform == "cpu" else "bfloat16"
         resolved = dataclasses.replace(
             self,
             team=team,
             encoder=encoder,
             network=self.network and self.network.loaded(),
             shared_trunk=shared if self.shared_trunk is None else self.shared_trunk,
-            precision=self.precision or (usual if has_cnn else None),
         )._with_layers(_longest_side(context.spec.observation))
+        if not self.precision and encoder in _ENCODERS[1:] and not self.network:
+            gains = context.platform != "cpu" or (resolved.has_strided_cnn and cpu_has_bfloat16())
+            resolved = dataclasses.replace(resolved, precision="bfloat16" if gains else "float32")
         resolved._check_compatibility(context.spec)
         return resolved
 
@@ -277,6 +279,11 @@ class NetworkSettings(Settings):
             strides = self.strides if self.encoder == "cnn" else (1,) * len(channels)
             return tuple(zip(channels, self.kernels or (), strides or (), strict=True))
         return {"nature": encoders.NATURE, "light": encoders.LIGHT}.get(str(self.encoder), ())
+
+    @property
+    def has_strided_cnn(self) -> bool:
+        """Whether the encoder is a plain stack of convolutions whose first has a stride."""
+        return bool(self.layers) and self.layers[0][2] > 1 and not self.network
 
     def convolves(self, leaf: Leaf) -> bool:
         """Returns whether a built-in CNN takes this part of the observation. If not, it is flat."""

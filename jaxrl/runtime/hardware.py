@@ -1,5 +1,6 @@
 """Sets JAX up before it starts, and describes what it runs on."""
 
+import functools
 import os
 import platform
 import re
@@ -18,6 +19,7 @@ _DETERMINISTIC = "--xla_gpu_deterministic_ops"
 # Processes that share the tuning of kernels would wait for one that finds its program in its cache.
 _SHARED_TUNING = "--xla_gpu_shard_autotuning"
 _NVIDIA_SIGNS = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1")
+_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 _PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy")
 
 
@@ -68,6 +70,13 @@ def prepare(
 def name(device: Any) -> str:
     """Returns a device's name for people to read, such as "gpu (NVIDIA H200)"."""
     return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Returns whether Linux lists instructions for bfloat16 products among the processor's."""
+    file = Path("/proc/cpuinfo")
+    return file.exists() and not _BFLOAT16_FLAGS.isdisjoint(file.read_text().split())
 
 
 def versions(backend: str) -> dict[str, str]:

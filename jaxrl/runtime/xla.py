@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.stages import Compiled, Lowered
 
 from jaxrl.runtime import jax_internals
@@ -30,6 +31,15 @@ def lower(function: Callable[..., Any], *examples: Any, **jit_options: Any) -> L
 def computed_once(key: jax.Array) -> jax.Array:
     """Keeps a CPU from compiling the hashes that made a key into every kernel that uses it."""
     return jax.lax.optimization_barrier(key) if _on_cpu() else key
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """Makes XLA write an array to memory in this shape, with its last axis contiguous.
+
+    A CPU kernel that moves data is fast only if its loops run over the axes as they are written.
+    XLA would otherwise choose another layout, or join the kernel to a reshape that follows it.
+    """
+    return jax.lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
 
 
 def compile_all(*programs: Lowered, meanwhile: Callable[[], Any] = lambda: None) -> list[Compiled]:

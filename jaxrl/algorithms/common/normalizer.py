@@ -15,14 +15,17 @@ from jaxrl.config.fields import setting
 from jaxrl.config.settings import Settings
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree, Scalar
+from jaxrl.networks import kernels
 from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
 from jaxrl.ops import moments
+from jaxrl.ops.minibatches import divisor
 from jaxrl.ops.moments import Moments
 from jaxrl.ops.returns import Transitions, past_returns, transitions
 from jaxrl.spaces import Leaf, Space
 from jaxrl.spaces.env_spec import EnvSpec
 
 OBS_LIMIT = 5.0  # normalised observations are clipped to this many standard deviations
+_CPU_IMAGES_AT_ONCE = 4
 _LEAST_PIXEL_STD = 1e-4  # This is a share of the pixel's mean.
 
 
@@ -196,14 +199,16 @@ def _above_rounding(pixels: Moments) -> Moments:
 def _update_part_stats(
     valid: Array, leaf: Leaf, so_far: Moments | None, obs: Array
 ) -> Moments | None:
-    def add(total: Moments, t: Array | slice) -> tuple[Moments, None]:
-        return moments.merge(total, moments.of(as_floats(leaf, obs[t]), valid[t])), None
-
     if so_far is None:
         return None
-    if spaces.images(leaf):  # one timestep at a time, since a rollout can be a gigabyte in floats
-        return jax.lax.scan(add, so_far, jnp.arange(len(valid)))[0]
-    return add(so_far, slice(len(valid)))[0]
+    if not spaces.images(leaf):
+        return moments.merge(so_far, moments.of(as_floats(leaf, obs[: len(valid)]), valid))
+    # A rollout of images can be a gigabyte in floats. An accelerator sums them as it converts
+    # them, but a CPU would store them first.
+    at_once = divisor(valid.size, _CPU_IMAGES_AT_ONCE) if kernels.in_cpu_gradient() else None
+    pixels = obs.reshape(-1, so_far.mean.size)
+    new = moments.of_many(pixels, valid.ravel(), functools.partial(as_floats, leaf), at_once)
+    return moments.merge(so_far, jax.tree.map(lambda x, old: x.reshape(old.shape), new, so_far))
 
 
 class Normalizer(Settings):

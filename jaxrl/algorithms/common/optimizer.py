@@ -12,6 +12,7 @@ import optax
 from jax import Array
 
 from jaxrl.algorithms.common import user_optimizers
+from jaxrl.algorithms.common.muon import scale_by_muon
 from jaxrl.config import schedules, user_code
 from jaxrl.config.fields import Condition, setting
 from jaxrl.config.settings import Settings
@@ -45,17 +46,6 @@ def _uses_lr(s: Mapping[str, Any]) -> bool:
 _USES_LR = Condition("an optimizer that has no rate of its own", _uses_lr)
 _BUILT_IN = Condition("a built-in optimizer", lambda s: s["optimizer"] in _RULES)
 _ADAMW = Condition("optimizer = 'adamw'", lambda s: s["optimizer"] == "adamw")
-
-
-def _scale_by_muon(momentum: float, eps: float) -> optax.GradientTransformation:
-    """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum, and leaves the rest to Adam.
-
-    Its steps are scaled to the usual size of Adam's (Liu et al. 2025, arXiv:2502.16982).
-    """
-    muon = optax.contrib.muon(
-        1.0, ns_steps=4, beta=momentum, adam_b1=momentum, eps=eps, consistent_rms=0.2
-    )
-    return optax.chain(muon, optax.scale(-1.0))
 
 
 @jax.tree_util.register_dataclass
@@ -154,7 +144,7 @@ class Optimizer(Settings):
         if self.optimizer == "rmsprop":
             rule = optax.scale_by_rms(decay=0.99, eps=self.optimizer_eps, initial_scale=1.0)
         elif self.optimizer == "muon":
-            rule = _scale_by_muon(self.momentum, self.optimizer_eps)
+            rule = scale_by_muon(self.momentum, self.optimizer_eps)
         else:
             rule = optax.scale_by_adam(self.momentum, eps=self.optimizer_eps)
         decay = optax.identity()

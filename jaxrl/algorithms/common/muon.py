@@ -1,0 +1,70 @@
+"""Muon (Jordan et al. 2024), which orthogonalises the momentum of each weight matrix."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxrl.core.types import PyTree, Scalar
+from jaxrl.networks import kernels
+from jaxrl.networks.dense import kernel_gradient
+
+_STEPS = 4
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_RMS = 0.2  # This is the usual size of Adam's steps (Liu et al. 2025, arXiv:2502.16982).
+# The Gram matrix squares the singular values, so a GPU's TF32 would lose the small ones.
+_product = functools.partial(jnp.matmul, precision="highest")
+
+
+def orthogonalize(x: Array, eps: Scalar) -> Array:
+    """Moves the singular values of a matrix towards 1, by Newton-Schulz steps.
+
+        X ← X p(XᵀX),  where p(G) = a + b G + c G², and X starts with a norm of 1
+
+    Every factor is a polynomial of the first Gram matrix G = XᵀX. So the steps are taken on that
+    matrix, which is the smaller one, and their product is applied to X once.
+    """
+    is_tall = x.shape[0] >= x.shape[1]
+    if is_tall and kernels.in_cpu_gradient():
+        gram = kernel_gradient(x, x)
+    else:
+        gram = _product(x.T, x) if is_tall else _product(x, x.T)
+    identity = jnp.eye(len(gram), dtype=x.dtype)
+    scale = 1 / (jnp.sqrt((gram * identity).sum()) + eps)
+    gram = gram * scale * scale
+    a, b, c = _COEFFICIENTS
+    factors = []
+    for _ in range(_STEPS):
+        factor = a * identity + b * gram + c * _product(gram, gram)
+        gram = _product(_product(factor, gram), factor)
+        factors.append(factor)
+    total = functools.reduce(_product, factors)
+    return scale * (_product(x, total) if is_tall else _product(total, x))
+
+
+def scale_by_muon(momentum: float, eps: Scalar) -> optax.GradientTransformation:
+    """Returns Muon's direction for matrices, and that of Nesterov's Adam for all other arrays."""
+    # Checkpoints store optax's state, so the rules are nested as in `optax.contrib.muon`.
+    first_state = optax.contrib.scale_by_muon(_COEFFICIENTS).init
+
+    def update(grads: PyTree, state: PyTree, _: PyTree = None) -> tuple[PyTree, PyTree]:
+        count = optax.safe_increment(state.count)
+        mu = optax.tree.update_moment(grads, state.mu, momentum, 1)
+        of_mu = momentum / (1 - momentum ** (count + 1.0))
+        of_grad = (1 - momentum) / (1 - momentum**count)
+
+        def direction(mu: Array, grad: Array) -> Array:
+            ahead = of_mu * mu + of_grad * grad  # This is Nesterov's momentum.
+            return _RMS * math.sqrt(max(mu.shape)) * orthogonalize(ahead, eps)
+
+        return jax.tree.map(direction, mu, grads), state._replace(count=count, mu=mu)
+
+    rules = {
+        "muon": optax.chain(optax.GradientTransformation(first_state, update)),
+        "adam": optax.chain(optax.scale_by_adam(momentum, eps=eps, nesterov=True)),
+    }
+    labels = functools.partial(jax.tree.map, lambda x: "muon" if x.ndim == 2 else "adam")
+    return optax.chain(optax.partition(rules, labels))
