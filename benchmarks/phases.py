@@ -58,9 +58,9 @@ def shares(settings: dict[str, Any]) -> dict[str, float]:
             key = keys.derive(jax.random.wrap_key_data(root), keys.Purpose.ACT)
             return (dataclasses.replace(collector, act=act).collect(state, params, key),)
 
-        given = batch.state.collector, batch.state.params, batch.roots
+        given = batch.state.collector, batch.state.params, batch.fixed.roots
         lowered = group.mesh.lower(collect, *((x, BY_MEMBER) for x in given), out=(BY_MEMBER,))
-        (program,) = xla.compile_all(lowered)
+        program = xla.compile_all({"collect": lowered})["collect"]
         return fastest(lambda: program(*given))
 
     def training() -> Any:

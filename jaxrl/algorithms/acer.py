@@ -125,7 +125,8 @@ class ACER(NetworkAlgorithm):
             return self._gradient_step(*now, stored, starts)
 
         start = (state.params, state.learner)
-        (params, learner), metrics = repeat(1 + rounds * self.replay_ratio, step, start)
+        count = 1 + rounds * self.replay_ratio
+        (params, learner), metrics = repeat(count, 1 + self.replay_ratio, step, start)
         contents = contents._replace(buffer=stored, pending_steps=pending_steps)
         replay_state = dataclasses.replace(state.replay_state, contents=contents)
         metrics |= self.optimizer.metrics(learner.optimizer)

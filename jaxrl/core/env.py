@@ -217,8 +217,11 @@ class TracedEnvs(Protocol):
     ) -> tuple[Array, TimeStep, Array]:
         """Waits for that step, and returns the token, the next timesteps and their `stats`."""
 
-    def pack_stats(self, step: TimeStep) -> Any:
-        """Returns the `stats` of timesteps that `RunningEnvs` gave."""
+    def take_over(self) -> list[Any]:
+        """Returns each group's `stats`, for the latest timesteps that `RunningEnvs` gave."""
+
+    def hand_back(self, steps: list[TimeStep], stats: list[Any]) -> None:
+        """Lets `RunningEnvs` go on from each group's latest timesteps and `stats`, in NumPy."""
 
     def unpack_stats(self, stats: Any) -> tuple[Any, ...]:
         """Returns the four fields of `stats` in NumPy, keeping any leading axes."""

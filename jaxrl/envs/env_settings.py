@@ -220,7 +220,7 @@ class EnvSettings:
     env_loop: EnvLoop | None = setting(
         None,
         "run a whole rollout as one compiled program, or step the envs from Python; it changes no "
-        "result. Default: compiled for training on envpool with one CPU device, else stepwise",
+        "result. Default: the faster one, which the run finds by timing both",
         condition=HOST,
         stored_if_set=True,
     )

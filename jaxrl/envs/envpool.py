@@ -208,7 +208,7 @@ class Pools:
     def traced(self) -> TracedPools:
         """Returns the same pools for the compiled loop."""
         return TracedPools(
-            self._pools, self.spec, len(self._env.info_keys), self._env.next_timestep
+            self._pools, self.spec, len(self._env.info_keys), self._env.next_timestep, self._latest
         )
 
     def close(self) -> None:

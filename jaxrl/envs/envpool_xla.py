@@ -49,7 +49,11 @@ def find_obstacle(spec: EnvSpec, states: dict[str, Any]) -> str | None:
 
 
 class TracedPools:
-    """Implements `TracedEnvs`. `next_timestep` takes a timestep and the next result of `recv`."""
+    """Implements `TracedEnvs`.
+
+    `next_timestep` takes a timestep and the next result of `recv`. `latest` is the list in which
+    the pools' `RunningEnvs` keep each group's latest timesteps.
+    """
 
     def __init__(
         self,
@@ -57,12 +61,14 @@ class TracedPools:
         spec: EnvSpec,
         info_size: int,
         next_timestep: Callable[[TimeStep, Any], TimeStep],
+        latest: list[TimeStep],
     ) -> None:
         with jax.enable_x64():  # Otherwise envpool writes float64s into float32 buffers.
             handles, self._recv, self._send, _ = zip(*(pool.xla() for pool in pools), strict=True)
         # A call knows its pool without a handle, which only orders the calls. One orders them all.
         self.token = handles[0]
         self._spec = spec
+        self._latest = latest
         self._next_timestep = next_timestep
         self._action_specs = pools[0].spec.action_array_spec
         self.stats_shape = jax.ShapeDtypeStruct(
@@ -87,9 +93,15 @@ class TracedPools:
             stats = lax.bitcast_convert_type(_stats_table(step), jnp.uint32)
             return token, jax.tree.map(_narrowed, step), stats
 
-    @staticmethod
-    def pack_stats(step: TimeStep) -> np.ndarray:
-        return _stats_table(step)[..., None].view(np.uint32)
+    def take_over(self) -> list[np.ndarray]:
+        return [_stats_table(step)[..., None].view(np.uint32) for step in self._latest]
+
+    def hand_back(self, steps: list[TimeStep], stats: list[np.ndarray]) -> None:
+        for group, step in enumerate(steps):
+            _, returns, length, _ = self.unpack_stats(stats[group])
+            self._latest[group] = step._replace(
+                episode_return=returns, length=length.astype("int32")
+            )
 
     @staticmethod
     def unpack_stats(stats: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.types import PyTree
+from jaxrl.ops.batching import largest_of_all
 from jaxrl.runtime import xla
 from jaxrl.spaces.arithmetic import ceil_div
 
@@ -32,26 +33,42 @@ def at_every_step(reset: Reset, keys: Array, ended: Array, current: PyTree) -> P
 
 
 def on_demand(reset: Reset, keys: Array, ended: Array, current: PyTree) -> PyTree:
-    """Resets only the envs that have ended, a few at a time, and writes them over the old ones."""
+    """Resets only the envs that have ended, a few at a time, or else all at once if many have."""
     num_envs = len(ended)
-    size = _resets_at_once(num_envs)
+    size, most_turns = _sizes(num_envs)
+    reset = jax.jit(reset)  # With this, both branches share one trace.
+
+    def reset_all(loop_state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        return jnp.zeros_like(ended), at_every_step(reset, keys, *loop_state)
 
     def reset_some(loop_state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
-        waiting, current = loop_state
-        # If too few envs are waiting, the other indices are out of range, and nothing is written.
-        (chosen,) = jnp.nonzero(waiting, size=size, fill_value=num_envs)
+        waiting, _ = loop_state
+        places = jnp.arange(size)
+        chosen = jnp.searchsorted(waiting.cumsum(), places + 1, method="scan_unrolled")
         new = jax.vmap(reset)(keys[jnp.minimum(chosen, num_envs - 1)])
+        # If too few envs are waiting, the other indices are out of range, and nothing is written.
+        # They must differ, since a GPU sorts all that it writes to indices which may repeat.
+        chosen = jnp.where(chosen < num_envs, chosen, num_envs + places)
         return jax.tree.map(
-            lambda old, new: old.at[chosen].set(new, mode="drop"),
-            (waiting, current),
+            lambda old, new: old.at[chosen].set(new, mode="drop", unique_indices=True),
+            loop_state,
             (False, new),
         )
 
-    return jax.lax.while_loop(lambda x: x[0].any(), reset_some, (ended, current))[1]
+    def turn(loop_state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        if most_turns * size >= num_envs:
+            return reset_some(loop_state)
+        are_many = largest_of_all(loop_state[0].sum()) > most_turns * size
+        return jax.lax.cond(are_many, reset_all, reset_some, loop_state)
+
+    return jax.lax.while_loop(lambda x: largest_of_all(x[0].any()), turn, (ended, current))[1]
 
 
-def _resets_at_once(num_envs: int) -> int:
-    """A CPU pays for each reset that it computes, and an accelerator for each turn of the loop."""
+def _sizes(num_envs: int) -> tuple[int, int]:
+    """Returns how many envs a turn resets, and the most turns that are worth taking.
+
+    A CPU pays for each reset that it computes, and an accelerator for each turn.
+    """
     if xla.platform() == "cpu":
-        return min(8, ceil_div(num_envs, 32))
-    return ceil_div(num_envs, 16)
+        return min(8, ceil_div(num_envs, 32)), num_envs
+    return ceil_div(num_envs, 16), 2

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxrl.core.types import PyTree
 
@@ -31,3 +32,18 @@ def in_one_batch(
     differentiable = jax.custom_jvp(lambda weights, inputs: joined(weights, inputs))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
     return differentiable
+
+
+@jax.custom_batching.custom_vmap
+def largest_of_all(x: Array) -> Array:
+    """Returns a scalar as it is, or under `vmap` its largest value, which is then not mapped.
+
+    Use it for the condition of a loop or a branch that all members may share. With a mapped
+    condition, `vmap` runs both branches, and copies a loop's state at every turn.
+    """
+    return x
+
+
+@largest_of_all.def_vmap
+def _over_members(size: int, mapped: list[bool], x: Array) -> tuple[Array, bool]:
+    return largest_of_all(x.max(0) if mapped[0] else x), False

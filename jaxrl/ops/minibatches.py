@@ -22,6 +22,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl.core.types import PyTree
+from jaxrl.runtime import xla
 
 _ROUNDS = 16  # An index is left alone by all rounds with a probability of 2^-16.
 _HASH_FACTORS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # Odd, with evenly spread bits.
@@ -75,7 +76,8 @@ def shuffle(key: Array, epochs: int, blocks: int, samples: int) -> Array:
         return jnp.where(coin >> 31 == 1, partner, x), None
 
     start = jnp.broadcast_to(jnp.arange(samples, dtype=jnp.uint32), (epochs, blocks, samples))
-    order, _ = jax.lax.scan(swap_or_not, start, (bits[:, 0] % size, bits[:, 1]))
+    rounds = bits[:, 0] % size, bits[:, 1]
+    order, _ = jax.lax.scan(swap_or_not, start, rounds, unroll=xla.unroll())
     return order.astype(jnp.int32)
 
 

@@ -19,6 +19,7 @@ from jax import Array
 
 from jaxrl.core.timestep import Players, TimeStep, valid_steps
 from jaxrl.core.types import PyTree, Scalar
+from jaxrl.runtime import xla
 
 
 class Transitions(NamedTuple):
@@ -172,7 +173,7 @@ def past_returns(transitions: Transitions, start: Array) -> tuple[Array, Array]:
         total = carried + transition.reward
         return jnp.where(transition.continues, transition.discount * total, 0.0), total
 
-    return jax.lax.scan(step, start, transitions)
+    return jax.lax.scan(step, start, transitions, unroll=xla.unroll())
 
 
 def _discounted_sums(deltas: Array, decays: Array) -> Array:
@@ -183,5 +184,5 @@ def _discounted_sums(deltas: Array, decays: Array) -> Array:
         total = delta + decay * next_total
         return total, total
 
-    _, totals = jax.lax.scan(step, jnp.zeros_like(deltas[0]), (deltas, decays), reverse=True)
-    return totals
+    last = jnp.zeros_like(deltas[0])
+    return jax.lax.scan(step, last, (deltas, decays), reverse=True, unroll=xla.unroll())[1]

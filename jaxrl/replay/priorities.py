@@ -64,9 +64,8 @@ class Priorities(Settings):
         weights = jnp.full(slots.shape, priority_state.highest)
         weights = weights.at[0].set(sum_tree.get(priority_state.tree, slots[0]))
         weights = jnp.where(buffer.usable(stored, indices), weights, 0.0)
-        return priority_state._replace(
-            tree=sum_tree.put(priority_state.tree, slots.ravel(), weights.ravel())
-        )
+        tree = sum_tree.put(priority_state.tree, slots.ravel(), weights.ravel(), are_distinct=True)
+        return priority_state._replace(tree=tree)
 
     def sample(
         self, buffer: CircularBuffer, priority_state: PriorityState, key: Array, size: int

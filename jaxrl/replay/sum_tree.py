@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.runtime import xla
 from jaxrl.spaces.arithmetic import ceil_div
 
 Tree = list[Array]  # each level is [nodes above, _CHILDREN]
 _CHILDREN = 16
+_CPU_WHOLE_LEVEL = 1024  # A CPU sums a level of so many weights sooner than its changed nodes.
 
 
 def init(slots: int) -> Tree:
@@ -26,14 +28,29 @@ def get(tree: Tree, slots: Array) -> Array:
     return tree[0][jnp.divmod(slots, _CHILDREN)]
 
 
-def put(tree: Tree, slots: Array, weights: Array) -> Tree:
-    """Sets the weights of the given slots. A slot that occurs several times gets its largest."""
+def put(tree: Tree, slots: Array, weights: Array, are_distinct: bool = False) -> Tree:
+    """Sets the weights of the given slots. A slot that occurs several times gets its largest.
+
+    A GPU sorts what it writes to indices that may repeat, so there no such write is made.
+    """
     node, child = jnp.divmod(slots, _CHILDREN)
-    levels = [tree[0].at[node, child].set(0.0).at[node, child].max(weights)]
+    row = node
+    if not are_distinct:
+        order = jnp.arange(len(slots))
+        same = slots[:, None] == slots[None]
+        weights = jnp.where(same, weights[None], 0.0).max(1)
+        is_repeat = (same & (order[None] < order[:, None])).any(1)
+        row = jnp.where(is_repeat, len(tree[0]) + order, node)  # Such a row is out of range.
+    levels = [tree[0].at[row, child].set(weights, mode="drop", unique_indices=True)]
+    most_at_once = _CPU_WHOLE_LEVEL if xla.platform() == "cpu" else tree[0].size
     for level in tree[1:]:
-        sums = levels[-1][node].sum(-1)
+        below, changed = levels[-1], node
         node, child = jnp.divmod(node, _CHILDREN)
-        levels.append(level.at[node, child].set(sums))
+        if below.size <= most_at_once:
+            sums = jnp.pad(below.sum(-1), (0, level.size - len(below)))
+            levels.append(sums.reshape(level.shape))
+        else:
+            levels.append(level.at[node, child].set(below[changed].sum(-1)))
     return levels
 
 

@@ -62,20 +62,55 @@ class DeviceCollector:
             action, carry, extras = self.act(params, key, carry, step)
             return action, spaces.to_env(self.env.spec.action, action), carry, extras
 
+        packing = _Packing(state.step)
+
         def step_all(loop_state: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
-            before, steps = loop_state
+            env_state, packed, carry, steps = loop_state
             t, env_keys = inputs
-            action, env_action, carry, extras = jax.vmap(act)(env_keys, before.carry, before.step)
-            env_state, step = self.env.step(before.env, before.step, env_action)
+            step = packing.unpack(packed)
+            action, env_action, carry, extras = jax.vmap(act)(env_keys, carry, step)
+            extras = env_state if self.keep_states else extras
+            env_state, step = self.env.step(env_state, step, env_action)
+            packed = packing.pack(step)
             steps = jax.tree.map(
-                lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, t, 0), steps, step
+                lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, t, 0), steps, packed
             )
-            after = DeviceCollectorState(env_state, step, carry)
-            return (after, steps), (action, before.env if self.keep_states else extras)
+            return (env_state, packed, carry, steps), (action, extras)
 
         step_keys = keys.per_step(key, self.length, self.num_envs)
+        packed = packing.pack(state.step)
         # Timesteps are written in place, since joining the first to the others would copy them all.
-        steps = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.length + 1, *x.shape)), state.step)
+        steps = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.length + 1, *x.shape)), packed)
         times = jnp.arange(1, self.length + 1, dtype=jnp.uint32)
-        (end, steps), (action, extras) = jax.lax.scan(step_all, (state, steps), (times, step_keys))
-        return end, Rollout(steps, action, extras, state.carry)
+        (env_state, packed, carry, steps), (action, extras) = jax.lax.scan(
+            step_all, (state.env, packed, state.carry, steps), (times, step_keys)
+        )
+        end = DeviceCollectorState(env_state, packing.unpack(packed), carry)
+        return end, Rollout(jax.vmap(packing.unpack)(steps), action, extras, state.carry)
+
+
+class _Packing:
+    """Stacks the fields that hold one number for each env, since each array costs kernels."""
+
+    def __init__(self, step: TimeStep) -> None:
+        self._dtypes = {
+            name: x.dtype
+            for name, x in step._asdict().items()
+            if name != "obs" and getattr(x, "ndim", None) == 1
+        }
+
+    def pack(self, step: TimeStep) -> tuple[Array, TimeStep]:
+        """Returns the bits of those fields, `[fields, N]`, and the timesteps without them."""
+
+        def bits(x: Array) -> Array:
+            return x.astype(jnp.uint32) if x.dtype == bool else x.view(jnp.uint32)
+
+        rows = jnp.stack([bits(getattr(step, name)) for name in self._dtypes])
+        return rows, step._replace(**dict.fromkeys(self._dtypes))
+
+    def unpack(self, packed: tuple[Array, TimeStep]) -> TimeStep:
+        rows, rest = packed
+        pairs = zip(self._dtypes.items(), rows, strict=True)
+        return rest._replace(
+            **{name: x != 0 if dtype.kind == "b" else x.view(dtype) for (name, dtype), x in pairs}
+        )

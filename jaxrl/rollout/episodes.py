@@ -18,9 +18,11 @@ from jaxrl.core.env import DeviceEnv, HostEnv, info_columns
 from jaxrl.core.keys import Purpose, derive
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import PyTree
-from jaxrl.rollout import env_loops
+from jaxrl.rollout import host_collector
 from jaxrl.rollout.device import DeviceCollector
-from jaxrl.rollout.host import HostCollector
+from jaxrl.rollout.host import HostLayout
+from jaxrl.rollout.host_collector import HostCollector
+from jaxrl.rollout.loop_choice import LoopChoice
 from jaxrl.runtime import xla
 from jaxrl.runtime.mesh import BY_MEMBER, SHARED, DeviceMesh, shapes
 
@@ -60,7 +62,7 @@ class EvalRunner:
             collector = DeviceCollector(env, act, initial_carry, num_envs, length, keep_states)
             self._compile_for_device(collector, param_shapes)
         else:
-            self._host = env_loops.for_evaluation(env)(
+            layout = HostLayout(
                 env,
                 act,
                 initial_carry,
@@ -70,7 +72,10 @@ class EvalRunner:
                 num_envs=num_envs,
                 length=length,
             )
-            self._host.use(xla.compile_all(*self._host.lower()))
+            # Each evaluation builds new envs, and usually ends before compiling for them pays off.
+            choice = LoopChoice(layout, default="stepwise")
+            programs = xla.compile_all(host_collector.lower(layout))
+            self._host = HostCollector(choice, programs)
 
     def rollouts(
         self, params: PyTree, roots: np.ndarray, attempt: int = 0
@@ -91,7 +96,7 @@ class EvalRunner:
             roots = keys.derived(roots, Purpose.EVALUATE, attempt)
         params, device_roots = self._mesh.put((params, roots), BY_MEMBER)
         if self._host:
-            with contextlib.closing(self._host.start(roots, 0)) as envs:
+            with contextlib.closing(self._host.choice.start(roots, 0)) as envs:
                 for number in itertools.count():
                     yield _to_numpy(self._host.collect(envs, params, device_roots, number))
         else:
@@ -120,7 +125,8 @@ class EvalRunner:
             (np.int32(0), SHARED),
             out=(BY_MEMBER, BY_MEMBER),
         )
-        self._begin, self._collect = xla.compile_all(lowered_begin, lowered_collect)
+        lowered = {"begin": lowered_begin, "collect": lowered_collect}
+        self._begin, self._collect = xla.compile_all(lowered).values()
 
 
 def _to_numpy(rollout: Rollout) -> Rollout:

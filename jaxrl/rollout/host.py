@@ -5,28 +5,26 @@ The envs are split into groups, so that one group can step while the policy acts
 group is one pool, and holds an equal part of the envs of every member and every device.
 """
 
-import abc
 import operator
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
 from jaxrl.core import keys
 from jaxrl.core.algorithm import Act
-from jaxrl.core.env import HostEnv, RunningEnvs, info_columns
+from jaxrl.core.env import HostEnv, RunningEnvs, TracedEnvs, info_columns
 from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree
-from jaxrl.rollout.buffer import BUFFER_SPECS, PackedSteps, RolloutBuffer, RolloutWriter
-from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, BY_TIMESTEP, DeviceMesh, shapes
+from jaxrl.rollout.buffer import PackedSteps, RolloutWriter
+from jaxrl.runtime.mesh import BY_ENV, BY_TIMESTEP, DeviceMesh, shapes
 from jaxrl.spaces.preprocessing import MASK
 
 ROLLOUT_SPECS = Rollout(BY_TIMESTEP, BY_TIMESTEP, BY_TIMESTEP, BY_ENV)  # type: ignore[arg-type]
@@ -58,8 +56,8 @@ class ActionHistory:
 
 
 @dataclass
-class HostCollectorState:
-    """The running envs of one batch of members, between rollouts.
+class HostState:
+    """The running envs of one batch of members, between rollouts. Either loop can advance it.
 
     Attributes:
         envs: This process's share of the envs.
@@ -67,19 +65,26 @@ class HostCollectorState:
         latest_steps: For each group, the timesteps on which the policy acts next.
         episodes: The episodes that have ended. The caller empties the list.
         history: If this is set, every rollout adds to it.
+        traced: The envs as a compiled program calls them, if the compiled loop may run.
+        program: The compiled loop's program for these envs, which compiles in the background.
+        latest_stats: For each group, the `stats` of `TracedEnvs` that go with `latest_steps`. It is
+            None unless the compiled loop took the latest rollout.
+        rollout_stats: The same for every step of that rollout, `[T, groups, ...]`.
     """
 
     envs: RunningEnvs
     carry: PyTree
-    latest_steps: list[PackedSteps] = field(default_factory=list)
+    latest_steps: list[PackedSteps]
     episodes: list[FinishedEpisode] = field(default_factory=list)
     history: ActionHistory | None = None
-
-    def wait_until_ready(self) -> None:
-        """Waits for any preparation that goes on in the background."""
+    traced: TracedEnvs | None = None
+    program: Future[Compiled] | None = None
+    latest_stats: list[Array] | None = None
+    rollout_stats: Array | None = None
 
     def close(self) -> None:
         """Closes the envs."""
+        jax.block_until_ready(self.rollout_stats)  # Ctrl-C does not stop a call that uses them.
         self.envs.close()
 
 
@@ -105,11 +110,8 @@ class Stopwatch:
         return elapsed
 
 
-class HostCollector(abc.ABC):
-    """Collects rollouts for a batch of members from this process's share of their envs.
-
-    Compile the programs from `lower` and pass them to `use`. Then `start` builds envs, and each
-    call of `collect` takes one rollout from them.
+class HostLayout:
+    """Says where the envs of a batch of members are, and what shapes their rollouts have.
 
     Args:
         env: The kind of env to run.
@@ -120,6 +122,12 @@ class HostCollector(abc.ABC):
         members: M, the number of members.
         num_envs: N, the number of envs for each member.
         length: T, the number of steps in each rollout.
+
+    Attributes:
+        buffer, params, steps, roots: The shapes of the programs' arguments, for all members.
+            `steps` are the timesteps of one group.
+        rollout: The shapes of one member's rollout.
+        step: `RolloutWriter.step`, which all programs share so that it is traced only once.
     """
 
     def __init__(
@@ -134,160 +142,90 @@ class HostCollector(abc.ABC):
         num_envs: int,
         length: int,
     ) -> None:
-        self.stopwatch = Stopwatch()
-        self._env = env
-        self._param_shapes = param_shapes
-        self._mesh = mesh
-        self._members = members
-        self._writer = RolloutWriter(
-            env.spec, act, initial_carry, num_envs, env.groups, length, len(info_columns(env))
+        self.env = env
+        self.mesh = mesh
+        self.members = members
+        self.writer = RolloutWriter(
+            env.spec,
+            jax.jit(act),
+            initial_carry,
+            num_envs,
+            env.groups,
+            length,
+            len(info_columns(env)),
         )
         self._local_members, envs_by_shard = mesh.local(members, num_envs)
         by_group = envs_by_shard.reshape(len(envs_by_shard), env.groups, -1).swapaxes(0, 1)
         self._local_envs = by_group.reshape(env.groups, -1)
-        self._buffer_shapes = self._writer.buffer_shapes(param_shapes)  # These are one member's.
-        self._buffer: RolloutBuffer | None = None
-        self._to_env = jax.jit(self._writer.to_env)
-
-    @property
-    def rollout_shapes(self) -> Rollout:
-        """The shapes of one member's rollout."""
-        buffer = self._buffer_shapes
+        buffer = self.writer.buffer_shapes(param_shapes)
         steps = jax.eval_shape(PackedSteps.unpack, buffer.steps)
-        return Rollout(steps, buffer.action, buffer.extras, buffer.carry)
+        self.rollout = Rollout(steps, buffer.action, buffer.extras, buffer.carry)
+        self.buffer, self.params, self.steps, self.roots = shapes(
+            (buffer, param_shapes, self.writer.group_shapes(), np.zeros(2, np.uint32)), members
+        )
+        self.step = jax.jit(self.writer.step)
+        self._to_env = jax.jit(self.writer.to_env)
 
-    def lower(self) -> list[Lowered]:
-        """Lowers the programs that serve all the envs which `start` builds."""
-
-        def blank(root: Array) -> tuple[RolloutBuffer]:
-            return (jax.tree.map(jnp.zeros_like, self._buffer_shapes),)
-
-        return [self._mesh.lower(blank, (self._root_shapes, BY_MEMBER), out=(BUFFER_SPECS,))]
-
-    def use(self, programs: list[Compiled]) -> None:
-        """Takes the compiled forms of the programs from `lower`, in the same order."""
-        (self._blank,) = programs
-
-    def start(self, roots: np.ndarray, iteration: int) -> HostCollectorState:
-        """Builds and resets the envs.
+    def build_envs(self, roots: np.ndarray, iteration: int) -> RunningEnvs:
+        """Builds and resets this process's envs.
 
         Args:
             roots: The data of each member's root key, `[M, 2]`.
             iteration: The iteration at which the envs start. An env's seed depends only on this,
                 on its member's root and on its own number.
         """
-        env_keys = keys.for_envs(roots[self._local_members], self._writer.num_envs, iteration)
+        env_keys = keys.for_envs(roots[self._local_members], self.writer.num_envs, iteration)
         by_group = env_keys[:, self._local_envs].swapaxes(0, 1)
-        envs = self._env.start(by_group.reshape(self._env.groups, -1, env_keys.shape[-1]))
-        lead = (self._members, self._writer.num_envs)
+        return self.env.start(by_group.reshape(self.env.groups, -1, env_keys.shape[-1]))
+
+    def first_state(self, envs: RunningEnvs) -> HostState:
+        """Returns the state of envs that have just been built."""
+        lead = (self.members, self.writer.num_envs)
         carry = jax.tree.map(
-            lambda x: np.broadcast_to(x, lead + x.shape), self._writer.initial_carry
+            lambda x: np.broadcast_to(x, lead + x.shape), self.writer.initial_carry
         )
-        state = self._new_state(envs, self._mesh.put(carry, BY_ENV))
-        self._set_latest_steps(state, envs.first)
-        return state
+        return HostState(envs, self.mesh.put(carry, BY_ENV), self._on_device(envs.first))
 
-    def collect(
-        self,
-        state: HostCollectorState,
-        params: PyTree,
-        roots: Array,
-        iteration: int,
-        then: Callable[[Rollout], None] = lambda rollout: None,
-    ) -> Rollout:
-        """Collects one rollout, and advances `state` in place.
-
-        Args:
-            state: The envs, from `start`.
-            params: The policies' parameters, `[M, ...]`. The device may still be computing them,
-                and the wait then counts as time spent on learning.
-            roots: The data of each member's root key, `[M, 2]`, on the device.
-            iteration: The number of this rollout, which decides the policy's keys.
-            then: Receives the rollout before the device has finished it, to queue more work.
-
-        Returns:
-            A rollout with `[M, T + 1, N]` timesteps. The next call overwrites its memory.
-        """
-        buffer = self._buffer or self._blank(roots)[0]
-        self._buffer = None  # The buffer is donated, so it is of no use if `_fill` fails.
-        first_carry = state.carry
-        self._buffer, signals, state.carry = self._fill(state, buffer, params, roots, iteration)
-        steps = signals._replace(obs=self._buffer.steps.obs)
-        rollout = Rollout(steps, self._buffer.action, self._buffer.extras, first_carry)
-        then(rollout)
-        self._read_episodes(state, iteration)
-        if state.history:
-            self._add_digests(state.history, state.latest_steps, iteration)
-            state.history.actions.append(jax.tree.map(np.array, self._mesh.get(rollout.action)))
-        return rollout
-
-    def replay(self, state: HostCollectorState, actions: PyTree, iteration: int) -> None:
-        """Steps the envs through the actions of an earlier rollout, `[M, T, N]`."""
+    def replay(self, state: HostState, actions: PyTree, iteration: int) -> None:
+        """Steps new envs through the actions of an earlier rollout, `[M, T, N]`."""
         # The device converts the actions, as it did at first. NumPy's tanh gives other bits.
         env_actions = jax.device_get(self._to_env(actions))
-        groups = range(self._env.groups)
-        for t in range(self._writer.length):
+        groups = range(self.env.groups)
+        for t in range(self.writer.length):
             for group in groups:
                 index = (self._local_members[:, None], t, self._local_envs[group])
                 action = jax.tree.map(operator.itemgetter(index), env_actions)
                 state.envs.send(group, by_env(action))
             steps = [state.envs.recv(group) for group in groups]
-        self._set_latest_steps(state, steps)
+        state.latest_steps = self._on_device(steps)
+        self.add_digests(state, iteration)
+
+    def add_digests(self, state: HostState, iteration: int) -> None:
+        """Adds a checksum for each env to the history. Groups and processes do not affect it."""
         assert state.history
-        self._add_digests(state.history, state.latest_steps, iteration)
-
-    def release(self) -> None:
-        """Frees the memory of the latest rollout."""
-        self._buffer = None
-
-    @abc.abstractmethod
-    def _fill(
-        self,
-        state: HostCollectorState,
-        buffer: RolloutBuffer,
-        params: PyTree,
-        roots: Array,
-        iteration: int,
-    ) -> tuple[RolloutBuffer, TimeStep, PyTree]:
-        """Steps the envs to fill the buffer, and returns the results of `RolloutWriter.finish`."""
-
-    def _read_episodes(self, state: HostCollectorState, iteration: int) -> None:  # noqa: B027
-        """Adds the latest rollout's finished episodes to `state`, unless `_fill` has done so."""
-
-    def _new_state(self, envs: RunningEnvs, carry: PyTree) -> HostCollectorState:
-        return HostCollectorState(envs, carry)
-
-    def _set_latest_steps(self, state: HostCollectorState, steps: list[TimeStep]) -> None:
-        """Makes each group's timesteps, which are in NumPy, the start of the next rollout."""
-        state.latest_steps = self._mesh.put_local([self._by_member(step) for step in steps])
-
-    @property
-    def _root_shapes(self) -> jax.ShapeDtypeStruct:
-        return shapes(np.zeros(2, np.uint32), self._members)
-
-    def _add_digests(
-        self, history: ActionHistory, last_steps: list[PackedSteps], iteration: int
-    ) -> None:
-        """Adds up a checksum for each env, so that groups and processes do not affect the sum."""
-        for steps, envs in zip(self._mesh.get_local(last_steps), self._local_envs, strict=True):
-            if self._env.spec.mask == "beside":  # A final observation's mask does not count.
+        latest = self.mesh.get_local(state.latest_steps)
+        for steps, envs in zip(latest, self._local_envs, strict=True):
+            if self.env.spec.mask == "beside":  # A final observation's mask does not count.
                 mask = steps.obs[MASK] | steps.unpack().per_agent.last[..., None]
                 steps = steps._replace(obs=steps.obs | {MASK: mask})
             for m, n in np.ndindex(steps.signals.shape[:2]):
                 parts = [np.array([iteration, envs[n]], "<i8")]
                 parts += [x[m, n] for x in jax.tree.leaves(steps)]
                 digest = zlib.crc32(b"".join(part.tobytes() for part in parts))
-                history.digests[self._local_members[m]] += digest
+                state.history.digests[self._local_members[m]] += digest
 
-    def _member_and_env(self, group: int, slot: int) -> tuple[int, int]:
+    def member_and_env(self, group: int, slot: int) -> tuple[int, int]:
         """Returns the numbers of the member and of its env that occupy a slot of a group's pool."""
         member, env = divmod(slot, self._local_envs.shape[1])
         return int(self._local_members[member]), int(self._local_envs[group, env])
 
-    def _by_member(self, step: TimeStep) -> PackedSteps:
+    def by_member(self, step: TimeStep) -> PackedSteps:
         """Packs a group's timesteps, and reshapes them from `[M * n]` to `[M, n]`."""
         lead = (len(self._local_members), -1)
         return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), PackedSteps.pack(step))
+
+    def _on_device(self, steps: list[TimeStep]) -> list[PackedSteps]:
+        return self.mesh.put_local([self.by_member(step) for step in steps])
 
 
 def by_env(tree: PyTree) -> PyTree:

@@ -6,6 +6,7 @@ the call runs, the envs of the other groups are stepping.
 """
 
 import time
+from collections.abc import Mapping
 
 import numpy as np
 from jax import Array
@@ -14,66 +15,74 @@ from jax.stages import Compiled, Lowered
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.rollout.buffer import BUFFER_SPECS, PackedSteps, RolloutBuffer
-from jaxrl.rollout.host import FinishedEpisode, HostCollector, HostCollectorState, by_env
+from jaxrl.rollout.host import FinishedEpisode, HostLayout, HostState, Stopwatch, by_env
 from jaxrl.runtime import xla
-from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, BY_TIMESTEP, SHARED, shapes
+from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, BY_TIMESTEP, SHARED
 
 
-class StepwiseCollector(HostCollector):
-    """Collects a rollout with one compiled call for each step of each group."""
-
-    def lower(self) -> list[Lowered]:
-        buffer = shapes(self._buffer_shapes, self._members)
-        params = shapes(self._param_shapes, self._members)
-        steps = shapes(self._writer.group_shapes(), self._members)
-        begin = self._mesh.lower(
-            self._writer.begin,
-            (buffer, BUFFER_SPECS),
-            (buffer.carry, BY_ENV),
-            (self._root_shapes, BY_MEMBER),
-            (np.int32(0), SHARED),
+def lower(layout: HostLayout) -> dict[str, Lowered]:
+    """Lowers the programs of a `StepwiseLoop`, which serve all envs of this layout."""
+    buffer = (layout.buffer, BUFFER_SPECS)
+    number = (np.int32(0), SHARED)
+    return {
+        "begin": layout.mesh.lower(
+            layout.writer.begin,
+            buffer,
+            (layout.buffer.carry, BY_ENV),
+            (layout.roots, BY_MEMBER),
+            number,
             out=(BUFFER_SPECS, SHARED),
             donate=0,
-        )
-        step = self._mesh.lower(
-            self._writer.step,
-            (buffer, BUFFER_SPECS),
-            (np.int32(0), SHARED),
-            (params, BY_MEMBER),
-            (steps, BY_ENV),
+        ),
+        "step": layout.mesh.lower(
+            layout.step,
+            buffer,
+            number,
+            (layout.params, BY_MEMBER),
+            (layout.steps, BY_ENV),
             out=(BUFFER_SPECS, SHARED, BY_ENV),
             donate=0,
             envs_interact=False,
-        )
-        finish = self._mesh.lower(
-            self._writer.finish,
-            (buffer, BUFFER_SPECS),
-            ([steps] * self._env.groups, BY_ENV),
+        ),
+        "finish": layout.mesh.lower(
+            layout.writer.finish,
+            buffer,
+            ([layout.steps] * layout.env.groups, BY_ENV),
             out=(BUFFER_SPECS, BY_TIMESTEP, BY_ENV),
             donate=0,
             envs_interact=False,
-        )
-        return [begin, step, finish, *super().lower()]
+        ),
+    }
 
-    def use(self, programs: list[Compiled]) -> None:
-        self._begin, self._step, self._finish, *others = programs
+
+class StepwiseLoop:
+    """Collects a rollout with one compiled call for each step of each group.
+
+    Attributes:
+        sent: The actions that the envs got from each call of the latest rollout.
+    """
+
+    def __init__(
+        self, layout: HostLayout, programs: Mapping[str, Compiled], stopwatch: Stopwatch
+    ) -> None:
+        self.sent: list[PyTree] = []
+        self._layout = layout
+        self._programs = programs
+        self._stopwatch = stopwatch
         self._on_cpu = xla.platform() == "cpu"
-        super().use(others)
 
-    def _fill(
-        self,
-        state: HostCollectorState,
-        buffer: RolloutBuffer,
-        params: PyTree,
-        roots: Array,
-        iteration: int,
+    def fill(
+        self, state: HostState, buffer: RolloutBuffer, params: PyTree, roots: Array, iteration: int
     ) -> tuple[RolloutBuffer, TimeStep, PyTree]:
-        mesh = self._mesh
-        groups = range(self._env.groups)
-        length = self._writer.length
+        """Steps the envs to fill the buffer, and returns the results of `RolloutWriter.finish`."""
+        mesh = self._layout.mesh
+        groups = range(self._layout.env.groups)
+        length = self._layout.writer.length
+        act = self._programs["step"]
         number = mesh.hand_over(np.array(iteration, np.int32), SHARED)
-        buffer, calls = self._begin(buffer, state.carry, roots, number)
-        self.stopwatch.lap("learn", params)
+        buffer, calls = self._programs["begin"](buffer, state.carry, roots, number)
+        self._stopwatch.lap("learn", params)
+        self.sent = []
         for t in range(length):
             for group in groups:
                 if t == 0:
@@ -81,23 +90,23 @@ class StepwiseCollector(HostCollector):
                 else:
                     received = self._receive(state, group, iteration * length + t)
                     steps = mesh.hand_over(received, BY_ENV)
-                    self.stopwatch.lap("transfer")
-                buffer, calls, action = self._step(buffer, calls, params, steps)
-                action = mesh.get_local(action)
-                self.stopwatch.lap("act")
-                state.envs.send(group, by_env(action))
+                    self._stopwatch.lap("transfer")
+                buffer, calls, action = act(buffer, calls, params, steps)
+                self.sent.append(by_env(mesh.get_local(action)))
+                self._stopwatch.lap("act")
+                state.envs.send(group, self.sent[-1])
         last = [self._receive(state, group, (iteration + 1) * length) for group in groups]
         # Two calls read these timesteps. Only on a CPU is it faster to let each call transfer them.
         transfer = mesh.hand_over if self._on_cpu else mesh.put_local
         state.latest_steps = transfer(last, BY_ENV)
-        return self._finish(buffer, state.latest_steps)
+        return self._programs["finish"](buffer, state.latest_steps)
 
-    def _receive(self, state: HostCollectorState, group: int, timestep: int) -> PackedSteps:
+    def _receive(self, state: HostState, group: int, timestep: int) -> PackedSteps:
         """Waits for a group's step, and notes the episodes that it ended."""
         step = state.envs.recv(group)
-        self.stopwatch.lap("env")
+        self._stopwatch.lap("env")
         for slot in np.flatnonzero(step.episode_last).tolist():
-            member, env = self._member_and_env(group, slot)
+            member, env = self._layout.member_and_env(group, slot)
             episode = FinishedEpisode(
                 member=member,
                 env=env,
@@ -108,4 +117,4 @@ class StepwiseCollector(HostCollector):
                 info=[] if step.info is None else step.info[slot].tolist(),
             )
             state.episodes.append(episode)
-        return self._by_member(step)
+        return self._layout.by_member(step)

@@ -9,13 +9,18 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxrl.runtime import jax_internals
 
 
+def home() -> Path:
+    """Returns jaxrl's folder in the user's cache, or raises a `RuntimeError` if there is none."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl")
+
+
 def turn_on() -> None:
     """Turns the cache on in jaxrl's own folder, unless the user has chosen a folder."""
     jax_internals.replace_damaged_cache_entries()
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl", "xla")
+        folder = home() / "xla"
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # There is no home to write to, so every run compiles.
         return

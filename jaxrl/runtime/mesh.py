@@ -82,7 +82,9 @@ class DeviceMesh:
             donate_argnums=donate,
         )
 
-    def lower_whole(self, function: Callable[..., Any], *examples: Any, donate: int) -> Lowered:
+    def lower_whole(
+        self, function: Callable[..., Any], *examples: Any, donate: int | tuple[int, ...] = ()
+    ) -> Lowered:
         """Lowers a function that handles the member axis itself, for a mesh of one device."""
         device = self._shardings[SHARED]
         return xla.lower(

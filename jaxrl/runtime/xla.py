@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from jaxrl.runtime import jax_internals
 # This leaves only matrix products to YNNPACK, whose convolutions are slower than Eigen's for the
 # shapes of a filter gradient.
 CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_UNROLL = 64
+_TARGET = jax.make_user_context("")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -33,6 +35,14 @@ def computed_once(key: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(key) if _on_cpu() else key
 
 
+def unroll() -> int:
+    """Returns `lax.scan`'s `unroll` for a loop whose body is a kernel or two.
+
+    An accelerator launches such a body outside any graph, at a higher cost than its work.
+    """
+    return 1 if _on_cpu() else _UNROLL
+
+
 def stored(x: jax.Array) -> jax.Array:
     """Makes XLA write an array to memory in this shape, with its last axis contiguous.
 
@@ -42,26 +52,25 @@ def stored(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
 
 
-def compile_all(*programs: Lowered, meanwhile: Callable[[], Any] = lambda: None) -> list[Compiled]:
+def compile_all(
+    programs: Mapping[str, Lowered], meanwhile: Callable[[], Any] = lambda: None
+) -> dict[str, Compiled]:
     """Compiles the programs in parallel, or reads them from the cache, while `meanwhile` runs."""
     options = _options()
     with ThreadPoolExecutor() as threads:
-        compiled = threads.map(lambda program: program.compile(options), programs)
+        compiled = threads.map(lambda program: program.compile(options), programs.values())
         meanwhile()
-        return list(compiled)
+        return dict(zip(programs, compiled, strict=True))
 
 
-def compile_uncached(program: Lowered) -> Future[Compiled]:
-    """Starts to compile a program that steps host envs, and keeps it out of the cache.
-
-    The program holds the addresses of its envs, so no later run could use it. JAX does not track
-    its calls, so the caller must wait for their results before it frees the envs.
-    """
+def compile_in_background(
+    program: Lowered, context: Callable[[], Any] = contextlib.nullcontext
+) -> Future[Compiled]:
+    """Starts to compile a program in a thread of its own, which enters `context` for that."""
     options = _options()
-    jax_internals.forget_side_effects(program)
 
     def work() -> Compiled:
-        with jax_internals.without_writing_the_cache():
+        with context():
             return program.compile(options)
 
     thread = ThreadPoolExecutor(1)
@@ -70,9 +79,19 @@ def compile_uncached(program: Lowered) -> Future[Compiled]:
     return compiled
 
 
+def compile_uncached(program: Lowered) -> Future[Compiled]:
+    """Starts to compile a program that steps host envs, and keeps it out of the cache.
+
+    The program holds the addresses of its envs, so no later run could use it. JAX does not track
+    its calls, so the caller must wait for their results before it frees the envs.
+    """
+    jax_internals.forget_side_effects(program)
+    return compile_in_background(program, jax_internals.without_writing_the_cache)
+
+
 def compile_for(function: Callable[..., Any], *examples: Any) -> Compiled:
     """Compiles `function` as a run would, for arguments like `examples`."""
-    return compile_all(lower(function, *examples))[0]
+    return lower(function, *examples).compile(_options())
 
 
 def footprint(program: Compiled) -> int:
@@ -118,8 +137,13 @@ def local_devices() -> list[Any]:
 
 
 def platform() -> str:
-    """Returns the platform of the default device: cpu, gpu or tpu."""
-    return local_devices()[0].platform
+    """Returns the platform that programs are built for: cpu, gpu or tpu."""
+    return _TARGET.value or local_devices()[0].platform
+
+
+def building_for(platform: str) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which programs are built for a platform that need not be present."""
+    return _TARGET(platform)
 
 
 def cores() -> int:

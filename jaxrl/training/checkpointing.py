@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +27,7 @@ from jaxrl.training.evaluator import Evaluator
 from jaxrl.training.exact_resume import ActionLog
 from jaxrl.training.member_group import MemberGroup
 from jaxrl.training.population import Population
-from jaxrl.training.summaries import Results
+from jaxrl.training.summaries import Results, env_loop_entries
 
 
 @dataclass
@@ -220,13 +219,12 @@ class CheckpointManager:
 
         def write() -> dict[str, Any]:
             results.save_policies(self._path)
-            spent: Counter[str] = sum((Counter(x.loop.seconds) for x in snapshot.groups), Counter())
             summary = {
                 "steps": results.step,
                 "transitions": totals.transitions,
                 "seconds": round(totals.seconds, 3),
                 "steps_per_second": totals.rate,
-                "seconds_in": {name: round(seconds, 3) for name, seconds in spent.items()},
+                **env_loop_entries(snapshot.groups),
                 "save_seconds": round(time.monotonic() - began, 3),
                 **launch_summary,
                 "members": results.members,

@@ -1,8 +1,7 @@
 """Runs a chunk of iterations for a batch of members: as one compiled call, or from the host."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,15 +13,17 @@ from jax.stages import Compiled, Lowered
 from jaxrl.core.algorithm import Algorithm, policy_shapes
 from jaxrl.core.context import with_data
 from jaxrl.core.env import DeviceEnv, HostEnv
-from jaxrl.core.keys import Purpose, derive
+from jaxrl.core.keys import Purpose, derive, roots
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import PyTree
-from jaxrl.rollout import env_loops
-from jaxrl.rollout.compiled import CompiledCollector
+from jaxrl.rollout import host_collector
 from jaxrl.rollout.device import DeviceCollector
-from jaxrl.rollout.host import ROLLOUT_SPECS, HostCollectorState
+from jaxrl.rollout.host import ROLLOUT_SPECS, HostLayout, HostState
+from jaxrl.rollout.host_collector import HostCollector
+from jaxrl.rollout.loop_choice import LoopChoice
 from jaxrl.runtime.interrupts import Guard
 from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, SHARED, DeviceMesh, shapes
+from jaxrl.training.population import Member
 from jaxrl.training.step import TrainState, begin, train_step
 
 STATE_SPECS = TrainState(
@@ -47,6 +48,14 @@ class FixedInputs(NamedTuple):
     roots: Any
     data: PyTree
 
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> "FixedInputs":
+        """Returns the inputs of members that can share a program, in NumPy."""
+        algorithms = [member.experiment.algorithm for member in members]
+        numbers = (with_data(algorithm, None) for algorithm in algorithms)
+        stacked = jax.tree.map(lambda *x: np.array(x, np.float32), *numbers)
+        return cls(stacked, roots([member.seed for member in members]), algorithms[0].context.data)
+
     def flat(self) -> tuple[list[Any], Any, PyTree]:
         """Returns them as the programs take them. A list of leaves is quicker to pass."""
         return jax.tree.leaves(self.algorithms), self.roots, self.data
@@ -58,7 +67,7 @@ class MemberBatch:
 
     fixed: FixedInputs
     state: TrainState
-    host_envs: HostCollectorState | None
+    host_envs: HostState | None
     guard: Guard
 
     @functools.cached_property
@@ -67,35 +76,10 @@ class MemberBatch:
 
 
 class Loop(Protocol):
-    """The programs for batches of one size and shape.
-
-    Attributes:
-        lowered: The programs to compile. The first maps `FixedInputs.flat()` to `(state,)`.
-    """
-
-    lowered: list[Lowered]
-
-    @property
-    def seconds(self) -> Mapping[str, float]:
-        """Where the host's time has gone, as far as it can tell."""
-
-    def use(self, programs: list[Compiled]) -> None:
-        """Takes the compiled forms of all but the first of `lowered`."""
-
-    def start_early(self) -> None:
-        """If the loop was made `early`, builds the envs that `start_envs` will return."""
-
-    def start_envs(self, roots: np.ndarray, iteration: int) -> HostCollectorState | None:
-        """Returns the envs of a batch, if they are not part of its state."""
+    """Trains batches of one size and shape."""
 
     def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
         """Runs the iterations from `start` up to `stop`, and replaces the batch's state."""
-
-    def release(self) -> None:
-        """Frees the memory that is kept between calls of `advance`."""
-
-    def close(self) -> None:
-        """Closes all the envs that it has built."""
 
 
 @dataclass(frozen=True)
@@ -137,140 +121,85 @@ class DeviceProgram:
             return self.collector(algorithm).collect(envs, params, key)
 
 
+def lower_for_device(env: DeviceEnv, mesh: DeviceMesh, fixed: FixedInputs) -> dict[str, Lowered]:
+    """Lowers a `DeviceLoop`'s program, and "init", which maps `fixed.flat()` to `(state,)`."""
+    program = DeviceProgram(env)
+    init = _lower(mesh, program.init, fixed)
+    state = (init.out_info[0], STATE_SPECS)
+    bounds = (np.zeros(2, np.int32), SHARED)
+    return {"init": init, "chunk": _lower(mesh, program.chunk, fixed, state, bounds)}
+
+
 class DeviceLoop:
     """The `Loop` for device envs, which are part of the state. A whole chunk is one call."""
 
-    def __init__(self, env: DeviceEnv, mesh: DeviceMesh, fixed: FixedInputs) -> None:
-        self.seconds: Mapping[str, float] = {}
+    def __init__(self, mesh: DeviceMesh, programs: Mapping[str, Compiled]) -> None:
         self._mesh = mesh
-        program = DeviceProgram(env)
-        init = _lower(mesh, program.init, fixed)
-        state = (init.out_info[0], STATE_SPECS)
-        bounds = (np.zeros(2, np.int32), SHARED)
-        self.lowered = [init, _lower(mesh, program.chunk, fixed, state, bounds)]
-
-    def use(self, programs: list[Compiled]) -> None:
-        (self._chunk,) = programs
+        self._chunk = programs["chunk"]
 
     def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
         bounds = self._mesh.hand_over(np.array([start, stop], np.int32), SHARED)
         with batch.guard.changing():
             (batch.state,) = self._chunk(*batch.arguments, batch.state, bounds)
 
-    def start_early(self) -> None:
-        """There are no envs to build."""
 
-    def start_envs(self, roots: np.ndarray, iteration: int) -> None:
-        """There are no envs to build."""
+def host_layout(env: HostEnv, mesh: DeviceMesh, fixed: FixedInputs) -> HostLayout:
+    """Returns the layout of a batch's host envs."""
+    # What acting needs of the swept numbers is in its parameters, so one actor serves all.
+    first = jax.tree.map(lambda x: x[0], fixed.algorithms)
+    return HostLayout(
+        env,
+        first.actor.act,
+        first.actor.initial_carry(),
+        policy_shapes(first),
+        mesh,
+        members=len(fixed.roots),
+        num_envs=first.context.num_envs,
+        length=first.rollout_length,
+    )
 
-    def release(self) -> None:
-        """Each call frees its own memory."""
 
-    def close(self) -> None:
-        """There are no envs to close."""
+def lower_for_host(layout: HostLayout, fixed: FixedInputs) -> dict[str, Lowered]:
+    """Lowers a `HostLoop`'s programs, and "init", which maps `fixed.flat()` to `(state,)`."""
+
+    def init(algorithm: Algorithm, key: Array) -> TrainState:
+        carry = jax.vmap(algorithm.actor.initial_carry, axis_size=algorithm.context.num_envs)()
+        return begin(algorithm, key, carry, layout.rollout)
+
+    starting = _lower(layout.mesh, init, fixed)
+    learning = _lower(
+        layout.mesh,
+        train_step,
+        fixed,
+        (starting.out_info[0]._replace(collector=()), STATE_SPECS),
+        (shapes(layout.rollout, layout.members), ROLLOUT_SPECS),
+        (np.int32(0), SHARED),
+    )
+    return {"train_step": learning, "init": starting} | host_collector.lower(layout)
 
 
 class HostLoop:
     """The `Loop` for host envs. Each iteration collects a rollout, and then calls the update."""
 
-    def __init__(self, env: HostEnv, mesh: DeviceMesh, fixed: FixedInputs, early: bool) -> None:
-        # What acting needs of the swept numbers is in its parameters, so one actor serves all.
-        first = jax.tree.map(lambda x: x[0], fixed.algorithms)
-        self._mesh = mesh
-        self._early_roots = fixed.roots if early else None
-        self._early_envs: HostCollectorState | None = None
-        self._closing = contextlib.ExitStack()
-        self._collector = env_loops.for_training(env, mesh)(
-            env,
-            first.actor.act,
-            first.actor.initial_carry(),
-            policy_shapes(first),
-            mesh,
-            members=len(fixed.roots),
-            num_envs=first.context.num_envs,
-            length=first.rollout_length,
-        )
-        with self._closing:
-            if isinstance(self._collector, CompiledCollector):
-                self.start_early()  # Their program then compiles while the others are traced.
-            self.lowered = self._lower_all(fixed)
-            self._closing = self._closing.pop_all()
-
-    def _lower_all(self, fixed: FixedInputs) -> list[Lowered]:
-        collecting = self._collector.lower()
-        rollout = self._collector.rollout_shapes
-
-        def init(algorithm: Algorithm, key: Array) -> TrainState:
-            carry = jax.vmap(algorithm.actor.initial_carry, axis_size=algorithm.context.num_envs)()
-            return begin(algorithm, key, carry, rollout)
-
-        starting = _lower(self._mesh, init, fixed)
-        learning = _lower(
-            self._mesh,
-            train_step,
-            fixed,
-            (starting.out_info[0], STATE_SPECS),
-            (shapes(rollout, len(fixed.roots)), ROLLOUT_SPECS),
-            (np.int32(0), SHARED),
-        )
-        return [starting, learning, *collecting]
-
-    @property
-    def seconds(self) -> Mapping[str, float]:
-        return self._collector.stopwatch.seconds
-
-    def use(self, programs: list[Compiled]) -> None:
-        self._train_step, *collecting = programs
-        self._collector.use(collecting)
-
-    def start_early(self) -> None:
-        if self._early_roots is not None and not self._early_envs:
-            self._early_envs = self.start_envs(self._early_roots, 0)
-
-    def start_envs(self, roots: np.ndarray, iteration: int) -> HostCollectorState:
-        if self._early_envs:
-            return self._early_envs
-        envs = self._collector.start(roots, iteration)
-        self._closing.callback(envs.close)
-        return envs
+    def __init__(self, choice: LoopChoice, programs: Mapping[str, Compiled]) -> None:
+        self.collector = HostCollector(choice, programs)
+        self._mesh = choice.layout.mesh
+        self._train_step = programs["train_step"]
 
     def advance(self, batch: MemberBatch, start: int, stop: int) -> None:
-        """The host queues each call while the one before it runs."""
         envs = batch.host_envs
-        stopwatch = self._collector.stopwatch
+        collector = self.collector
         assert envs
-
-        def update(iteration: int, rollout: Rollout) -> None:
-            state = batch.state._replace(collector=envs.carry)
+        collector.stopwatch.restart()
+        for iteration in range(start, stop):
+            rollout = collector.collect(envs, batch.state.params, batch.fixed.roots, iteration)
+            learner = batch.state._replace(collector=())
             number = self._mesh.hand_over(np.array(iteration, np.int32), SHARED)
             with batch.guard.changing():
-                (batch.state,) = self._train_step(*batch.arguments, state, rollout, number)
-
-        stopwatch.restart()
-        for iteration in range(start, stop):
-            envs.carry = batch.state.collector
-            then = functools.partial(update, iteration)
-            self._collector.collect(envs, batch.state.params, batch.fixed.roots, iteration, then)
-        stopwatch.lap("learn", batch.state.params)
-
-    def replay(self, envs: HostCollectorState, actions: PyTree, iteration: int) -> None:
-        """Steps the envs through the logged actions of one iteration."""
-        self._collector.replay(envs, actions, iteration)
-
-    def release(self) -> None:
-        self._collector.release()
-
-    def close(self) -> None:
-        self._closing.close()
-
-
-def make_loop(
-    env: DeviceEnv | HostEnv, mesh: DeviceMesh, fixed: FixedInputs, early: bool = False
-) -> Loop:
-    """Returns the loop for an env. If `early`, it trains only this batch, from the start."""
-    if isinstance(env, DeviceEnv):
-        return DeviceLoop(env, mesh, fixed)
-    return HostLoop(env, mesh, fixed, early)
+                (learner,) = self._train_step(*batch.arguments, learner, rollout, number)
+                batch.state = learner._replace(collector=envs.carry)  # A checkpoint holds both.
+            collector.record(envs, rollout, iteration)
+        collector.stopwatch.lap("learn", batch.state.params)
 
 
 def _lower(

@@ -8,20 +8,22 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Lowered
 
-from jaxrl.core import keys
-from jaxrl.core.context import with_data
+from jaxrl.core.env import DeviceEnv
 from jaxrl.core.types import PyTree
 from jaxrl.replay import replay_state
-from jaxrl.rollout.host import ActionHistory, FinishedEpisode
+from jaxrl.rollout.host import ActionHistory, FinishedEpisode, HostState
+from jaxrl.rollout.host_collector import HostCollector
+from jaxrl.rollout.loop_choice import LoopChoice
 from jaxrl.runtime import xla
 from jaxrl.runtime.interrupts import Guard
 from jaxrl.runtime.mesh import BY_MEMBER, SHARED, size_in_bytes
 from jaxrl.spaces.arithmetic import ceil_div
 from jaxrl.storage import files
 from jaxrl.storage.run_dir import import_writers
-from jaxrl.training import memory, warm_start
-from jaxrl.training.loops import STATE_SPECS, FixedInputs, HostLoop, MemberBatch, make_loop
+from jaxrl.training import loops, memory, warm_start
+from jaxrl.training.loops import STATE_SPECS, DeviceLoop, FixedInputs, HostLoop, Loop, MemberBatch
 from jaxrl.training.placement import DeviceResources
 from jaxrl.training.population import Member
 from jaxrl.training.step import STOPPED_EARLY, MetricSums, TrainState, TrainStats
@@ -65,17 +67,17 @@ class MemberGroup:
         self._max_size = max_size or len(members)
         self.assign(numbers, members)
         memory.check_data_and_buffers(device_resources, self.experiment)
-        with contextlib.ExitStack() as stack:
-            self._compile(device_resources, new, stack)
-            self._closing = stack.pop_all()
+        self._closing = contextlib.ExitStack()
+        self._early_envs: HostState | None = None
+        with self._closing:
+            self.loop = self._compile(device_resources, new)
+            self._closing = self._closing.pop_all()
 
     def assign(self, numbers: list[int], members: Sequence[Member]) -> None:
         """Gives the compiled programs to other members that fit them. Call `start` next."""
         self.drop_batches()
         self.numbers = numbers
-        self.roots = keys.roots([member.seed for member in members])
-        algorithms = (with_data(member.experiment.algorithm, None) for member in members)
-        self._algorithms = jax.tree.map(lambda *x: np.array(x, np.float32), *algorithms)
+        self._algorithms, self.roots, _ = FixedInputs.of(members)
 
     def drop_batches(self) -> None:
         """Frees the members' states and envs, and keeps the programs."""
@@ -84,9 +86,7 @@ class MemberGroup:
             if envs:
                 envs.close()
 
-    def _compile(
-        self, device_resources: DeviceResources, new: bool, stack: contextlib.ExitStack
-    ) -> None:
+    def _compile(self, device_resources: DeviceResources, new: bool) -> Loop:
         """Compiles for a guess of the batch's size, and for a smaller one if that is too large."""
         mesh = self.mesh
         per_device = mesh.share(len(self.numbers))
@@ -96,20 +96,55 @@ class MemberGroup:
         while vmap_size != tried:
             tried = vmap_size
             self.size = vmap_size * mesh.member_shards
-            algorithms, roots = self._of_batch((self._algorithms, self.roots), 0)
-            fixed = FixedInputs(algorithms, roots, self.experiment.algorithm.context.data)
-            self.loop = make_loop(self.experiment.env, mesh, fixed, early=new and per_device == 1)
-            stack.callback(self.loop.close)
-            sums = (self.loop.lowered[0].out_info[0].stats.sums, BY_MEMBER)
-            clear = mesh.lower(_cleared, sums, out=(BY_MEMBER,))
-            programs = xla.compile_all(clear, *self.loop.lowered, meanwhile=self._while_compiling)
-            needed = max(map(xla.footprint, programs))
+            loop, programs = self._compile_batch(early=new and per_device == 1)
+            needed = max(map(xla.footprint, programs.values()))
             vmap_size = device_resources.fit_vmap_size(per_device, vmap_size, needed)
         device_resources.require(needed, "one step of this run", memory.advice(self.experiment))
         threads = device_resources.threads(self.experiment, needed)
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
-        self._clear, self._init, *others = programs
-        self.loop.use(others)
+        self._clear, self._init = programs["clear"], programs["init"]
+        return loop
+
+    def _compile_batch(self, early: bool) -> tuple[Loop, dict[str, Compiled]]:
+        """Returns the loop and its programs. If `early`, it builds the only batch's envs too."""
+        env = self.experiment.env
+        algorithms, roots = self._of_batch((self._algorithms, self.roots), 0)
+        fixed = FixedInputs(algorithms, roots, self.experiment.algorithm.context.data)
+        if isinstance(env, DeviceEnv):
+            lowered = loops.lower_for_device(env, self.mesh, fixed)
+            programs = xla.compile_all(self._with_clear(lowered), meanwhile=import_writers)
+            return DeviceLoop(self.mesh, programs), programs
+        choice = LoopChoice(loops.host_layout(env, self.mesh, fixed))
+        self._closing.callback(choice.close)
+
+        def build_envs() -> None:
+            if early and not self._early_envs:
+                self._early_envs = self._start_envs(choice, roots, 0)
+
+        if choice.may_compile:
+            build_envs()  # Their program then compiles while the others are traced.
+        lowered = self._with_clear(loops.lower_for_host(choice.layout, fixed))
+        programs = xla.compile_all(lowered, meanwhile=lambda: (build_envs(), import_writers()))  # type: ignore[func-returns-value]
+        return HostLoop(choice, programs), programs
+
+    def _with_clear(self, lowered: dict[str, Lowered]) -> dict[str, Lowered]:
+        sums = (lowered["init"].out_info[0].stats.sums, BY_MEMBER)
+        return lowered | {"clear": self.mesh.lower(_cleared, sums, out=(BY_MEMBER,))}
+
+    def _start_envs(self, choice: LoopChoice, roots: np.ndarray, iteration: int) -> HostState:
+        envs = choice.start(roots, iteration)
+        self._closing.callback(envs.close)
+        return envs
+
+    @property
+    def collector(self) -> HostCollector | None:
+        """What collects the rollouts, if the envs step on the host."""
+        return self.loop.collector if isinstance(self.loop, HostLoop) else None
+
+    def release(self) -> None:
+        """Frees the memory that is kept between calls of `advance`."""
+        if self.collector:
+            self.collector.release()
 
     @property
     def step(self) -> int:
@@ -199,7 +234,9 @@ class MemberGroup:
         stats = []
         for index in range(self.num_batches):
             algorithms, roots = self._of_batch((self._algorithms, self.roots), index)
-            envs = self.loop.start_envs(roots, 0 if exact else iteration)
+            envs, self._early_envs = self._early_envs, None
+            if self.collector and not envs:
+                envs = self._start_envs(self.collector.choice, roots, 0 if exact else iteration)
             if envs and exact:
                 envs.history = ActionHistory(np.zeros(self.size, np.uint64))
             algorithms, roots = self.mesh.put((algorithms, roots), BY_MEMBER)
@@ -211,12 +248,14 @@ class MemberGroup:
                 state = self.mesh.put(self._of_batch(saved, index), STATE_SPECS)
                 if not replay_state.is_complete(state):
                     state = replay_state.completed(state, *self._init(*fixed.flat()))
+            if envs:
+                envs.carry = state.collector
             batch = MemberBatch(fixed, state, envs, guard or Guard())
             self.batches.append(batch)
             stats.append(self._finish_batch(batch))
         for batch in self.batches:
-            if batch.host_envs:
-                batch.host_envs.wait_until_ready()
+            if self.collector and batch.host_envs:
+                self.collector.choice.wait_if_forced(batch.host_envs)
         self.stats = self._joined(stats)
 
     def advance(self, stop: int, clear_sums: bool) -> int:
@@ -262,10 +301,10 @@ class MemberGroup:
 
     def replay(self, actions: PyTree, iteration: int) -> None:
         """Steps the envs through one of the results of `taken_actions`."""
-        assert isinstance(self.loop, HostLoop)
+        assert self.collector
         for index, batch in enumerate(self.batches):
             assert batch.host_envs
-            self.loop.replay(batch.host_envs, self._of_batch(actions, index), iteration)
+            self.collector.layout.replay(batch.host_envs, self._of_batch(actions, index), iteration)
 
     def finished_episodes(self) -> Iterator[FinishedEpisode]:
         """Yields the episodes that this process has seen end since the last call."""
@@ -312,10 +351,6 @@ class MemberGroup:
         share = max(per_iteration, min(experiment.run.steps, experiment.steps) // 100)
         early = max(_MIN_STEPS_PER_LOG_ROW, 2 ** self.step.bit_length() // 16)
         return min(share, early, _MAX_ITERATIONS_PER_LOG_ROW * per_iteration)
-
-    def _while_compiling(self) -> None:
-        self.loop.start_early()
-        import_writers()
 
     def _with_initial_arrays(self, state: TrainState, arrays: Mapping[str, Any]) -> TrainState:
         new = jax.tree.map(np.array, self.mesh.get(replay_state.emptied(state)))

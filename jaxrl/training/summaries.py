@@ -1,6 +1,7 @@
 """What the members of a run have achieved: their policies, and their entries in the summary."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,3 +91,14 @@ class Results:
             if group.stopped_early[index]:
                 entry["reached_stop_return"] = True
             yield number, entry
+
+
+def env_loop_entries(groups: Sequence[MemberGroup]) -> dict[str, Any]:
+    """Returns the summary's entries on where the host's time has gone, and on its env loop."""
+    collectors = [group.collector for group in groups if group.collector]
+    spent: Counter[str] = sum((Counter(x.stopwatch.seconds) for x in collectors), Counter())
+    entries: dict[str, Any] = {"seconds_in": {name: round(x, 3) for name, x in spent.items()}}
+    if collectors:  # Each compiled program of a sweep makes its own choice.
+        entries["env_loop"] = ", ".join(dict.fromkeys(x.choice.loop for x in collectors))
+        entries["env_loop_reason"] = " ".join(dict.fromkeys(x.choice.reason for x in collectors))
+    return entries

@@ -233,7 +233,7 @@ class Trainer:
             # Taking the group that is due first keeps the order of rows independent of the clock.
             group = min(self._unfinished(), key=lambda group: min(group.steps_due()))
             if previous and previous is not group:
-                previous.loop.release()
+                previous.release()
             previous = group
             save_step = min(x.next_multiple(checkpoint_every) for x in self._unfinished())
             size = self._train_chunk(group, sizes[group], timer)

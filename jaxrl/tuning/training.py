@@ -67,7 +67,7 @@ class TrialTrainer:
                 continue
             self._train_group(programs, own, observer, tick)
             programs.group.drop_batches()
-            programs.group.loop.release()
+            programs.group.release()
 
     def close(self) -> None:
         """Closes all envs and threads."""

@@ -13,7 +13,7 @@ from jaxrl.core.types import PyTree
 from jaxrl.networks.base_model import Outputs
 from jaxrl.networks.features import Features
 from jaxrl.networks.network import Network
-from jaxrl.ops.distributions import Distribution
+from jaxrl.ops.distributions import Distribution, EpsilonGreedy
 from jaxrl.ops.minibatches import flatten_agents
 
 
@@ -61,9 +61,11 @@ class NetworkActor:
         carry, features, outputs = self._forward_one(params, carry, step)
         policy = outputs.policy
         action = policy.mode() if greedy else policy.sample(key)
+        # An ε-greedy policy's other outputs hide its rounding, which `rollout/loop_check.py` needs.
+        stores_values = self.stores_values or isinstance(policy, EpsilonGreedy)
         extras = Extras(
             log_prob=policy.log_prob(action),
-            value=params.statistics.from_output(outputs.value) if self.stores_values else None,
+            value=params.statistics.from_output(outputs.value) if stores_values else None,
             carry=None,
             features=features if self.stores_features else None,
             logits=policy.logits if self.stores_logits else None,

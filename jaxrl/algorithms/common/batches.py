@@ -146,5 +146,7 @@ class RolloutDataset(NamedTuple):
         batch, valid = minibatches.flatten_agents(taken, self.valid.ndim - 2)
         share = valid.astype(jnp.float32) / jnp.maximum(total, 1)
         starts = jax.tree.map(lambda x: x[:: self.sequence_length], self.carries)
-        per_sample = loss(weights, minibatches.take(starts, microbatch), batch)
-        return jax.tree.map(lambda x: (x * share).sum(), per_sample)
+        losses, metrics = loss(weights, minibatches.take(starts, microbatch), batch)
+        # One sum of the stacked metrics takes fewer kernels than a sum of each.
+        rows = jnp.array([x * share for x in metrics.values()]).reshape(len(metrics), len(share))
+        return (losses * share).sum(), dict(zip(metrics, rows.sum(1), strict=True))

@@ -10,9 +10,9 @@ from jax import Array
 from jaxrl.algorithms.common.optimizer import OptimizerState
 from jaxrl.algorithms.common.params import Params
 from jaxrl.algorithms.common.twin_critics import TwinCriticAlgorithm
-from jaxrl.algorithms.common.updates import same_for_all
 from jaxrl.config.fields import setting
 from jaxrl.core.types import Metrics, PyTree
+from jaxrl.ops.batching import largest_of_all
 from jaxrl.replay.sampling import ReplayBatch
 
 
@@ -93,7 +93,7 @@ class DelayedPolicyAlgorithm(TwinCriticAlgorithm):
         after = learner._replace(optimizer=optimizer_state, waited=waited)
         delayed = (self._split(params)[0], after.own), after.policy_optimizer, after.target
         (weights, own), policy_optimizer, target = jax.lax.cond(
-            same_for_all(waited == 0),
+            largest_of_all(waited == 0),
             lambda *now: self._policy_step(stepped, batch, policy_key, *now),
             lambda *now: now,
             *delayed,

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxrl.algorithms.common.batches import Loss, Minibatches, RolloutDataset
 from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
@@ -82,35 +84,49 @@ class Epochs(Settings):
         count = self.sizes.count(num_envs, length)
         dataset = dataset._replace(sequence_length=self.sizes.sequence_length or 1)
 
+        # Weights that the optimiser joins stay joined, since each array would cost it a kernel.
+        join = ravel_pytree if optimizer_state.is_flat else lambda tree: (tree, lambda x: x)
+        weights, split = join(weights)
+
+        @jax.jit  # With this, its shapes and the loop share one trace.
         def gradient_step(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:
-            grads, metrics = dataset.gradient(loss, now.weights, chosen)
+            grads, metrics = dataset.gradient(loss, split(now.weights), chosen)
             metrics["minibatches"] = jnp.minimum(dataset.count_valid(chosen), 1)
-            moved = SGDState(*optimizer.step(now.weights, now.optimizer, grads), now.stopped)
+            stepped = optimizer.step(now.weights, now.optimizer, join(grads)[0])
+            moved = SGDState(*stepped, now.stopped)
             if self.target_kl is None:
                 return moved, metrics
             stop = approx_kl(metrics, "target_kl") > self.target_kl
-            kept = jax.tree.map(lambda old, new: jnp.where(stop, old, new), now, moved)
-            return kept._replace(stopped=stop), metrics
-
-        def unless_stopped(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:
-            _, shapes = jax.eval_shape(gradient_step, now, chosen)
-            nothing = jax.tree.map(jnp.zeros_like, shapes)
-            return jax.lax.cond(now.stopped, lambda *_: (now, nothing), gradient_step, now, chosen)
-
-        def epoch(now: SGDState, order: Array) -> tuple[SGDState, Metrics]:
-            step = gradient_step if self.target_kl is None else unless_stopped
-            now, metrics = jax.lax.scan(step, now, order)
-            if after_epoch:
-                now = now._replace(optimizer=after_epoch(now.optimizer, _average(metrics)))
-            return now, metrics
+            return _where(stop, now, moved)._replace(stopped=stop), metrics
 
         blocks, each = dataset.blocks(count)
         orders = minibatches.shuffle(key, self.epochs, blocks, each)
-        # The shape becomes [epochs, minibatches, blocks, share].
+        # The shape becomes [epochs * minibatches, blocks, share].
         orders = orders.reshape(self.epochs, blocks, count, -1).swapaxes(1, 2)
+        orders = jax.lax.collapse(orders, 0, 2)
         start = SGDState(weights, optimizer_state, jnp.array(False))
-        end, metrics = jax.lax.scan(epoch, start, orders)
-        return end.weights, end.optimizer, _average(metrics)
+        _, shapes = gradient_step.eval_shape(start, orders[0])
+        # The metrics are summed as one vector, for the same reason.
+        nothing, named = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
+
+        def unless_stopped(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:
+            if self.target_kl is None:
+                return gradient_step(now, chosen)
+            skipped = (now, named(nothing))
+            return jax.lax.cond(now.stopped, lambda *_: skipped, gradient_step, now, chosen)
+
+        def step(so_far: PyTree, given: tuple[Array, Array]) -> tuple[PyTree, None]:
+            (now, of_epoch, of_all), (chosen, ends_epoch) = so_far, given
+            now, metrics = unless_stopped(now, chosen)
+            new, _ = ravel_pytree(metrics)
+            if after_epoch:
+                adapted = after_epoch(now.optimizer, _average(named(of_epoch + new)))
+                now = now._replace(optimizer=_where(ends_epoch, adapted, now.optimizer))
+            return (now, jnp.where(ends_epoch, 0.0, of_epoch + new), of_all + new), None
+
+        ends_epoch = np.arange(1, len(orders) + 1) % count == 0
+        (end, _, sums), _ = jax.lax.scan(step, (start, nothing, nothing), (orders, ends_epoch))
+        return split(end.weights), end.optimizer, _average(named(sums))
 
 
 def approx_kl(metrics: Metrics, user: str) -> Array:
@@ -120,8 +136,11 @@ def approx_kl(metrics: Metrics, user: str) -> Array:
     return metrics["approx_kl"]
 
 
-def _average(metrics: Metrics) -> Metrics:
+def _where(condition: Array, first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: x if x is y else jnp.where(condition, x, y), first, second)
+
+
+def _average(sums: Metrics) -> Metrics:
     """Returns the means over the minibatches that ran and held a valid sample, and their number."""
-    count = metrics["minibatches"].sum()
-    means = {name: x.sum() / jnp.maximum(count, 1) for name, x in metrics.items()}
-    return {**means, "minibatches": count}
+    count = sums["minibatches"]
+    return {name: x / jnp.maximum(count, 1) for name, x in sums.items()} | {"minibatches": count}

@@ -206,7 +206,8 @@ def _update_part_stats(
     # A rollout of images can be a gigabyte in floats. An accelerator sums them as it converts
     # them, but a CPU would store them first.
     at_once = divisor(valid.size, _CPU_IMAGES_AT_ONCE) if kernels.in_cpu_gradient() else None
-    pixels = obs.reshape(-1, so_far.mean.size)
+    # Without the barrier, a GPU would give the whole rollout the layout that suits the network.
+    pixels = jax.lax.optimization_barrier(obs.reshape(-1, so_far.mean.size))
     new = moments.of_many(pixels, valid.ravel(), functools.partial(as_floats, leaf), at_once)
     return moments.merge(so_far, jax.tree.map(lambda x, old: x.reshape(old.shape), new, so_far))
 

@@ -13,7 +13,7 @@ from jaxrl.algorithms.common.normalizer import Normalizer
 from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
 from jaxrl.algorithms.common.params import Params
 from jaxrl.algorithms.common.target_network import PeriodicTarget
-from jaxrl.algorithms.common.updates import repeat, updates_due
+from jaxrl.algorithms.common.updates import repeat, updates_due, usual_rounds
 from jaxrl.core import contract
 from jaxrl.core.algorithm import DISCRETE_ACTIONS
 from jaxrl.core.timestep import Rollout
@@ -215,7 +215,9 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
             return (params, learner, priorities), metrics
 
         start = (params, state.learner, contents.priority_state)
-        (params, learner, priorities), metrics = repeat(rounds * replay.gradient_steps, step, start)
+        count = rounds * replay.gradient_steps
+        usual = usual_rounds(rollout.valid.size, replay.train_freq) * replay.gradient_steps
+        (params, learner, priorities), metrics = repeat(count, usual, step, start)
         contents = contents._replace(priority_state=priorities, pending_steps=pending_steps)
         replay_state = dataclasses.replace(state.replay_state, contents=contents)
         metrics |= self.exploration() | self.learner_metrics(learner)

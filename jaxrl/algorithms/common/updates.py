@@ -7,24 +7,44 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.types import Mean, Metrics, PyTree
+from jaxrl.ops.batching import largest_of_all
+from jaxrl.runtime import xla
 
 
 def repeat(
-    count: Array, step: Callable[[Array, PyTree], tuple[PyTree, Metrics]], start: PyTree
+    count: Array, usual: int, step: Callable[[Array, PyTree], tuple[PyTree, Metrics]], start: PyTree
 ) -> tuple[PyTree, Metrics]:
-    """Returns the state after `count` calls of `step(number, state)`, and their metrics' means."""
-    step = jax.jit(step)  # With this, its shapes and the loop share one trace.
+    """Returns the state after `count` calls of `step(number, state)`, and their metrics' means.
 
-    def added(number: Array, so_far: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
-        state, totals = so_far
+    An accelerator waits for the host at each turn of a loop of unknown length. So there the steps
+    are taken in loops of the fixed length `usual`, and only those that are left one by one.
+    """
+    step = jax.jit(step)  # With this, its shapes and the loops share one trace.
+
+    def one(so_far: PyTree, _: None) -> tuple[PyTree, None]:
+        number, state, totals = so_far
         state, metrics = step(number, state)
-        return state, jax.tree.map(jnp.add, totals, metrics)
+        return (number + 1, state, jax.tree.map(jnp.add, totals, metrics)), None
+
+    def in_loops_of(length: int, so_far: PyTree) -> PyTree:
+        return jax.lax.while_loop(
+            lambda now: now[0] + length <= count,
+            lambda now: jax.lax.scan(one, now, length=length)[0],
+            so_far,
+        )
 
     _, shapes = step.eval_shape(count, start)
-    nothing = jax.tree.map(jnp.zeros_like, shapes)
-    end, totals = jax.lax.fori_loop(jnp.zeros_like(count), count, added, (start, nothing))
+    so_far = jnp.zeros_like(count), start, jax.tree.map(jnp.zeros_like, shapes)
+    if usual > 1 and xla.platform() != "cpu":
+        so_far = in_loops_of(usual, so_far)
+    _, end, totals = in_loops_of(1, so_far)
     steps = count.astype(jnp.float32)
     return end, {name: Mean(x, steps) for name, x in totals.items()} | {"gradient_steps": steps}
+
+
+def usual_rounds(new_steps: int, period: int) -> int:
+    """Returns how many rounds `updates_due` usually gives, if it gives any."""
+    return max(1, new_steps // period)
 
 
 def updates_due(pending_steps: Array, new_steps: int, period: int) -> tuple[Array, Array]:
@@ -37,15 +57,4 @@ def updates_due(pending_steps: Array, new_steps: int, period: int) -> tuple[Arra
         The number of rounds to take now, and the new `pending_steps`.
     """
     rounds = jnp.maximum(pending_steps + new_steps, 0) // period
-    return same_for_all(rounds), pending_steps + new_steps - rounds * period
-
-
-@jax.custom_batching.custom_vmap
-def same_for_all(count: Array) -> Array:
-    """Tells `vmap` that members share a count. Otherwise a loop would copy its state every time."""
-    return count
-
-
-@same_for_all.def_vmap
-def _of_the_first(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
-    return same_for_all(count[0] if batched[0] else count), False
+    return largest_of_all(rounds), pending_steps + new_steps - rounds * period

@@ -163,7 +163,7 @@ class AdversarialReward(RewardTransform):
 
         rounds, pending_steps = updates_due(state.pending_steps, 1, self.generator_steps)
         start = (state.weights, state.optimizer)
-        (weights, optimizer_state), metrics = repeat(rounds * steps, step, start)
+        (weights, optimizer_state), metrics = repeat(rounds * steps, steps, step, start)
         del metrics["gradient_steps"]
         state = state._replace(weights=weights, optimizer=optimizer_state)
         return state._replace(pending_steps=pending_steps), metrics

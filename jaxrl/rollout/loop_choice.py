@@ -1,0 +1,136 @@
+"""Chooses between the stepwise and the compiled loop for host envs.
+
+Unless the user has asked for a loop, a run starts stepwise while the other loop compiles. It then
+checks that both give the same bits, times both on its own rollouts, and keeps the faster one.
+"""
+
+import statistics
+from concurrent.futures import Future
+
+import numpy as np
+from jax.stages import Compiled
+
+from jaxrl.core.env import EnvLoop
+from jaxrl.errors import UsageError
+from jaxrl.rollout import compiled, loop_check
+from jaxrl.rollout.gpu_trial import GPUTrial
+from jaxrl.rollout.host import HostLayout, HostState
+from jaxrl.runtime import xla
+
+_MOST_TIMINGS = 5  # of each loop
+_CLEAR_LEAD = 1.25  # A loop that is this many times as fast wins without further timings.
+
+
+class LoopChoice:
+    """Starts envs, and says which loop takes each of their rollouts.
+
+    Args:
+        layout: The envs' places and the programs' shapes.
+        default: The loop for an env that allows both, or None to find the faster one.
+
+    Attributes:
+        loop: The loop that has been chosen, or "stepwise" until one has.
+        reason: A sentence that says why.
+    """
+
+    def __init__(self, layout: HostLayout, default: EnvLoop | None = None) -> None:
+        devices = layout.mesh.size
+        given = layout.env.env_loop or default
+        if given == "compiled" and devices > 1:
+            raise UsageError(
+                f"env_loop = 'compiled' runs on one device, and this run has {devices}. Leave "
+                "env_loop out, or use stepwise."
+            )
+        self.loop: EnvLoop = "stepwise"
+        self.reason = "The run has not yet compared the two loops."
+        self.layout = layout
+        self._is_forced = given == "compiled"
+        self._is_settled = False
+        self._is_warm = False
+        self._is_checked = False
+        self._check: Future[Compiled] | None = None
+        self._trial: GPUTrial | None = None
+        self._seconds: dict[EnvLoop, list[float]] = {"stepwise": [], "compiled": []}
+        if given:
+            self._settle(given, "The env or the setting env_loop allows no other loop.")
+        elif devices > 1:
+            self._settle("stepwise", "The compiled loop runs on one device only.")
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether the compiled loop runs, or may yet do so."""
+        return self.loop == "compiled" or not self._is_settled
+
+    def start(self, roots: np.ndarray, iteration: int) -> HostState:
+        """Builds envs as `HostLayout.build_envs` does, and starts to compile for them."""
+        state = self.layout.first_state(self.layout.build_envs(roots, iteration))
+        if self.may_compile:
+            state.traced = state.envs.traced()  # type: ignore[attr-defined]
+            state.program = xla.compile_uncached(compiled.lower(self.layout, state.traced))
+        if not self._is_settled and not self._check:
+            self._check = xla.compile_in_background(loop_check.lower(self.layout))
+            self._trial = GPUTrial() if xla.platform() == "gpu" else None
+        return state
+
+    def wait_if_forced(self, state: HostState) -> None:
+        """Waits for the compiled loop's program if no other loop may run meanwhile."""
+        if self._is_forced and state.program:
+            state.program.result()
+
+    def next_loop(self, state: HostState) -> tuple[EnvLoop, bool]:
+        """Returns the loop for the state's next rollout, and whether `add_time` wants its time."""
+        if self._is_forced or not self.may_compile:
+            return self.loop, False
+        is_warm, self._is_warm = self._is_warm, True  # A program's first call is slow.
+        if not is_warm or not self._is_ready(state):
+            return "stepwise", False
+        if self._is_settled:
+            return self.loop, False
+        counts = {name: len(seconds) for name, seconds in self._seconds.items()}
+        is_due = self._is_checked and counts["compiled"] < counts["stepwise"]
+        return "compiled" if is_due else "stepwise", True
+
+    def add_time(self, loop: EnvLoop, seconds: float) -> None:
+        """Notes how long a rollout has taken, and chooses the faster loop once that is clear."""
+        self._seconds[loop].append(seconds)
+        count = len(self._seconds["compiled"])
+        if loop == "stepwise":
+            return
+        usual = {name: statistics.median_low(x) for name, x in self._seconds.items()}
+        faster, slower = sorted(usual, key=usual.__getitem__)
+        is_clear = usual[slower] > _CLEAR_LEAD * usual[faster]
+        if count == _MOST_TIMINGS or (is_clear and (faster == "compiled" or count > 1)):
+            times = f"{usual[faster]:.3g} s in it, and {usual[slower]:.3g} s in the other loop"
+            self._settle(faster, f"A rollout took {times}.")
+
+    def unused_check(self) -> Compiled | None:
+        """Returns the program for `loop_check.agrees`, until `add_check` has its result."""
+        return self._check.result() if self._check and not self._is_checked else None
+
+    def add_check(self, agrees: bool) -> None:
+        """Notes whether both loops act with the same bits."""
+        self._is_checked = True
+        if not agrees:
+            self._settle("stepwise", "The compiled loop rounds this policy differently.")
+
+    def close(self) -> None:
+        """Ends any trial that is still running."""
+        if self._trial:
+            self._trial.close()
+
+    def _is_ready(self, state: HostState) -> bool:
+        """Returns whether the compiled loop can run now, and gives it up if it never will."""
+        for program in (state.program, self._check):
+            if not program or not program.done():
+                return False
+            if error := program.exception():
+                self._settle("stepwise", f"The compiled loop failed to compile: {error}")
+                return False
+        if self._trial and not self._trial.has_ended():
+            return False
+        if self._trial and self._trial.failure:
+            self._settle("stepwise", self._trial.failure)
+        return self.may_compile
+
+    def _settle(self, loop: EnvLoop, reason: str) -> None:
+        self.loop, self.reason, self._is_settled = loop, reason, True
