@@ -14,7 +14,7 @@ VERSION := $(shell $(PYTHON) $(VERSION_OF))
 INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install install-suites train test test-slow test-suites test-all lint format docs learning bench
+.PHONY: install install-suites train test test-slow test-suites test-gpu-compile test-all lint format docs learning bench
 
 install: $(INSTALLED)
 
@@ -34,7 +34,7 @@ train: install
 	$(BIN)/python experiments/ppo_atari.py --num-envs 64 $(ARGS)
 
 test: install
-	$(PYTEST) -m "not slow and not suites" $(ARGS)
+	$(PYTEST) -m "not slow and not suites and not gpu_compile" $(ARGS)
 
 test-slow: install
 	$(PYTEST) -m "slow and not exhaustive and not suites" $(ARGS)
@@ -45,8 +45,14 @@ install-suites:
 test-suites: install-suites
 	$(PYTEST) -m "suites and not exhaustive" tests/envs/jax_suites $(ARGS)
 
+# It has a venv of its own, since JAX complains at every start of a CUDA plugin without its libraries.
+test-gpu-compile:
+	$(MAKE) install VENV=$(VENV)-gpu-compile PYTHON=$(PYTHON) EXTRAS=test,gpu-compile
+	$(VENV)-gpu-compile/bin/python -m pytest -n 2 --dist worksteal tests/test_gpu_compile.py $(ARGS)
+
 test-all: install-suites
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not gpu_compile" $(ARGS)
+	$(MAKE) test-gpu-compile
 
 lint: install
 	$(BIN)/ruff check .

@@ -55,9 +55,9 @@ def lower(members: list[Member]) -> dict[str, tuple[Lowered, int]]:
     fixed = loops.FixedInputs.of(members)
     mesh = DeviceMesh([h100()])
     if isinstance(env, DeviceEnv):
-        return {"chunk": (loops.lower_for_device(env, mesh, fixed)["chunk"], 1)}
+        return {"chunk": (dict(loops.lower_for_device(env, mesh, fixed))["chunk"], 1)}
     layout = loops.host_layout(env, mesh, fixed)
-    programs = loops.lower_for_host(layout, fixed)
+    programs = dict(loops.lower_for_host(layout, fixed))
     if env.env_loop == "stepwise":
         calls = {"begin": 1, "step": layout.writer.length * env.groups, "finish": 1}
     else:

@@ -60,7 +60,7 @@ def shares(settings: dict[str, Any]) -> dict[str, float]:
 
         given = batch.state.collector, batch.state.params, batch.fixed.roots
         lowered = group.mesh.lower(collect, *((x, BY_MEMBER) for x in given), out=(BY_MEMBER,))
-        program = xla.compile_all({"collect": lowered})["collect"]
+        program = xla.compile_all([("collect", lowered)])["collect"]
         return fastest(lambda: program(*given))
 
     def training() -> Any:

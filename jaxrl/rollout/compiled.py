@@ -19,6 +19,7 @@ from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.rollout.buffer import PackedSteps, RolloutBuffer
 from jaxrl.rollout.host import FinishedEpisode, HostLayout, HostState, Stopwatch, by_env
+from jaxrl.runtime import xla
 from jaxrl.runtime.mesh import BY_MEMBER, SHARED, over_members
 
 
@@ -98,6 +99,9 @@ class CompiledLoop:
     def __init__(self, layout: HostLayout, stopwatch: Stopwatch) -> None:
         self._layout = layout
         self._stopwatch = stopwatch
+        # A call is queued behind the update if it can be. Otherwise it would hide the update's end.
+        is_async = jax.config.values["jax_cpu_enable_async_dispatch"]
+        self._call_blocks = xla.platform() != "cpu" or not is_async
 
     def fill(
         self, state: HostState, buffer: RolloutBuffer, params: PyTree, roots: Array, iteration: int
@@ -108,12 +112,15 @@ class CompiledLoop:
         mesh = self._layout.mesh
         stats = state.latest_stats or mesh.put_local(state.traced.take_over())
         number = mesh.hand_over(np.array(iteration, np.int32), SHARED)
-        self._stopwatch.lap("learn", params)  # On a GPU, the call itself would wait for them.
+        if self._call_blocks:
+            self._stopwatch.lap("learn", params)
         finished, state.latest_steps, state.latest_stats, state.rollout_stats = (
             state.program.result()(
                 buffer, state.latest_steps, stats, state.carry, params, roots, number
             )
         )
+        if not self._call_blocks:
+            self._stopwatch.lap("learn", params)
         return finished
 
     def read_episodes(self, state: HostState, iteration: int) -> None:

@@ -1,7 +1,7 @@
 """Collects rollouts from envs that are written in JAX, inside `lax.scan`."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jaxrl.core.algorithm import Act
 from jaxrl.core.env import DeviceEnv
 from jaxrl.core.timestep import Rollout, TimeStep
 from jaxrl.core.types import PyTree
+from jaxrl.runtime import xla
+
+_SHORT = 8  # steps
 
 
 class DeviceCollectorState(NamedTuple):
@@ -62,7 +65,7 @@ class DeviceCollector:
             action, carry, extras = self.act(params, key, carry, step)
             return action, spaces.to_env(self.env.spec.action, action), carry, extras
 
-        packing = _Packing(state.step)
+        packing = _Packing.of(state.step, self.length)
 
         def step_all(loop_state: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
             env_state, packed, carry, steps = loop_state
@@ -89,28 +92,27 @@ class DeviceCollector:
         return end, Rollout(jax.vmap(packing.unpack)(steps), action, extras, state.carry)
 
 
-class _Packing:
+class _Packing(NamedTuple):
     """Stacks the fields that hold one number for each env, since each array costs kernels."""
 
-    def __init__(self, step: TimeStep) -> None:
-        self._dtypes = {
-            name: x.dtype
-            for name, x in step._asdict().items()
-            if name != "obs" and getattr(x, "ndim", None) == 1
-        }
+    dtypes: dict[str, Any]
 
-    def pack(self, step: TimeStep) -> tuple[Array, TimeStep]:
+    @classmethod
+    def of(cls, step: TimeStep, length: int) -> "_Packing":
+        """Chooses the fields. On a CPU, a short rollout would not repay unpacking any."""
+        fields = step._asdict() if length > _SHORT or xla.platform() != "cpu" else {}
+        fields.pop("obs", None)
+        return cls({name: x.dtype for name, x in fields.items() if getattr(x, "ndim", 0) == 1})
+
+    def pack(self, step: TimeStep) -> tuple[Any, TimeStep]:
         """Returns the bits of those fields, `[fields, N]`, and the timesteps without them."""
+        fields = [getattr(step, name) for name in self.dtypes]
+        rows = [x.astype(jnp.uint32) if x.dtype == bool else x.view(jnp.uint32) for x in fields]
+        return jnp.stack(rows) if rows else (), step._replace(**dict.fromkeys(self.dtypes))  # type: ignore[arg-type]
 
-        def bits(x: Array) -> Array:
-            return x.astype(jnp.uint32) if x.dtype == bool else x.view(jnp.uint32)
-
-        rows = jnp.stack([bits(getattr(step, name)) for name in self._dtypes])
-        return rows, step._replace(**dict.fromkeys(self._dtypes))
-
-    def unpack(self, packed: tuple[Array, TimeStep]) -> TimeStep:
+    def unpack(self, packed: tuple[Any, TimeStep]) -> TimeStep:
         rows, rest = packed
-        pairs = zip(self._dtypes.items(), rows, strict=True)
+        pairs = zip(self.dtypes.items(), rows, strict=True)
         return rest._replace(
             **{name: x != 0 if dtype.kind == "b" else x.view(dtype) for (name, dtype), x in pairs}
         )

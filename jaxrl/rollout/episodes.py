@@ -74,7 +74,7 @@ class EvalRunner:
             )
             # Each evaluation builds new envs, and usually ends before compiling for them pays off.
             choice = LoopChoice(layout, default="stepwise")
-            programs = xla.compile_all(host_collector.lower(layout))
+            programs = xla.compile_all(host_collector.lower(layout).items())
             self._host = HostCollector(choice, programs)
 
     def rollouts(
@@ -126,7 +126,7 @@ class EvalRunner:
             out=(BY_MEMBER, BY_MEMBER),
         )
         lowered = {"begin": lowered_begin, "collect": lowered_collect}
-        self._begin, self._collect = xla.compile_all(lowered).values()
+        self._begin, self._collect = xla.compile_all(lowered.items()).values()
 
 
 def _to_numpy(rollout: Rollout) -> Rollout:

@@ -62,6 +62,8 @@ class HostCollector:
         Returns:
             A rollout with `[M, T + 1, N]` timesteps. The next call overwrites its memory.
         """
+        if self.choice.prepare(state):
+            self.stopwatch.restart()
         buffer = self._buffer or self._blank(roots)[0]
         self._buffer = None  # The buffer is donated, so it is of no use if `fill` fails.
         first_carry = state.carry

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import numpy as np
 from jax.stages import Compiled
 
+from jaxrl import spaces
 from jaxrl.core.env import EnvLoop
 from jaxrl.errors import UsageError
 from jaxrl.rollout import compiled, loop_check
@@ -17,6 +18,7 @@ from jaxrl.rollout.gpu_trial import GPUTrial
 from jaxrl.rollout.host import HostLayout, HostState
 from jaxrl.runtime import xla
 
+_FIRST_ROLLOUTS = 4
 _MOST_TIMINGS = 5  # of each loop
 _CLEAR_LEAD = 1.25  # A loop that is this many times as fast wins without further timings.
 
@@ -46,7 +48,7 @@ class LoopChoice:
         self.layout = layout
         self._is_forced = given == "compiled"
         self._is_settled = False
-        self._is_warm = False
+        self._rollouts = 0
         self._is_checked = False
         self._check: Future[Compiled] | None = None
         self._trial: GPUTrial | None = None
@@ -61,16 +63,29 @@ class LoopChoice:
         """Whether the compiled loop runs, or may yet do so."""
         return self.loop == "compiled" or not self._is_settled
 
+    @property
+    def compiles_at_start(self) -> bool:
+        """Whether `start` begins to compile, so that envs are best built before all else.
+
+        Envs with images are slow to build and to step, and the loop matters less to them. They get
+        their first rollouts before any core is spent on it.
+        """
+        has_images = bool(spaces.images(self.layout.env.spec.observation))
+        return self._is_forced or (self.may_compile and not has_images)
+
     def start(self, roots: np.ndarray, iteration: int) -> HostState:
-        """Builds envs as `HostLayout.build_envs` does, and starts to compile for them."""
+        """Builds envs as `HostLayout.build_envs` does, and returns their state."""
         state = self.layout.first_state(self.layout.build_envs(roots, iteration))
-        if self.may_compile:
-            state.traced = state.envs.traced()  # type: ignore[attr-defined]
-            state.program = xla.compile_uncached(compiled.lower(self.layout, state.traced))
-        if not self._is_settled and not self._check:
-            self._check = xla.compile_in_background(loop_check.lower(self.layout))
-            self._trial = GPUTrial() if xla.platform() == "gpu" else None
+        if self.compiles_at_start:
+            self._compile_for(state)
         return state
+
+    def prepare(self, state: HostState) -> bool:
+        """Begins to compile for a state's envs if that is due, and returns whether it was."""
+        is_due = not state.program and self.may_compile and self._rollouts >= _FIRST_ROLLOUTS
+        if is_due:
+            self._compile_for(state)
+        return is_due
 
     def wait_if_forced(self, state: HostState) -> None:
         """Waits for the compiled loop's program if no other loop may run meanwhile."""
@@ -81,8 +96,9 @@ class LoopChoice:
         """Returns the loop for the state's next rollout, and whether `add_time` wants its time."""
         if self._is_forced or not self.may_compile:
             return self.loop, False
-        is_warm, self._is_warm = self._is_warm, True  # A program's first call is slow.
-        if not is_warm or not self._is_ready(state):
+        self._rollouts += 1
+        # The first is slow, and has weights with many zeros, which would hide a rounding.
+        if self._rollouts == 1 or not self._is_ready(state):
             return "stepwise", False
         if self._is_settled:
             return self.loop, False
@@ -117,6 +133,13 @@ class LoopChoice:
         """Ends any trial that is still running."""
         if self._trial:
             self._trial.close()
+
+    def _compile_for(self, state: HostState) -> None:
+        state.traced = state.envs.traced()  # type: ignore[attr-defined]
+        state.program = xla.compile_uncached(compiled.lower(self.layout, state.traced))
+        if not self._is_settled and not self._check:
+            self._check = xla.compile_in_background(loop_check.lower(self.layout))
+            self._trial = GPUTrial() if xla.platform() == "gpu" else None
 
     def _is_ready(self, state: HostState) -> bool:
         """Returns whether the compiled loop can run now, and gives it up if it never will."""

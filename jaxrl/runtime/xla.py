@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from jaxrl.runtime import jax_internals
 # This leaves only matrix products to YNNPACK, whose convolutions are slower than Eigen's for the
 # shapes of a filter gradient.
 CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+Programs = Iterable[tuple[str, Lowered]]  # with their names
 _UNROLL = 64
 _TARGET = jax.make_user_context("")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -53,14 +54,17 @@ def stored(x: jax.Array) -> jax.Array:
 
 
 def compile_all(
-    programs: Mapping[str, Lowered], meanwhile: Callable[[], Any] = lambda: None
+    programs: Programs, meanwhile: Callable[[], Any] = lambda: None
 ) -> dict[str, Compiled]:
-    """Compiles the programs in parallel, or reads them from the cache, while `meanwhile` runs."""
+    """Compiles programs in parallel, or reads them from the cache, while `meanwhile` runs.
+
+    Each starts as soon as it is yielded, and so compiles while the later ones are traced.
+    """
     options = _options()
     with ThreadPoolExecutor() as threads:
-        compiled = threads.map(lambda program: program.compile(options), programs.values())
+        compiling = {name: threads.submit(program.compile, options) for name, program in programs}
         meanwhile()
-        return dict(zip(programs, compiled, strict=True))
+        return {name: future.result() for name, future in compiling.items()}
 
 
 def compile_in_background(

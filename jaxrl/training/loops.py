@@ -23,6 +23,7 @@ from jaxrl.rollout.host_collector import HostCollector
 from jaxrl.rollout.loop_choice import LoopChoice
 from jaxrl.runtime.interrupts import Guard
 from jaxrl.runtime.mesh import BY_ENV, BY_MEMBER, SHARED, DeviceMesh, shapes
+from jaxrl.runtime.xla import Programs
 from jaxrl.training.population import Member
 from jaxrl.training.step import TrainState, begin, train_step
 
@@ -121,13 +122,14 @@ class DeviceProgram:
             return self.collector(algorithm).collect(envs, params, key)
 
 
-def lower_for_device(env: DeviceEnv, mesh: DeviceMesh, fixed: FixedInputs) -> dict[str, Lowered]:
+def lower_for_device(env: DeviceEnv, mesh: DeviceMesh, fixed: FixedInputs) -> Programs:
     """Lowers a `DeviceLoop`'s program, and "init", which maps `fixed.flat()` to `(state,)`."""
     program = DeviceProgram(env)
     init = _lower(mesh, program.init, fixed)
+    yield "init", init
     state = (init.out_info[0], STATE_SPECS)
     bounds = (np.zeros(2, np.int32), SHARED)
-    return {"init": init, "chunk": _lower(mesh, program.chunk, fixed, state, bounds)}
+    yield "chunk", _lower(mesh, program.chunk, fixed, state, bounds)
 
 
 class DeviceLoop:
@@ -159,14 +161,16 @@ def host_layout(env: HostEnv, mesh: DeviceMesh, fixed: FixedInputs) -> HostLayou
     )
 
 
-def lower_for_host(layout: HostLayout, fixed: FixedInputs) -> dict[str, Lowered]:
+def lower_for_host(layout: HostLayout, fixed: FixedInputs) -> Programs:
     """Lowers a `HostLoop`'s programs, and "init", which maps `fixed.flat()` to `(state,)`."""
 
     def init(algorithm: Algorithm, key: Array) -> TrainState:
         carry = jax.vmap(algorithm.actor.initial_carry, axis_size=algorithm.context.num_envs)()
         return begin(algorithm, key, carry, layout.rollout)
 
+    yield from host_collector.lower(layout).items()
     starting = _lower(layout.mesh, init, fixed)
+    yield "init", starting
     learning = _lower(
         layout.mesh,
         train_step,
@@ -175,7 +179,7 @@ def lower_for_host(layout: HostLayout, fixed: FixedInputs) -> dict[str, Lowered]
         (shapes(layout.rollout, layout.members), ROLLOUT_SPECS),
         (np.int32(0), SHARED),
     )
-    return {"train_step": learning, "init": starting} | host_collector.lower(layout)
+    yield "train_step", learning
 
 
 class HostLoop:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
 from jaxrl.core.env import DeviceEnv
 from jaxrl.core.types import PyTree
@@ -121,15 +121,19 @@ class MemberGroup:
             if early and not self._early_envs:
                 self._early_envs = self._start_envs(choice, roots, 0)
 
-        if choice.may_compile:
+        if choice.compiles_at_start:
             build_envs()  # Their program then compiles while the others are traced.
         lowered = self._with_clear(loops.lower_for_host(choice.layout, fixed))
-        programs = xla.compile_all(lowered, meanwhile=lambda: (build_envs(), import_writers()))  # type: ignore[func-returns-value]
+        programs = xla.compile_all(lowered, meanwhile=lambda: (import_writers(), build_envs()))  # type: ignore[func-returns-value]
         return HostLoop(choice, programs), programs
 
-    def _with_clear(self, lowered: dict[str, Lowered]) -> dict[str, Lowered]:
-        sums = (lowered["init"].out_info[0].stats.sums, BY_MEMBER)
-        return lowered | {"clear": self.mesh.lower(_cleared, sums, out=(BY_MEMBER,))}
+    def _with_clear(self, programs: xla.Programs) -> xla.Programs:
+        """Adds a program that clears the sums of the logs, whose shapes "init" gives."""
+        for name, program in programs:
+            yield name, program
+            if name == "init":
+                sums = (program.out_info[0].stats.sums, BY_MEMBER)
+                yield "clear", self.mesh.lower(_cleared, sums, out=(BY_MEMBER,))
 
     def _start_envs(self, choice: LoopChoice, roots: np.ndarray, iteration: int) -> HostState:
         envs = choice.start(roots, iteration)

@@ -8,6 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl.envs import resets
+from jaxrl.runtime import xla
 from jaxrl.spaces import Box, Discrete
 from tests.support import sha, train
 
@@ -35,14 +36,16 @@ def draw(key):
     return {"bits": jax.random.bits(key, (2,)), "none": None}
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("share", [0, 0.05, 0.5, 1])
-def test_each_ended_env_gets_the_reset_of_its_own_key(share):
+def test_each_ended_env_gets_the_reset_of_its_own_key(share, platform):
     keys = jax.random.split(jax.random.key(0), (3, 100))
     ended = np.random.default_rng(0).random((3, 100)) < share
     current = {"bits": jnp.ones((3, 100, 2), jnp.uint32), "none": None}
     expected = np.where(ended[..., None], jax.vmap(jax.vmap(draw))(keys)["bits"], 1)
     for restart in (resets.on_demand, resets.at_every_step):
-        members = jax.vmap(restart, (None, 0, 0, 0))(draw, keys, ended, current)
+        with xla.building_for(platform):
+            members = jax.vmap(restart, (None, 0, 0, 0))(draw, keys, ended, current)
         chex.assert_trees_all_equal(members, {"bits": expected, "none": None})
 
 
@@ -58,6 +61,21 @@ def test_few_resets_are_computed_beyond_those_that_are_due(ended, computed):
     assert resets.on_demand(reset, keys, jnp.arange(64) < ended, jnp.zeros(64, int)).sum() == ended
     jax.effects_barrier()
     assert len(calls) == computed
+
+
+@pytest.mark.parametrize(("ended", "turns"), [(0, 0), (4, 1), (8, 2), (9, 1), (64, 1)])
+def test_an_accelerator_resets_many_envs_in_one_turn(ended, turns):
+    calls = []
+
+    def reset(key):
+        jax.debug.callback(lambda: calls.append(None))  # Without arguments, it is not mapped.
+        return 1
+
+    keys = jax.random.split(jax.random.key(0), 64)
+    with xla.building_for("gpu"):
+        done = resets.on_demand(reset, keys, jnp.arange(64) < ended, jnp.zeros(64, int))
+    jax.effects_barrier()
+    assert (done.sum(), len(calls)) == (ended, turns)
 
 
 def test_training_gives_the_same_bits_either_way():

@@ -5,6 +5,7 @@ import pytest
 
 from jaxrl import UsageError
 from jaxrl.core.convention import first_timestep
+from jaxrl.networks import network_settings
 from jaxrl.networks.inputs import as_floats
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
@@ -28,7 +29,8 @@ def test_an_image_means_the_same_in_either_layout_and_is_scaled_once():
     assert as_floats(IMAGES.observation, jnp.uint8(255)) == 1
 
 
-def test_accelerators_convolve_in_bfloat16_with_float32_parameters_and_heads():
+def test_accelerators_convolve_in_bfloat16_with_float32_parameters_and_heads(monkeypatch):
+    monkeypatch.setattr(network_settings, "cpu_has_bfloat16", lambda: False)
     on_cpu, on_gpu = make_algorithm(IMAGES), make_algorithm(IMAGES, platform="gpu")
     assert (on_cpu.network.precision, on_gpu.network.precision) == ("float32", "bfloat16")
     params = start(on_gpu).params

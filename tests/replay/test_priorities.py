@@ -7,15 +7,19 @@ from jaxrl.core.timestep import Rollout
 from jaxrl.replay import sum_tree
 from jaxrl.replay.circular import CircularBuffer, Indices
 from jaxrl.replay.priorities import Priorities
+from jaxrl.runtime import xla
 from tests.support import DISCRETE, random_steps
 
 
-@pytest.mark.parametrize("size", [5, 16, 300])
-def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size):
+@pytest.mark.parametrize(
+    ("size", "platform"), [(5, "cpu"), (16, "cpu"), (300, "cpu"), (20_000, "cpu"), (20_000, "gpu")]
+)
+def test_the_tree_holds_numpys_sums_and_draws_in_proportion(size, platform):
     rng, tree, weights = np.random.default_rng(0), sum_tree.init(size), np.zeros(size)
     for _ in range(6):
         slots, new = rng.integers(size, size=40), rng.integers(4, size=40).astype(np.float32)
-        tree, weights[slots] = jax.jit(sum_tree.put)(tree, slots, new), 0
+        with xla.building_for(platform):
+            tree, weights[slots] = jax.jit(sum_tree.put)(tree, slots, new), 0
         np.maximum.at(weights, slots, new)
     np.testing.assert_array_equal(sum_tree.get(tree, np.arange(size)), weights)
     assert {float(level.sum()) for level in tree} == {weights.sum()}

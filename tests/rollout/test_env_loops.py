@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +21,9 @@ from jaxrl.core import keys
 from jaxrl.envs import envpool_xla, suites
 from jaxrl.envs.env_settings import EnvSettings
 from jaxrl.errors import DivergenceError, UsageError
-from jaxrl.rollout import env_loops
+from jaxrl.rollout import compiled, host
 from jaxrl.rollout.buffer import RolloutWriter
-from jaxrl.rollout.compiled import CompiledCollector
-from jaxrl.rollout.stepwise import StepwiseCollector
 from jaxrl.runtime import xla
-from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import HostLoop
 from tests import trivial, xla_flags
 from tests.support import (
@@ -58,6 +56,7 @@ def outcome(run):
 
 def assert_loops_agree(env, algo="ppo", **given):
     runs = [train(env, algo, backend="envpool", env_loop=loop, **given) for loop in LOOPS]
+    assert tuple(run.summary["env_loop"] for run in runs) == LOOPS
     assert ["rollout" in run.summary["seconds_in"] for run in runs] == [True, False]
     assert outcome(runs[0]) == outcome(runs[1])
 
@@ -113,15 +112,13 @@ def test_a_run_resumes_exactly_in_the_other_loop(loops):
 
 def test_an_evaluation_runs_the_same_episodes_in_both_loops(monkeypatch):
     run = trivial.train(backend="envpool")
-    compiled = []
+    made = []
     compile_uncached = xla.compile_uncached
-    monkeypatch.setattr(
-        xla, "compile_uncached", lambda x: compiled.append(x) or compile_uncached(x)
-    )
+    monkeypatch.setattr(xla, "compile_uncached", lambda x: made.append(x) or compile_uncached(x))
     stepwise = jaxrl.evaluate(run.path, stochastic=True)
-    assert not compiled
+    assert not made
     assert jaxrl.evaluate(run.path, stochastic=True, env_loop="compiled") == stepwise
-    assert compiled
+    assert made
 
 
 @pytest.mark.parametrize(("loop", "calls"), [("compiled", 2), ("stepwise", 2 * 16 + 3)])
@@ -149,7 +146,7 @@ def test_the_compiled_rollout_takes_jaxs_fast_path_and_stays_out_of_the_cache(mo
     monkeypatch.setattr(
         xla, "compile_uncached", lambda x: made.append(compile_uncached(x)) or made[0]
     )
-    trivial.train(backend="envpool")
+    trivial.train(backend="envpool", env_loop="compiled")
     assert not made[0].result()._executable.unsafe_call.has_unordered_effects
     cache = Path(jax.config.values["jax_compilation_cache_dir"])
     assert list(cache.glob("jit_train_step-*"))
@@ -171,9 +168,8 @@ def test_a_nan_or_impossible_action_never_reaches_the_pool(name, bad, safe):
     first = pools.first[0]
 
     def step(action):
-        return traced.recv(
-            0, traced.send(0, traced.token, action), first, traced.pack_stats(first)
-        )[1]
+        token = traced.send(0, traced.token, action)
+        return traced.recv(0, token, first, traced.take_over()[0])[1]
 
     seen = jax.device_get(jax.jit(step)(bad))
     pools.send(0, safe)
@@ -236,19 +232,20 @@ def test_where_the_compiled_loop_cannot_run_the_other_does(env, given, patched, 
         monkeypatch.setattr(*patched)
     with pytest.raises(UsageError, match=f"env_loop = 'compiled' cannot run here: .*{cause}"):
         experiment_for(env, env_loop="compiled", **given)
-    mesh = DeviceMesh(jax.devices()[:1])
-    assert env_loops.for_training(experiment_for(env, **given).env, mesh) is StepwiseCollector
+    assert experiment_for(env, **given).env.env_loop == "stepwise"
 
 
-def test_the_compiled_loop_is_the_default_only_on_one_cpu_device(monkeypatch):
-    default, asked = (experiment_for("Hopper-v4", **x).env for x in ({}, {"env_loop": "compiled"}))
-    one = DeviceMesh(jax.devices()[:1])
-    two = DeviceMesh(jax.devices()[:1])
-    two.size = 2
-    assert env_loops.for_training(default, one) is CompiledCollector
-    assert env_loops.for_training(default, two) is StepwiseCollector
-    with pytest.raises(UsageError, match="runs on one device, and this run has 2"):
-        env_loops.for_training(asked, two)
-    monkeypatch.setattr(xla, "platform", lambda: "gpu")
-    assert env_loops.for_training(default, one) is StepwiseCollector
-    assert env_loops.for_training(asked, one) is CompiledCollector
+def test_a_call_that_blocks_is_booked_as_the_rollout(monkeypatch):
+    """On a GPU the call returns only once the rollout is done, since envpool waits inside it."""
+    call = Compiled.__call__
+    now = [0.0]
+
+    def blocking(program, *arguments):
+        now[0] += program.runtime_executable().hlo_modules()[0].name == "jit_rollout"
+        return call(program, *arguments)
+
+    monkeypatch.setattr(Compiled, "__call__", blocking)
+    monkeypatch.setattr(compiled, "xla", SimpleNamespace(platform=lambda: "gpu"))
+    monkeypatch.setattr(host, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    run = trivial.train(backend="envpool", env_loop="compiled", steps=4 * 64)
+    assert run.summary["seconds_in"] == {"rollout": 4}

@@ -38,7 +38,7 @@ from jaxrl.runtime import xla
 texts, compile_all = [], xla.compile_all
 def noted(*programs, **options):
     compiled = compile_all(*programs, **options)
-    texts.extend(program.as_text() for program in compiled)
+    texts.extend(program.as_text() for program in compiled.values())
     return compiled
 xla.compile_all = noted
 jaxrl.train(quiet=True, **{"algo": "ppo"} | json.loads(sys.argv[1]))

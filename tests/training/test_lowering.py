@@ -1,44 +1,47 @@
 """The programs that accelerators would run, checked without one."""
 
+import contextlib
 import re
 
 import jax
-import numpy as np
 import pytest
 
-from jaxrl.core import keys
+from jaxrl.core.env import DeviceEnv
+from jaxrl.rollout import compiled
 from jaxrl.runtime import xla
 from jaxrl.runtime.mesh import DeviceMesh
-from jaxrl.training.loops import FixedInputs, make_loop
+from jaxrl.training import loops
+from jaxrl.training.population import Member
 from tests.support import experiment_for
 
 PLATFORMS = pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
 
 
 def experiment_on(backend, env, **values):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(xla, "platform", lambda: backend)
+    with xla.building_for(backend):
         return experiment_for(env, **values)
 
 
-def lowered(platform, experiment, members=1, early=False):
+def lowered(platform, experiment, members=1):
     """Returns the text of each program that trains `members` copies of the experiment, by name."""
 
     def lower(function, *examples, **options):
         return jax.jit(function, **options).trace(*examples).lower(lowering_platforms=(platform,))
 
-    algorithms = jax.tree.map(lambda x: np.full(members, x, np.float32), experiment.algorithm)
-    with pytest.MonkeyPatch.context() as patch:
+    env, mesh = experiment.env, DeviceMesh(jax.devices()[:1])
+    fixed = loops.FixedInputs.of([Member(0, {}, experiment)] * members)
+    built_for = xla.building_for(experiment.algorithm.context.platform)
+    with pytest.MonkeyPatch.context() as patch, built_for:
         patch.setattr(xla, "lower", lower)
-        patch.setattr(xla, "platform", lambda: experiment.algorithm.context.platform)
-        loop = make_loop(
-            experiment.env,
-            DeviceMesh(jax.devices()[:1]),
-            FixedInputs(algorithms, keys.roots([0] * members), experiment.algorithm.context.data),
-            early,
-        )
-    texts = [program.as_text() for program in loop.lowered]
-    return {re.search(r"module @jit_(\w+)", text)[1]: text for text in texts}
+        if isinstance(env, DeviceEnv):
+            programs = dict(loops.lower_for_device(env, mesh, fixed))
+        else:
+            layout = loops.host_layout(env, mesh, fixed)
+            programs = dict(loops.lower_for_host(layout, fixed))
+            if env.env_loop == "compiled":
+                with contextlib.closing(layout.build_envs(fixed.roots, 0)) as envs:
+                    programs["rollout"] = compiled.lower(layout, envs.traced())
+    return {name: program.as_text() for name, program in programs.items()}
 
 
 def convolution_dtypes(text):
@@ -58,16 +61,15 @@ def test_the_host_path_lowers(backend, platform, env, members, dtypes):
     assert (
         convolution_dtypes(programs["step"]) == convolution_dtypes(programs["train_step"]) == dtypes
     )
-    assert "optimization_barrier" not in programs["train_step"]
+    barriers = re.findall(r"optimization_barrier.*", programs["train_step"])
+    assert all("ui8>" in x for x in barriers), "only the normaliser's, and none of a CPU's kernels"
 
 
 @pytest.mark.slow
-def test_the_compiled_random_rollout_pong_lowers_for_cuda(monkeypatch):
+def test_the_compiled_random_rollout_pong_lowers_for_cuda():
     experiment = experiment_on("gpu", "Pong-v5", num_envs=4, env_groups=2, env_loop="compiled")
-    rollouts = []
-    monkeypatch.setattr(xla, "compile_uncached", rollouts.append)
-    programs = lowered("cuda", experiment, early=True)
-    (text,) = (program.as_text() for program in rollouts)
+    programs = lowered("cuda", experiment)
+    text = programs.pop("rollout")
     calls = re.findall(r"custom_call @\w+_(\d+)_(send|recv)", text)
     assert len(set(calls)) == 4, "each of two pools has a send and a recv"
     assert convolution_dtypes(text) == {"bf16"}

@@ -232,7 +232,7 @@ def test_members_that_do_not_fit_together_take_turns_and_wait_on_the_host(monkey
     start = MemberGroup.start
 
     def noted(self, *where, **how):
-        sizes.append((self.size, max(map(xla.footprint, xla.compile_all(*self.loop.lowered)))))
+        sizes.append((self.size, xla.footprint(self.loop._chunk)))
         start(self, *where, **how)
 
     monkeypatch.setattr(MemberGroup, "start", noted)

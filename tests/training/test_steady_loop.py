@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax._src.array import ArrayImpl
 
-from jaxrl.rollout.host import HostCollector
+from jaxrl.rollout.host_collector import HostCollector
 from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.training.loops import DeviceLoop, HostLoop
 from jaxrl.training.trainer import Trainer

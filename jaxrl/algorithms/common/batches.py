@@ -16,6 +16,7 @@ from jaxrl.config.settings import Settings
 from jaxrl.core.types import Metrics, PyTree
 from jaxrl.errors import UsageError
 from jaxrl.ops import minibatches
+from jaxrl.runtime import xla
 
 # A loss takes the weights, the carries that B sequences start at, and their samples. It returns the
 # loss and the metrics of each of the B * L samples, or B * L * P. Without recurrence, L is 1.
@@ -147,6 +148,8 @@ class RolloutDataset(NamedTuple):
         share = valid.astype(jnp.float32) / jnp.maximum(total, 1)
         starts = jax.tree.map(lambda x: x[:: self.sequence_length], self.carries)
         losses, metrics = loss(weights, minibatches.take(starts, microbatch), batch)
-        # One sum of the stacked metrics takes fewer kernels than a sum of each.
-        rows = jnp.array([x * share for x in metrics.values()]).reshape(len(metrics), len(share))
-        return (losses * share).sum(), dict(zip(metrics, rows.sum(1), strict=True))
+        parts = [x * share for x in metrics.values()]
+        # One sum of all metrics saves an accelerator launches, but stacking them is slow on a CPU.
+        stacks = parts and xla.platform() != "cpu"
+        sums = jnp.stack(parts).sum(1) if stacks else map(jnp.sum, parts)
+        return (losses * share).sum(), dict(zip(metrics, sums, strict=True))

@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl.core.types import PyTree, Scalar
 from jaxrl.networks import kernels
 from jaxrl.networks.dense import kernel_gradient
+from jaxrl.runtime import xla
 
 _STEPS = 4
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -35,13 +36,20 @@ def orthogonalize(x: Array, eps: Scalar) -> Array:
     identity = jnp.eye(len(gram), dtype=x.dtype)
     scale = 1 / (jnp.sqrt((gram * identity).sum()) + eps)
     gram = gram * scale * scale
-    a, b, c = _COEFFICIENTS
-    factors = []
-    for _ in range(_STEPS):
-        factor = a * identity + b * gram + c * _product(gram, gram)
+
+    def polynomial(gram: Array) -> Array:
+        a, b, c = _COEFFICIENTS
+        return a * identity + b * gram + c * _product(gram, gram)
+
+    def step(before: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+        gram, factor, total = before
         gram = _product(_product(factor, gram), factor)
-        factors.append(factor)
-    total = functools.reduce(_product, factors)
+        factor = polynomial(gram)
+        return (gram, factor, _product(total, factor)), None
+
+    first = polynomial(gram)
+    start = (gram, first, first)
+    (_, _, total), _ = jax.lax.scan(step, start, length=_STEPS - 1, unroll=xla.unroll())
     return scale * (_product(x, total) if is_tall else _product(total, x))
 
 
