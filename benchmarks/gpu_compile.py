@@ -23,6 +23,7 @@ from typing import Any
 import jax
 from gpu_programs import Program, compile_for_h100, h100, has_compiler
 from jax.stages import Lowered
+from workloads import GRAPH_OPTIONS
 
 from jaxrl.cli.train import read_arguments
 from jaxrl.config import parsers
@@ -37,14 +38,6 @@ from jaxrl.training.population import Member, make_population
 from jaxrl.training.request import RunRequest
 from jaxrl.training.resolve import ConfigResolver
 
-# XLA leaves loops and convolutions out of graphs unless it is given these.
-GRAPH_OPTIONS = {
-    "xla_gpu_enable_command_buffer": (
-        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE,CONVOLUTION"
-    ),
-    "xla_disable_hlo_passes": "dynamic-slice-annotator",
-    "xla_gpu_graph_min_graph_size": 1,
-}
 _USAGE = "python benchmarks/gpu_compile.py ALGO ENV [settings] [options]"
 Report = dict[str, tuple[Program, int]]  # each program, and its calls in one iteration
 

@@ -5,8 +5,13 @@
 
 The part `rates` checks that a seed gives the same bits twice and in both env loops. It times PPO on
 Pong against the envs alone, its start with an empty and a full compilation cache, env groups and
-threads, MuJoCo and CartPole populations. Playground's CheetahRun and Craftax come last, if their
-extras are installed. They compile slowly, so each adds 5 minutes to the default time limit.
+threads, MuJoCo, and CartPole populations beside a plain PPO. Playground's CheetahRun and Craftax
+come last, if their extras are installed. They compile slowly, so each adds 5 minutes to the default
+time limit.
+
+The part `options` times Pong and a population without deterministic operations, and with the
+options of XLA's that put loops and convolutions into CUDA graphs. It also shows which env loop a
+run chooses by itself, and that neither that nor the graphs change a bit.
 
 The part `learning` times PPO and PQN from launch to a return of +18 on Pong.
 
@@ -27,18 +32,20 @@ import rates
 import report
 import time_to_score
 from rates import Result, Row
-from workloads import missing_extra
+from workloads import GRAPH_OPTIONS, missing_extra
 
 from jaxrl.spaces.arithmetic import ceil_div
 
-_PARTS = ("rates", "learning")
+_PARTS = ("rates", "options", "learning")
 _MINUTES = 7.8  # for each part
 _MINUTES_PER_SUITE = 5
 _SECONDS_TO_LEARN = {"ppo": 120, "pqn": 240}  # A run that takes longer is stopped with Ctrl-C.
 _REHEARSAL = {"steps": 2048, "eval_every": 2048, "eval_episodes": 2, "eval_max_steps": 50}
 
 
-def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Row]]]:
+def choose_rows(
+    on_cpu: bool, cores: int, parts: Sequence[str]
+) -> tuple[list[Row], list[tuple[Row, Row]]]:
     """Returns the table's rows, most important first, and the pairs that must agree in bits."""
 
     def stepwise(row: Row, iterations: int, **more: int) -> Row:
@@ -60,8 +67,23 @@ def choose_rows(on_cpu: bool, cores: int) -> tuple[list[Row], list[tuple[Row, Ro
     if not on_cpu:
         rows.append(tuned("env_threads", cores))
     rows += map(rates.population, sizes[1:])
-    rows += rates.jax_suites(on_cpu)
-    return rows, [(pong, again), (pong, compiled), (mujoco, mujoco_compiled)]
+    pairs = [(pong, again), (pong, compiled), (mujoco, mujoco_compiled)]
+    suites = rates.jax_suites(on_cpu)
+    if "rates" not in parts:
+        rows, pairs, suites = [], [], []
+    if "options" in parts:
+        population = rates.population(sizes[0])
+        own_choice = pong.varied("the run's own loop", env_loop=None)
+        # On a GPU, this run must outlast the compiled loop's trial.
+        longer = own_choice._replace(title=f"{own_choice.title}, longer", iterations=None)
+        bases = (pong, compiled, population)
+        graphs = [row.varied("graphs")._replace(xla_options=GRAPH_OPTIONS) for row in bases]
+        rows += [row for row in bases if row not in rows]
+        rows += [*graphs, longer._replace(seconds=15 if on_cpu else 60), own_choice]
+        rows += [row.varied("not deterministic", deterministic=False) for row in bases]
+        pairs += [(pong, own_choice), (pong, graphs[0]), (pong, graphs[1])]
+        suites += [row.varied("not deterministic", deterministic=False) for row in suites[:1]]
+    return rows + suites, pairs
 
 
 def compare(pairs: list[tuple[Row, Row]], results: dict[str, Result]) -> list[list[str]]:
@@ -84,13 +106,14 @@ def run(out: Path, seconds: float, minutes: float | None, parts: Sequence[str] =
     learning: dict[str, list[Result]] = {}
     machine = processes.script(sys.executable, "ceilings.py", "machine")
     on_cpu = machine["platform"] == "cpu"
-    rows, pairs = choose_rows(on_cpu, machine["cores"]) if "rates" in parts else ([], [])
+    rows, pairs = choose_rows(on_cpu, machine["cores"], parts)
+    peers: dict[str, float] = {}
     skipped = {row.title: why for row in rows if (why := missing.get(row.suite))}
 
     def write() -> str:
         bits = compare(pairs, results)
         found = {"machine": machine, "bits": bits, "rows": results, "failures": deadline.failures}
-        found |= {"skipped": skipped, "learning": learning}
+        found |= {"skipped": skipped, "learning": learning, "plain_ppo": peers}
         sections = [f"{report.hardware(machine)}. It took {deadline.minutes_used:.1f} minutes."]
         if rows:
             sections += [
@@ -99,6 +122,14 @@ def run(out: Path, seconds: float, minutes: float | None, parts: Sequence[str] =
                 "starts with an empty compilation cache, and the second with a full one.",
                 rates.table(rows, results),
             ]
+            chosen = {t: x for t, x in results.items() if x["settings"].get("env_loop", "") is None}
+            sections += [f"{t}: {x['env_loop']}. {x['env_loop_reason']}" for t, x in chosen.items()]
+        if peers:
+            ours = {title: results[title]["steps_per_second"] for title in peers}
+            cells = [[t, f"{x:,.0f}", f"{ours[t] / x:.2f}x"] for t, x in peers.items()]
+            sections.append(
+                report.markdown(["Work", "A plain PPO's steps/s", "jaxrl's speed"], cells)
+            )
         if learning:
             sections += ["Pong to +18, with seed 0:", time_to_score.table(learning)]
         sections += report.not_measured(deadline.failures | skipped)
@@ -109,9 +140,13 @@ def run(out: Path, seconds: float, minutes: float | None, parts: Sequence[str] =
 
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
-        possible = [row for row in rows if row.title not in skipped]
-        for title, result in rates.measure(possible, seconds, deadline, Path(cache)):
+        possible = {row.title: row for row in rows if row.title not in skipped}
+        for title, result in rates.measure(possible.values(), seconds, deadline, Path(cache)):
             results[title] = result
+            row = possible[title]
+            has_peer = row.suite == "populations" and not row.varies and "rates" in parts
+            if has_peer and (peer := rates.plain_ppo(row, result, seconds, deadline)):
+                peers[title] = peer["steps_per_second"]
             write()
     pong = time_to_score.TASKS["pong"] | (_REHEARSAL if on_cpu else {})
     for algo, allowed in _SECONDS_TO_LEARN.items() if "learning" in parts else ():
@@ -128,7 +163,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, help="the folder to write [runs/gpu-report-DATE-TIME]")
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="[both]")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="[all]")
     parser.add_argument(
         "--seconds", type=float, default=5, help="the time to train each population or suite [5]"
     )

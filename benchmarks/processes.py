@@ -31,6 +31,7 @@ def run(
     *,
     interrupt: tuple[Path, float] | None = None,
     limit: float = float("inf"),
+    xla_options: Mapping[str, Any] | None = None,
 ) -> Finished:
     """Runs a command to its end.
 
@@ -39,12 +40,16 @@ def run(
         cache: The folder for JAX's compilation cache.
         interrupt: A file and a delay. Ctrl-C is sent that many seconds after the file appears.
         limit: The seconds after which the child is killed.
+        xla_options: What to add to `XLA_FLAGS`.
 
     Raises:
         ChildError: If it fails or passes the limit.
     """
     trigger, delay = interrupt or (None, 0.0)
     variables = dict(os.environ)
+    if xla_options:
+        flags = (f"--{name}={value}" for name, value in xla_options.items())
+        variables["XLA_FLAGS"] = " ".join([variables.get("XLA_FLAGS", ""), *flags]).strip()
     if cache:
         variables["JAX_COMPILATION_CACHE_DIR"] = str(cache)
         variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ class Row(NamedTuple):
     varies: str | None = None  # The title of the row from which it differs in one setting.
     iterations: int | None = None  # With None, it is stopped with Ctrl-C after some seconds.
     slack: float = 0  # The further seconds that a process gets, if its env compiles slowly.
+    seconds: float = 0  # If it is stopped with Ctrl-C, it trains for at least this long.
+    xla_options: dict[str, Any] | None = None
 
     def varied(self, title: str, **change: Any) -> "Row":
         """Returns a row that changes some settings, and is compared with this one."""
@@ -93,7 +95,7 @@ class Deadline:
 
 
 def measure(
-    rows: Sequence[Row], seconds: float, deadline: Deadline, cache: Path | None = None
+    rows: Iterable[Row], seconds: float, deadline: Deadline, cache: Path | None = None
 ) -> Iterator[tuple[str, Result]]:
     """Yields the title and the result of each row that could be measured, as it ends."""
     alone: dict[str, float | None] = {}
@@ -103,7 +105,8 @@ def measure(
             "steps": (row.iterations or _ENDLESS) * steps_per_iteration,
             "log_every": 10 * steps_per_iteration,
         }
-        options = {"cache": cache, "seconds": 0 if row.iterations else seconds, "slack": row.slack}
+        options = {"cache": cache, "slack": row.slack, "xla_options": row.xla_options}
+        options["seconds"] = 0 if row.iterations else max(seconds, row.seconds)
         summary = deadline.attempt(row.title, processes.train, row.settings | sizes, **options)
         if not summary:
             continue
@@ -124,11 +127,23 @@ def measure(
             alone[base] = found["rates"][0] if found else None
         result = {
             "settings": row.settings,
+            "env_loop": summary.get("env_loop"),
+            "env_loop_reason": summary.get("env_loop_reason"),
             "envs_alone": alone.get(base),
             "shares": {name: x / summary["seconds"] for name, x in summary["seconds_in"].items()},
             "params_sha256": summary["members"][0]["params_sha256"] if row.iterations else None,
         }
         yield row.title, result | {name: summary[name] for name in _KEPT}
+
+
+def plain_ppo(row: Row, result: Result, seconds: float, deadline: Deadline) -> Result:
+    """Times the plain PPO on a population's row, for as many steps as jaxrl took in `seconds`."""
+    members = int(row.settings.get("seeds", "0:1").partition(":")[2])
+    per_iteration = row.settings["num_envs"] * row.settings["rollout_length"]
+    steps = max(int(result["steps_per_second"] * seconds / members), 2 * per_iteration)
+    settings = row.settings | {"members": members, "steps": steps}
+    command = (sys.executable, "peers/run_plain_ppo.py", settings)
+    return deadline.attempt(f"the plain PPO on {row.title}", processes.script, *command)
 
 
 def table(rows: Sequence[Row], results: dict[str, Result]) -> str:

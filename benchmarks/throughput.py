@@ -21,13 +21,12 @@ from rates import Row, cheetah, pong, population
 def rows(on_cpu: bool) -> list[Row]:
     """Returns the runs to time, the most important first."""
     atari = pong(64)
-    # These are not the defaults.
-    loop, groups, precision = ("stepwise", 2, "bfloat16") if on_cpu else ("compiled", 1, "float32")
+    groups = 2 if on_cpu else 1  # This is not the default.
     return [
         *(atari, population(4096), cheetah(64), population(1)),
-        atari.varied(loop, env_loop=loop),
+        *(atari.varied(loop, env_loop=loop) for loop in ("stepwise", "compiled")),
         atari.varied(f"env_groups {groups}", env_groups=groups),
-        atari.varied(precision, precision=precision),
+        atari.varied("float32", precision="float32"),
         atari.varied("not deterministic", deterministic=False),
         *(pong(256), pong(16), population(256), population(16), cheetah(256)),
     ]

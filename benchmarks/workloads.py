@@ -11,6 +11,15 @@ CONTRIB = "sb3-contrib"
 ALONE = "envs alone"
 STEPWISE = "jaxrl's stepwise loop"
 
+# XLA leaves loops and convolutions out of graphs unless it is given these.
+GRAPH_OPTIONS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE,CONVOLUTION"
+    ),
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
 # These are the settings that every peer has too. The presets' extras are turned off.
 PLAIN = {
     "rollout_length": 128,

@@ -58,7 +58,7 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     gpu_report = module("gpu_report")
     written = []
     machine = {"platform": "gpu", "device": "G", "cores": 16, "cpu": "X", "flops": 1e9}
-    machine |= {"python": "3", "jax": "0", "rates": [400]}
+    machine |= {"python": "3", "jax": "0", "rates": [400], "steps_per_second": 80}
 
     def train(settings, out=None, seconds=None, **_):
         file = Path("out/results.json")
@@ -79,16 +79,33 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     assert not gpu_report.run(Path("out"), seconds=1, minutes=1)
     assert written[:7] == [0, 1, 2, 3, 3, 3, 4]
     bits = json.loads(Path("out/results.json").read_text())["bits"]
-    assert [verdict for *_, verdict in bits] == ["the same", "DIFFERENT", "not measured"]
+    verdicts = [verdict for *_, verdict in bits]
+    assert verdicts[:3] == ["the same", "DIFFERENT", "not measured"]
+    assert verdicts[3:] == ["DIFFERENT", "the same", "DIFFERENT"], "own loop, and graphs in each"
     text = Path("out/report.md").read_text()
     assert "| Pong, 64 envs, compiled | 100 (+0%) | 25% | - | - | - | - | 50% | 2.0 |" in text
     assert "no EGL" in text
+    assert "| CartPole, 4,096 x 4 envs | 80 | 1.25x |" in text
+    assert "| CartPole, 4,096 x 4 envs, not deterministic | 100 (+0%) |" in text
     assert "| ppo | 2,000 | 2 | 18.5 |\n| pqn | over 2,000 | over 2 | 3.0 |" in text
     assert "| CheetahRun, 2,048 envs | 100 | 25% |" in text
     assert "| Craftax-Symbolic-v1, 1,024 envs | not measured |" in text
     assert "pip install -e '.[craftax]'" in text
     failures = json.loads(Path("out/results.json").read_text())["failures"]
     assert all("HalfCheetah" in what for what in failures)
+
+
+def test_a_child_gets_xlas_options_beside_the_users(module, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--own")
+    command = [sys.executable, "-c", "import os; print(os.environ['XLA_FLAGS'])"]
+    assert module("processes").run(command, xla_options={"a": 1}).printed == "--own --a=1\n"
+
+
+@pytest.mark.slow
+def test_the_plain_ppo_learns(module):
+    settings = module("workloads").CARTPOLE | {"num_envs": 16, "members": 2, "steps": 200_000}
+    found = module("processes").script(sys.executable, "peers/run_plain_ppo.py", settings)
+    assert found["episode_length"] > 100, "random actions last 22 steps"
 
 
 def test_a_run_that_falls_short_of_the_score_counts_as_the_slowest(module):

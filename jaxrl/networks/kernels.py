@@ -1,8 +1,8 @@
 """Chooses between JAX's own derivatives and the faster ones that some layers write by hand.
 
-The hand-written ones are in `dense.py`, `convolution.py` and `recurrent.py`. The trainer turns them
-on around each update, so neither an algorithm nor a model has to ask for them. The choice is part
-of the key under which JAX caches a trace.
+The hand-written ones are in `dense.py`, `convolution.py`, `conv_products.py` and `recurrent.py`.
+The trainer turns them on around each update, so neither an algorithm nor a model has to ask for
+them. The choice is part of the key under which JAX caches a trace.
 """
 
 import contextlib

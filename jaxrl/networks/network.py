@@ -23,6 +23,7 @@ from jaxrl.networks.inputs import Inputs
 from jaxrl.networks.models import MODELS
 from jaxrl.networks.network_settings import NetworkSettings
 from jaxrl.ops import batching
+from jaxrl.runtime import xla
 from jaxrl.spaces.env_spec import EnvSpec
 
 Variables = dict[str, Any]  # These are Flax's collections, of which only "params" is trained.
@@ -64,8 +65,11 @@ class Network:
     def encode(self, variables: Variables, x: Inputs) -> Features:
         """Runs the encoders on a batch of normalised observations."""
         encode: Any = Encoders(self.config).apply
-        if self.config.convolves_by_products and not kernels.in_gradient():
-            encode = batching.in_one_batch(encode)  # Acting maps over envs, with one image each.
+        if self.config.convolves_by_products:  # These merge the batch axis into another.
+            if xla.shards() > 1:
+                encode = batching.in_shards(encode, xla.shards())
+            elif not kernels.in_gradient():  # Acting maps over envs, with one image each.
+                encode = batching.in_one_batch(encode)
         with self.config.at_precision():
             return encode(variables, x)
 

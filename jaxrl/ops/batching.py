@@ -1,5 +1,7 @@
-"""Rules that tell `jax.vmap` of a cheaper way to map a function."""
+"""Cheaper ways to map a function over a batch, over devices or over members."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -8,14 +10,24 @@ from jax import Array
 
 from jaxrl.core.types import PyTree
 
+# It takes weights and arrays `[B, ...]`, and returns arrays `[B, ...]`, sample by sample.
+OfBatch = Callable[[PyTree, PyTree], PyTree]
 
-def in_one_batch(
-    function: Callable[[PyTree, PyTree], PyTree],
-) -> Callable[[PyTree, PyTree], PyTree]:
-    """Makes `vmap` over the inputs alone join its axis to the batch axis that they already have.
 
-    `function(weights, inputs)` must map arrays `[B, ...]` to arrays `[B, ...]`, sample by sample.
-    """
+def in_shards(function: OfBatch, shards: int) -> OfBatch:
+    """Maps a function over equal parts of its batch, so that each device can keep its own part."""
+
+    def mapped(weights: PyTree, inputs: PyTree) -> PyTree:
+        count = math.gcd(shards, len(jax.tree.leaves(inputs)[0]))
+        parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), inputs)
+        results = jax.vmap(function, (None, 0))(weights, parts)
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
+
+    return mapped
+
+
+def in_one_batch(function: OfBatch) -> OfBatch:
+    """Makes `vmap` over the inputs alone join its axis to the batch axis that they already have."""
     joined = jax.custom_batching.custom_vmap(lambda weights, inputs: function(weights, inputs))
 
     @joined.def_vmap
@@ -29,8 +41,8 @@ def in_one_batch(
         return results, jax.tree.map(lambda _: True, results)
 
     # A function with a rule for `vmap` has no gradient, so derivatives go past the rule.
-    differentiable = jax.custom_jvp(lambda weights, inputs: joined(weights, inputs))
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    differentiable = jax.custom_vjp(lambda weights, inputs: joined(weights, inputs))
+    differentiable.defvjp(functools.partial(jax.vjp, function), lambda pull_back, dy: pull_back(dy))
     return differentiable
 
 

@@ -7,11 +7,10 @@ normalized = running.standardize(obs)
 ```
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 # This is added to each variance. It lies below the variance of data in any practical units, and
 # above the rounding errors of float64.
@@ -80,39 +79,6 @@ def of(x: Array, valid: Array) -> Moments:
     error = average(centered)
     mean = rough_mean + error
     return Moments(count, mean, jnp.maximum(average(centered * centered) - error * error, 0))
-
-
-def of_many(
-    x: Array, valid: Array, as_floats: Callable[[Array], Array], at_once: int | None
-) -> Moments:
-    """Computes the same as `of` in one pass, for samples that are too large to convert together.
-
-    Args:
-        x: The samples, `[B or more, size]`, in any dtype.
-        valid: Which of the first B samples count, `[B]`.
-        as_floats: Converts samples to floats, entry by entry.
-        at_once: How many samples to convert at a time, which must divide B, or None for all.
-
-    Returns:
-        Their moments, with a mean and a variance of `[size]`.
-    """
-    at_once = at_once or len(valid)
-    count = valid.sum(dtype=jnp.float32)
-    # Differences from one of the samples are about as small as the deviation, so little cancels.
-    origin = x[valid.argmax()][None]
-
-    def add(sums: tuple[Array, Array], piece: Array) -> tuple[tuple[Array, Array], None]:
-        own, counts = (lax.dynamic_slice_in_dim(y, piece * at_once, at_once) for y in (x, valid))
-        # The choice keeps a constant's difference at 0, however the conversion is rounded.
-        differs = counts[:, None] & (own != origin)
-        difference = jnp.where(differs, as_floats(own) - as_floats(origin), 0.0)
-        return (sums[0] + difference, sums[1] + difference * difference), None
-
-    zeros = jnp.zeros((at_once, x.shape[1]), jnp.float32)
-    sums, _ = lax.scan(add, (zeros, zeros), jnp.arange(len(valid) // at_once))
-    shift, square = (total.sum(0) / jnp.maximum(count, 1) for total in sums)
-    mean = jnp.where(count > 0, as_floats(origin)[0] + shift, 0.0)
-    return Moments(count, mean, jnp.maximum(square - shift * shift, 0))
 
 
 def merge(a: Moments, b: Moments) -> Moments:

@@ -14,7 +14,7 @@ from jaxrl.spaces.arithmetic import ceil_div
 
 Tree = list[Array]  # each level is [nodes above, _CHILDREN]
 _CHILDREN = 16
-_CPU_WHOLE_LEVEL = 1024  # A CPU sums a level of so many weights sooner than its changed nodes.
+_CPU_WHOLE_LEVEL = 1024  # Up to this size, summing a whole level is faster on a CPU.
 
 
 def init(slots: int) -> Tree:
@@ -32,17 +32,26 @@ def put(tree: Tree, slots: Array, weights: Array, are_distinct: bool = False) ->
     """Sets the weights of the given slots. A slot that occurs several times gets its largest.
 
     A GPU sorts what it writes to indices that may repeat, so there no such write is made.
+
+    Args:
+        tree: The tree.
+        slots: The slots, `[B]`.
+        weights: Their new weights, `[B]`.
+        are_distinct: Whether the caller knows that no slot occurs twice.
     """
     node, child = jnp.divmod(slots, _CHILDREN)
-    row = node
-    if not are_distinct:
-        order = jnp.arange(len(slots))
-        same = slots[:, None] == slots[None]
-        weights = jnp.where(same, weights[None], 0.0).max(1)
-        is_repeat = (same & (order[None] < order[:, None])).any(1)
-        row = jnp.where(is_repeat, len(tree[0]) + order, node)  # Such a row is out of range.
-    levels = [tree[0].at[row, child].set(weights, mode="drop", unique_indices=True)]
-    most_at_once = _CPU_WHOLE_LEVEL if xla.platform() == "cpu" else tree[0].size
+    on_cpu = xla.platform() == "cpu"
+    if on_cpu:
+        levels = [tree[0].at[node, child].set(0.0).at[node, child].max(weights)]
+    else:
+        row = node
+        if not are_distinct:  # Only each slot's largest weight gets a row that is in range.
+            order = jnp.arange(len(slots))
+            same = slots[:, None] == slots[None]
+            is_largest = jnp.where(same, weights[None], -1.0).argmax(1) == order
+            row = jnp.where(is_largest, node, len(tree[0]) + order)
+        levels = [tree[0].at[row, child].set(weights, mode="drop", unique_indices=True)]
+    most_at_once = _CPU_WHOLE_LEVEL if on_cpu else tree[0].size
     for level in tree[1:]:
         below, changed = levels[-1], node
         node, child = jnp.divmod(node, _CHILDREN)

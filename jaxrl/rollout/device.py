@@ -108,7 +108,7 @@ class _Packing(NamedTuple):
         """Returns the bits of those fields, `[fields, N]`, and the timesteps without them."""
         fields = [getattr(step, name) for name in self.dtypes]
         rows = [x.astype(jnp.uint32) if x.dtype == bool else x.view(jnp.uint32) for x in fields]
-        return jnp.stack(rows) if rows else (), step._replace(**dict.fromkeys(self.dtypes))  # type: ignore[arg-type]
+        return jnp.stack(rows) if rows else (), step._replace(**dict.fromkeys(self.dtypes))
 
     def unpack(self, packed: tuple[Any, TimeStep]) -> TimeStep:
         rows, rest = packed

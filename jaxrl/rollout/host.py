@@ -84,6 +84,8 @@ class HostState:
 
     def close(self) -> None:
         """Closes the envs."""
+        if self.program:
+            self.program.cancel()
         jax.block_until_ready(self.rollout_stats)  # Ctrl-C does not stop a call that uses them.
         self.envs.close()
 

@@ -11,7 +11,7 @@ from jax.stages import Compiled, Lowered
 
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import PyTree
-from jaxrl.rollout import loop_check, stepwise
+from jaxrl.rollout import stepwise
 from jaxrl.rollout.buffer import BUFFER_SPECS, RolloutBuffer
 from jaxrl.rollout.compiled import CompiledLoop
 from jaxrl.rollout.host import HostLayout, HostState, Stopwatch
@@ -44,7 +44,7 @@ class HostCollector:
         self.stopwatch = Stopwatch()
         self.layout = layout = choice.layout
         self.choice = choice
-        self._blank = programs["blank"]
+        self._programs = programs
         self._stepwise = stepwise.StepwiseLoop(layout, programs, self.stopwatch)
         self._compiled = CompiledLoop(layout, self.stopwatch)
         self._buffer: RolloutBuffer | None = None
@@ -64,7 +64,7 @@ class HostCollector:
         """
         if self.choice.prepare(state):
             self.stopwatch.restart()
-        buffer = self._buffer or self._blank(roots)[0]
+        buffer = self._buffer or self._programs["blank"](roots)[0]
         self._buffer = None  # The buffer is donated, so it is of no use if `fill` fails.
         first_carry = state.carry
         name, is_timed = self.choice.next_loop(state)
@@ -78,9 +78,9 @@ class HostCollector:
         if is_timed:
             jax.block_until_ready(signals)
             self.choice.add_time(name, time.perf_counter() - began)
-        if is_timed and (check := self.choice.unused_check()):
-            given = (first_carry, params, roots, np.int32(iteration))
-            self.choice.add_check(loop_check.agrees(check, buffer, self._stepwise.sent, given))
+            self.choice.check_once(self._programs, buffer.steps, first_carry, params, roots)
+            if name == "stepwise":
+                self.stopwatch.lap("act")
         self._buffer = buffer
         steps = signals._replace(obs=buffer.steps.obs)
         return Rollout(steps, buffer.action, buffer.extras, first_carry)

@@ -1,10 +1,11 @@
 """Checks that acting inside the compiled loop gives the bits of the stepwise loop.
 
 XLA compiles the policy anew for each program, and may round it differently there. A wrong action
-cannot be taken back from an env. So the check runs the compiled loop on the recorded timesteps of a
-rollout that the stepwise loop has taken, and compares what the policy computes from them.
+cannot be taken back from an env. So the check runs both loops on the recorded timesteps of a
+rollout, and compares what the policy computes from them.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,9 +16,13 @@ from jax.stages import Compiled, Lowered
 
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
-from jaxrl.rollout.buffer import PackedSteps, RolloutBuffer
+from jaxrl.rollout.buffer import PackedSteps
 from jaxrl.rollout.compiled import scan_rollout
 from jaxrl.rollout.host import HostLayout, by_env
+from jaxrl.runtime.mesh import BY_MEMBER
+from jaxrl.spaces.arithmetic import ceil_div
+
+_LEAST_SAMPLES = 256  # A smaller rollout is compared several times, with other weights.
 
 
 class _RecordedEnvs:
@@ -27,15 +32,11 @@ class _RecordedEnvs:
         writer = layout.writer
         self._recorded = recorded
         self._groups = writer.groups
-        self._size = writer.num_envs // writer.groups
-        lead = (writer.length * writer.groups, layout.members * self._size)
+        self._layout = layout
+        lead = (writer.length * writer.groups, layout.members * writer.num_envs // writer.groups)
         actions = jax.eval_shape(writer.to_env, layout.buffer.action)
         sent = jax.tree.map(lambda x: jnp.zeros(lead + x.shape[3:], x.dtype), actions)
         self.token = jnp.zeros(self._groups, jnp.int32), sent
-
-    def at(self, t: Array | int, group: int) -> PackedSteps:
-        envs = slice(group * self._size, (group + 1) * self._size)
-        return jax.tree.map(lambda x: x[:, t, envs], self._recorded)
 
     def send(self, group: int, token: PyTree, action: PyTree) -> PyTree:
         times, sent = token
@@ -47,7 +48,7 @@ class _RecordedEnvs:
         self, group: int, token: PyTree, previous: TimeStep, stats: Array
     ) -> tuple[PyTree, TimeStep, Array]:
         times, sent = token
-        step = by_env(self.at(times[group] + 1, group)).unpack()
+        step = by_env(_at(self._layout, self._recorded, times[group] + 1, group)).unpack()
         return (times.at[group].add(1), sent), step, stats
 
 
@@ -56,7 +57,7 @@ def lower(layout: HostLayout) -> Lowered:
 
     def check(recorded: PackedSteps, *given: Any) -> PyTree:
         envs: Any = _RecordedEnvs(layout, recorded)
-        steps = [envs.at(0, group) for group in range(layout.env.groups)]
+        steps = [_at(layout, recorded, 0, group) for group in range(layout.env.groups)]
         buffer = jax.tree.map(jnp.zeros_like, layout.buffer)
         stats = [jnp.zeros(())] * len(steps)
         (buffer, _, _), *_, (_, sent) = scan_rollout(layout, envs, buffer, steps, stats, *given)
@@ -66,19 +67,58 @@ def lower(layout: HostLayout) -> Lowered:
     return layout.mesh.lower_whole(check, layout.buffer.steps, *given)
 
 
-def agrees(check: Compiled, buffer: RolloutBuffer, sent: list[PyTree], given: PyTree) -> bool:
-    """Returns whether the compiled loop would have acted exactly as the stepwise one has.
+def agrees(
+    layout: HostLayout,
+    programs: Mapping[str, Compiled],
+    recorded: PackedSteps,
+    carry: PyTree,
+    params: PyTree,
+    roots: Array,
+) -> bool:
+    """Returns whether both loops compute the same bits from a rollout's timesteps.
 
     Args:
-        check: The compiled result of `lower`.
-        buffer: The rollout that the stepwise loop has just taken.
-        sent: The actions that it has sent to the envs, call by call.
-        given: The carry, the parameters, the roots and the iteration that it was given.
+        layout: The envs' places and the programs' shapes.
+        programs: The stepwise loop's programs and "blank", and as "check" the result of `lower`.
+        recorded: The timesteps, `[M, T + 1, N]`.
+        carry: The policy's carry before them.
+        params: The policy's parameters.
+        roots: The data of each member's root key.
     """
-    expected = (buffer.action, buffer.extras, buffer.carry, jax.tree.map(_stacked, *sent))
-    pairs = zip(*map(jax.tree.leaves, (check(buffer.steps, *given), expected)), strict=True)
-    return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
+    writer = layout.writer
+    on_host = jax.tree.map(np.array, recorded)
+    (buffer,) = programs["blank"](roots)
+    for attempt in range(ceil_div(_LEAST_SAMPLES, writer.length * writer.num_envs)):
+        moved = layout.mesh.put(_moved(params, np.random.default_rng(attempt)), BY_MEMBER)
+        number = np.int32(attempt)
+        buffer, calls = programs["begin"](buffer, carry, roots, number)
+        sent = []
+        for t, group in np.ndindex(writer.length, writer.groups):
+            steps = _at(layout, on_host, t, group)
+            buffer, calls, action = programs["step"](buffer, calls, moved, steps)
+            sent.append(by_env(layout.mesh.get_local(action)))
+        actions = jax.tree.map(lambda *x: np.stack(x), *sent)
+        stepwise = (buffer.action, buffer.extras, buffer.carry, actions)
+        if _bits(stepwise) != _bits(programs["check"](recorded, carry, moved, roots, number)):
+            return False
+    return True
 
 
-def _stacked(*arrays: np.ndarray) -> np.ndarray:
-    return np.stack(arrays)
+def _at(layout: HostLayout, recorded: PackedSteps, t: Array | int, group: int) -> PackedSteps:
+    size = layout.writer.num_envs // layout.writer.groups
+    return jax.tree.map(lambda x: x[:, t, group * size : (group + 1) * size], recorded)
+
+
+def _moved(params: PyTree, rng: np.random.Generator) -> PyTree:
+    """Raises each float a little. New weights hold zeros and ones, which nothing would round."""
+
+    def move(x: np.ndarray) -> np.ndarray:
+        if x.dtype != np.float32:
+            return x
+        return x + np.where(x == 0, 1, np.abs(x)) * rng.random(x.shape, np.float32) / 100
+
+    return jax.tree.map(move, jax.device_get(params))
+
+
+def _bits(tree: PyTree) -> list[bytes]:
+    return [np.asarray(x).tobytes() for x in jax.tree.leaves(tree)]

@@ -4,8 +4,11 @@ Unless the user has asked for a loop, a run starts stepwise while the other loop
 checks that both give the same bits, times both on its own rollouts, and keeps the faster one.
 """
 
+import contextlib
 import statistics
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 from jax.stages import Compiled
@@ -51,10 +54,11 @@ class LoopChoice:
         self._rollouts = 0
         self._is_checked = False
         self._check: Future[Compiled] | None = None
-        self._trial: GPUTrial | None = None
+        self._on_gpu = xla.platform() == "gpu"
+        self._trial = GPUTrial()
         self._seconds: dict[EnvLoop, list[float]] = {"stepwise": [], "compiled": []}
         if given:
-            self._settle(given, "The env or the setting env_loop allows no other loop.")
+            self._settle(given, "env_loop was given, or the env cannot step in the compiled loop.")
         elif devices > 1:
             self._settle("stepwise", "The compiled loop runs on one device only.")
 
@@ -97,8 +101,8 @@ class LoopChoice:
         if self._is_forced or not self.may_compile:
             return self.loop, False
         self._rollouts += 1
-        # The first is slow, and has weights with many zeros, which would hide a rounding.
-        if self._rollouts == 1 or not self._is_ready(state):
+        # A GPU loads its kernels during the first rollout, whose time therefore says nothing.
+        if not self._is_ready(state) or (self._on_gpu and self._rollouts == 1):
             return "stepwise", False
         if self._is_settled:
             return self.loop, False
@@ -119,41 +123,44 @@ class LoopChoice:
             times = f"{usual[faster]:.3g} s in it, and {usual[slower]:.3g} s in the other loop"
             self._settle(faster, f"A rollout took {times}.")
 
-    def unused_check(self) -> Compiled | None:
-        """Returns the program for `loop_check.agrees`, until `add_check` has its result."""
-        return self._check.result() if self._check and not self._is_checked else None
-
-    def add_check(self, agrees: bool) -> None:
-        """Notes whether both loops act with the same bits."""
+    def check_once(self, programs: Mapping[str, Compiled], *arguments: Any) -> None:
+        """Gives up the compiled loop unless `loop_check.agrees`, which takes these arguments."""
+        if self._is_checked or not self._check:
+            return
         self._is_checked = True
-        if not agrees:
-            self._settle("stepwise", "The compiled loop rounds this policy differently.")
+        with self._giving_up_on_error():
+            programs = {**programs, "check": self._check.result()}
+            if not loop_check.agrees(self.layout, programs, *arguments):
+                self._settle("stepwise", "The compiled loop rounds this policy differently.")
 
     def close(self) -> None:
         """Ends any trial that is still running."""
-        if self._trial:
-            self._trial.close()
+        self._trial.close()
+
+    @contextlib.contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        """Lets the run go on without the compiled loop, unless the user has asked for it."""
+        try:
+            yield
+        except Exception as error:
+            if self._is_forced:
+                raise
+            self._settle("stepwise", f"The compiled loop has failed: {error}")
 
     def _compile_for(self, state: HostState) -> None:
-        state.traced = state.envs.traced()  # type: ignore[attr-defined]
-        state.program = xla.compile_uncached(compiled.lower(self.layout, state.traced))
-        if not self._is_settled and not self._check:
-            self._check = xla.compile_in_background(loop_check.lower(self.layout))
-            self._trial = GPUTrial() if xla.platform() == "gpu" else None
+        with self._giving_up_on_error():
+            state.traced = state.envs.traced()  # type: ignore[attr-defined]
+            state.program = xla.compile_uncached(compiled.lower(self.layout, state.traced))
+            if not self._is_settled and not self._check:
+                self._check = xla.compile_in_background(loop_check.lower(self.layout))
 
     def _is_ready(self, state: HostState) -> bool:
         """Returns whether the compiled loop can run now, and gives it up if it never will."""
-        for program in (state.program, self._check):
-            if not program or not program.done():
-                return False
-            if error := program.exception():
-                self._settle("stepwise", f"The compiled loop failed to compile: {error}")
-                return False
-        if self._trial and not self._trial.has_ended():
-            return False
-        if self._trial and self._trial.failure:
-            self._settle("stepwise", self._trial.failure)
-        return self.may_compile
+        with self._giving_up_on_error():
+            has_passed = not self._on_gpu or (state.program and self._trial.has_passed())
+            programs = (state.program, self._check)
+            return bool(has_passed) and all(x and x.done() and x.result() for x in programs)
+        return False
 
     def _settle(self, loop: EnvLoop, reason: str) -> None:
         self.loop, self.reason, self._is_settled = loop, reason, True

@@ -56,16 +56,11 @@ def lower(layout: HostLayout) -> dict[str, Lowered]:
 
 
 class StepwiseLoop:
-    """Collects a rollout with one compiled call for each step of each group.
-
-    Attributes:
-        sent: The actions that the envs got from each call of the latest rollout.
-    """
+    """Collects a rollout with one compiled call for each step of each group."""
 
     def __init__(
         self, layout: HostLayout, programs: Mapping[str, Compiled], stopwatch: Stopwatch
     ) -> None:
-        self.sent: list[PyTree] = []
         self._layout = layout
         self._programs = programs
         self._stopwatch = stopwatch
@@ -82,7 +77,6 @@ class StepwiseLoop:
         number = mesh.hand_over(np.array(iteration, np.int32), SHARED)
         buffer, calls = self._programs["begin"](buffer, state.carry, roots, number)
         self._stopwatch.lap("learn", params)
-        self.sent = []
         for t in range(length):
             for group in groups:
                 if t == 0:
@@ -92,9 +86,9 @@ class StepwiseLoop:
                     steps = mesh.hand_over(received, BY_ENV)
                     self._stopwatch.lap("transfer")
                 buffer, calls, action = act(buffer, calls, params, steps)
-                self.sent.append(by_env(mesh.get_local(action)))
+                action = mesh.get_local(action)
                 self._stopwatch.lap("act")
-                state.envs.send(group, self.sent[-1])
+                state.envs.send(group, by_env(action))
         last = [self._receive(state, group, (iteration + 1) * length) for group in groups]
         # Two calls read these timesteps. Only on a CPU is it faster to let each call transfer them.
         transfer = mesh.hand_over if self._on_cpu else mesh.put_local

@@ -70,17 +70,19 @@ class DeviceMesh:
         """
         examples, specs = zip(*arguments, strict=True)
         mapped = over_members(function, specs, out)
-        if self.size > 1 and (self.env_shards == 1 or not envs_interact):
+        shards = self.env_shards if envs_interact else 1
+        if self.size > 1 and shards == 1:
             mapped = jax.shard_map(
                 mapped, mesh=self._mesh, in_specs=specs, out_specs=out, check_vma=False
             )
-        return xla.lower(
-            mapped,
-            *shapes(examples),
-            in_shardings=self._sharding(specs),
-            out_shardings=self._sharding(out),
-            donate_argnums=donate,
-        )
+        with xla.partitioning(shards):
+            return xla.lower(
+                mapped,
+                *shapes(examples),
+                in_shardings=self._sharding(specs),
+                out_shardings=self._sharding(out),
+                donate_argnums=donate,
+            )
 
     def lower_whole(
         self, function: Callable[..., Any], *examples: Any, donate: int | tuple[int, ...] = ()

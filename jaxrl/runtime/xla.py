@@ -19,6 +19,8 @@ from jaxrl.runtime import jax_internals
 CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 Programs = Iterable[tuple[str, Lowered]]  # with their names
 _UNROLL = 64
+_SHARDS = jax.make_user_context(1)
+_BACKGROUND = ThreadPoolExecutor(2)
 _TARGET = jax.make_user_context("")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -50,7 +52,19 @@ def stored(x: jax.Array) -> jax.Array:
     A CPU kernel that moves data is fast only if its loops run over the axes as they are written.
     XLA would otherwise choose another layout, or join the kernel to a reshape that follows it.
     """
-    return jax.lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+    if shards() == 1:  # XLA cannot partition the constraint, and would gather the whole array.
+        x = with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+    return jax.lax.optimization_barrier(x)
+
+
+def shards() -> int:
+    """Returns over how many devices XLA will partition the function that is being traced."""
+    return _SHARDS.value
+
+
+def partitioning(shards: int) -> contextlib.AbstractContextManager[Any]:
+    """Returns the context in which to trace a function that XLA will partition."""
+    return _SHARDS(shards)
 
 
 def compile_all(
@@ -70,17 +84,14 @@ def compile_all(
 def compile_in_background(
     program: Lowered, context: Callable[[], Any] = contextlib.nullcontext
 ) -> Future[Compiled]:
-    """Starts to compile a program in a thread of its own, which enters `context` for that."""
+    """Queues a program for another thread, which compiles it inside `context`."""
     options = _options()
 
     def work() -> Compiled:
         with context():
             return program.compile(options)
 
-    thread = ThreadPoolExecutor(1)
-    compiled = thread.submit(work)
-    thread.shutdown(wait=False)
-    return compiled
+    return _BACKGROUND.submit(work)
 
 
 def compile_uncached(program: Lowered) -> Future[Compiled]:

@@ -70,7 +70,7 @@ class MemberGroup:
         self._closing = contextlib.ExitStack()
         self._early_envs: HostState | None = None
         with self._closing:
-            self.loop = self._compile(device_resources, new)
+            self._compile(device_resources, new)
             self._closing = self._closing.pop_all()
 
     def assign(self, numbers: list[int], members: Sequence[Member]) -> None:
@@ -86,7 +86,7 @@ class MemberGroup:
             if envs:
                 envs.close()
 
-    def _compile(self, device_resources: DeviceResources, new: bool) -> Loop:
+    def _compile(self, device_resources: DeviceResources, new: bool) -> None:
         """Compiles for a guess of the batch's size, and for a smaller one if that is too large."""
         mesh = self.mesh
         per_device = mesh.share(len(self.numbers))
@@ -96,14 +96,13 @@ class MemberGroup:
         while vmap_size != tried:
             tried = vmap_size
             self.size = vmap_size * mesh.member_shards
-            loop, programs = self._compile_batch(early=new and per_device == 1)
+            self.loop, programs = self._compile_batch(early=new and per_device == 1)
             needed = max(map(xla.footprint, programs.values()))
             vmap_size = device_resources.fit_vmap_size(per_device, vmap_size, needed)
         device_resources.require(needed, "one step of this run", memory.advice(self.experiment))
         threads = device_resources.threads(self.experiment, needed)
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
         self._clear, self._init = programs["clear"], programs["init"]
-        return loop
 
     def _compile_batch(self, early: bool) -> tuple[Loop, dict[str, Compiled]]:
         """Returns the loop and its programs. If `early`, it builds the only batch's envs too."""

@@ -87,7 +87,7 @@ def test_the_cpus_small_batches_give_the_update_of_whole_ones():
         "optimizer": "rmsprop",
         "lr": 0.1,
     }
-    in_microbatches = make_algorithm(IMAGES, **values)
+    in_microbatches = make_algorithm(IMAGES, precision="float32", **values)
     whole = make_algorithm(IMAGES, platform="gpu", precision="float32", **values)
     assert in_microbatches.actor.network.batch_limit < 160
     state = start(whole)

@@ -1,4 +1,3 @@
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,18 +40,3 @@ def test_a_constant_is_standardised_to_zero(constant):
 def test_any_scale_is_standardised_to_one(scale):
     x = np.float32([-scale, scale])
     np.testing.assert_allclose(moments.of(x, np.ones(2, bool)).standardize(x), [-1, 1], rtol=1e-4)
-
-
-@pytest.mark.parametrize("at_once", [None, 4])
-def test_one_pass_over_many_samples_is_exact_beside_a_large_mean_and_skips_invalid_ones(at_once):
-    rng = np.random.default_rng(0)
-    x = (rng.normal(size=(1001, 3)) * [1, 100, 0] + [1e5, 0, 0.1]).astype("float32")
-    valid = (rng.random(1000) < 0.9) & (np.arange(1000) > 0)
-    x[:-1][~valid] = x[-1] = np.nan
-    found = moments.of_many(jnp.asarray(x), jnp.asarray(valid), lambda y: y / 2, at_once)
-    counted = x[:-1][valid].astype("float64") / 2
-    assert found.count == valid.sum()
-    np.testing.assert_allclose(found.mean, counted.mean(0), rtol=1e-5)
-    np.testing.assert_allclose(found.var, counted.var(0), rtol=1e-4, atol=1e-20)
-    nothing = moments.of_many(jnp.asarray(x), jnp.zeros(1000, bool), lambda y: y, at_once)
-    assert not any(part.any() for part in nothing)

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import jaxrl
@@ -31,7 +30,7 @@ def race(monkeypatch):
     def noted(self, state):
         for program in filter(None, (state.program, self._check)):
             program.exception()
-        if self._trial and self._trial._child:
+        if self._trial._child:
             self._trial._child.wait()
         name, is_timed = next_loop(self, state)
         known.taken.append(name[0])
@@ -55,11 +54,11 @@ def stepwise_outcome(race, *arguments, **given):
 @pytest.mark.parametrize(
     ("seconds", "ready_at", "taken", "winner"),
     [
-        (1.0, 0, "sscccccccccc", "compiled"),
+        (1.0, 0, "sccccccccccc", "compiled"),
         (3.0, 3, "sssscscsssss", "stepwise"),
         pytest.param(1.0, 7, "sssssssscccc", "compiled", marks=pytest.mark.slow),
-        pytest.param(1.9, 0, "sscscscscscc", "compiled", marks=pytest.mark.slow),
-        pytest.param(2.1, 0, "sscscscscscs", "stepwise", marks=pytest.mark.slow),
+        pytest.param(1.9, 0, "scscscscsccc", "compiled", marks=pytest.mark.slow),
+        pytest.param(2.1, 0, "scscscscscss", "stepwise", marks=pytest.mark.slow),
         pytest.param(1.0, 99, "ssssssssssss", "stepwise", marks=pytest.mark.slow),
     ],
 )
@@ -104,28 +103,33 @@ def test_a_run_that_has_switched_resumes_exactly(race):
 
 @pytest.mark.parametrize("algo", ["ppo", pytest.param("dqn", marks=pytest.mark.slow)])
 def test_a_scan_that_rounds_differently_is_never_used(race, monkeypatch, algo):
+    """The difference is in the last bit of the biases, and so cannot show while they are zero."""
     expected = outcome(train(algo=algo, **TWELVE, env_loop="stepwise"))
     barrier = jax.lax.optimization_barrier
 
-    def one_bit_off(inputs):
+    def rounded(inputs):
         params, steps = barrier(inputs)
-        return params, steps._replace(obs=jnp.nextafter(steps.obs, jnp.inf))
+        weights = jax.tree.map(lambda x: x * (1 + (x.ndim == 2) * 2**-21), params.weights)
+        return params._replace(weights=weights), steps
 
-    lax = SimpleNamespace(optimization_barrier=one_bit_off, scan=jax.lax.scan)
-    monkeypatch.setattr(compiled, "jax", SimpleNamespace(lax=lax))
+    lax = SimpleNamespace(optimization_barrier=rounded, scan=jax.lax.scan)
+    monkeypatch.setattr(compiled, "jax", SimpleNamespace(lax=lax, config=jax.config))
     run = train(algo=algo, **TWELVE)
     assert set(race.taken) == {"s"}
     assert "rounds this policy differently" in run.summary["env_loop_reason"]
     assert outcome(run) == expected
 
 
-def test_a_loop_that_fails_to_compile_is_given_up(race, monkeypatch):
+@pytest.mark.parametrize("in_background", [True, False])
+def test_a_loop_that_fails_to_compile_is_given_up(race, monkeypatch, in_background):
     expected = stepwise_outcome(race)
     failed = Future()
     failed.set_exception(RuntimeError("no handler"))
-    monkeypatch.setattr(xla, "compile_uncached", lambda _: failed)
+    monkeypatch.setattr(
+        xla, "compile_uncached", lambda _: failed if in_background else failed.result()
+    )
     run = trivial.train(**TWELVE)
-    assert "failed to compile: no handler" in run.summary["env_loop_reason"]
+    assert "has failed: no handler" in run.summary["env_loop_reason"]
     assert outcome(run) == expected
 
 
@@ -152,32 +156,47 @@ def test_a_trial_is_made_once_and_its_crash_costs_nothing(race, trial, code, loo
     assert Path("trials.txt").read_text() == "x"
 
 
+def waited_for(made):
+    """Returns whether a trial passes."""
+    return next(True for _ in itertools.count() if made.has_passed())
+
+
 def test_other_versions_get_a_trial_of_their_own(trial, monkeypatch):
     trial("pass")
     for version in "112":
         monkeypatch.setattr(gpu_trial.hardware, "versions", lambda _, v=version: {"jax": v})
-        made = gpu_trial.GPUTrial()
-        next(_ for _ in itertools.count() if made.has_ended())
+        assert waited_for(gpu_trial.GPUTrial())
     assert Path("trials.txt").read_text() == "xx"
 
 
-def test_a_trial_that_hangs_has_failed(trial, monkeypatch):
-    trial("time.sleep(600)")
-    monkeypatch.setattr(gpu_trial, "_MOST_SECONDS", 0)
-    made = gpu_trial.GPUTrial()
-    next(_ for _ in itertools.count() if made.has_ended())
-    assert "status -9" in made.failure
+def test_runs_that_start_together_share_one_trial(trial):
+    trial("pass")
+    first, second = gpu_trial.GPUTrial(), gpu_trial.GPUTrial()
+    assert not first.has_passed()
+    assert not second.has_passed()
+    assert waited_for(first)
+    assert waited_for(second)
+    assert Path("trials.txt").read_text() == "x"
+
+
+@pytest.mark.parametrize("code", ["raise MemoryError", "os.kill(os.getpid(), 9)"])
+def test_a_trial_that_ends_for_another_reason_is_made_again(trial, code):
+    trial(code)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="ended with status"):
+            waited_for(gpu_trial.GPUTrial())
+    assert Path("trials.txt").read_text() == "xx"
 
 
 def test_a_run_trains_on_during_the_trial_and_stops_it_at_its_end(trial, monkeypatch):
     trial("time.sleep(600)")
-    children = []
-    start = gpu_trial.GPUTrial._start
-    noted = lambda self, device: (start(self, device), children.append(self._child))  # noqa: E731
-    monkeypatch.setattr(gpu_trial.GPUTrial, "_start", noted)
+    children = set()
+    has_passed = gpu_trial.GPUTrial.has_passed
+    noted = lambda self: has_passed(self) or children.add(self._child)  # noqa: E731
+    monkeypatch.setattr(gpu_trial.GPUTrial, "has_passed", noted)
     assert trivial.train(**TWELVE).summary["env_loop"] == "stepwise"
     assert [child.returncode for child in children] == [-9]
-    assert not Path("jaxrl/trials").exists()
+    assert {file.suffix for file in Path("jaxrl/trials").iterdir()} <= {".lock"}
 
 
 @pytest.mark.slow
@@ -185,9 +204,10 @@ def test_a_run_trains_on_during_the_trial_and_stops_it_at_its_end(trial, monkeyp
 def test_the_real_trial_passes_on_this_device(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_trial.GPUTrial, "_file", tmp_path / "result")
     made = gpu_trial.GPUTrial()
+    assert not made.has_passed()
     made._child.wait()
-    assert made.has_ended()
-    assert (made.failure, Path("result").read_text()) == (None, "0")
+    assert made.has_passed()
+    assert Path("result").read_text() == "0"
 
 
 def test_several_devices_step_from_python_and_refuse_the_compiled_loop():

@@ -85,6 +85,14 @@ def test_eight_devices_agree_with_one_and_gather_no_rollout(case):
         assert 0 < max(summed) <= (3136 * 8 if "pong" in case else 8 * 8) * 1.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bfloat16", "float32"])
+def test_devices_share_the_work_on_images(precision):
+    values = {"env": "Pong-v5", "num_envs": 4, "rollout_length": 8, "steps": 32, "hidden": 8}
+    in_a_child(**values, precision=precision, devices=2, out="spread")
+    assert max(moved("all-gather|all-to-all|collective-permute"), default=0) <= 3 * 16
+
+
 @pytest.mark.exhaustive
 def test_gail_and_trpo_gather_no_rollout_either():
     expert = write_expert("expert.npz", np.ones((9, 3)), np.ones(9), 3)

@@ -61,7 +61,7 @@ class NetworkActor:
         carry, features, outputs = self._forward_one(params, carry, step)
         policy = outputs.policy
         action = policy.mode() if greedy else policy.sample(key)
-        # An ε-greedy policy's other outputs hide its rounding, which `rollout/loop_check.py` needs.
+        # An ε-greedy action rarely shows a rounding difference, so `loop_check` needs the value.
         stores_values = self.stores_values or isinstance(policy, EpsilonGreedy)
         extras = Extras(
             log_prob=policy.log_prob(action),

@@ -106,7 +106,7 @@ class Epochs(Settings):
         orders = jax.lax.collapse(orders, 0, 2)
         start = SGDState(weights, optimizer_state, jnp.array(False))
         _, shapes = gradient_step.eval_shape(start, orders[0])
-        # The metrics are summed as one vector, for the same reason.
+        # The metrics are summed as one vector, since each array would cost a kernel.
         nothing, named = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
 
         def unless_stopped(now: SGDState, chosen: Array) -> tuple[SGDState, Metrics]:

@@ -41,7 +41,7 @@ def orthogonalize(x: Array, eps: Scalar) -> Array:
         a, b, c = _COEFFICIENTS
         return a * identity + b * gram + c * _product(gram, gram)
 
-    def step(before: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+    def step(before: PyTree, _: None) -> tuple[PyTree, None]:
         gram, factor, total = before
         gram = _product(_product(factor, gram), factor)
         factor = polynomial(gram)

@@ -15,17 +15,15 @@ from jaxrl.config.fields import setting
 from jaxrl.config.settings import Settings
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree, Scalar
-from jaxrl.networks import kernels
 from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
 from jaxrl.ops import moments
-from jaxrl.ops.minibatches import divisor
 from jaxrl.ops.moments import Moments
 from jaxrl.ops.returns import Transitions, past_returns, transitions
+from jaxrl.runtime import xla
 from jaxrl.spaces import Leaf, Space
 from jaxrl.spaces.env_spec import EnvSpec
 
 OBS_LIMIT = 5.0  # normalised observations are clipped to this many standard deviations
-_CPU_IMAGES_AT_ONCE = 4
 _LEAST_PIXEL_STD = 1e-4  # This is a share of the pixel's mean.
 
 
@@ -203,13 +201,18 @@ def _update_part_stats(
         return None
     if not spaces.images(leaf):
         return moments.merge(so_far, moments.of(as_floats(leaf, obs[: len(valid)]), valid))
-    # A rollout of images can be a gigabyte in floats. An accelerator sums them as it converts
-    # them, but a CPU would store them first.
-    at_once = divisor(valid.size, _CPU_IMAGES_AT_ONCE) if kernels.in_cpu_gradient() else None
     # Without the barrier, a GPU would give the whole rollout the layout that suits the network.
-    pixels = jax.lax.optimization_barrier(obs.reshape(-1, so_far.mean.size))
-    new = moments.of_many(pixels, valid.ravel(), functools.partial(as_floats, leaf), at_once)
-    return moments.merge(so_far, jax.tree.map(lambda x, old: x.reshape(old.shape), new, so_far))
+    pixels = jax.lax.optimization_barrier(obs.reshape(*obs.shape[: valid.ndim], -1))
+    # A rollout can be a gigabyte in floats. An accelerator sums the pixels as it converts them, but
+    # a CPU would store them first, so it takes one timestep at a time.
+    at_once = 1 if xla.platform() == "cpu" else len(valid)
+
+    def add(total: Moments, t: Array) -> tuple[Moments, None]:
+        x, counted = (jax.lax.dynamic_slice_in_dim(y, t, at_once) for y in (pixels, valid))
+        new = moments.of(as_floats(leaf, x), counted)
+        return moments.merge(total, jax.tree.map(lambda x, y: x.reshape(y.shape), new, total)), None
+
+    return jax.lax.scan(add, so_far, jnp.arange(0, len(valid), at_once))[0]
 
 
 class Normalizer(Settings):
