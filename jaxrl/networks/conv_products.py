@@ -97,8 +97,13 @@ def _forward(
 ) -> tuple[Array, tuple[Array, Array]]:
     """Convolves tiles, which have their channels along `axis`, and returns `[H, O, W, B]`."""
     rows, columns, _, channels = kernel.shape
-    parts = _product(_for_each_row(_as_matrix(kernel), tiles), tiles, axis)
-    parts = parts.reshape(len(tiles), rows, columns, channels, -1, batch)
+    matrix = _as_matrix(kernel)
+    if axis == 2:  # These rows join into one product, which jax 0.10 spreads over more cores.
+        parts = _product(matrix.astype(tiles.dtype)[None], lax.collapse(tiles, 0, 2)[None], axis)
+        parts = jnp.moveaxis(parts.reshape(rows, columns, channels, len(tiles), -1, batch), 3, 0)
+    else:
+        parts = _product(_for_each_row(matrix, tiles), tiles, axis)
+        parts = parts.reshape(len(tiles), rows, columns, channels, -1, batch)
     height, width = len(tiles) - rows + 1, parts.shape[4] - columns + 1
     taps = itertools.product(range(rows), range(columns))
     y = functools.reduce(jnp.add, (parts[i : i + height, i, j, :, j : j + width] for i, j in taps))

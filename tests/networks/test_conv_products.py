@@ -73,7 +73,7 @@ def test_acting_in_many_envs_is_one_batch_and_keeps_its_gradient():
     np.testing.assert_allclose(jax.jit(in_envs)(params, obs), one_by_one, atol=2e-3)
     of_members = jax.jit(jax.vmap(in_envs, (0, None)))(members, obs)
     np.testing.assert_allclose(of_members[1], one_by_one, atol=2e-3)
-    assert "f32[9,64,50]" in compile_for(in_envs, params, obs).as_text(), "10 tiles of 5 images"
+    assert "64,450]" in compile_for(in_envs, params, obs).as_text(), "90 tiles of 5 images"
 
     def total(weights):
         return in_envs(params.with_weights(weights), obs).sum()
