@@ -112,10 +112,7 @@ def _by_rule(graph: Graph, equation: Any, operands: list[Any]) -> list[str]:
 def _unroll(graph: Graph, equation: Any, operands: list[Any]) -> list[Any]:
     """Writes a scan out step by step."""
     params = equation.params
-    # The body sees what is carried or fixed whole, and one row of all that is scanned or stacked.
-    body = params["jaxpr"].jaxpr
-    num_carried = _count_whole(equation.outvars, body.outvars)
-    num_fixed = _count_whole(equation.invars, body.invars) - num_carried
+    num_fixed, num_carried = jax_internals.scan_counts(equation)
     fixed = operands[:num_fixed]
     carry = operands[num_fixed : num_fixed + num_carried]
     rows = [_rows(graph, x) for x in operands[num_fixed + num_carried :]]
@@ -129,10 +126,6 @@ def _unroll(graph: Graph, equation: Any, operands: list[Any]) -> list[Any]:
         name = operators.RULES["stack"](graph, *parts, axis=0)
         stacked.append(Tensor(str(name), (len(parts), *parts[0].shape), parts[0].dtype))
     return carry + stacked
-
-
-def _count_whole(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
 
 
 def _rows(graph: Graph, x: Any) -> list[Any]:

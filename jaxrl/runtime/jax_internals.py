@@ -61,6 +61,18 @@ def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(live, program.consts)
 
 
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """Returns how many of a scan's operands are fixed, and how many after those are carried."""
+
+    def count_whole(outside: list[Any], inside: list[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
+
+    # The body sees what is carried or fixed whole, and one row of all that is scanned or stacked.
+    body = equation.params["jaxpr"].jaxpr
+    num_carried = count_whole(equation.outvars, body.outvars)
+    return count_whole(equation.invars, body.invars) - num_carried, num_carried
+
+
 def forget_side_effects(program: Lowered) -> None:
     """Stops JAX from tracking the program's side effects for `jax.effects_barrier`.
 

@@ -9,7 +9,7 @@ import atexit
 import functools
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +21,9 @@ from jax import Array
 from jaxrl.core.env import EnvStep, JaxEnv
 from jaxrl.core.types import PyTree
 from jaxrl.envs.env_settings import PRIVILEGED
+from jaxrl.envs.jax_suites import batch_last
 from jaxrl.errors import UsageError
-from jaxrl.runtime import jax_internals
+from jaxrl.runtime import jax_internals, xla
 from jaxrl.spaces import Box, ceil_div
 
 _PICTURE = (360, 480)
@@ -72,6 +73,7 @@ class PhysicsEnv(JaxEnv):
         if isinstance(first.obs, Mapping) and PRIVILEGED in first.obs:
             self.critic_keys = [PRIVILEGED]
         self._is_needed = self._find_needed(first)
+        self._first = first
 
     def reset(self, key: Array) -> tuple[PhysicsState, PyTree]:
         record = self._reset(jax.random.key_data(key))
@@ -111,7 +113,8 @@ class PhysicsEnv(JaxEnv):
         """Returns the fields of an `MjData` that place the model's bodies."""
 
     def _step_once(self, state: PhysicsState, action: Array) -> tuple[PhysicsState, EnvStep]:
-        record = self._step(state.record, action)
+        simulate = self._step_on_cpu if xla.platform() == "cpu" else self._step
+        record = simulate(state.record, action)
         terminated = jnp.asarray(record.done, bool)
 
         # An env ends the episode when its simulation blows up. Those NaNs must not be learnt from.
@@ -144,6 +147,10 @@ class PhysicsEnv(JaxEnv):
         """Returns the needed leaves of `record`, and the rest from `other`."""
         is_needed = jax.tree.unflatten(jax.tree.structure(record), self._is_needed)
         return jax.tree.map(lambda needed, x, y: x if needed else y, is_needed, record, other)
+
+    @functools.cached_property
+    def _step_on_cpu(self) -> Callable[[Any, Array], Any]:
+        return batch_last.for_cpu(self._step, self._first, np.zeros(self.action_space.shape, "f"))
 
     @functools.cached_property
     def _renderer(self) -> Any:
