@@ -14,7 +14,7 @@ from jaxrl.algorithms.common.on_policy import OnPolicyAlgorithm
 from jaxrl.algorithms.common.optimizer import OptimizerState
 from jaxrl.core.algorithm import DISCRETE_ACTIONS
 from jaxrl.core.types import Metrics, PyTree, Scalar
-from jaxrl.networks import NetworkConfig, Outputs, QNetwork
+from jaxrl.networks import NetworkConfig, Outputs, QNetwork, kernels
 from jaxrl.ops import losses
 
 
@@ -51,9 +51,10 @@ class PQN(OnPolicyAlgorithm):
         key: Array,
     ) -> tuple[PyTree, OptimizerState, Metrics]:
         epochs = Epochs(sizes=self.sizes, epochs=self.epochs)
-        weights, optimizer_state, metrics = epochs.run_sgd_epochs(
-            loss, dataset, weights, self.optimizer, optimizer_state, key
-        )
+        with kernels.rounding_results():
+            weights, optimizer_state, metrics = epochs.run_sgd_epochs(
+                loss, dataset, weights, self.optimizer, optimizer_state, key
+            )
         return weights, optimizer_state, metrics | self.exploration()
 
     def make_model(self, config: NetworkConfig) -> QNetwork:

@@ -71,7 +71,7 @@ class NetworkConfig:
         """Returns a context in which matrix products obey the setting `precision`.
 
         By default a GPU uses TF32 for them, and a TPU bfloat16. A CPU that has instructions for
-        bfloat16 uses them for the gradients of large dense layers.
+        bfloat16 uses them to train large dense layers.
         """
         if self._needs_full_precision:
             return jax.default_matmul_precision("highest")

@@ -3,7 +3,7 @@
 On a CPU, XLA's fast matrix product takes no transposed left side, which the gradient of a kernel
 has. `cpu_product` makes that transpose itself. It has no forward-mode derivative, so only a loss on
 a CPU uses it. `rounded_product` also computes its gradient from operands in bfloat16. Its result
-stays exact, so a loss still sees the very policy that acted.
+stays exact, so a loss still sees the very policy that acted. `bfloat16_product` rounds for both.
 """
 
 import math
@@ -20,6 +20,7 @@ from jaxrl.runtime import xla
 
 # Rounding pays if no side of a product is shorter than this, and the kernel is above its square.
 _WORTH_ROUNDING = 128
+_STRIP = 32  # columns
 _BFLOAT16_NAN = 0x7FC0
 
 
@@ -64,26 +65,37 @@ def _input_gradient(kernel: Array, dy: Array) -> Array:
     return barrier(kernel @ barrier(dy.T)).T
 
 
-def kernel_gradient(x: Array, dy: Array) -> Array:
-    """Returns `x.T @ dy`, the gradient of a dense layer's kernel. Both may be `_rounded`."""
+def _transposed_product(left: Array, right: Array) -> Array:
+    barrier = lax.optimization_barrier  # or XLA folds the transposes back into the product
+    return barrier(barrier(left.mT) @ right)
+
+
+def _rounded_transposed_product(left: Array, right: Array) -> Array:
+    """Returns `left.mT @ right`. It first cuts `left` into strips, which stay in the cache."""
+    *chunks, length, width = left.shape
+    strips = left.reshape(*chunks, length, -1, math.gcd(width, _STRIP)).swapaxes(-3, -2)
+    transposed = xla.stored(xla.stored(_rounded(strips)).mT)
+    return _product_of_bits(transposed.reshape(*chunks, width, length), _rounded(right))
+
+
+def kernel_gradient(
+    x: Array, dy: Array, product: Callable[[Array, Array], Array] = _transposed_product
+) -> Array:
+    """Returns `x.T @ dy`, the gradient of a dense layer's kernel, by calls of `product`."""
     # A sum over many samples falls out of the cache, so it is taken in chunks of about 256. We aim
     # for a multiple of eight chunks, so that samples sharded over devices seldom have to move.
     chunks = math.gcd(len(x), 8 * round(len(x) / 2000)) if len(x) > 1000 else 1
-    multiply: Any = _bfloat16_product if x.dtype == jnp.uint16 else jnp.matmul
 
-    def transposed_product(left: Array, right: Array) -> Array:
-        barrier = lax.optimization_barrier  # or XLA folds the transposes back into the product
+    def in_chunks(*operands: Array) -> Array:
         if chunks == 1:
-            return barrier(multiply(barrier(left.T), right))
-        left = left.reshape(chunks, -1, left.shape[1])
-        right = right.reshape(chunks, -1, right.shape[1])
-        return barrier(multiply(barrier(left.mT), right)).sum(0)
+            return product(*operands)
+        return product(*(y.reshape(chunks, -1, y.shape[1]) for y in operands)).sum(0)
 
     cheaper_to_transpose_x = x.size <= dy.size + x.shape[1] * dy.shape[1]
-    return transposed_product(x, dy) if cheaper_to_transpose_x else transposed_product(dy, x).T
+    return in_chunks(x, dy) if cheaper_to_transpose_x else in_chunks(dy, x).T
 
 
-def _bfloat16_product(left: Array, right: Array, subscripts: str = "...ij,...jk") -> Array:
+def _product_of_bits(left: Array, right: Array, subscripts: str = "...ij,...jk") -> Array:
     """Multiplies two results of `_rounded`, with sums in float32."""
     left, right = (xla.stored(x.view(jnp.bfloat16)) for x in (left, right))
     product = jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
@@ -99,24 +111,33 @@ def _rounded(x: Array) -> Array:
 @jax.custom_jvp
 def _rounded_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    dx = _bfloat16_product(_rounded(dy), _rounded(kernel), "ij,kj")
-    d_kernel = kernel_gradient(lax.optimization_barrier(_rounded(x)), _rounded(dy))
+    dx = _product_of_bits(_rounded(dy), _rounded(kernel), "ij,kj")
+    d_kernel = kernel_gradient(x, dy, _rounded_transposed_product)
     return dx.astype(x.dtype), d_kernel.astype(kernel.dtype)
 
 
+@jax.custom_jvp
+def _rounded_result(x: Array, kernel: Array) -> Array:
+    return _product_of_bits(_rounded(x), _rounded(kernel)).astype(jnp.result_type(x, kernel))
+
+
 # Bits have no derivative, so a gradient of a gradient takes the exact form.
+_rounded_result.defjvp(lambda primals, tangents: jax.jvp(jnp.matmul, primals, tangents))
 _rounded_backward.defjvp(lambda primals, tangents: jax.jvp(_backward, primals, tangents))
 cpu_product.defvjp(_forward, _backward)
 rounded_product = jax.custom_vjp(lambda x, kernel: x @ kernel)
 rounded_product.defvjp(_forward, _rounded_backward)
+bfloat16_product = jax.custom_vjp(lambda x, kernel: _rounded_result(x, kernel))
+bfloat16_product.defvjp(lambda *operands: (_rounded_result(*operands), operands), _rounded_backward)
 
 
 def _fastest_product(x: Array, kernel: Array) -> Array:
     if not kernels.in_cpu_gradient():
         return x @ kernel
     is_large = min(len(x), *kernel.shape) >= _WORTH_ROUNDING and kernel.size > _WORTH_ROUNDING**2
-    rounds = is_large and kernels.may_round_gradients()
-    return rounded_product(x, kernel) if rounds else cpu_product(x, kernel)
+    if not (is_large and kernels.may_round_gradients()):
+        return cpu_product(x, kernel)
+    return (bfloat16_product if kernels.may_round_results() else rounded_product)(x, kernel)
 
 
 class Dense(nn.Module):

@@ -12,6 +12,7 @@ import jax
 
 _MODE = jax.make_user_context("plain")
 _ROUNDS = jax.make_user_context(False)
+_ROUNDS_RESULTS = jax.make_user_context(False)
 
 
 def for_gradients(platform: str) -> contextlib.AbstractContextManager[Any]:
@@ -40,6 +41,19 @@ def rounding_gradients() -> contextlib.AbstractContextManager[Any]:
 def may_round_gradients() -> bool:
     """Returns whether the caller is inside `rounding_gradients`."""
     return _ROUNDS.value
+
+
+def rounding_results() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which a layer that rounds for its gradient does so for its result too.
+
+    It suits a loss that compares nothing with what the network computed when it acted.
+    """
+    return _ROUNDS_RESULTS(True)
+
+
+def may_round_results() -> bool:
+    """Returns whether the caller is inside `rounding_results`."""
+    return _ROUNDS_RESULTS.value
 
 
 def in_gradient() -> bool:

@@ -235,7 +235,7 @@ class NetworkSettings(Settings):
         "the network's precision: bfloat16 for a CNN's convolutions, or full float32 in every "
         "product. Default: on accelerators, bfloat16 convolutions and the device's fast mode for "
         "other products; on a CPU with instructions for it, bfloat16 for a CNN with strides and "
-        "for the gradients of large dense layers; and else float32",
+        "for large dense layers in training; and else float32",
         condition=Condition(
             "a built-in CNN",
             lambda s: (

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jaxrl.engine import loops
-from jaxrl.networks import config
-from jaxrl.networks.dense import cpu_product, rounded_product
+from jaxrl.networks import config, dense
+from jaxrl.networks.dense import bfloat16_product, cpu_product, rounded_product
 from jaxrl.planning.population import Member
 from jaxrl.runtime.mesh import DeviceMesh
 from jaxrl.runtime.xla import compile_for
@@ -54,6 +54,17 @@ def test_the_rounded_form_has_an_exact_result_and_unbiased_gradients(sizes):
         assert np.vdot(ours, plain) / np.vdot(plain, plain) == pytest.approx(1, abs=3e-4)
 
 
+def test_the_bfloat16_form_rounds_its_result_without_a_bias_and_has_the_same_gradients():
+    x, kernel, dy = operands(128, 256, 160)
+    y, pull_back = jax.vjp(bfloat16_product, x, kernel)
+    plain = x @ kernel
+    np.testing.assert_array_equal(y, bfloat16_product(x, kernel))
+    assert 1e-3 < np.linalg.norm(y - plain) / np.linalg.norm(plain) < 3e-3
+    assert np.vdot(y, plain) / np.vdot(plain, plain) == pytest.approx(1, abs=3e-4)
+    expected = jax.vjp(rounded_product, x, kernel)[1](dy)
+    jax.tree.map(np.testing.assert_array_equal, pull_back(dy), expected)
+
+
 @pytest.mark.parametrize("bits", [0x7FC00000, 0xFFFFFFFF, 0x7FFFFFFF, 0x7F800001, 0x7F800000])
 def test_rounding_keeps_what_is_not_finite(bits):
     x, kernel, dy = operands(4, 3, 2)
@@ -71,6 +82,8 @@ def test_a_penalty_on_a_rounded_gradient_has_a_gradient():
 
     ours, plain = (jax.grad(penalty)(kernel, form) for form in (rounded_product, jnp.matmul))
     np.testing.assert_allclose(ours, plain, rtol=1e-3, atol=1e-3)
+    both_rounded = jax.grad(penalty)(kernel, bfloat16_product)
+    np.testing.assert_allclose(both_rounded, plain, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="inspects the CPU's program")
@@ -94,3 +107,20 @@ def test_only_a_wide_network_on_a_suitable_cpu_rounds(
     fixed = loops.FixedInputs.of([Member(0, {}, experiment)])
     programs = loops.lower_for_device(experiment.env, DeviceMesh(jax.devices()[:1]), fixed)
     assert any("xbf16>" in program.as_text() for _, program in programs) == rounds
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="inspects the CPU's program")
+@pytest.mark.parametrize(("algo", "rounds"), [("ppo", False), ("pqn", True), ("dqn", True)])
+def test_only_a_loss_without_a_ratio_of_policies_rounds_its_results(
+    algo, rounds, monkeypatch, request
+):
+    monkeypatch.setattr(config, "cpu_has_bfloat16", lambda: True)
+    calls = []
+    monkeypatch.setattr(dense, "bfloat16_product", lambda x, y: calls.append(x) or x @ y)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    size = {"batch_size" if algo == "dqn" else "minibatch_size": 128}
+    experiment = experiment_for("CartPole-v1", algo=algo, hidden=[256, 256], **size)
+    fixed = loops.FixedInputs.of([Member(0, {}, experiment)])
+    list(loops.lower_for_device(experiment.env, DeviceMesh(jax.devices()[:1]), fixed))
+    assert bool(calls) == rounds

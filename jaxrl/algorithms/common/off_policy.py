@@ -19,7 +19,7 @@ from jaxrl.core.algorithm import DISCRETE_ACTIONS
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import Metrics, PyTree, Scalar
 from jaxrl.errors import UsageError
-from jaxrl.networks import Outputs, QNetwork
+from jaxrl.networks import Outputs, QNetwork, kernels
 from jaxrl.networks.features import Features, batch_size
 from jaxrl.replay.replay_state import ReplayState
 from jaxrl.replay.sampling import Replay, ReplayBatch
@@ -273,12 +273,13 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
 
         rounds, pending_steps = updates_due(contents.pending_steps, 0, replay.train_freq)
         usual_rounds = max(1, self.context.num_envs * self.rollout_length // replay.train_freq)
-        (params, learner, priorities), metrics = repeat(
-            rounds * replay.gradient_steps,
-            usual_rounds * replay.gradient_steps,
-            step,
-            (state.params, state.learner, contents.priority_state),
-        )
+        with kernels.rounding_results():
+            (params, learner, priorities), metrics = repeat(
+                rounds * replay.gradient_steps,
+                usual_rounds * replay.gradient_steps,
+                step,
+                (state.params, state.learner, contents.priority_state),
+            )
         state = state.with_contents(priority_state=priorities, pending_steps=pending_steps)
         metrics |= self.exploration() | self.learner_metrics(learner)
         return state._replace(params=params, learner=learner), metrics
