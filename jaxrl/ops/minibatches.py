@@ -20,7 +20,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jaxrl.core.types import PyTree
 from jaxrl.runtime import xla
@@ -174,26 +173,3 @@ def sample_indices(key: Array, allowed: Array, shape: tuple[int, ...]) -> Array:
     counts = jnp.cumsum(allowed, dtype=jnp.int32)
     ranks = jax.random.randint(key, shape, 0, counts[-1])
     return jnp.minimum(jnp.searchsorted(counts, ranks, "right"), len(allowed) - 1)
-
-
-def sum_over_devices(
-    function: Callable[[PyTree, Array], PyTree], tree: PyTree, indices: Array
-) -> PyTree:
-    """Computes a sum over a minibatch, such that CPU devices exchange only one vector for it.
-
-    They would otherwise wait for each other once for every array of the result.
-
-    Args:
-        function: It maps parts of the other two arguments to a pytree of sums over those samples.
-        tree: Arrays `[T, N, ...]` or `[T + 1, N, ...]`.
-        indices: The whole minibatch, `[blocks, share]`.
-    """
-    shards = xla.shards()
-    if shards == 1 or len(indices) % shards or xla.platform() != "cpu":
-        return function(tree, indices)
-    tree = jax.tree.map(
-        lambda x: x.reshape(len(x), shards, x.shape[1] // shards, *x.shape[2:]), tree
-    )
-    sums = jax.vmap(function, (1, 0))(tree, indices.reshape(shards, -1, indices.shape[1]))
-    _, split = ravel_pytree(jax.tree.map(lambda x: x[0], sums))
-    return split(jax.vmap(lambda x: ravel_pytree(x)[0])(sums).sum(0))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxrl.config.fields import RECURRENT, Condition, setting
 from jaxrl.config.settings import Settings
@@ -126,14 +127,14 @@ class RolloutDataset(NamedTuple):
         total = self.count_valid(sequences) if total is None else total
 
         def of_part(arrays: PyTree, sequences: Array) -> tuple[PyTree, Metrics]:
-            part = RolloutDataset(*arrays, *self[len(arrays) :])
+            part = self._replace(**arrays)
             share_of_mean = functools.partial(part._share_of_mean, loss, total)
             gradient = functools.partial(jax.grad(share_of_mean, has_aux=True), weights)
             return minibatches.sum_in_microbatches(gradient, sequences, self._max_sequences)
 
-        arrays = (self.carries, self.samples, self.valid)
+        arrays = {"carries": self.carries, "samples": self.samples, "valid": self.valid}
         if self.is_separable and not self.limit:  # `vmap` would slow a convolution down.
-            return minibatches.sum_over_devices(of_part, arrays, sequences)
+            return _sum_over_devices(of_part, arrays, sequences)
         return of_part(arrays, sequences)
 
     def mean(self, loss: Loss, weights: PyTree) -> tuple[Array, Metrics]:
@@ -170,3 +171,26 @@ class RolloutDataset(NamedTuple):
         stacks = parts and xla.platform() != "cpu"
         sums = jnp.stack(parts).sum(1) if stacks else map(jnp.sum, parts)
         return (losses * share).sum(), dict(zip(metrics, sums, strict=True))
+
+
+def _sum_over_devices(
+    function: Callable[[PyTree, Array], PyTree], tree: PyTree, indices: Array
+) -> PyTree:
+    """Computes a sum over a minibatch, such that CPU devices exchange only one vector for it.
+
+    They would otherwise wait for each other once for every array of the result.
+
+    Args:
+        function: It maps parts of the other two arguments to a pytree of sums over those samples.
+        tree: Arrays `[T, N, ...]` or `[T + 1, N, ...]`.
+        indices: The whole minibatch, `[blocks, share]`.
+    """
+    shards = xla.shards()
+    if shards == 1 or len(indices) % shards or xla.platform() != "cpu":
+        return function(tree, indices)
+    tree = jax.tree.map(
+        lambda x: x.reshape(len(x), shards, x.shape[1] // shards, *x.shape[2:]), tree
+    )
+    sums = jax.vmap(function, (1, 0))(tree, indices.reshape(shards, -1, indices.shape[1]))
+    _, split = ravel_pytree(jax.tree.map(lambda x: x[0], sums))
+    return split(jax.vmap(lambda x: ravel_pytree(x)[0])(sums).sum(0))
