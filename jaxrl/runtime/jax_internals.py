@@ -50,6 +50,12 @@ def lower_with_unrolled_random_bits(traced: Traced) -> Lowered:
     return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
 
 
+def add_option(program: Lowered, name: str, value: Any) -> None:
+    """Gives a lowered program an option for the compiler, which `jax.jit` takes only beforehand."""
+    lowering: Any = program._lowering
+    lowering._compiler_options_kvs += ((name, value),)
+
+
 def inputs_needed(traced: Traced, outputs: list[bool]) -> list[bool]:
     """Returns which leaves of a function's arguments it reads to compute the chosen outputs."""
     return partial_eval.dce_jaxpr(traced.jaxpr.jaxpr, outputs)[1]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.stages import Compiled, Lowered
 
-from jaxrl.runtime import jax_internals, process_memory
+from jaxrl.runtime import jax_internals, kernel_sizes, process_memory
 
 CPU_OPTIONS = {
     # This leaves only matrix products to YNNPACK, whose convolutions are slower than Eigen's for
@@ -33,9 +33,12 @@ def lower(function: Callable[..., Any], *examples: Any, **jit_options: Any) -> L
     """Traces and lowers `function`. Calling the result with other shapes or dtypes is an error."""
     with jax.disable_jit(False):  # Otherwise JAX would trace every turn of every loop.
         traced = jax.jit(function, **jit_options).trace(*examples)
-    if _on_cpu():
-        return jax_internals.lower_with_unrolled_random_bits(traced)
-    return traced.lower()
+    if not _on_cpu():
+        return traced.lower()
+    program = jax_internals.lower_with_unrolled_random_bits(traced)
+    if kernel_sizes.are_mostly_small(traced.jaxpr.jaxpr):
+        jax_internals.add_option(program, "xla_disable_hlo_passes", "cpu-parallel-task-assigner")
+    return program
 
 
 def computed_once(key: jax.Array) -> jax.Array:
