@@ -1,11 +1,11 @@
-"""Runs episodes one after another in one env, and records them as a video or a dataset."""
+"""Runs whole episodes, and records them as a video or a dataset."""
 
 import contextlib
 import itertools
 import operator
 import os
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,15 +17,16 @@ from jaxrl import spaces
 from jaxrl.config import fields
 from jaxrl.config.fields import setting
 from jaxrl.core.env import DeviceEnv
-from jaxrl.core.timestep import Rollout, TimeStep
+from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.data import dataset
 from jaxrl.data.dataset import Dataset
 from jaxrl.errors import DivergenceError, UsageError, masked_values
 from jaxrl.evaluation.setup import EvalSetup, PlaySettings, Source, describe_cut, open_resources
 from jaxrl.loggers.console import Console
+from jaxrl.planning.run_settings import MAX_EVAL_ENVS
 from jaxrl.reports import video
-from jaxrl.rollout.episodes import find_non_finite
+from jaxrl.rollout.episodes import find_non_finite, quotas
 from jaxrl.spaces import origins
 from jaxrl.storage import config_file, files
 
@@ -45,6 +46,9 @@ class RecordSettings:
     dataset: str | None = setting(None, "the .npz dataset to write", metavar="FILE", is_path=True)
     overwrite: bool = setting(False, "replace the dataset if it exists")
     episodes: int = setting(1, "the number of whole episodes to record", ge=1)
+    num_envs: int | None = setting(
+        None, "envs that run at once. Default: as many as in an evaluation, or 1 for a video", ge=1
+    )
     fps: int | None = setting(
         None,
         "the video's frames per second, at one frame a step. Default: real time if the env gives "
@@ -54,10 +58,14 @@ class RecordSettings:
     )
 
 
-class _Frame(NamedTuple):
-    step: TimeStep
-    action: PyTree  # It is in the env's units, and is discarded on an episode's last timestep.
-    picture: np.ndarray | None
+class _Stretch(NamedTuple):
+    """Consecutive timesteps of one env, with their actions and any pictures."""
+
+    env: int
+    steps: TimeStep
+    actions: PyTree  # The one on an episode's last timestep is discarded.
+    ends: np.ndarray  # Which timesteps end an episode, or cut it short.
+    pictures: Iterable[np.ndarray]
 
 
 def record(source: Source, env: Any, options: Mapping[str, Any], console: Console) -> None:
@@ -72,13 +80,17 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
     values = fields.parse(fields.declared(RecordSettings), options)
     settings: RecordSettings = fields.build(RecordSettings, values)
     targets = _targets(settings)
-    kept: list[_Frame] = []
-    final_steps: list[TimeStep] = []
+    num_envs = 1 if settings.video else settings.num_envs or MAX_EVAL_ENVS
+    kept: list[_Stretch] = []
+    returns: list[float] = []
+    cut = 0
     with files.watching_room(targets[0]), contextlib.ExitStack() as stack:
         env_resources = stack.enter_context(
             open_resources(settings.play, console.warn, render=bool(settings.video))
         )
-        setup = EvalSetup(source, env, values, 1, env_resources, console.say)
+        setup = EvalSetup(
+            source, env, values, min(num_envs, settings.episodes), env_resources, console.say
+        )
         if settings.dataset and setup.env.spec.players:
             raise UsageError("dataset holds the episodes of one player, and this env has several.")
         for path in targets:
@@ -87,24 +99,20 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
             seconds = setup.env.step_seconds
             fps = settings.fps or (1 / seconds if seconds else _USUAL_FPS)
             add = stack.enter_context(video.writing(Path(settings.video), fps))
-        for frame in stack.enter_context(contextlib.closing(_frames(setup, settings))):
-            if frame.picture is not None:
-                add(frame.picture)
+        for stretch in stack.enter_context(contextlib.closing(_stretches(setup, settings))):
+            for picture in stretch.pictures:
+                add(picture)
             if settings.dataset:
-                kept.append(frame._replace(picture=None))
+                kept.append(stretch._replace(pictures=()))
             console.now_and_then(
-                f"episode {len(final_steps) + 1:,} of {settings.episodes:,}, "
-                f"step {frame.step.length:,}"
+                f"episode {len(returns) + 1:,} of {settings.episodes:,}, "
+                f"step {stretch.steps.length[-1]:,}"
             )
-            if _ends_episode(frame.step, settings.play.max_steps):
-                final_steps.append(frame.step)
-            if len(final_steps) == settings.episodes:
-                break
-    returns = [float(step.episode_return) for step in final_steps]
+            returns += stretch.steps.episode_return[stretch.ends].tolist()
+            cut += np.count_nonzero(stretch.ends & ~stretch.steps.episode_last)
     if settings.dataset:
         with files.watching_room(Path(settings.dataset)):
-            dataset.save(Path(settings.dataset), _dataset(kept, returns, setup, settings))
-    cut = sum(not step.episode_last for step in final_steps)
+            dataset.save(Path(settings.dataset), _dataset(kept, setup, settings))
     if cut:
         console.warn(describe_cut(cut, settings.play.max_steps))
     written = " and ".join(map(str, targets))
@@ -121,6 +129,8 @@ def _targets(settings: RecordSettings) -> list[Path]:
         raise UsageError("there is nothing to write. Give --video FILE.mp4 or --dataset FILE.npz.")
     if settings.fps and not settings.video:
         raise UsageError(f"fps = {settings.fps} would have no effect: it needs a video.")
+    if settings.video and (settings.num_envs or 1) > 1:
+        raise UsageError(f"num_envs = {settings.num_envs}: a video shows one env. Leave it out.")
     for name, path, suffixes in wanted:
         if path:
             files.check_target(name, Path(path), suffixes)
@@ -133,53 +143,58 @@ def _targets(settings: RecordSettings) -> list[Path]:
     return [Path(path) for _, path, _ in wanted if path]
 
 
-def _ends_episode(step: TimeStep, max_steps: int) -> bool:
-    return bool(step.episode_last or step.length >= max_steps)
-
-
-def _frames(setup: EvalSetup, settings: RecordSettings) -> Generator[_Frame, None, None]:
-    """Yields timesteps for ever. After an episode that reaches `max_steps`, a new env starts."""
+def _stretches(setup: EvalSetup, settings: RecordSettings) -> Generator[_Stretch, None, None]:
+    """Yields each env's quota of the episodes. New envs go on after one that `max_steps` cuts."""
     env = setup.env
-    pictures: deque[np.ndarray] = deque()
+    rendered: deque[np.ndarray] = deque()
     if settings.video and not isinstance(env, DeviceEnv):
-        env = env.with_rendering(pictures.append)
+        env = env.with_rendering(rendered.append)
     runner = setup.runner(env, keep_states=bool(settings.video))
-    for attempt in itertools.count():
-        pictures.clear()
-        with contextlib.closing(runner.rollouts(setup.params, setup.roots, attempt)) as stream:
-            for step, action, state in _single_steps(stream):
-                picture = None
-                if settings.video and isinstance(env, DeviceEnv):
-                    picture = env.draw(state, step.obs)
-                elif settings.video:
-                    picture = pictures.popleft()
-                cut = _ends_episode(step, settings.play.max_steps) and not step.episode_last
-                step = step._replace(truncated=step.truncated | (cut & ~step.terminated))
-                yield _Frame(step, spaces.to_env(env.spec.action, action), picture)
-                if cut:
-                    break
+    left = quotas(settings.episodes, runner.num_envs)
+
+    def pictures(steps: TimeStep, states: PyTree) -> Iterator[np.ndarray]:
+        for t in range(len(steps.length)):
+            if isinstance(env, DeviceEnv):
+                yield env.draw(*jax.tree.map(operator.itemgetter(t), (states, steps.obs)))
+            else:
+                yield rendered.popleft()
+
+    def take(arrays: PyTree, n: int, active: np.ndarray) -> _Stretch:
+        """Returns env n's part of a rollout, and clears `active` if no more of it is wanted."""
+        steps = jax.tree.map(lambda x: x[0, :-1, n], arrays[0])
+        cut = (steps.length >= settings.play.max_steps) & ~steps.episode_last
+        ends = steps.episode_last | cut
+        stops = np.flatnonzero(cut | (ends.cumsum() == left[n]))
+        length = stops[0] + 1 if len(stops) else len(ends)
+        active[n] = not len(stops)
+        left[n] -= ends[:length].sum()
+        steps, actions, states = jax.tree.map(lambda x: x[0, :length, n].copy(), arrays)
+        steps = steps._replace(truncated=steps.truncated | (cut[:length] & ~steps.terminated))
+        shown = pictures(steps, states) if settings.video else ()
+        return _Stretch(n, steps, actions, ends[:length], shown)
+
+    attempts = itertools.count()
+    while left.any():
+        active = left > 0
+        rendered.clear()
+        rollouts = runner.rollouts(setup.params, setup.roots, next(attempts))
+        with contextlib.closing(rollouts):
+            while active.any():
+                rollout = next(rollouts)
+                if causes := find_non_finite(rollout, active[None]):
+                    raise DivergenceError(causes[0])
+                # The arrays are [members, time, envs, ...], with one member.
+                arrays = jax.tree.map(np.array, (rollout.steps, rollout.action, rollout.extras))
+                yield from (take(arrays, n, active) for n in np.flatnonzero(active).tolist())
 
 
-def _single_steps(rollouts: Iterator[Rollout]) -> Iterator[tuple[TimeStep, PyTree, PyTree]]:
-    """Yields each timestep with the action that was taken on it, and its `extras`."""
-    for rollout in rollouts:
-        causes = find_non_finite(rollout, np.ones((1, 1), bool))
-        if causes:
-            raise DivergenceError(causes[0])
-        # The arrays are [members, time, envs, ...], with one member and one env.
-        steps, action, extras = jax.tree.map(
-            lambda x: np.array(x)[0, :, 0], (rollout.steps, rollout.action, rollout.extras)
-        )
-        for t in range(len(steps.reward) - 1):
-            yield jax.tree.map(operator.itemgetter(t), (steps, action, extras))
-
-
-def _dataset(
-    frames: Sequence[_Frame], returns: list[float], setup: EvalSetup, settings: RecordSettings
-) -> Dataset:
-    steps = jax.tree.map(lambda *x: np.stack(x), *(frame.step for frame in frames))
+def _dataset(stretches: list[_Stretch], setup: EvalSetup, settings: RecordSettings) -> Dataset:
+    by_env = sorted(stretches, key=operator.attrgetter("env"))
+    steps, actions, ends = jax.tree.map(
+        lambda *parts: np.concatenate(parts), *((x.steps, x.actions, x.ends) for x in by_env)
+    )
     taken = np.flatnonzero(~steps.last)
-    actions = jax.tree.map(lambda *x: np.stack(x)[taken], *(frame.action for frame in frames))
+    actions = spaces.to_env(setup.env.spec.action, jax.tree.map(lambda x: x[taken], actions))
     spec = setup.env.spec
     env_settings = config_file.to_json(fields.flatten(setup.env_settings))
     env_settings["frame_stack"] = setup.env_settings.view.frames(setup.env_id)
@@ -200,5 +215,5 @@ def _dataset(
         terminated=steps.terminated[taken + 1],
         truncated=steps.truncated[taken + 1],
         episode_lengths=np.diff(np.flatnonzero(steps.last), prepend=-1) - 1,
-        game_returns=np.array(returns, np.float32),
+        game_returns=steps.episode_return[ends],
     )

@@ -201,8 +201,8 @@ def run_episodes(
         InterruptedError: If `should_stop` returns True.
     """
     members = runner.members
-    quotas = np.array([len(range(i, episodes, runner.num_envs)) for i in range(runner.num_envs)])
-    offsets = quotas.cumsum() - quotas  # Where each env's episodes start in the results.
+    wanted = quotas(episodes, runner.num_envs)
+    offsets = wanted.cumsum() - wanted  # Where each env's episodes start in the results.
     done = np.zeros((members, runner.num_envs), int)
     returns = np.zeros((members, episodes))
     lengths = np.zeros((members, episodes), int)
@@ -215,7 +215,7 @@ def run_episodes(
         for member, cause in find_non_finite(rollout, active).items():
             errors[member] = cause
             active[member] = False
-            done[member] = quotas
+            done[member] = wanted
         steps = jax.tree.map(lambda x: x[:, 1:], rollout.steps._replace(obs=None))
         ended = (steps.episode_last | (steps.length >= max_steps)) & active[:, None]
         for t in np.flatnonzero(ended.any((0, 2))):
@@ -228,12 +228,12 @@ def run_episodes(
             whole = steps.episode_last[m, t, n]
             np.add.at(cut, m, ~whole)
             done[m, n] += 1
-            active[m, n] = whole & (done[m, n] < quotas[n])
+            active[m, n] = whole & (done[m, n] < wanted[n])
 
     attempts = itertools.count()
     next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-    while (done < quotas).any():
-        active = done < quotas
+    while (done < wanted).any():
+        active = done < wanted
         rollouts = runner.rollouts(params, roots, next(attempts), env_params)
         with contextlib.closing(rollouts):
             while active.any():
@@ -248,6 +248,11 @@ def run_episodes(
     returns[list(errors)] = np.nan
     info[list(errors)] = np.nan
     return EpisodeResults(returns, lengths, info, cut, errors)
+
+
+def quotas(episodes: int, num_envs: int) -> np.ndarray:
+    """Returns how many of the episodes each env runs."""
+    return np.array([len(range(i, episodes, num_envs)) for i in range(num_envs)])
 
 
 def _describe_progress(ended: int, episodes: int, length: int, max_steps: int) -> str:

@@ -81,6 +81,7 @@ def test_envs_searches_every_back_end(capsys):
         ("record absent --video a.avi", ".mp4 or .gif"),
         ("record absent --dataset a/b.npz", "no policy at absent"),
         ("record absent --dataset a.npz --fps 5", "needs a video"),
+        ("record absent --video a.gif --num-envs 2", "a video shows one env"),
         ("envs zzzz", "unknown env 'zzzz'"),
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import re
+import warnings
 from pathlib import Path
 
 import gymnasium
@@ -53,6 +54,23 @@ def test_a_dataset_holds_whole_episodes_with_raw_rewards_and_no_reset_steps(back
     assert made.observations[:, 1].tolist() == [0, 1, 2] * 2
     assert made.truncated.tolist() == [0, 1] * 2
     assert re.search(r"warning: 2 of the \w+ did not end", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("num_envs", "max_steps"), [(None, 500), (3, 500), (3, 25)])
+def test_a_dataset_from_several_envs_holds_the_episodes_that_eval_runs(num_envs, max_steps):
+    options = {"backend": "envpool", "episodes": 11, "max_steps": max_steps, "stochastic": True}
+    options |= {"num_envs": num_envs} if num_envs else {}
+    run = train("CartPole-v1", steps=64, out="run")
+    recording.record(run.policy, None, options | {"dataset": "a.npz"}, Console(quiet=True))
+    made = dataset.read(Path("a.npz"))
+    with warnings.catch_warnings(action="ignore"):
+        expected = jaxrl.evaluate(run.policy, **options)
+    assert made.game_returns.tolist() == expected.returns
+    assert made.episode_lengths.tolist() == expected.lengths
+    assert made.truncated.any() == (max_steps == 25)
+    # The cart speeds up in the direction of each push, so every action lies beside its own step.
+    episodes = np.split(made.observations[:, 1], np.cumsum(made.episode_lengths + 1)[:-1])
+    assert np.concatenate([np.diff(x) > 0 for x in episodes]).tolist() == made.actions.tolist()
 
 
 @pytest.mark.slow
