@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,12 @@ def format_header(names: Sequence[str]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerow(names)
     return text.getvalue()
+
+
+def as_plain_text(value: Any) -> Any:
+    """Keeps a spreadsheet from taking the user's text for a formula."""
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula and not value[1:].replace(".", "").isdigit() else value
 
 
 def read_table(path: Path, skip: int = 0) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from jaxrl.errors import masked_values
+from jaxrl.loggers.csv import as_plain_text
 from jaxrl.reports.plot import new_figure, save_figure
 from jaxrl.spaces import ceil_div
 from jaxrl.storage import files
@@ -93,7 +94,7 @@ def write_table(folder: Path, ranking: Sequence[Row], space: SearchSpace) -> Non
     writer = csv.DictWriter(text, list(ranking[0]), lineterminator="\n")
     writer.writeheader()
     for row in ranking:
-        writer.writerow(row | {name: _as_plain_text(row[name]) for name in (*space, "failure")})
+        writer.writerow(row | {name: as_plain_text(row[name]) for name in (*space, "failure")})
     files.write_whole(folder / TABLE, text.getvalue().encode())
 
 
@@ -153,9 +154,3 @@ def _completed(trial: FrozenTrial, value: float) -> FrozenTrial:
     return optuna.trial.create_trial(
         params=trial.params, distributions=trial.distributions, value=value
     )
-
-
-def _as_plain_text(value: Any) -> Any:
-    """Keeps a spreadsheet from taking the user's text for a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula and not value[1:].replace(".", "").isdigit() else value
