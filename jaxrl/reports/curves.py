@@ -1,27 +1,20 @@
 """Reads the learning curves of runs, and joins those that differ only in their seeds."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.config import fields
-from jaxrl.errors import UsageError, suggest
+from jaxrl.errors import ErrorCollector, UsageError, suggest
 from jaxrl.loggers.csv import EVALUATIONS, METRICS, read_table
-from jaxrl.planning import population, request
-from jaxrl.planning.run_settings import RunSettings
-from jaxrl.storage import run_dir
-from jaxrl.training import ranking
+from jaxrl.reports import runs
+from jaxrl.reports.runs import Group
+from jaxrl.reports.statistics import Bootstrap, estimate
 
 _MAX_POINTS = 200
-# Runs that differ only in the ignored settings learn alike, so their seeds share a curve.
-_CHANGE_CURVES = {"steps", "init_from", "init_member", "eval_stochastic"}
-_CHANGE_CURVES |= {"eval_env_kwargs", "eval_env_params", "eval_reset_options"}
-_IGNORED = set(fields.declared(RunSettings)) - _CHANGE_CURVES
-_IGNORED |= {"env_threads", "env_groups", "env_loop", "log_info"}
-_IGNORED |= {"workers", "worker_restarts", "step_timeout"}
 
 
 class Series(NamedTuple):
@@ -42,19 +35,15 @@ class Band(NamedTuple):
 
 @dataclass
 class Curve:
-    """The seeds that trained with one choice of settings.
+    """The series of each seed of a group that has one."""
 
-    Attributes:
-        env: The name of the env.
-        swept: A label with the values of the swept settings, or "".
-        runs: The folders that the seeds came from.
-        seeds: The series of each seed.
-    """
+    group: Group
+    seeds: dict[int, Series]
 
-    env: str
-    swept: str
-    runs: list[Path] = field(default_factory=list)
-    seeds: dict[int, Series] = field(default_factory=dict)
+    @property
+    def runs(self) -> list[Path]:
+        """The folders that the seeds came from."""
+        return list(dict.fromkeys(self.group.members[seed].run for seed in self.seeds))
 
     def band(self) -> Band:
         """Aggregates the seeds. Each is interpolated between its points, and absent beyond them."""
@@ -62,68 +51,79 @@ class Curve:
         if len(self.seeds) > 1 and len(x) > _MAX_POINTS:
             x = x[np.linspace(0, len(x) - 1, _MAX_POINTS).round().astype(int)]
         table = np.stack([np.interp(x, s.x, s.y, np.nan, np.nan) for s in self.seeds.values()])
-        points = []
-        for column in table.T:
-            values = column[~np.isnan(column)]
-            middle = ranking.interquartile_mean(values)
-            interval = ranking.interval(values) if len(values) > 1 else (middle, middle)
-            points.append([middle, *interval])
-        return Band(x, *np.array(points).T)
+        table.sort(0)  # This puts the absent seeds last.
+        counts = (~np.isnan(table)).sum(0)
+        points = np.empty((3, len(x)))
+        for count in np.unique(counts):
+            values = table[:count, counts == count]
+            # Counting from the lowest keeps a flat curve free of rounding noise.
+            resampled = values[0] + _iqm_weights(count) @ (values - values[0])
+            points[:, counts == count] = estimate(resampled, has_spread=True)
+        return Band(x, *points)
+
+
+@functools.lru_cache(16)
+def _iqm_weights(seeds: int) -> np.ndarray:
+    """They depend only on the number of seeds, so all points of all curves share them."""
+    return Bootstrap([np.arange(seeds)]).iqm_weights()
+
+
+class Logs(NamedTuple):
+    """A run's folder, and the columns of its two tables."""
+
+    path: Path
+    metrics: dict[str, np.ndarray]
+    evaluations: dict[str, np.ndarray]
+
+    @classmethod
+    def read(cls, path: Path) -> "Logs":
+        return cls(path, read_table(path / METRICS), read_table(path / EVALUATIONS))
 
 
 def read(
-    runs: Sequence[Path], metric: str, against: str, smooth: int, warn: Callable[[str], None]
+    paths: Sequence[Path], metric: str, against: str, smooth: int, warn: Callable[[str], None]
 ) -> list[Curve]:
     """Reads a curve for each choice of settings among some runs.
 
     Args:
-        runs: The runs' folders.
+        paths: Runs, or folders of runs.
         metric: A column of `metrics.csv`, or `eval_` and a column of `evaluations.csv`.
         against: What the x axis counts: "steps" or "time".
         smooth: The number of a member's latest log rows to average.
         warn: It is called with a message for each run that has no values yet.
 
     Raises:
-        UsageError: If a folder is no run, the metric is unknown, or no run has any values.
+        UsageError: If a folder holds no run, the metric is unknown, or no run has any values.
     """
-    curves: dict[str, list[Curve]] = {}
-    for path in {path.resolve(): path for path in runs}.values():
-        run_dir.check_is_run(path)
-        file, settings, defaults = request.read_config(path / run_dir.CONFIG)
-        env = file.top.get("env")
-        members = _read_members(path, metric, against, smooth)
-        if not members:
+    errors = ErrorCollector()
+    groups = runs.read_groups(paths, errors)
+    errors.raise_if_any()
+    series = {}
+    for path in runs.folders_of(groups):
+        series[path] = read_members(Logs.read(path), metric, against, smooth)
+        if not series[path]:
             warn(f"{path} has no {metric} yet.")
-        seeds = settings.get("seeds") or [settings.get("seed", 0)]
-        shared = {name: x for name, x in settings.items() if name not in _IGNORED}
-        for index, point in enumerate(population.grid(settings.get("sweep", {}))):
-            numbered = enumerate(seeds, index * len(seeds))
-            by_seed = {seed: members[n] for n, seed in numbered if n in members}
-            if not by_seed:
-                continue
-            # A config from before a setting existed lacks it, and trained with its default.
-            of_curve = {
-                name: x
-                for name, x in (shared | point).items()
-                if name not in defaults or x != defaults[name]
-            }
-            key = repr([file.algo, env, sorted(of_curve.items())])
-            alike = curves.setdefault(key, [])
-            # A seed that a curve has already is a repeat and not more evidence, so it starts anew.
-            curve = next((c for c in alike if c.seeds.keys().isdisjoint(by_seed)), None)
-            if curve is None:
-                curve = Curve(str(env), population.label(point))
-                alike.append(curve)
-            curve.runs.append(path)
-            curve.seeds |= by_seed
+    curves = join(groups, series)
     if not curves:
         raise UsageError(f"there is nothing to draw: no run has a value of {metric} yet.")
-    return [curve for alike in curves.values() for curve in alike]
+    return curves
 
 
-def _read_members(path: Path, metric: str, against: str, smooth: int) -> dict[int, Series]:
-    metrics = read_table(path / METRICS)
-    evaluations = read_table(path / EVALUATIONS)
+def join(groups: Sequence[Group], series: Mapping[Path, dict[int, Series]]) -> list[Curve]:
+    """Returns the curve of each group that has one, given the series of each run's members."""
+    curves = []
+    for group in groups:
+        members = sorted(group.members.items())
+        if seeds := {
+            seed: series[run][n] for seed, (run, n) in members if n in series.get(run, ())
+        }:
+            curves.append(Curve(group, seeds))
+    return curves
+
+
+def read_members(logs: Logs, metric: str, against: str, smooth: int = 1) -> dict[int, Series]:
+    """Returns the series of each of a run's members that has a value. `read` explains the rest."""
+    path, metrics, evaluations = logs
     needed = evaluations if metric.startswith("eval_") else metrics
     if not needed or (against == "time" and not metrics):
         return {}

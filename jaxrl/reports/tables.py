@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from jaxrl.config import fields, tables
 from jaxrl.errors import UsageError
 from jaxrl.loggers.csv import EVALUATIONS, METRICS, monitor_files, read_table
 from jaxrl.planning import population, request
-from jaxrl.reports import plot
+from jaxrl.reports import plot, runs
 from jaxrl.reports.plot import PlotSettings
 from jaxrl.storage import config_file, run_dir
 
@@ -35,10 +35,7 @@ def read_runs(*paths: str | os.PathLike[str]) -> "RunTables":
     """
     found: dict[Path, None] = {}
     for path in map(Path, paths):
-        runs = list(_runs_in(path.expanduser()))
-        if not runs:
-            raise UsageError(f"{path} is not a run, and holds none.")
-        found |= dict.fromkeys(runs)
+        found |= dict.fromkeys(run.resolve() for run in runs.find(path.expanduser()))
     if not found:
         raise UsageError("read_runs needs a run, or a folder of runs.")
     return RunTables(list(found))
@@ -103,14 +100,6 @@ class RunTables:
 
 def _warn(text: str) -> None:
     warnings.warn(text, stacklevel=5)
-
-
-def _runs_in(path: Path) -> Iterator[Path]:
-    for folder, below, names in os.walk(path.resolve()):
-        below.sort()
-        if run_dir.CONFIG in names and METRICS in names:
-            below.clear()
-            yield Path(folder)
 
 
 def _logged(file: Path) -> pd.DataFrame:

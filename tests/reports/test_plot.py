@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxrl import UsageError
+from jaxrl import UsageError, read_runs
 from jaxrl.cli import main
 from jaxrl.reports import curves
 
 
-def write(name, returns, settings="", tail=""):
+def write(name, returns, settings="", tail="", env="Any"):
     """A run in progress, with a list of returns for each member: one every 100 steps and 2 s."""
     Path(name).mkdir(parents=True)
-    Path(name, "config.toml").write_text(f'algo = "ppo"\nenv = "Any"\n{settings}\n')
+    Path(name, "config.toml").write_text(f'algo = "ppo"\nenv = "{env}"\n{settings}\n')
     lines = [
         f"{100 * row},{member},{x},{2 * row}\n"
         for member, own in enumerate(returns)
@@ -80,3 +80,26 @@ def test_the_command_draws_what_there_is_and_names_stay_text(capsys):
     with pytest.raises(SystemExit):
         main(["plot", "new"])
     assert "nothing to draw" in capsys.readouterr().err
+
+
+def test_each_env_in_a_folder_of_runs_gets_a_panel():
+    write("all/a", [[1, 2]], "lr = 0.1")
+    write("all/b", [[3, 4], [5, 6]], 'seeds = "0:2"\nlr = 0.2')
+    write("all/deep/c", [[700, 800]], "lr = 0.2", env="Other")
+    first, second = read_runs("all").plot().axes
+    assert (first.get_title(), second.get_title()) == ("Any", "Other")
+    lines = [(x.get_color(), x.get_ydata()[-1]) for x in (*first.lines, *second.lines)]
+    assert lines == [("C0", 2), ("C1", 5), ("C1", 800)]
+    legend = [text.get_text() for text in second.get_legend().get_texts()]
+    assert legend == ["ppo lr=0.1", "ppo lr=0.2 (1 to 2 seeds)"]
+    main(["plot", "all", "--out", "all.svg"])
+    assert "<!-- Other -->" in Path("all.svg").read_text()
+
+
+def test_of_too_many_curves_the_highest_on_each_env_are_drawn():
+    write("a", [[1000 + n] for n in range(31)], f"sweep = {{epochs = {list(range(1, 32))}}}")
+    write("b", [[-5]], "epochs = 1", env="Other")
+    with pytest.warns(UserWarning, match="of 31 curves, the 30 that end highest"):
+        first, second = read_runs("a", "b").plot().axes
+    assert sorted(x.get_ydata()[0] for x in first.lines) == [1000, *range(1002, 1031)]
+    assert len(second.lines) == 1

@@ -36,7 +36,7 @@ def test_a_folder_of_runs_gives_tables_that_join():
     assert episodes.episode_length.tolist() == episodes.episode_return.tolist() != []
     assert episodes.info_env_id.nunique() == 4
     assert list(runs.evaluations) == ["run", "member"]
-    assert len(runs.plot("entropy").axes[0].lines) == 3
+    assert [len(panel.lines) for panel in runs.plot("entropy").axes] == [2, 1]
 
 
 def test_a_folder_without_runs_is_refused():
