@@ -15,6 +15,8 @@ from jaxrl.config.fields import declared
 from jaxrl.errors import UsageError
 from jaxrl.loggers.console import Console
 
+_RUNS_HELP = "a run, or a folder that holds runs at any depth"
+
 
 def resume_command(words: Sequence[str]) -> None:
     from jaxrl.planning.run_settings import LaunchSettings
@@ -110,10 +112,23 @@ def plot_command(words: Sequence[str]) -> None:
     parser = Parser(
         "jaxrl plot RUN... [flags]", "Plots the learning curves of finished or live runs."
     )
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=_RUNS_HELP)
     parser.add_settings(PlotSettings)
     arguments = parser.read(words)
     plot(arguments.pop("runs"), arguments, Console(quiet=False))
+
+
+def report_command(words: Sequence[str]) -> None:
+    from jaxrl.reports.command import ReportSettings, report
+
+    parser = Parser(
+        "jaxrl report FOLDER... [flags]",
+        "Compares algorithms over envs and seeds, in tables and figures with intervals.",
+    )
+    parser.add_argument("folders", nargs="+", metavar="FOLDER", help=_RUNS_HELP)
+    parser.add_settings(ReportSettings)
+    arguments = parser.read(words)
+    report(*arguments.pop("folders"), **arguments)
 
 
 def record_command(words: Sequence[str]) -> None:

@@ -1,1 +1,1 @@
-"""Makes plots, videos and datasets from runs."""
+"""Makes plots, reports, videos and datasets from runs."""
