@@ -132,7 +132,8 @@ def draw(
     for axes in list(panels.values())[-columns:]:
         axes.set_xlabel("steps" if settings.x == "steps" else "seconds of training")
     if any(max(seeds) > 1 for seeds in counts.values()):
-        figure.suptitle("Interquartile mean and 95% interval", y=1 - 0.1 / height, size="medium")
+        x, y = (1 + figure.subplotpars.left) / 2, 1 - 0.1 / height
+        figure.suptitle("Interquartile mean and 95% interval", x=x, y=y, size="medium")
     entries = {f"{x}{_seed_count(counts[x])}": lines[x] for x in shown if x in lines}
     add_legend(panels[envs[columns - 1]], entries)
     return figure
