@@ -85,6 +85,7 @@ def converts(convert):
         ("structured-actions", "runs/paint/summary.json", None),
         ("export", "policy.onnx", lambda names: names["total"] > 5),
         ("tuning", "study/importance.png", lambda names: "lr" in names["tuned"].best),
+        ("reports", "compared/table.tex", lambda names: len(names["report"].scores) == 8),
         ("results", "expert.npz", lambda names: names["action"] in (0, 1)),
     ],
 )
