@@ -51,6 +51,8 @@ from .loggers.base import RunInfo as RunInfo
 from .policy.loading import load as load
 from .policy.policy import Policy as Policy
 from .policy.run import Run as Run
+from .reports.command import Report as Report
+from .reports.command import report as report
 from .reports.tables import RunTables as RunTables
 from .reports.tables import read_runs as read_runs
 from .spaces.env_spec import EnvSpec as EnvSpec

@@ -7,6 +7,7 @@ from jaxrl.cli.train import CLASSES
 from jaxrl.config.fields import Setting
 from jaxrl.evaluation.evaluate import EvaluationSettings
 from jaxrl.exporting.command import ExportSettings
+from jaxrl.reports.command import ReportSettings
 from jaxrl.reports.plot import PlotSettings
 from jaxrl.reports.recording import RecordSettings
 from jaxrl.tuning.settings import TuneSettings
@@ -22,6 +23,7 @@ _COMMANDS = {
     "jaxrl train": CLASSES,
     "jaxrl eval and jaxrl record": (EvaluationSettings, RecordSettings),
     "jaxrl plot": (PlotSettings,),
+    "jaxrl report": (ReportSettings,),
     "jaxrl export": (ExportSettings,),
     "jaxrl tune": (TuneSettings,),
 }

@@ -29,6 +29,7 @@ _COMMANDS = {
     "resume": "continue from a run's latest checkpoint",
     "eval": "evaluate a run's policy",
     "plot": "draw the learning curves of runs",
+    "report": "compare algorithms over envs and seeds, in tables and figures",
     "record": "save a video or a dataset of a policy's episodes",
     "export": "write a policy as an ONNX file",
     "tune": "search for good settings",
