@@ -2,7 +2,8 @@
 
 They follow Agarwal et al. 2021, arXiv:2108.13264. Every env counts the same, however many seeds it
 has. Each statistic has a leading axis of 1 + R: its value on the scores as they are, and then on R
-resamples, in which each env's seeds are drawn anew with replacement.
+resamples, in which each env's seeds are drawn anew with replacement. A resample has one seed fewer
+than the env, since it would otherwise understate the variance (Rao and Wu 1988).
 """
 
 from collections.abc import Sequence
@@ -35,9 +36,9 @@ class Bootstrap:
         self._shares = []  # For each env, the share that each seed has in each resample.
         for size in map(len, scores):
             equal = np.full(size, 1 / size)
-            self._shares.append(
-                np.vstack([equal, generator.multinomial(size, equal, RESAMPLES) / size])
-            )
+            draws = max(1, size - 1)
+            counts = generator.multinomial(draws, equal, RESAMPLES)
+            self._shares.append(np.vstack([equal, counts / draws]))
         self._scores = np.concatenate(self._by_env)
         self._weights = np.hstack(self._shares) / len(scores)
         self.has_spread = len(self._scores) > len(scores)

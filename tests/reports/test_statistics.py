@@ -66,7 +66,9 @@ def test_the_resamples_are_those_that_a_loop_over_all_draws_gives():
     envs, rivals = [[0.1, 0.5, 1.7], [0.8, 0.3, 3.1]], [[0.2, 0.6], [0.3, 0.9]]
 
     def draws(envs):
-        return itertools.product(*(itertools.product(x, repeat=len(x)) for x in envs))
+        """Each draw is listed three times over, so that `plain` trims the same share of it."""
+        by_env = (itertools.product(x, repeat=len(x) - 1) for x in envs)
+        return ([3 * x for x in draw] for draw in itertools.product(*by_env))
 
     sample = bootstrap(*envs)
     found = [getattr(sample, name)() for name in AGGREGATES]
@@ -109,7 +111,6 @@ def coverage(envs, seeds, trials):
 
 def test_the_intervals_cover_the_truth_about_as_often_as_they_claim():
     shares = coverage(envs=5, seeds=10, trials=250)
-    # A percentile bootstrap of ten seeds is a little narrow: 90% for the median and 93% for most.
     # The standard error of each share is 0.02.
-    assert (shares > [0.88, 0.85, 0.88, 0.88, 0.88, 0.9]).all()
+    assert (shares > [0.88, 0.88, 0.88, 0.88, 0.88, 0.9]).all()
     assert 0.91 < shares.mean() < 0.97
