@@ -156,6 +156,13 @@ class PeriodicEvalSettings:
         "stop a member once the mean return of one of its evaluations reaches this",
         stored_if_set=True,
     )
+    eval_at_start: bool = _run_setting(
+        False,
+        "also evaluate the untrained policy, at step 0. It counts neither as the best nor for "
+        "stop_return",
+        condition=_EVALUATES,
+        stored_if_set=True,
+    )
     eval_episodes: int | None = _run_setting(
         None,
         "whole episodes in each evaluation. Default: 10, or eval_envs if that is more",

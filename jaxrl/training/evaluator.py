@@ -105,6 +105,12 @@ class Evaluator:
         state = saved or no_best_yet(group.read(lambda state: state.params), len(group.numbers))
         self.state: BestPolicyState = jax.tree.map(np.array, state)
 
+    @property
+    def is_due_at_start(self) -> bool:
+        """Whether the evaluation that `eval_at_start` asks for is still to be made."""
+        is_first = self.group.iteration == 0 and bool(np.isnan(self.state.latest).all())
+        return self._settings.eval_at_start and is_first
+
     def evaluate(
         self, should_stop: Callable[[], bool], waiting: Callable[[], AbstractContextManager[Any]]
     ) -> EvalResult | None:
@@ -140,6 +146,7 @@ class Evaluator:
         alive = self.group.alive
         means = table[:, 0].astype(np.float32)
         better = alive & (means >= state.best)  # Of equal policies, the later has learnt more.
+        better &= self.group.iteration > 0
         state.latest[alive] = table[alive, :2]
         state.best[better] = means[better]
         state.iteration[better] = self.group.iteration

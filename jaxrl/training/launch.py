@@ -115,7 +115,7 @@ class Launch:
         return result
 
     def _begin(self, profile: bool) -> None:
-        """Makes the evaluation and the callbacks that a signal cut short, and any profile."""
+        """Makes up for what a signal cut short, then evaluates at step 0 and profiles if asked."""
         totals = self._run.totals
         self._copy_if_wanted()
         self._restart_clock()
@@ -125,6 +125,10 @@ class Launch:
             columns = self._reporter.write_train(group, reached_goal)
             self._callbacks.queue(group, reached_goal, columns)
             self._is_stopping = totals.unevaluated is not None
+        for evaluator in self._run.evaluators:
+            if evaluator.is_due_at_start and not self._is_stopping:
+                self._evaluate(evaluator.group)
+                self._is_stopping = totals.unevaluated is not None
         if totals.queued_rows and not self._is_stopping:
             self._callbacks.call_queued()
             self._is_stopping = "stop" in self._agree(SaveTimer(periodic=False))
@@ -207,7 +211,7 @@ class Launch:
         self._eval_seconds += time.monotonic() - began
         self._read_clock()
         stop_return = group.experiment.run.evaluation.stop_return
-        if stop_return is None:
+        if stop_return is None or group.iteration == 0:
             return np.zeros_like(group.alive)
         reached_goal = group.alive & (result.columns["mean"] >= stop_return)
         group.stop_early(reached_goal)

@@ -1,5 +1,7 @@
 """Evaluation during training."""
 
+import functools
+import itertools
 import json
 import shutil
 import signal
@@ -192,6 +194,46 @@ def test_ctrl_c_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(log_ever
         evaluations(whole),
         untimed_metrics(whole),
     )
+
+
+@pytest.mark.shows("eval_at_start")
+def test_the_untrained_policy_is_evaluated_but_does_not_reach_stop_return(backend):
+    run = trivial.train(probes.ID, backend=backend, steps=128, stop_return=1, eval_at_start=True)
+    assert evaluations(run) == [[step, "0", "5", "0"] for step in ("0", "64")]
+    assert run.summary["members"][0]["best"] == {"step": 64, "mean": 5}
+
+
+def test_a_trained_policy_is_the_best_even_if_the_untrained_one_scored_more():
+    run = trivial.train(eval_every=256, eval_at_start=True, seeds="0:8")
+    first, last = np.float32(evaluations(run))[:, 2].reshape(2, 8)
+    assert (first > last).any()
+    assert [x["best"] for x in run.summary["members"]] == [{"step": 256, "mean": x} for x in last]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", [1, 2])
+def test_ctrl_c_at_step_0_leaves_each_group_one_evaluation_there(cut):
+    values = {"eval_every": 256, "exact_resume": True, "sweep": "rollout_length=8,16"}
+    values |= {"env": toys.Walk, "eval_episodes": 2}
+    run_episodes, calls = evaluator.run_episodes, itertools.count(1)
+
+    def interrupted(*arguments, **options):
+        if next(calls) == cut:
+            signal.raise_signal(signal.SIGINT)
+        return run_episodes(*arguments, **options)
+
+    train = functools.partial(jaxrl.train, "trivial", steps=256, num_envs=4, quiet=True, **values)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluator, "run_episodes", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(out="run", eval_at_start=True)
+    signal.signal(signal.SIGINT, handler)
+    assert len(evaluations("run")) == cut - 1
+    resumed, plain = jaxrl.resume("run", env=toys.Walk, quiet=True), train()
+    assert resumed.summary["members"] == plain.summary["members"]
+    assert [row[:2] for row in evaluations("run")[:2]] == [["0", "0"], ["0", "1"]]
+    assert evaluations("run")[2:] == evaluations(plain)
 
 
 @pytest.mark.slow
