@@ -54,6 +54,13 @@ class DivergenceError(RuntimeError):
     """
 
 
+class BenchmarkError(RuntimeError):
+    """Some runs of a benchmark have failed, and the others have ended.
+
+    The message names each with its cause. The `jaxrl` command exits with status 1.
+    """
+
+
 class HostError(RuntimeError):
     """Another process of a multi-host run has ended, or cannot be reached."""
 

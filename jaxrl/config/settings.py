@@ -26,7 +26,9 @@ class Settings:
 
     title: ClassVar[str]
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, is_copy: bool = False) -> None:
+        if is_copy:  # It is being unpickled, and is still empty.
+            return
         if "title" not in vars(cls):
             cls.title = cls.__name__
         _complete_declarations(cls)

@@ -14,13 +14,16 @@ def home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl")
 
 
-def turn_on() -> None:
-    """Turns the cache on in jaxrl's own folder, unless the user has chosen a folder."""
+def turn_on(subfolder: str = "") -> None:
+    """Turns the cache on in jaxrl's own folder, unless the user has chosen a folder.
+
+    A `subfolder` keeps programs apart that the cache's keys do not, as those for other threads.
+    """
     jax_internals.replace_damaged_cache_entries()
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
-        folder = home() / "xla"
+        folder = home() / "xla" / subfolder
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # There is no home to write to, so every run compiles.
         return

@@ -20,7 +20,7 @@ SUMMARY = "summary.json"
 STUDY = "study.json"  # This marks the folder of a study.
 CHECKPOINTS = "checkpoints"
 PROFILE = "profile"
-_LOCK = ".lock"
+LOCK = ".lock"
 
 
 def import_writers() -> None:
@@ -36,7 +36,7 @@ def check_free(out: Path, first_file: str = CONFIG) -> None:
         can_resume = not (out / SUMMARY).exists() or any((out / CHECKPOINTS).glob("*"))
         advice = f", or carry on with `jaxrl resume {out}`" if can_resume else ""
         raise UsageError(f"out = '{out}' already holds a run. Choose another folder{advice}.")
-    leftovers = {out / _LOCK, files.partial_of(out / first_file)}  # A killed start leaves these.
+    leftovers = {out / LOCK, files.partial_of(out / first_file)}  # A killed start leaves these.
     if out.is_file() or (out.is_dir() and any(path not in leftovers for path in out.iterdir())):
         raise UsageError(f"out = '{out}' exists and is not an empty folder. Choose another.")
 
@@ -92,7 +92,7 @@ def check_is_run(path: Path) -> None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other processes out of a folder, and makes sure that no write leaves it by a link."""
-    lock = folder / _LOCK
+    lock = folder / LOCK
     with contextlib.ExitStack() as stack:
         try:
             links.refuse_links([lock])

@@ -87,7 +87,7 @@ def train(
     if parsed.errors:
         # This raises them with whatever else is wrong, and does not wait for other processes.
         with contextlib.ExitStack() as stack:
-            _prepare(parsed, ProcessGroup(), Console(quiet=True, silent=True), stack)
+            prepare(parsed, ProcessGroup(), Console(quiet=True, silent=True), stack)
     path = Path(parsed.output.out) if parsed.output.out else None
     values = map(config_file.to_json, (parsed.file_settings, parsed.overrides))
     command = [parsed.choice.algorithm, parsed.env, *values, path]
@@ -97,7 +97,7 @@ def train(
     with process_group.watching(), contextlib.ExitStack() as stack:
         if path:
             process_group.on_primary(functools.partial(run_dir.check_free, path))
-        population, start, functions, env_resources, code = _prepare(
+        population, start, functions, env_resources, code = prepare(
             parsed, process_group, console, stack
         )
         text = population.config.to_toml()
@@ -187,7 +187,7 @@ def resume(
         parsed = request.make(algo, None, given, file, text, trust)
         env = None if env is None else lookup.read(env).with_absolute_path(Path())
         parsed = resuming.validate(path, parsed, env, trust, saved)
-        population, start, functions, env_resources, code = _prepare(
+        population, start, functions, env_resources, code = prepare(
             parsed, process_group, console, stack, from_the_start=not saved
         )
         known = population.experiments[0].declarations
@@ -247,7 +247,7 @@ def _has_checkpoint(path: Path, console: Console) -> bool:
     return False
 
 
-def _prepare(
+def prepare(
     parsed: RunRequest,
     process_group: ProcessGroup,
     console: Console,
