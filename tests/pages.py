@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 def small(words):
     """Returns the command with a short budget, unless it has none."""
-    if words[0] == "train" and "inf" not in words:
+    if words[0] in ("train", "benchmark") and "inf" not in words:
         return [*words, "--steps=256", "--num-envs=4", "--rollout-length=16"]
     if words[0] == "tune":
         return [*words, "--steps=256", "--trials=4", "--leaders=1", "--leader-seeds=1"]

@@ -14,6 +14,7 @@ from jaxrl.algorithms import ALGORITHMS
 from jaxrl.cli import main
 from jaxrl.data import readers
 from jaxrl.planning.resolve import known_settings
+from tests.benchmarking import in_process
 from tests.pages import follow
 from tests.support import ROOT
 from tools import api_reference, settings_reference
@@ -93,6 +94,14 @@ def test_a_pages_examples_run(page, leaves, holds, monkeypatch):
     names = follow(f"docs/{page}.md")
     assert Path(leaves).exists()
     assert holds is None or holds(names)
+
+
+@pytest.mark.exhaustive(minutes=1)
+def test_the_benchmark_examples_run():
+    with in_process.children() as started:
+        follow("docs/benchmarks.md")
+    assert [x["algo"] for x in in_process.entries("paper")] == [*["ppo", "pqn"] * 2, "wide"]
+    assert len(started) == len(list(Path().glob("*/*/*/*/finished"))) == 7
 
 
 def test_the_settings_reference_is_what_the_code_declares():

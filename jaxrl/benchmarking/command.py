@@ -60,7 +60,8 @@ def benchmark(
         checked = plan.make({str(name): x for name, x in algos.items()}, envs, settings)
     scheduler = Scheduler(folder.add_runs(checked.pairs, options), checked, options, console)
     scheduler.train()
-    lines = [f"{run.path}: {cause} See {run.log}." for run, cause in scheduler.failures.items()]
+    failures = scheduler.failures.items()
+    lines = [f"{run.path}: {cause.rstrip('.')}. See {run.log}." for run, cause in failures]
     lines += [f"{run.path}: a signal has stopped the benchmark." for run in scheduler.waiting]
     if lines:
         head = "these runs have failed, and the same command resumes any that can go on:"

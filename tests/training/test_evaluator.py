@@ -19,6 +19,7 @@ from jaxrl.rollout import episodes
 from jaxrl.training import evaluator
 from tests import probes, toys, trivial
 from tests.support import (
+    exhaustive_but,
     experiment_for,
     lose_the_end,
     population_for,
@@ -211,7 +212,7 @@ def test_a_trained_policy_is_the_best_even_if_the_untrained_one_scored_more():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cut", [1, 2])
+@pytest.mark.parametrize("cut", exhaustive_but(2, [1, 2]))
 def test_ctrl_c_at_step_0_leaves_each_group_one_evaluation_there(cut):
     values = {"eval_every": 256, "exact_resume": True, "sweep": "rollout_length=8,16"}
     values |= {"env": toys.Walk, "eval_episodes": 2}
