@@ -65,7 +65,7 @@ def _extended(
             errors.lines += _differences(out, entry.settings, recorded, pair)
         listed = {seed for entry in of_pair for seed in entry.seeds}
         seeds = [seed for seed in pair.seeds if seed not in listed]
-        size = options.seeds_per_run or (len(pair.seeds) if pair.is_population else 1)
+        size = options.seeds_per_run or pair.seeds_per_run
         for part in (seeds[start : start + size] for start in range(0, len(seeds), size)):
             folder = _new_folder(pair, part, taken)
             taken.add(folder.casefold())

@@ -34,6 +34,8 @@ from jaxrl.training.api import prepare
 
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _EVALUATIONS = 20
+# On a CPU a run has few threads, so seeds share one only to save its seconds of starting.
+_CPU_STEPS_PER_RUN = 4_000_000
 _COPIES = 2  # A save copies the state, and an update the rollout.
 
 
@@ -46,7 +48,7 @@ class Pair:
         env: The same for the env.
         keywords: Its runs' arguments for `train`, apart from the seeds and the folder.
         seeds: Its seeds.
-        is_population: Whether those train faster together than in a process each.
+        seeds_per_run: How many of those share a run, unless the user says otherwise.
         member_bytes: An estimate of the host's memory that each seed takes.
         config: What the `config.toml` of a run will hold.
         defaults: The same for a run with the default of every setting.
@@ -56,7 +58,7 @@ class Pair:
     env: str
     keywords: Values
     seeds: list[int]
-    is_population: bool
+    seeds_per_run: int
     member_bytes: float
     config: Values
     defaults: Values
@@ -139,24 +141,30 @@ def _check_pair(algo_name: str, env_name: str, algo: Any, env: Any, settings: Va
     if not user_settings.get("eval_every"):
         keywords["eval_every"] = ceil_div(experiment.run.steps, _EVALUATIONS)
     used = experiment.config.settings
-    on_host = isinstance(experiment.env, HostEnv)
-    if on_host:
+    if isinstance(experiment.env, HostEnv):
         is_possible = used.get("save_replay", True) and experiment.eval_env is not experiment.env
         keywords["exact_resume"] = user_settings.get("exact_resume", is_possible)
-    is_slower_together = xla.platform() == "cpu" or spaces.images(experiment.env.spec.observation)
     defaults = {name: x.default for name, x in experiment.declarations.items()}
     return Pair(
         algo_name,
         env_name,
         keywords,
         seeds,
-        is_population=not (on_host and is_slower_together),
+        seeds_per_run=_seeds_per_run(experiment, len(seeds)),
         member_bytes=member_bytes,
         config=tomllib.loads(
             Config(experiment.config.algo, experiment.config.env, used | keywords).to_toml()
         ),
         defaults=tomllib.loads(Config("", "", defaults).to_toml()),
     )
+
+
+def _seeds_per_run(experiment: Experiment, seeds: int) -> int:
+    """Returns the size of a population. It decides the rounding, so it must ignore the cores."""
+    on_host = isinstance(experiment.env, HostEnv)
+    if xla.platform() == "cpu":
+        return 1 if on_host else max(1, _CPU_STEPS_PER_RUN // experiment.run.steps)
+    return 1 if on_host and spaces.images(experiment.env.spec.observation) else seeds
 
 
 def _member_bytes(experiment: Experiment) -> float:

@@ -55,12 +55,13 @@ class BenchmarkSettings:
         ge=1,
     )
     threads: int = setting(
-        1, "the threads of each run's matrix products on a CPU, which decide their rounding", ge=1
+        1, "the cores on which each run computes on a CPU. They decide its rounding", ge=1
     )
     seeds_per_run: int | None = setting(
         None,
-        "the most seeds in one run's population. Default: all, but 1 for envpool and Gymnasium "
-        "envs on a CPU or with images",
+        "the most seeds in one run's population. Default: on a CPU, as many as take 4M steps "
+        "together, and on a GPU all. For envpool and Gymnasium envs it is 1, on a GPU only if they "
+        "have images",
         ge=1,
     )
     wait: bool = setting(

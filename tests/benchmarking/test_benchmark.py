@@ -80,6 +80,11 @@ def test_seeds_per_run_sets_the_size_of_the_populations(untrained):
     assert [x["seeds"] for x in entries("paper")] == [[0, 1], [2]] * 2
 
 
+def test_long_runs_on_a_cpu_hold_fewer_seeds_so_that_they_spread_over_its_cores(untrained):
+    benchmark(seeds="0:5", steps="2M")
+    assert [x["seeds"] for x in entries("paper")] == [[0, 1], [2, 3], [4]]
+
+
 def test_every_mistake_is_named_before_anything_is_written(started):
     with pytest.raises(jaxrl.UsageError) as caught:
         benchmark(["trivial", "sac", "lost.toml"], ["CartPole-v1", "CartPol-v1"], gama=0.9)
@@ -251,6 +256,8 @@ def test_runs_take_turns_on_the_visible_gpus(eight_cores, started, monkeypatch, 
     first = started[: max(child.at_once for child in started)]
     assert "".join(child.variables["CUDA_VISIBLE_DEVICES"] for child in first) == gpus
     assert ("XLA_PYTHON_CLIENT_PREALLOCATE" in first[0].variables) == bool(jobs)
+    benchmark(envs=toys.Walk, seeds="0:5", steps="10M")
+    assert names(started)[5:] == ["trivial/Walk/seeds-0-to-4"]
 
 
 @pytest.mark.parametrize("lock", [".seed-0.lock", "seed-0/.lock"])
