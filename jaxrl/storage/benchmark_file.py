@@ -40,8 +40,7 @@ def read(folder: Path) -> list[Entry]:
     if not file.exists():
         return []
     try:
-        stored = json.loads(file.read_bytes())
-        files.check_version(file, stored["format_version"], FORMAT_VERSION)
+        stored = files.read_json(file, FORMAT_VERSION)
         return list(map(_entry, stored["runs"]))
     except UsageError:
         raise

@@ -116,14 +116,20 @@ def check_version(path: Path, found: Any, newest: int) -> None:
         )
 
 
+def read_json(file: Path, newest: int) -> Any:
+    """Returns the content of a JSON file, once its format version has passed `check_version`."""
+    stored = json.loads(file.read_bytes())
+    check_version(file, stored["format_version"], newest)
+    return stored
+
+
 def lasting_id(file: Path, version: int) -> str:
     """Returns the random id in a JSON file of this format version, which it first may create."""
     if not file.exists():
         content = {"format_version": version, "id": secrets.token_hex(8)}
         write_whole(file, f"{json.dumps(content)}\n".encode())
     with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError):
-        record = json.loads(file.read_bytes())
-        check_version(file, record["format_version"], version)
+        record = read_json(file, version)
         if re.fullmatch(r"[0-9a-f]{16}", record["id"]):
             return str(record["id"])
     raise UsageError(f"{file} is damaged: it must hold an id of 16 hexadecimal digits.")

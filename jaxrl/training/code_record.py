@@ -75,8 +75,7 @@ def _read(folder: Path) -> list[tuple[int, list[CodeFile]]]:
     if not file.exists():
         return []
     try:
-        stored = json.loads(file.read_bytes())
-        files.check_version(file, stored["format_version"], FORMAT_VERSION)
+        stored = files.read_json(file, FORMAT_VERSION)
         return [(x["from_step"], [CodeFile(**y) for y in x["files"]]) for x in stored["versions"]]
     except (json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError):
         raise UsageError(f"{file} is damaged. Remove it, and the run starts it anew.") from None
