@@ -149,7 +149,7 @@ def test_two_launches_of_a_script_with_its_own_algorithm_do_no_run_twice():
 @pytest.mark.exhaustive(minutes=1)
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
 def test_a_seeds_bits_do_not_depend_on_its_cores():
-    # The products and the orthogonal weights are large enough to be split among threads.
+    # Orthogonal weights of this size are rounded by the number of threads that make them.
     values = {"hidden": "256x256", "num_envs": 64, "rollout_length": 128, "minibatches": 1}
     values |= {"epochs": 1, "steps": 8192, "eval_episodes": 1}
     cores = os.sched_getaffinity(0)
