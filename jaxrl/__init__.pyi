@@ -9,6 +9,7 @@ from . import testing as testing
 from .algorithms.common.network_algorithm import NetworkAlgorithm as NetworkAlgorithm
 from .algorithms.common.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
 from .algorithms.common.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
+from .benchmarking.command import benchmark as benchmark
 from .config.fields import Condition as Condition
 from .config.fields import setting as setting
 from .config.settings import Settings as Settings
@@ -36,6 +37,7 @@ from .engine.trainer import Trainer as Trainer
 from .envs.registry import register_suite as register_suite
 from .envs.suite import EnvContext as EnvContext
 from .envs.suite import EnvSuite as EnvSuite
+from .errors import BenchmarkError as BenchmarkError
 from .errors import DivergenceError as DivergenceError
 from .errors import EnvError as EnvError
 from .errors import StorageError as StorageError

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl.benchmarking.settings import BenchmarkSettings
 from jaxrl.cli.flags import explain, form, groups
 from jaxrl.cli.train import CLASSES
 from jaxrl.config.fields import Setting
@@ -24,6 +25,7 @@ _COMMANDS = {
     "jaxrl plot": (PlotSettings,),
     "jaxrl export": (ExportSettings,),
     "jaxrl tune": (TuneSettings,),
+    "jaxrl benchmark": (BenchmarkSettings,),
 }
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from jaxrl import __version__
 from jaxrl.envs.gymnax import deferred
 from jaxrl.errors import (
+    BenchmarkError,
     DiskFullError,
     DivergenceError,
     EnvError,
@@ -32,6 +33,7 @@ _COMMANDS = {
     "record": "save a video or a dataset of a policy's episodes",
     "export": "write a policy as an ONNX file",
     "tune": "search for good settings",
+    "benchmark": "train several algorithms on several envs and seeds",
     "envs": "list or search the env ids",
 }
 
@@ -50,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="jaxrl",
         description="Fast, reproducible reinforcement learning in JAX.",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, text in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:11}{text}" for name, text in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         usage="jaxrl [--version] COMMAND [--help] ...",
     )
@@ -61,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     with _reporting_errors():
         module = importlib.import_module(
-            "jaxrl.cli." + ("train" if command == "train" else "commands")
+            "jaxrl.cli." + (command if command in ("train", "benchmark") else "commands")
         )
         getattr(module, f"{command}_command")(words[1:])
 
@@ -108,7 +110,7 @@ def _reporting_errors() -> Iterator[None]:
     except BrokenPipeError:  # as in `jaxrl envs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (UsageError, DivergenceError) as error:
+    except (UsageError, DivergenceError, BenchmarkError) as error:
         _report(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (EnvError, HostError, DiskFullError, StorageError) as error:
