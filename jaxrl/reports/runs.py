@@ -1,6 +1,5 @@
 """Finds runs in folders, and groups their members by the settings that they trained with."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +13,8 @@ from jaxrl.errors import ErrorCollector, UsageError, masked
 from jaxrl.loggers.csv import METRICS
 from jaxrl.planning import population, request
 from jaxrl.planning.run_settings import RunSettings
-from jaxrl.storage import files, run_dir
+from jaxrl.storage import benchmark_file, run_dir
 
-BENCHMARK = "benchmark.json"
 # These settings make another task of an env, on which returns may have another range.
 OF_TASK = {"env_kwargs", "env_params", "reset_options", "wrapper", "time_limit"}
 OF_TASK |= {"eval_env_kwargs", "eval_env_params", "eval_reset_options"}
@@ -158,31 +156,16 @@ def _groups_of(run: Path, origin: str, plan: _Planned | None) -> Iterator[tuple[
 
 def _plans_for(path: Path, errors: ErrorCollector) -> dict[Path, _Planned]:
     """Returns the runs of each benchmark that lies in a folder or holds it, by their folders."""
-    above = [x for x in path.resolve().parents[:3] if os.path.isfile(x / BENCHMARK)]
+    above = path.resolve().parents[:3]
+    inside = (x for x, names in _walk(path) if benchmark_file.FILE_NAME in names)
     plans: dict[Path, _Planned] = {}
-    for folder in [*above, *(x for x, names in _walk(path) if BENCHMARK in names)]:
+    for folder in [*(x for x in above if os.path.isfile(x / benchmark_file.FILE_NAME)), *inside]:
         with errors.noted():
-            plans |= {plan.folder: plan for plan in _read_benchmark(folder / BENCHMARK)}
+            for x in benchmark_file.read(folder):
+                place = Path(os.path.realpath(folder / x.folder))
+                env = masked(ObjectRef(x.env).short_name)
+                plans[place] = _Planned(masked(x.algo), env, x.seeds, place)
     return plans
-
-
-def _read_benchmark(file: Path) -> list[_Planned]:
-    try:
-        content = json.loads(file.read_bytes())
-        files.check_version(file, content["format_version"], 1)
-        return [
-            _Planned(
-                masked(x["algo"]),
-                masked(ObjectRef(x["env"]).short_name),
-                [int(seed) for seed in x["seeds"]],
-                Path(os.path.realpath(file.parent / x["folder"])),
-            )
-            for x in content["runs"]
-        ]
-    except UsageError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
-        raise UsageError(f"{file} is not a list of runs as `jaxrl benchmark` writes it.") from None
 
 
 def _walk(path: Path) -> Iterator[tuple[Path, list[str]]]:

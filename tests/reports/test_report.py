@@ -11,6 +11,7 @@ import jaxrl
 from jaxrl.cli.commands import report_command
 from jaxrl.reports import plot
 from jaxrl.reports.command import report
+from jaxrl.storage import benchmark_file
 from tests import trivial
 from tests.support import rows
 
@@ -43,8 +44,8 @@ def write(folder, scores, env="Pong-v5", algo="ppo", first=0, more="", steps=100
 
 
 def write_benchmark(folder, *runs):
-    listed = [dict(zip(("algo", "env", "seeds", "folder"), run, strict=True)) for run in runs]
-    Path(folder, "benchmark.json").write_text(json.dumps({"format_version": 1, "runs": listed}))
+    entries = [benchmark_file.Entry(*run[:3], steps=100, folder=run[3]) for run in runs]
+    benchmark_file.write(Path(folder), entries)
 
 
 def raw(env, *normalized):

@@ -14,12 +14,13 @@ def bootstrap(*envs, stream=0):
     return Bootstrap([np.array(x, float) for x in envs], stream)
 
 
-def plain(envs):
+def plain(envs, trimmed_share=1 / 4):
     """The aggregates of envs with equal numbers of seeds."""
     scores = sorted(x for env in envs for x in env)
     means = [statistics.fmean(env) for env in envs]
+    trimmed = int(trimmed_share * len(scores))
     return [
-        statistics.fmean(scores[len(scores) // 4 : len(scores) - len(scores) // 4]),
+        statistics.fmean(scores[trimmed : len(scores) - trimmed]),
         statistics.median(means),
         statistics.fmean(means),
         statistics.fmean(max(0, 1 - x) for x in scores),
@@ -66,14 +67,14 @@ def test_the_resamples_are_those_that_a_loop_over_all_draws_gives():
     envs, rivals = [[0.1, 0.5, 1.7], [0.8, 0.3, 3.1]], [[0.2, 0.6], [0.3, 0.9]]
 
     def draws(envs):
-        """Each draw is listed three times over, so that `plain` trims the same share of it."""
+        """Each draw is listed three times over, so that a sixth of it is a whole number."""
         by_env = (itertools.product(x, repeat=len(x) - 1) for x in envs)
         return ([3 * x for x in draw] for draw in itertools.product(*by_env))
 
     sample = bootstrap(*envs)
     found = [getattr(sample, name)() for name in AGGREGATES]
     found.append(sample.improvement(bootstrap(*rivals, stream=1)))
-    exact = [*np.transpose([plain(x) for x in draws(envs)])]
+    exact = [*np.transpose([plain(x, 1 / 6) for x in draws(envs)])]
     exact.append([plain_improvement(x, y) for x in draws(envs) for y in draws(rivals)])
     for ours, all_draws in zip(found, exact, strict=True):
         assert scipy.stats.ks_2samp(ours[1:].round(9), np.round(all_draws, 9)).statistic < 0.035
