@@ -40,10 +40,10 @@ Result = dict[str, Any]
 
 def rate_of(trainer: str, settings: dict[str, Any], cache: Path) -> Result:
     """Times one run of a trainer, in a process of its own."""
-    if trainer == "jaxrl" and settings.pop("only_acts", False):
+    if trainer == "jaxrl" and (call := settings.pop("call", None)):
         with tempfile.TemporaryDirectory() as out:
             processes.train(settings, Path(out), cache=cache)
-            arguments = ("peers/acting.py", out, settings["env"])
+            arguments = ("peers/acting.py", call, out, settings["env"])
             return processes.script(sys.executable, *arguments, cache=cache)
     if trainer in OURS:
         summary = processes.train(settings | OURS[trainer], cache=cache)
@@ -80,7 +80,7 @@ def sized(workload: Workload, trainer: str) -> dict[str, Any]:
     """Returns a workload's settings, with one trainer's budget of steps."""
     steps_per_iteration = workload.settings["num_envs"] * workload.settings["rollout_length"]
     settings = workload.settings | {"steps": workload.iterations[trainer] * steps_per_iteration}
-    return settings | ({"only_acts": True} if workload.only_acts else {})
+    return settings | ({"call": workload.call} if workload.call else {})
 
 
 def solve(trainer: str, steps: int, seed: int, scratch: Path) -> Result:

@@ -83,6 +83,7 @@ DQN |= {"target_period": 10_000, "double": False, "dueling": False, "max_grad_no
 DQN |= {"epsilon_schedule": "linear:0.05@10%"}
 SAC = HOST | REPLAY | {"algo": "sac", "env": "HalfCheetah-v4", "num_envs": 4, "lr": 3e-4}
 SAC |= {"hidden": [256, 256], "batch_size": 256, "train_freq": 1, "tau": 0.005, "temperature": 1}
+PENDULUM = {"env": "Pendulum-v1", "backend": "envpool"}
 GYMNAX = {"backend": "gymnax"}
 PQN = GYMNAX | {"algo": "pqn", "env": "Acrobot-v1", "num_envs": 32, "rollout_length": 64}
 PQN |= {"epochs": 4, "minibatches": 16, "hidden": [256, 256], "lr": 1e-3, "gamma": 0.99}
@@ -108,7 +109,7 @@ class Workload:
         must: The least ratio of jaxrl's rate to the fastest rival's that the report accepts.
         goal: The ratio to aim for.
         once: The trainers that are too far behind to be worth a repeat.
-        only_acts: Whether to time the policy's calls on single observations, and not training.
+        call: What to time in place of training: "act" on single observations, or "evaluate".
         has_ceiling: Whether the envs' rate without a trainer, in one process, limits this rate.
     """
 
@@ -119,7 +120,7 @@ class Workload:
     must: float
     goal: float
     once: tuple[str, ...] = ()
-    only_acts: bool = False
+    call: str | None = None
     has_ceiling: bool = True
 
 
@@ -127,10 +128,10 @@ def _mlps(inputs: int, actions: int) -> list[tuple[int, bool]]:
     return [(2 * inputs * 64, False), (2 * 64 * 64, True), (64 * (actions + 1), True)]
 
 
-def _acting(title: str, settings: dict[str, Any], must: float, goal: float) -> Workload:
-    settings = PLAIN | settings | {"num_envs": 2}
+def _calling(call: str, title: str, settings: dict[str, Any], must: float, goal: float) -> Workload:
+    settings = PLAIN | settings | {"num_envs": 2 if call == "act" else 32}
     trainers = {"jaxrl": 1, SB3: 1}
-    return Workload(title, settings, trainers, [], must, goal, only_acts=True, has_ceiling=False)
+    return Workload(title, settings, trainers, [], must, goal, call=call, has_ceiling=False)
 
 
 def workloads(platform: str) -> dict[str, Workload]:
@@ -278,8 +279,11 @@ def workloads(platform: str) -> dict[str, Workload]:
         "dqn": Workload("DQN, CartPole", DQN, {"jaxrl": 700, SB3: 150}, [], 3, 5),
         "pqn": Workload("PQN, Acrobot, 256 x 256", PQN, {"jaxrl": 160, REJAX: 80}, [], 1.25, 2),
         "sac": Workload("SAC, HalfCheetah", SAC, {"jaxrl": 32, SBX: 32}, [], 1.5, 2.5),
-        "act": _acting("`policy.act`, one observation of CartPole", {"env": "CartPole-v1"}, 2.5, 5),
-        "act-pong": _acting("`policy.act`, one observation of Pong", PONG | NATURE, 1, 2),
+        "act": _calling(
+            "act", "`policy.act`, one observation of CartPole", {"env": "CartPole-v1"}, 2.5, 5
+        ),
+        "act-pong": _calling("act", "`policy.act`, one observation of Pong", PONG | NATURE, 1, 2),
+        "evaluate": _calling("evaluate", "`evaluate`, 1,024 episodes of Pendulum", PENDULUM, 1, 2),
     }
 
 

@@ -1,6 +1,6 @@
-"""Times a policy on single NumPy observations, in the same way for jaxrl and for a peer.
+"""Times the calls of a policy, in the same way for jaxrl and for a peer.
 
-python acting.py RUN_FOLDER ENV    # times jaxrl, and prints one line of JSON
+python acting.py act|evaluate RUN_FOLDER ENV    # times jaxrl, and prints one line of JSON
 """
 
 import json
@@ -12,6 +12,7 @@ from typing import Any
 import envpool
 
 _SECONDS = 2.0
+_EPISODES = 1024
 
 
 def rate(act: Callable[[Any], Any], env: str) -> dict[str, float]:
@@ -27,7 +28,21 @@ def rate(act: Callable[[Any], Any], env: str) -> dict[str, float]:
     return {"steps_per_second": calls / seconds, "compile_seconds": first}
 
 
+def evaluation_rate(evaluate: Callable[[int], Any], env: str) -> dict[str, float]:
+    """Returns the steps per second of a whole evaluation, in an env that never ends early."""
+    steps = _EPISODES * envpool.make_spec(env).config.max_episode_steps
+    began = time.perf_counter()
+    evaluate(_EPISODES)
+    return {"steps_per_second": steps / (time.perf_counter() - began), "compile_seconds": 0.0}
+
+
 if __name__ == "__main__":
     import jaxrl
 
-    print(json.dumps(rate(jaxrl.load(sys.argv[1]).act, sys.argv[2])))
+    call, run, env = sys.argv[1:]
+    policy = jaxrl.load(run)
+    if call == "act":
+        result = rate(policy.act, env)
+    else:
+        result = evaluation_rate(lambda episodes: jaxrl.evaluate(policy, episodes=episodes), env)
+    print(json.dumps(result))

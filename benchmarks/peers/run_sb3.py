@@ -4,7 +4,7 @@
 
 The first iteration, in which SBX compiles, is left out of the rate. For SAC the first three are.
 With `save`, the model is written there; with `evaluate`, the model there is only evaluated.
-With `only_acts`, the new model's `predict` is timed.
+With `call`, the new model's `predict` or its evaluation is timed.
 """
 
 import functools
@@ -136,10 +136,13 @@ def train(package: str, s: dict[str, Any]) -> dict[str, Any]:
         seed=s.get("seed"),
         device="auto" if s.get("encoder") == "nature" or package == "sbx" else "cpu",
     )
-    if s.get("only_acts"):
+    if "call" in s:
         import acting
 
-        return acting.rate(functools.partial(model.predict, deterministic=True), s["env"])
+        if s["call"] == "act":
+            return acting.rate(functools.partial(model.predict, deterministic=True), s["env"])
+        evaluation = functools.partial(evaluate_policy, model, model.env, warn=False)
+        return acting.evaluation_rate(evaluation, s["env"])
     watch = Stopwatch()
     model.learn(s["steps"], watch)
     if "save" in s:
