@@ -40,8 +40,9 @@ _FAMILIES = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
 _PRIVILEGED_KEYS = {"playground": PRIVILEGED, "mjlab": "critic"}
 _MEASURED_ENVS = 7
 # Upper bounds on the memory of one env. An Atari game takes 2 MB, and the largest robots 200 MB.
+# Envs that fit within their bound need not be measured, which takes a third of a second.
 _MAX_BYTES = 2**29
-_MAX_ATARI_BYTES = 2**22
+_MAX_BYTES_OF_FAMILY = {"atari": 2**22, "classic": 2**22}
 
 
 class EnvPoolSuite(EnvSuite):
@@ -129,7 +130,7 @@ class EnvPoolSuite(EnvSuite):
             episode_end=settings.episode_end,
             env_loop=settings.loop(obstacle),
             step_seconds=timing.step_seconds(env, pool_spec.config),
-            max_bytes=_MAX_ATARI_BYTES if env.family == "atari" else _MAX_BYTES,
+            max_bytes=_MAX_BYTES_OF_FAMILY.get(env.family, _MAX_BYTES),
         )
 
 
