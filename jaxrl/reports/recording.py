@@ -109,7 +109,7 @@ def record(source: Source, env: Any, options: Mapping[str, Any], console: Consol
                 f"step {stretch.steps.length[-1]:,}"
             )
             returns += stretch.steps.episode_return[stretch.ends].tolist()
-            cut += np.count_nonzero(stretch.ends & ~stretch.steps.episode_last)
+            cut += int(np.sum(stretch.ends & ~stretch.steps.episode_last))
     if settings.dataset:
         with files.watching_room(Path(settings.dataset)):
             dataset.save(Path(settings.dataset), _dataset(kept, setup, settings))
