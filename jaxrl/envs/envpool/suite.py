@@ -40,9 +40,8 @@ _FAMILIES = {"gym": "mujoco", "classic_control": "classic", "dmc": "dm_control"}
 _PRIVILEGED_KEYS = {"playground": PRIVILEGED, "mjlab": "critic"}
 _MEASURED_ENVS = 7
 # Upper bounds on the memory of one env. An Atari game takes 2 MB, and the largest robots 200 MB.
-# Envs that fit within their bound need not be measured, which takes a third of a second.
 _MAX_BYTES = 2**29
-_MAX_BYTES_OF_FAMILY = {"atari": 2**22, "classic": 2**22}
+_MAX_ATARI_BYTES = 2**22
 
 
 class EnvPoolSuite(EnvSuite):
@@ -130,7 +129,7 @@ class EnvPoolSuite(EnvSuite):
             episode_end=settings.episode_end,
             env_loop=settings.loop(obstacle),
             step_seconds=timing.step_seconds(env, pool_spec.config),
-            max_bytes=_MAX_BYTES_OF_FAMILY.get(env.family, _MAX_BYTES),
+            max_bytes=_MAX_ATARI_BYTES if env.family == "atari" else _MAX_BYTES,
         )
 
 
@@ -166,9 +165,11 @@ class PoolEnv(HostEnv):
     @functools.cached_property
     def _measured_bytes(self) -> int:
         """Measures the memory that one more env adds. The first ones also load what all share."""
-        gc.collect()  # Whatever is freed during the measurement would hide an env's size.
         sizes = []
         with contextlib.ExitStack() as stack, _quietly():
+            if gc.isenabled():  # Whatever is freed during the measurement would hide an env's size.
+                gc.disable()
+                stack.callback(gc.enable)
             for seed in range(_MEASURED_ENVS):
                 stack.enter_context(contextlib.closing(self.make_pool([seed]))).reset()
                 sizes.append(process_memory.resident())
