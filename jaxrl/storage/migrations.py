@@ -9,6 +9,7 @@ import numpy as np
 from jaxrl import spaces
 from jaxrl.config.tables import Values
 from jaxrl.config.user_code import ObjectRef
+from jaxrl.runtime import xla
 
 _HAD_NO_CONTACT_FORCES = ("Ant-v4", "Humanoid-v4", "HumanoidStandup-v4")
 _LIKE_ATARI = re.compile(r"(ALE/)?\w+-v[045]")
@@ -118,7 +119,7 @@ def padded_moments(arrays: dict[str, np.ndarray], like: Mapping[str, Any]) -> di
         name: np.pad(x, [(0, 0), (0, like[name].shape[1] - x.shape[1])])
         for name, x in arrays.items()
         if "/moments/" in name and name in like and x.ndim == 2
-        if like[name].ndim == 2 and like[name].shape[1] > x.shape[1]
+        if like[name].shape == (len(x), xla.padded_length(x.shape[1]))
     }
     return arrays | padded
 
