@@ -31,10 +31,12 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "trpo": {"minibatches": 2},
     "acer": REPLAY,
     "dqn": BATCHES,
+    "rainbow": BATCHES,
     "pqn": EPOCHS,
     "sac": BATCHES,
     "td3": BATCHES,
     "crossq": BATCHES,
+    "flashsac": BATCHES,
     "bc": {"gradient_steps": 3},
     "gail": {"minibatches": 2},
     "i2a": {"imagination_size": 4, "model_channels": 4},
@@ -65,7 +67,7 @@ def cases() -> dict[str, tuple[str, str, dict[str, Any]]]:
     plain = {
         f"{algo}-{backend}": (
             algo,
-            "Pendulum-v1" if algo in ("sac", "td3", "crossq") else "CartPole-v1",
+            "Pendulum-v1" if algo in ("sac", "td3", "crossq", "flashsac") else "CartPole-v1",
             {"backend": backend},
         )
         for algo in ALGORITHMS

@@ -38,7 +38,7 @@ DISCRETE = EnvSpec(Box((3,)), Discrete(4))
 CONTINUOUS = EnvSpec(Box((3,)), Box.bounded((2,), -0.5, 0.5))
 SQUASHED = EnvSpec(Box((3,)), Box((2,), low=(-1.0, -1.0), high=(1.0, 1.0), squashed=True))
 IMAGES = EnvSpec(Box((2, 36, 40), "uint8", layout="CHW"), Discrete(3))
-TWIN_CRITICS = ("sac", "td3", "crossq")  # These take only continuous actions.
+TWIN_CRITICS = ("sac", "td3", "crossq", "flashsac")  # These take only continuous actions.
 NORMALIZE_ALL = {"normalize_obs": True, "normalize_reward": True, "normalize_value": True}
 SMALL = {"num_envs": 4, "rollout_length": 16, "minibatches": 2, "epochs": 2, "hidden": 8}
 REPLAYING = {"buffer_size": 512, "learning_starts": 0, "batch_size": 16}

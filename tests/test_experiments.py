@@ -47,6 +47,7 @@ def test_an_experiment_trains_evaluates_and_reloads_its_best_policy(name, batch,
         ("pqn_atari", {"minibatches": 2}),
         ("td3_mujoco", {"learning_starts": 0}),
         ("crossq_mujoco", {"learning_starts": 0}),
+        ("flashsac_mujoco", {"learning_starts": 0}),
         ("her_fetch", {"learning_starts": 0}),
     ],
 )

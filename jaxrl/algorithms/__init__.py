@@ -11,7 +11,8 @@ from jaxrl.algorithms.common.optimizer import Optimizer
 from jaxrl.algorithms.common.params import Params
 from jaxrl.algorithms.common.target_network import PeriodicTarget, SoftTarget
 from jaxrl.algorithms.crossq import CrossQ
-from jaxrl.algorithms.dqn import DQN
+from jaxrl.algorithms.dqn import DQN, Rainbow
+from jaxrl.algorithms.flashsac import FlashSAC
 from jaxrl.algorithms.i2a.algorithm import I2A
 from jaxrl.algorithms.imitation.bc import BC
 from jaxrl.algorithms.imitation.gail import GAIL
@@ -48,6 +49,7 @@ __all__ = [
     "TRPO",
     "CrossQ",
     "Epochs",
+    "FlashSAC",
     "LearnerState",
     "Minibatch",
     "Normalizer",
@@ -56,6 +58,7 @@ __all__ = [
     "Optimizer",
     "Params",
     "PeriodicTarget",
+    "Rainbow",
     "ReplayBatch",
     "SoftTarget",
     "SupportedActions",
@@ -67,10 +70,12 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "trpo": TRPO,
     "acer": ACER,
     "dqn": DQN,
+    "rainbow": Rainbow,
     "pqn": PQN,
     "sac": SAC,
     "td3": TD3,
     "crossq": CrossQ,
+    "flashsac": FlashSAC,
     "bc": BC,
     "gail": GAIL,
     "i2a": I2A,

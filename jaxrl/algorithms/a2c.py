@@ -1,6 +1,5 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. 2016, arXiv:1602.01783."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.algorithms.common import declarations
@@ -21,7 +20,7 @@ class A2C(OnPolicyAlgorithm):
 
     def loss(self, outputs: Outputs, batch: Minibatch) -> tuple[Array, Metrics]:
         policy_loss = -outputs.policy.log_prob(batch.action) * batch.advantage
-        value_loss = jnp.square(outputs.value - batch.target)
+        value_loss = batch.value_loss(outputs)
         entropy = outputs.policy.entropy()
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

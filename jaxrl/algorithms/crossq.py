@@ -1,6 +1,6 @@
 """CrossQ (Bhatt et al. 2024, arXiv:1902.05605): SAC with batch normalisation and no targets."""
 
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jaxrl.algorithms.common.target_network import TargetUpdate
 from jaxrl.algorithms.common.twin_critics import CriticErrors, DelayedLearnerState
 from jaxrl.core.algorithm import BOUNDED_ACTIONS
 from jaxrl.core.types import Metrics, PyTree
-from jaxrl.networks import BatchNormActorCritic
+from jaxrl.networks import BatchNormActorCritic, Outputs
+from jaxrl.networks.features import Features
 from jaxrl.replay.sampling import ReplayBatch
 
 
@@ -31,7 +32,8 @@ class CrossQ(OffPolicyAlgorithm):
 
     preset = "crossq"
     supported_actions = BOUNDED_ACTIONS
-    model = BatchNormActorCritic
+    model: ClassVar[Any] = BatchNormActorCritic
+    entropy_per_action: ClassVar[float] = -1.0
 
     optimizer: ShortMomentum
     target: TargetUpdate
@@ -55,11 +57,22 @@ class CrossQ(OffPolicyAlgorithm):
             (next_features, next_action),
         )
         outputs, constants = self.net.apply_to_batch(params.variables, *both)
-        q, next_q = jnp.split(outputs.q, 2, axis=1)
-        next_value = next_q.min(0) + jnp.exp(learner.log_temperature) * next_entropy
-        target = stop_gradient(batch.reward + batch.discount * next_value)
-        metrics = {"value": batch.mean(q.min(0)), "entropy": batch.mean(next_entropy)}
-        return CriticErrors(q - target[None], metrics, constants)
+        following = _half(self.target_outputs(params, learner, *both, outputs), 1)
+        bonus = jnp.exp(learner.log_temperature) * next_entropy
+        result = twin_critics.compare(_half(outputs, 0), following, batch, bonus)
+        metrics = result.metrics | {"entropy": batch.mean(next_entropy)}
+        return result._replace(metrics=metrics, constants=constants)
+
+    def target_outputs(
+        self,
+        params: Params,
+        learner: DelayedLearnerState,
+        features: Features,
+        action: PyTree,
+        outputs: Outputs,
+    ) -> Outputs:
+        """Returns the outputs that the targets come from, which here are the critics' own."""
+        return outputs
 
     def policy_loss(
         self, params: Params, log_temperature: Array, batch: ReplayBatch, key: Array
@@ -67,13 +80,13 @@ class CrossQ(OffPolicyAlgorithm):
         """Returns SAC's loss of the policy and of the temperature."""
         space = self.context.spec.action
         features = params.encode(self.net, batch.obs)
-        policy = self.apply_to_features(params, features).policy
+        policy = self.net.apply_to_batch(params.variables, features, None)[0].policy
         action, entropy = twin_critics.sample_with_entropy(policy, key)
         action, excess = twin_critics.clip_to_batch(space, action, batch)
         value = self.apply_to_features(params, features, action).value
         loss = batch.mean(excess - value - stop_gradient(jnp.exp(log_temperature)) * entropy)
         return loss + twin_critics.temperature_loss(
-            log_temperature, entropy, self.target_entropy, space, batch
+            log_temperature, entropy, self.target_entropy, space, batch, self.entropy_per_action
         )
 
     def init_learner(self, params: Params) -> DelayedLearnerState:
@@ -93,3 +106,10 @@ class CrossQ(OffPolicyAlgorithm):
     def validate(self) -> Self:
         twin_critics.require_tanh(self.preset, self.context.spec.action)
         return super().validate()
+
+
+def _half(outputs: Outputs, index: int) -> Outputs:
+    """Returns the critics' results for one half of their batch."""
+    of_critics = outputs.q, outputs.value_logits
+    q, logits = jax.tree.map(lambda x: jnp.split(x, 2, axis=1)[index], of_critics)
+    return Outputs(None, q.min(0), q, value_logits=logits)

@@ -3,7 +3,8 @@
 Those two are van Hasselt et al. 2016, arXiv:1509.06461, and Wang et al. 2016, arXiv:1511.06581.
 """
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import optax
 from jax import Array
@@ -15,7 +16,7 @@ from jaxrl.algorithms.common.params import Params
 from jaxrl.config.fields import setting
 from jaxrl.core.types import Metrics, Scalar
 from jaxrl.networks import NetworkConfig, QNetwork
-from jaxrl.ops import losses
+from jaxrl.ops import losses, value_bins
 from jaxrl.replay.sampling import ReplayBatch
 
 
@@ -31,12 +32,21 @@ class DQN(OffPolicyAlgorithm):
     def loss(
         self, params: Params, target_params: Params, batch: ReplayBatch, key: Array
     ) -> tuple[Array, Metrics]:
-        next_q = self.apply(target_params, batch.next_obs).q
+        following = self.apply(target_params, batch.next_obs)
         selector = stop_gradient(params).with_new_noise(2)
-        q_select = self.apply(selector, batch.next_obs).q if self.double else next_q
-        target = batch.reward + batch.discount * losses.chosen(next_q, q_select.argmax(-1))
-        q = losses.chosen(self.apply(params, batch.obs).q, batch.action)
-        return optax.huber_loss(q, target), {"value": q, "td_error": target - q}
+        q_select = self.apply(selector, batch.next_obs).q if self.double else following.q
+        best = q_select.argmax(-1)
+        target = batch.reward + batch.discount * losses.chosen(following.q, best)
+        outputs = self.apply(params, batch.obs)
+        q = losses.chosen(outputs.q, batch.action)
+        if outputs.value_logits is None:
+            loss = optax.huber_loss(q, target)
+        else:
+            next_logits = value_bins.chosen(following.value_logits, best)
+            returns = value_bins.backup(next_logits, batch.reward, batch.discount)
+            logits = value_bins.chosen(outputs.value_logits, batch.action)
+            loss = value_bins.cross_entropy(logits, returns)
+        return loss, {"value": q, "td_error": target - q}
 
     def make_model(self, config: NetworkConfig) -> QNetwork:
         return QNetwork(config, self.dueling)
@@ -47,3 +57,18 @@ class DQN(OffPolicyAlgorithm):
     def validate(self) -> Self:
         QNetwork(self.net.config, self.dueling).check_settings()
         return super().validate()
+
+
+class Rainbow(DQN):
+    """DQN with all of its extensions turned on (Hessel et al. 2018, arXiv:1710.02298)."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "dueling": True,
+        "prioritized": True,
+        "priority_alpha": 0.5,
+        "n_step": 3,
+        "value_bins": 51,
+        "noisy": True,
+        "epsilon": 0.0,
+        "epsilon_schedule": "constant",
+    }

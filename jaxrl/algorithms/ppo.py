@@ -73,7 +73,7 @@ class PPO(OnPolicyAlgorithm):
         """Computes equation 9 of the paper, with its sign turned."""
         log_ratio = batch.log_ratio(outputs)
         policy_loss = losses.clipped_surrogate(log_ratio, batch.advantage, self.clip)
-        value_loss = losses.value_loss(outputs.value, batch.value, batch.target, self.value_clip)
+        value_loss = batch.value_loss(outputs, self.value_clip)
         entropy = outputs.policy.entropy()
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
         return loss, {
@@ -104,6 +104,8 @@ class PPO(OnPolicyAlgorithm):
                 f"lr_schedule = 'adaptive' needs {SEVERAL_STEPS.description} to measure a KL "
                 "divergence. Raise epochs or minibatches, or use lr_schedule = 'constant'."
             )
+        if self.value_clip is not None and self.network_settings.value_bins:
+            raise UsageError("value_clip limits a squared error. With value_bins, leave it out.")
         algorithm = super().validate()
         epochs = self.epochs.validate(self.context, self.rollout_length, algorithm.net.is_recurrent)
         return dataclasses.replace(algorithm, epochs=epochs)

@@ -15,7 +15,7 @@ from jaxrl.algorithms.common.optimizer import OptimizerState
 from jaxrl.core.algorithm import DISCRETE_ACTIONS
 from jaxrl.core.types import Metrics, PyTree, Scalar
 from jaxrl.networks import NetworkConfig, Outputs, QNetwork, kernels
-from jaxrl.ops import losses
+from jaxrl.ops import losses, value_bins
 
 
 class PQN(OnPolicyAlgorithm):
@@ -39,7 +39,11 @@ class PQN(OnPolicyAlgorithm):
 
     def loss(self, outputs: Outputs, batch: Minibatch) -> tuple[Array, Metrics]:
         q = losses.chosen(outputs.q, batch.action)
-        loss = 0.5 * jnp.square(q - batch.target)
+        if outputs.value_logits is None:
+            loss = 0.5 * jnp.square(q - batch.target)
+        else:
+            logits = value_bins.chosen(outputs.value_logits, batch.action)
+            loss = value_bins.regression_loss(logits, batch.target)
         return loss, {"value_loss": loss, "value": q}
 
     def optimize(

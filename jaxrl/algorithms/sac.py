@@ -57,21 +57,21 @@ class SAC(OffPolicyAlgorithm):
         next_policy = self.apply(params.with_new_noise(1), batch.next_obs).policy
         next_action, next_entropy = twin_critics.sample_with_entropy(next_policy, next_key)
         target_params = params.with_weights(learner.target).with_new_noise(1)
-        next_q = self.apply(target_params, batch.next_obs, next_action).value
-        target = batch.reward + batch.discount * (next_q + temperature * next_entropy)
+        following = self.apply(target_params, batch.next_obs, next_action)
 
         def total_loss(trained: tuple[PyTree, Array]) -> tuple[Array, tuple[Array, Metrics]]:
             weights, log_temperature = trained
             current = params.with_weights(weights)
             features = current.encode(self.net, batch.obs)
-            errors = self.apply_to_features(current, features, batch.action).q - target[None]
+            outputs = self.apply_to_features(current, features, batch.action)
+            critics = twin_critics.compare(outputs, following, batch, temperature * next_entropy)
             policy = self.apply_to_features(current, features).policy
             action, entropy = twin_critics.sample_with_entropy(policy, policy_key)
             action, excess = twin_critics.clip_to_batch(space, action, batch)
             # The policy's loss must not train the critics, so they have their old weights here.
             value = self.apply_to_features(params, stop_gradient(features), action).value
             metrics = {
-                "value_loss": twin_critics.value_loss(errors, batch),
+                "value_loss": critics.loss(batch),
                 "policy_loss": batch.mean(excess - value - temperature * entropy),
                 "entropy": batch.mean(entropy),
                 "value": batch.mean(value),
@@ -81,7 +81,7 @@ class SAC(OffPolicyAlgorithm):
                 log_temperature, entropy, self.target_entropy, space, batch
             )
             loss, metrics = self.add_loss_terms(current, batch, loss, metrics)
-            return loss, (jnp.abs(errors).mean(0), metrics)
+            return loss, (jnp.abs(critics.errors).mean(0), metrics)
 
         trained = (self.net.trained(params.weights), learner.log_temperature)
         grads, (errors, metrics) = jax.grad(total_loss, has_aux=True)(trained)

@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -56,10 +55,8 @@ class TD3(OffPolicyAlgorithm):
         action = self.apply_to_features(target_params, features).policy.mode()
         normal = optax.tree.random_like(key, action)
         action = spaces.apply(self._smoothed, self.context.spec.action, action, normal)
-        next_value = self.apply_to_features(target_params, features, action).value
-        target = jax.lax.stop_gradient(batch.reward + batch.discount * next_value)
-        q = self.apply(params, batch.obs, batch.action).q
-        return CriticErrors(q - target[None], {"value": batch.mean(q.min(0))})
+        following = self.apply_to_features(target_params, features, action)
+        return twin_critics.compare(self.apply(params, batch.obs, batch.action), following, batch)
 
     def policy_loss(
         self, params: Params, log_temperature: None, batch: ReplayBatch, key: Array

@@ -90,8 +90,7 @@ class TRPO(NetworkAlgorithm):
         params, metrics = self._step_policy(state.params, dataset)
 
         def value_loss(weights: PyTree, carry: PyTree, batch: Minibatch) -> tuple[Array, Metrics]:
-            value = forward(self.net, params.with_weights(weights), carry, batch).value
-            error = jnp.square(value - batch.target)
+            error = batch.value_loss(forward(self.net, params.with_weights(weights), carry, batch))
             return error, {"value_loss": error}
 
         epochs = Epochs(sizes=self.sizes, epochs=self.vf_iters)

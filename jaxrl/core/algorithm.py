@@ -53,6 +53,18 @@ class Act(Protocol):
     ) -> tuple[PyTree, PyTree, PyTree]: ...
 
 
+class Explorer(Protocol):
+    """What collects the rollouts of training. Every `Actor` is one."""
+
+    def initial_carry(self) -> PyTree:
+        """Returns what one env keeps from step to step, before its first observation."""
+
+    def act(
+        self, params: PyTree, key: Array, carry: PyTree, step: TimeStep
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """Returns the action, the next carry, and what `update` gets as `rollout.extras`."""
+
+
 class Actor(Protocol):
     """The half of an algorithm that acts. Each method sees one timestep of one env.
 
@@ -122,6 +134,14 @@ class Algorithm(Settings, abc.ABC):
     @abc.abstractmethod
     def actor(self) -> Actor:
         """The half of the algorithm that acts."""
+
+    @property
+    def explorer(self) -> Explorer:
+        """What acts in training. Override it for exploration that keeps a state of its own.
+
+        Evaluations, saved policies and exports use the `actor` alone.
+        """
+        return self.actor
 
     def validate(self) -> Self:
         """Checks the settings once, before anything is compiled.

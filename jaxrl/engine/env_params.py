@@ -157,7 +157,10 @@ def _critic_values(algorithm: Algorithm, weights: PyTree, key: Array, rollout: R
     def value_and_carry(carry: PyTree, step: TimeStep) -> tuple[PyTree, Array]:
         return actor.act(weights, key, carry, step)[1], actor.value(weights, carry, step)
 
-    return jax.lax.scan(jax.vmap(value_and_carry), rollout.carry, rollout.steps)[1]
+    # Where the actor has no memory, the rollout's carry may be that of the algorithm's `explorer`.
+    no_memory = actor.initial_carry()
+    carry = rollout.carry if jax.tree.leaves(no_memory) else no_memory
+    return jax.lax.scan(jax.vmap(value_and_carry), carry, rollout.steps)[1]
 
 
 def _draw(

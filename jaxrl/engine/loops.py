@@ -154,10 +154,10 @@ class DeviceProgram:
         return learn_from(algorithm, key, state, rollout, iteration, table)
 
     def collector(self, algorithm: Algorithm) -> DeviceCollector:
-        actor = algorithm.actor
+        explorer = algorithm.explorer
         num_envs = algorithm.context.num_envs
         return DeviceCollector(
-            self.env, actor.act, actor.initial_carry(), num_envs, algorithm.rollout_length
+            self.env, explorer.act, explorer.initial_carry(), num_envs, algorithm.rollout_length
         )
 
     def _collect(self, algorithm: Algorithm, *arguments: Any) -> tuple[PyTree, Rollout]:
@@ -215,8 +215,8 @@ def host_layout(env: HostEnv, mesh: DeviceMesh, fixed: FixedInputs) -> HostLayou
     first = jax.tree.map(lambda x: x[0], fixed.algorithms)
     return HostLayout(
         env,
-        first.actor.act,
-        first.actor.initial_carry(),
+        first.explorer.act,
+        first.explorer.initial_carry(),
         policy_shapes(first),
         mesh,
         members=len(fixed.roots),
@@ -326,7 +326,7 @@ def leaves_in_use(env: DeviceEnv | HostEnv, algorithm: Algorithm) -> dict[str, l
 
 
 def _init_for_host(algorithm: Algorithm, key: Array, rollout: Rollout) -> TrainState:
-    carry = jax.vmap(algorithm.actor.initial_carry, axis_size=algorithm.context.num_envs)()
+    carry = jax.vmap(algorithm.explorer.initial_carry, axis_size=algorithm.context.num_envs)()
     env_state = env_params.init(algorithm, key)
     env_state = env_state and env_state._replace(first=env_state.current)
     return begin(algorithm, key, carry, rollout, env_state)

@@ -35,6 +35,8 @@ class Outputs(NamedTuple):
         q: The value of each discrete action, `[B, A]`, or of twin critics for one action, `[2, B]`.
         features: The last hidden layer that the policy reads, `[B, F]`.
         extras: Whatever else the model computes, for its algorithm's loss.
+        value_logits: With the setting `value_bins`, the logits whose means are `q`, or else
+            `value`. They have one more axis, for the bins.
     """
 
     policy: Any
@@ -42,6 +44,7 @@ class Outputs(NamedTuple):
     q: Any = None
     features: Any = None
     extras: Any = None
+    value_logits: Any = None
 
 
 class Hidden(NamedTuple):

@@ -10,7 +10,9 @@ import jax
 
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.networks import encoders, kernels, user_modules
+from jaxrl.networks.dense import Dense
 from jaxrl.networks.network_settings import NetworkSettings
+from jaxrl.networks.noisy import NoisyDense
 from jaxrl.runtime.hardware import cpu_has_bfloat16
 from jaxrl.spaces.env_spec import EnvSpec
 
@@ -40,6 +42,11 @@ class NetworkConfig:
         return getattr(nn, self.settings.activation)
 
     @property
+    def dense(self) -> type[Dense]:
+        """The class of dense layers that obeys the setting `noisy`."""
+        return NoisyDense if self.settings.noisy else Dense
+
+    @property
     def core_gradient(self) -> bool:
         """Whether a recurrent core uses its own gradient, which ignores `at_precision`."""
         return kernels.in_gradient() and not self._needs_full_precision
@@ -62,10 +69,12 @@ class NetworkConfig:
         return bool(self.extra_features) or self.settings.team.reads_inputs
 
     def dense_layers(self, widths: tuple[int, ...], name: str) -> nn.Module:
-        """Returns layers of these widths that obey `activation`, `layer_norm` and `residual`."""
+        """Returns layers of these widths that obey `activation`, `layer_norm` and so on."""
         if self.settings.residual:
             return encoders.ResidualMLP(widths, self.activation, name=name)
-        return encoders.MLP(widths, self.activation, self.settings.layer_norm, name=name)
+        return encoders.MLP(
+            widths, self.activation, self.settings.layer_norm, self.dense, name=name
+        )
 
     def at_precision(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which matrix products obey the setting `precision`.

@@ -131,7 +131,8 @@ bfloat16_product = jax.custom_vjp(lambda x, kernel: _rounded_result(x, kernel))
 bfloat16_product.defvjp(lambda *operands: (_rounded_result(*operands), operands), _rounded_backward)
 
 
-def _fastest_product(x: Array, kernel: Array) -> Array:
+def fastest_product(x: Array, kernel: Array) -> Array:
+    """Returns `x @ kernel`, in the form that suits the platform and the pass."""
     if not kernels.in_cpu_gradient():
         return x @ kernel
     is_large = min(len(x), *kernel.shape) >= _WORTH_ROUNDING and kernel.size > _WORTH_ROUNDING**2
@@ -159,4 +160,4 @@ class Dense(nn.Module):
         shape = (x.shape[-1], self.width)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
         bias = self.param("bias", nn.initializers.zeros, (self.width,), "float32")
-        return _fastest_product(x, kernel) + bias[None]
+        return fastest_product(x, kernel) + bias[None]

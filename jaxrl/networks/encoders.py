@@ -15,7 +15,7 @@ NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
 LIGHT = ((16, 8, 4), (32, 4, 2))  # Mnih et al. 2013
 FULLYCONV = ((16, 5, 1), (32, 3, 1))  # Vinyals et al. 2017
 IMPALA_CHANNELS = (16, 32, 32)
-_EXPANSION = 4  # Inside a residual block, the features are so many times as wide.
+EXPANSION = 4  # Inside a residual block, the features are so many times as wide.
 
 
 def smallest_side(layers: Sequence[Layer]) -> int:
@@ -39,16 +39,18 @@ class MLP(nn.Module):
         widths: The number of outputs of each layer.
         activation: The nonlinearity, such as `jax.nn.relu`.
         layer_norm: Whether layer normalisation comes before each activation.
+        dense: The class of the layers.
     """
 
     widths: tuple[int, ...]
     activation: Activation
     layer_norm: bool = False
+    dense: type[Dense] = Dense
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, width in enumerate(self.widths):
-            x = Dense(width, name=f"dense{index}")(x)
+            x = self.dense(width, name=f"dense{index}")(x)
             x = self.activation(_normalized(x, index) if self.layer_norm else x)
         return x
 
@@ -71,7 +73,7 @@ class ResidualMLP(nn.Module):
             if index == 0 or width != x.shape[-1]:
                 x = Dense(width, 1.0, name=f"embed{index}")(x)
             y = nn.LayerNorm(name=f"norm{index}")(x)
-            y = self.activation(Dense(_EXPANSION * width, name=f"expand{index}")(y))
+            y = self.activation(Dense(EXPANSION * width, name=f"expand{index}")(y))
             x = x + Dense(width, 1.0, name=f"project{index}")(y)
         return nn.LayerNorm(name="last_norm")(x) if self.widths else x
 

@@ -3,7 +3,8 @@
 The module names here are the tensor names of saved policies, and must not change.
 """
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -16,19 +17,14 @@ from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError
 from jaxrl.networks import multi_agent
 from jaxrl.networks.base_model import Hidden, Model, Outputs
+from jaxrl.networks.batch_norm import BatchNormResidualMLP, BatchRenorm
 from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.features import Features
+from jaxrl.networks.heads import GAIN
 from jaxrl.networks.inputs import flattened
+from jaxrl.ops import value_bins
 from jaxrl.ops.distributions import RULED_OUT, squash
-
-# These belong to `BatchRenorm`.
-BATCH_STATS = "batch_stats"
-_MOMENTUM = 0.99
-_EPSILON = 1e-3
-_WARM_UP = 100_000  # For so many batches it is plain batch normalisation.
-_MAX_SCALE = 3.0
-_MAX_SHIFT = 5.0
 
 
 class ActorCritic(Model):
@@ -37,10 +33,13 @@ class ActorCritic(Model):
     takes_user_network = True
 
     def heads(self, hidden: Hidden) -> Outputs:
-        value = state_value(hidden)
+        value, logits = hidden.value, None
+        if value is None:
+            value, logits = _value_head(self.config, hidden.critic, "value")
         policy = self.policy_head(hidden)
         error = multi_agent.reconstruction_error(self.config, hidden.message, hidden.encoded.inputs)
-        return Outputs(policy, value, extras={} if error is None else {"reconstruction": error})
+        extras = {} if error is None else {"reconstruction": error}
+        return Outputs(policy, value, extras=extras, value_logits=logits)
 
 
 class ActorQCritic(Model):
@@ -64,6 +63,10 @@ class QNetwork(Model):
     dueling: bool = False
 
     def heads(self, hidden: Hidden) -> Outputs:
+        if self.config.settings.value_bins:
+            logits = self._categorical_q(hidden)
+            outputs = self.epsilon_greedy(value_bins.mean(logits), hidden)
+            return outputs._replace(value_logits=logits)
         value = state_value(hidden) if self.dueling else None
         q = self.policy_head(hidden).logits
         if value is not None:
@@ -71,6 +74,17 @@ class QNetwork(Model):
             shift = value - jnp.where(allowed, q, 0.0).sum(-1) / allowed.sum(-1)
             q = jnp.where(allowed, q + shift[:, None], RULED_OUT)
         return self.epsilon_greedy(q, hidden)
+
+    def _categorical_q(self, hidden: Hidden) -> Array:
+        """Returns logits, `[B, A, bins]`. A dueling network adds logits, as Rainbow does."""
+        actions = spaces.choices(self.config.spec.action)
+        logits = _value_logits(self.config, hidden.actor, "policy_values", actions)
+        if not self.dueling:
+            return logits
+        mask = hidden.encoded.mask
+        allowed = None if mask is None else (mask | ~mask.any(-1, keepdims=True))[..., None]
+        advantages = logits - logits.mean(1, keepdims=True, where=allowed)
+        return advantages + _value_logits(self.config, hidden.critic, "value")
 
     @nn.nowrap
     def check_settings(self) -> None:
@@ -84,6 +98,11 @@ class QNetwork(Model):
         for name, is_set in critic_settings.items():
             if is_set and not self.dueling:
                 raise UsageError(f"{name} would have no effect: a Q-network needs dueling for it.")
+        if settings.value_bins and self.config.spec.critic_keys:
+            raise UsageError(
+                "with value_bins, a state's value affects which action is best, so critic_keys "
+                "cannot be kept from the policy. Leave out one of the two."
+            )
 
 
 class TwinQActorCritic(Model):
@@ -94,26 +113,32 @@ class TwinQActorCritic(Model):
     only the critics train (Yarats et al. 2019).
     """
 
-    normalizes_batches: ClassVar[bool] = False
-
     def torso(
         self, carry: PyTree, x: Features, first: Array, alive: Array | None
     ) -> tuple[PyTree, Hidden]:
         settings = self.config.settings
         encoded = stop_gradient(x.actor) if settings.shared_trunk else x.actor
-        actor = self.layers(encoded, settings.hidden + settings.actor_hidden, "actor_trunk")
         parts = [x.actor] if settings.shared_trunk else []
         if x.critic is not None:
             parts.append(x.critic)
-        return carry, Hidden(actor, flattened(parts), x)
+        return carry, Hidden(self.actor_layers(encoded), flattened(parts), x)
 
     def heads(self, hidden: Hidden) -> Outputs:
-        settings = self.config.settings
         policy = self.squashed_policy(hidden)
-        widths = settings.hidden + settings.critic_hidden
-        critics = _TwinCritics(self.config, widths, self.normalizes_batches, name="critics")
-        q = critics(hidden.critic, policy.mode() if hidden.action is None else hidden.action)
-        return Outputs(policy, q.min(0), q)
+        action = policy.mode() if hidden.action is None else hidden.action
+        critics = _TwinCritics(self.config, self.critic_layers, name="critics")
+        q, logits = critics(hidden.critic, action)
+        return Outputs(policy, q.min(0), q, value_logits=logits)
+
+    def actor_layers(self, x: Array) -> Array:
+        """Applies the policy's hidden layers."""
+        settings = self.config.settings
+        return self.layers(x, settings.hidden + settings.actor_hidden, "actor_trunk")
+
+    @staticmethod
+    def critic_layers(config: NetworkConfig, x: Array, number: int) -> Array:
+        """Applies the hidden layers of critic 0 or 1."""
+        return config.dense_layers(_critic_widths(config), f"trunk{number}")(x)
 
     def squashed_policy(self, hidden: Hidden) -> Any:
         """Returns the distribution of the actions before their squashing."""
@@ -130,64 +155,63 @@ class DeterministicActorCritic(TwinQActorCritic):
 class BatchNormActorCritic(TwinQActorCritic):
     """The same with batch renormalisation around each layer of the critics. CrossQ uses it."""
 
-    normalizes_batches = True
+    @staticmethod
+    def critic_layers(config: NetworkConfig, x: Array, number: int) -> Array:
+        x = BatchRenorm(name=f"input_norm{number}")(x)
+        for index, width in enumerate(_critic_widths(config)):
+            x = config.dense_layers((width,), f"layer{number}_{index}")(x)
+            x = BatchRenorm(name=f"norm{number}_{index}")(x)
+        return x
 
 
-class BatchRenorm(nn.Module):
-    """Batch renormalisation of features `[B, F]` (Ioffe 2017, arXiv:1702.03275).
+class FlashActorCritic(TwinQActorCritic):
+    """The same with a batch-normalised residual block for each layer. FlashSAC uses it.
 
-    It uses its running statistics, unless its collection is mutable. Then it updates them, and
-    uses those of the batch, with a correction towards the running ones that has no gradient.
+    The policy's blocks are half as wide as `hidden` says.
     """
 
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        shape = (1, x.shape[-1])
-        mean = self.variable(BATCH_STATS, "mean", jnp.zeros, shape, jnp.float32)
-        var = self.variable(BATCH_STATS, "var", jnp.ones, shape, jnp.float32)
-        count = self.variable(BATCH_STATS, "count", jnp.zeros, (), jnp.int32)
-        std = jnp.sqrt(var.value + _EPSILON)
-        if self.is_mutable_collection(BATCH_STATS) and not self.is_initializing():
-            batch_mean = x.mean(0, keepdims=True)
-            batch_var = jnp.square(x - batch_mean).mean(0, keepdims=True)
-            batch_std = jnp.sqrt(batch_var + _EPSILON)
-            scale = jnp.clip(batch_std / std, 1 / _MAX_SCALE, _MAX_SCALE)
-            shift = jnp.clip((batch_mean - mean.value) / std, -_MAX_SHIFT, _MAX_SHIFT)
-            is_warm = count.value >= _WARM_UP
-            y = (x - batch_mean) * (stop_gradient(jnp.where(is_warm, scale, 1.0)) / batch_std)
-            y += stop_gradient(jnp.where(is_warm, shift, 0.0))
-            mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * batch_mean
-            var.value = _MOMENTUM * var.value + (1 - _MOMENTUM) * batch_var
-            count.value = jnp.minimum(count.value + 1, _WARM_UP)
-        else:
-            y = (x - mean.value) * (1 / std)
-        gain = self.param("scale", nn.initializers.ones, shape, "float32")
-        return y * gain + self.param("bias", nn.initializers.zeros, shape, "float32")
+    def actor_layers(self, x: Array) -> Array:
+        settings = self.config.settings
+        widths = tuple((width + 1) // 2 for width in settings.hidden) + settings.actor_hidden
+        return BatchNormResidualMLP(widths, self.config.activation, name="actor_trunk")(x)
+
+    @staticmethod
+    def critic_layers(config: NetworkConfig, x: Array, number: int) -> Array:
+        widths = _critic_widths(config)
+        return BatchNormResidualMLP(widths, config.activation, name=f"trunk{number}")(x)
 
 
 class _TwinCritics(nn.Module):
-    """Computes two values, `[2, B]`, of features and of actions before their squashing."""
+    """Computes two values, `[2, B]`, and any logits, of features and of unsquashed actions."""
 
     config: NetworkConfig
-    widths: tuple[int, ...]
-    normalizes_batches: bool
+    layers: Callable[[NetworkConfig, Array, int], Array]
 
     @nn.compact
-    def __call__(self, features: Array, action: PyTree) -> Array:
-        boxes = zip(spaces.boxes(self.config.spec.action), jax.tree.leaves(action), strict=True)
+    def __call__(self, features: Array, action: PyTree) -> tuple[Array, Array | None]:
+        config = self.config
+        boxes = zip(spaces.boxes(config.spec.action), jax.tree.leaves(action), strict=True)
         x = flattened([features, *(squash(u, box.unsquashed) for box, u in boxes)])
+        critics = [_value_head(config, self.layers(config, x, i), f"value{i}") for i in range(2)]
+        return jax.tree.map(lambda *both: jnp.stack(both), *critics)
 
-        def critic(number: int) -> Array:
-            if self.normalizes_batches:
-                y = BatchRenorm(name=f"input_norm{number}")(x)
-                for index, width in enumerate(self.widths):
-                    y = self.config.dense_layers((width,), f"layer{number}_{index}")(y)
-                    y = BatchRenorm(name=f"norm{number}_{index}")(y)
-            else:
-                y = self.config.dense_layers(self.widths, f"trunk{number}")(x)
-            return Dense(1, 1.0, name=f"value{number}")(y)[:, 0]
 
-        return jnp.stack([critic(0), critic(1)])
+def _critic_widths(config: NetworkConfig) -> tuple[int, ...]:
+    return config.settings.hidden + config.settings.critic_hidden
+
+
+def _value_head(config: NetworkConfig, x: Array, name: str) -> tuple[Array, Array | None]:
+    """Adds a layer for a value, `[B]`. With `value_bins`, it also returns the value's logits."""
+    if not config.settings.value_bins:
+        return Dense(1, 1.0, name=name)(x)[:, 0], None
+    logits = _value_logits(config, x, name)[:, 0]
+    return value_bins.mean(logits), logits
+
+
+def _value_logits(config: NetworkConfig, x: Array, name: str, count: int = 1) -> Array:
+    """Adds a layer for the logits of `count` values, `[B, count, bins]`, which start near 0."""
+    bins = config.settings.value_bins or 1
+    return config.dense(count * bins, GAIN, name=name)(x).reshape(len(x), count, bins)
 
 
 def state_value(hidden: Hidden) -> Array:
@@ -206,5 +230,6 @@ MODELS = {
         TwinQActorCritic,
         DeterministicActorCritic,
         BatchNormActorCritic,
+        FlashActorCritic,
     )
 }

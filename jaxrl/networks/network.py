@@ -18,10 +18,11 @@ from jaxrl.core.types import PyTree
 from jaxrl.errors import UsageError, suggest
 from jaxrl.networks import base_model, inputs, kernels, pretrained, training_mode
 from jaxrl.networks.base_model import Model, Outputs
+from jaxrl.networks.batch_norm import BATCH_STATS
 from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.features import ENCODER, Encoders, Features, batch_size
 from jaxrl.networks.inputs import Inputs
-from jaxrl.networks.models import BATCH_STATS, MODELS
+from jaxrl.networks.models import MODELS
 from jaxrl.networks.network_settings import NetworkSettings
 from jaxrl.ops import batching
 from jaxrl.runtime import jax_internals, xla
@@ -137,7 +138,7 @@ class Network:
     def has_training_mode(self, variables: Variables) -> bool:
         """Returns whether the network computes anything else in training than in evaluation.
 
-        Only a user's code can. A network that does not is spared the keys, so it keeps its speed.
+        A network that does not is spared the keys, so it keeps its speed.
         """
 
         def program(training: bool) -> str:
@@ -149,7 +150,7 @@ class Network:
             jaxpr = jax.make_jaxpr(run)(training_mode.split(variables)[0], np.zeros(2, np.uint32))
             return re.sub(r"0x\w+", "", str(jax_internals.without_dead_code(jaxpr)))
 
-        return bool(self._user_code) and program(True) != program(False)
+        return bool(self._user_code or self.settings.noisy) and program(True) != program(False)
 
     @property
     def is_recurrent(self) -> bool:
@@ -220,7 +221,18 @@ class Network:
         return bool(settings.pretrained) and settings.convolves(leaf)
 
     def check(self) -> None:
-        """Traces a user's module or model, so that its errors show before anything starts."""
+        """Traces the network where it may not fit, so that errors show before anything starts."""
+        self._check_user_code()
+        if self.settings.value_bins and jax.eval_shape(self._value_logits) is None:
+            raise UsageError(
+                f"value_bins would have no effect: {type(self.model).__name__} has no categorical "
+                "head. Leave it out."
+            )
+
+    def _value_logits(self) -> Array | None:
+        return self.blank_outputs(self.init(jax.random.key(0))).value_logits
+
+    def _check_user_code(self) -> None:
         names = self._user_code
         if not names:
             return

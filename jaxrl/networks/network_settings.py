@@ -67,6 +67,7 @@ def _keep_inputs_of_frozen_encoder(user_settings: Mapping[str, Any]) -> dict[str
     return {"normalize_obs": False} if isinstance(user_settings.get("encoder"), ObjectRef) else {}
 
 
+SCALAR_VALUES = Condition("values without value_bins", lambda s: not s.get("value_bins"))
 _BUILT_IN = Condition("a built-in network", lambda s: not s["network"])
 _ENCODER = _built_in("an encoder other than mlp", lambda s: s["encoder"] != "mlp")
 
@@ -160,8 +161,8 @@ class NetworkSettings(Settings):
     )
     shared_trunk: bool | None = setting(
         None,
-        "let the actor and the critic share the encoder, hidden layers and core; in SAC, TD3 and "
-        "CrossQ, only the encoder. Default: on in those, DQN and PQN, off in TRPO, and otherwise "
+        "let the actor and the critic share the encoder, hidden layers and core; with twin "
+        "critics, only the encoder. Default: on for those, DQN and PQN, off in TRPO, and otherwise "
         "on unless the encoder is mlp or critic_keys or central_critic is set",
         shapes_policy=True,
         condition=_built_in(
@@ -204,6 +205,24 @@ class NetworkSettings(Settings):
         shapes_policy=True,
         condition=_built_in("dense layers", _has_dense_layers),
     )
+    noisy: bool = setting(
+        False,
+        "explore by learnt noise on the weights of the dense layers and of a categorical head",
+        shapes_policy=True,
+        condition=_built_in(
+            "dense layers without residual", lambda s: _has_dense_layers(s) and not s["residual"]
+        ),
+    )
+    value_bins: int | None = setting(
+        None,
+        "learn each value as a distribution over this many bins, by cross-entropy. Rewards are "
+        "then scaled so that the largest return so far fits the bins. Default: a single number",
+        ge=11,
+        le=1001,
+        shapes_policy=True,
+        # The entropy bonus is a part of the value, and so must fit the bins too.
+        adjusts_preset=lambda _: {"temperature": 0.01},
+    )
     network: ObjectRef | None = setting(
         None,
         "your own Flax module, which replaces the built-in encoder, dense layers and core",
@@ -211,6 +230,7 @@ class NetworkSettings(Settings):
         metavar="FILE.py:NAME",
         stored_if_set=True,
         shapes_policy=True,
+        adjusts_preset=lambda _: {"value_bins": None},
     )
     autoregressive: bool = setting(
         True,
@@ -306,6 +326,11 @@ class NetworkSettings(Settings):
             raise UsageError(
                 "network cannot give the arguments of structured actions, which depend on their "
                 "function. Give your module as encoder."
+            )
+        if self.network and self.value_bins:
+            raise UsageError(
+                "network gives each value as one number, so it cannot have value_bins. Give your "
+                "module as encoder."
             )
         if self.team.central_critic and self.shared_trunk:
             raise UsageError("central_critic has a trunk of its own. Turn shared_trunk off.")

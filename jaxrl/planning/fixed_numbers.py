@@ -56,8 +56,8 @@ def _read_by_actor(structure: Any) -> list[bool]:
         obs = spaces.zeros(spec.observation, jnp, *spec.agent_shape)
         absent = jnp.zeros(math.prod(spec.agent_shape), bool) if spec.players else None
         step = first_timestep(obs, jnp.zeros(()), absent=absent)
-        actor = algorithm.actor
-        return actor.act(params, jax.random.key(0), actor.initial_carry(), step)
+        explorer = algorithm.explorer
+        return explorer.act(params, jax.random.key(0), explorer.initial_carry(), step)
 
     numbers = [jax.ShapeDtypeStruct((), jnp.float32)] * structure.num_leaves
     params = jax.eval_shape(lambda x: _zero_params(jax.tree.unflatten(structure, x)), numbers)

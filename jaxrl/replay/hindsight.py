@@ -30,7 +30,11 @@ class Hindsight(Settings):
         "hindsight replay: replace a sample's goal by one that its episode achieved afterwards "
         "(future), at its end (final), or at any time (episode). Default: none",
         # The rewards of the real goals say little about the replayed ones.
-        adjusts_preset=lambda _: {"normalize_reward": False, "center_rewards": False},
+        adjusts_preset=lambda _: {
+            "normalize_reward": False,
+            "center_rewards": False,
+            "value_bins": None,
+        },
     )
     hindsight_share: float = setting(
         0.8,
@@ -65,8 +69,8 @@ class Hindsight(Settings):
             )
         if rescales_rewards:
             raise UsageError(
-                "normalize_reward and center_rewards know only the rewards of real goals, "
-                "which may never vary. With hindsight, leave them off."
+                "normalize_reward, center_rewards and value_bins know only the rewards of real "
+                "goals, which may never vary. With hindsight, leave them off."
             )
         if context.reward_transforms:
             raise UsageError(

@@ -59,14 +59,14 @@ def random_rollout(
     rng = np.random.default_rng(seed)
     steps = random_steps(rng, *shape, spec.observation, ends, spec.agent_shape)
     params = algorithm.policy_params(state)
-    act = jax.vmap(algorithm.actor.act, (None, 0, 0, 0))
+    act = jax.vmap(algorithm.explorer.act, (None, 0, 0, 0))
 
     def one(carry: PyTree, inputs: tuple[jax.Array, TimeStep]) -> tuple[PyTree, Any]:
         keys, step = inputs
         action, carry, extras = act(params, keys, carry, step)
         return carry, (action, extras)
 
-    carry = jax.vmap(algorithm.actor.initial_carry, axis_size=num_envs)()
+    carry = jax.vmap(algorithm.explorer.initial_carry, axis_size=num_envs)()
     keys = jax.random.split(jax.random.key(seed), shape)
     _, (action, extras) = jax.lax.scan(one, carry, (keys, jax.tree.map(lambda x: x[:-1], steps)))
     return Rollout(jax.device_put(steps), action, extras, carry)

@@ -93,6 +93,19 @@ CASES["pqn"] = {
     "parts": (CHOICE, MEMORY | {"dueling": True, "residual": True}),
 }
 CASES["td3"] = CASES["crossq"] = CASES["sac"]
+BINS = {"value_bins": 11}
+RAINBOW = BINS | {"dueling": True, "noisy": True, "prioritized": True, "target_period": 8}
+CASES["rainbow"] = {
+    "vectors": (DISCRETE, RAINBOW),
+    "images": (IMAGES, RAINBOW),
+    "parts": (dataclasses.replace(CHOICE, critic_keys=()), RAINBOW | {"noise_hold": 4}),
+}
+CASES["flashsac"] = {
+    name: (spec, values | BINS | {"noise_hold": 4}) for name, (spec, values) in CASES["sac"].items()
+}
+for algo in ("ppo", "a2c", "trpo", "pqn", "sac", "td3", "crossq"):
+    spec, values = CASES[algo]["vectors"]
+    CASES[algo] = CASES[algo] | {"bins": (spec, values | BINS)}
 TIERS = {(algo, "vectors"): () for algo in ALGORITHMS}  # All other cases are exhaustive.
 TIERS |= {("dqn", "images"): pytest.mark.slow, ("ppo", "parts"): pytest.mark.slow}
 # Floats and switches that the first case of an algorithm does not use, or that only shape a policy.
@@ -101,10 +114,12 @@ UNUSED_IN = {
     "acer": {"log_std_init"},
     "i2a": {"log_std_init"},
     "dqn": {"log_std_init"},
+    "rainbow": {"log_std_init"},
     "pqn": {"log_std_init"},
     "sac": {"priority_alpha", "priority_beta"},
     "td3": {"priority_alpha", "priority_beta", "log_std_init"},
     "crossq": {"priority_alpha", "priority_beta"},
+    "flashsac": {"priority_alpha", "priority_beta"},
 }
 SIZES = {
     "a2c": {"optimizer": "rmsprop", "normalize_advantage": False},
@@ -125,6 +140,7 @@ SIZES = {
     "pqn": {"dueling": True, "layer_norm": False, "epochs": 1},
     "td3": {"policy_delay": 1, "residual": True},
     "crossq": {"policy_delay": 1, "layer_norm": True},
+    "flashsac": {"policy_delay": 1, "value_bins": None, "actor_hidden": (4,)},
     "bc": {"gradient_steps": 1, "batch_size": 8, "normalize_obs": False},
     "i2a": {
         "learner": "ppo",
@@ -220,6 +236,14 @@ def test_check_algorithm_passes(algo):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "algo", exhaustive_but("ppo", ["ppo", "pqn", "dqn", "sac", "td3", "crossq"])
+)
+def test_check_algorithm_passes_with_a_categorical_head(algo):
+    check_algorithm(algo, **BINS)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", exhaustive_but("ppo", ALGORITHMS))
 def test_a_vmapped_sweep_equals_a_loop(algo):
     slow = built(algo, lr=3e-4)
@@ -298,5 +322,5 @@ def test_no_size_or_switch_is_left_out():
     tested = {name for changes in SIZES.values() for name in changes}
     assert own - tested - known_settings("ppo").keys() == {
         *("hindsight", "save_replay", "expert", "expert_sha256", "expert_time_limit"),
-        *("max_trajectories", "clip_expert", "model_from"),
+        *("max_trajectories", "clip_expert", "model_from", "noise_hold"),
     }

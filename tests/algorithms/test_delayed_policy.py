@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxrl.algorithms import ReplayBatch
-from jaxrl.networks.models import BatchRenorm
+from jaxrl.networks.batch_norm import BatchRenorm
 from jaxrl.ops.distributions import NoisyTanh
 from jaxrl.spaces import Box
 from jaxrl.spaces.env_spec import EnvSpec

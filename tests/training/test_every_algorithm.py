@@ -52,6 +52,7 @@ OWN = {
     | {"activation": "tanh", "buffer_size": 32_768},
     "pqn": {"steps": 48_000, "epsilon_schedule": "linear:0@50%"},
 }
+OWN["flashsac"] = OWN["crossq"] | {"tau": 0.1}
 
 
 @pytest.mark.exhaustive(minutes=1)
@@ -80,7 +81,9 @@ def test_every_seed_learns_a_probes_values_and_best_action(algo, backend, seeds,
 @EACH
 @pytest.mark.slow
 def test_a_population_resumes_with_its_bits_and_its_policies_load_and_play(algo):
-    values = known_to(algo, NORMALIZE_ALL) | ({"prioritized": True} if algo == "dqn" else {})
+    has_bins = algo in ("rainbow", "flashsac")  # Those scale the rewards themselves.
+    values = known_to(algo, {"normalize_obs": True} if has_bins else NORMALIZE_ALL)
+    values |= {"prioritized": True} if algo == "dqn" else {}
     values |= {"seeds": "0:2", "steps": 512, "checkpoint_every": 256, "eval_every": 256}
     run = train(env_for(algo), algo, eval_episodes=2, **values, **needed(algo))
     logged = untimed_metrics(run)
@@ -133,12 +136,12 @@ def test_make_train_maps_an_algorithm_with_a_buffer_over_keys():
 @pytest.mark.parametrize(
     ("algo", "env", "able"),
     [
-        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, bc, gail"),
-        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, td3, crossq, bc, gail"),
-        ("pqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, bc, gail"),
-        ("td3", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, pqn, bc, gail, i2a"),
-        ("crossq", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, pqn, bc, gail, i2a"),
-        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, pqn, bc, gail, i2a"),
+        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail"),
+        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail"),
+        ("pqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail"),
+        ("td3", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, i2a"),
+        ("crossq", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, i2a"),
+        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, i2a"),
     ],
 )
 def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, env, able):
@@ -188,6 +191,11 @@ def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, en
         ("td3", {"log_std_init": -1}, "explores with action_noise"),
         ("crossq", {"tau": 0.1}, "it is a setting of sac, td3"),
         ("ppo", {"residual": True, "layer_norm": True}, "layer_norm = True would have no effect"),
+        ("acer", {"value_bins": 21}, "value_bins would have no effect: ActorQCritic has no"),
+        ("ppo", {"value_bins": 21, "value_clip": 1}, "value_clip limits a squared error"),
+        ("ppo", {"value_bins": 21, "normalize_value": True}, "needs values without value_bins"),
+        ("dqn", {"value_bins": 21, "network": "tests.networks.modules:Whole"}, "as one number"),
+        ("flashsac", {"layer_norm": True}, "flashsac has blocks of its own"),
         ("sac", {"action_bound": "clip"}, "action_bound = 'tanh'"),
     ],
 )
@@ -201,7 +209,7 @@ def test_every_preset_suits_its_envs(algo):
     discrete = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Breakout-MinAtar", "Breakout-v5"]
     continuous = ["Pendulum-v1", "HalfCheetah-v4", "FetchReach-v4"]
     for env in discrete * (algo not in TWIN_CRITICS) + continuous * (
-        algo not in ("dqn", "pqn", "acer", "i2a")
+        algo not in ("dqn", "rainbow", "pqn", "acer", "i2a")
     ):
         experiment = experiment_for(env, algo)
         tuned = preset(algo, EnvKind(experiment.env_id.family, env, pixels=env == "Breakout-v5"))
@@ -215,5 +223,5 @@ def test_help_has_each_algorithms_flags_and_defaults(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
     printed = " ".join(capsys.readouterr().out.split())
-    assert "Replay (dqn, sac, td3, crossq): --train-freq N" in printed
+    assert "Replay (dqn, rainbow, sac, td3, crossq, flashsac): --train-freq N" in printed
     assert "A2C: Also --rollout-length [5]" in printed

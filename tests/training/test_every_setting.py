@@ -54,6 +54,8 @@ CHANGES = {
         "activation": "silu",
         "layer_norm": True,
         "residual": True,
+        "noisy": True,
+        "value_bins": 21,
         "log_std_init": -1,
         "optimizer": "rmsprop",
         "lr": 0.01,

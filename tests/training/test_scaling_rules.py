@@ -22,6 +22,8 @@ BUDGETS = {
     ("sac", True): 10_000,
     ("td3", True): 10_000,
     ("crossq", True): 10_000,
+    ("rainbow", False): 30_000,
+    ("flashsac", True): 10_000,
 }
 TOLERANCE = 0.1
 
@@ -40,9 +42,12 @@ def assert_scaling_costs_nothing(algo, task, seed):
     if shares_of_best(algo, task, [seed])[0] >= 1 - TOLERANCE:
         return
     ours, clean = [], []
+    unscaled = UNSCALED.copy()
+    if algo in ("rainbow", "flashsac"):  # Their bins have a scale of rewards in any case.
+        del unscaled["normalize_reward"]
     for seeds in (range(seed, seed + 3), range(seed + 3, seed + 9)):
         ours += shares_of_best(algo, task, seeds)
-        clean += shares_of_best(algo, task.in_clean_units(), seeds, **UNSCALED)
+        clean += shares_of_best(algo, task.in_clean_units(), seeds, **unscaled)
         if np.mean(ours) >= np.mean(clean) - TOLERANCE:
             return
     pytest.fail(f"{np.round(ours, 2)} against {np.round(clean, 2)} on {task}")

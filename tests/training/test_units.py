@@ -22,6 +22,8 @@ BUDGETS = {
     ("pqn", False): 16_000,
     ("td3", True): 3000,
     ("crossq", True): 2000,
+    ("rainbow", False): 4000,
+    ("flashsac", True): 2000,
 }
 DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_000}
 

@@ -18,7 +18,8 @@ from jaxrl.core.types import PyTree, Scalar
 from jaxrl.networks import Outputs, kernels, training_mode
 from jaxrl.networks.features import Features
 from jaxrl.networks.network import Network
-from jaxrl.ops import losses, moments, returns
+from jaxrl.networks.network_settings import SCALAR_VALUES
+from jaxrl.ops import losses, moments, returns, value_bins
 
 _MAX_LOG_RATIO = 20.0  # A narrow Gaussian's ratio would overflow.
 _MIN_VARIANCE = 1e-8  # With this, the advantages of a rollout without rewards stay small.
@@ -60,6 +61,12 @@ class Minibatch(NamedTuple):
     def log_ratio(self, outputs: Outputs) -> Array:
         """Returns the log of each action's probability now over its probability when taken."""
         return jnp.minimum(outputs.policy.log_prob(self.action) - self.log_prob, _MAX_LOG_RATIO)
+
+    def value_loss(self, outputs: Outputs, clip: Scalar | None = None) -> Array:
+        """Returns the critic's squared error, with any clipping, or else its cross-entropy."""
+        if outputs.value_logits is None:
+            return losses.value_loss(outputs.value, self.value, self.target, clip)
+        return value_bins.regression_loss(outputs.value_logits, self.target)
 
 
 def forward(network: Network, params: Params, carry: PyTree, batch: Minibatch) -> Outputs:
@@ -110,7 +117,10 @@ class LambdaReturns(Settings):
         schedule=True,
     )
     normalize_value: bool = setting(
-        False, "have the critic predict standardised returns", shapes_policy=True
+        False,
+        "have the critic predict standardised returns",
+        shapes_policy=True,
+        condition=SCALAR_VALUES,
     )
 
     def estimate(

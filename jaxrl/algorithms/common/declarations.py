@@ -18,7 +18,7 @@ def entropy_coef(default: float = 0.01) -> Any:
 
 
 def value_coef() -> Any:
-    return setting(0.5, "weight of the squared value error", ge=0, schedule=True)
+    return setting(0.5, "weight of the critic's loss", ge=0, schedule=True)
 
 
 def normalize_obs() -> Any:
@@ -46,7 +46,7 @@ def temperature() -> Any:
 
 def target_entropy() -> Any:
     text = "the entropy that the temperature aims at, for actions scaled to [-1, 1]"
-    return setting(None, f"{text}. Default: minus their number")
+    return setting(None, f"{text}. Default: -1 for each of them, or in flashsac -0.48")
 
 
 def policy_delay(default: int) -> Any:

@@ -12,6 +12,7 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl.algorithms.common import loss_terms
 from jaxrl.algorithms.common.actor import NetworkActor
+from jaxrl.algorithms.common.largest_return import LargestReturn
 from jaxrl.algorithms.common.normalizer import Normalizer
 from jaxrl.algorithms.common.optimizer import Optimizer
 from jaxrl.algorithms.common.params import Params
@@ -118,6 +119,8 @@ class NetworkAlgorithm(Algorithm):
         """
         net = self.net
         statistics = normalizer.init(net.spec, net.takes_raw, normalize_value)
+        if net.settings.value_bins:
+            statistics = statistics._replace(returns=None, value=None, largest=LargestReturn.none())
         params = Params.of(net.init(key), statistics)
         return loss_terms.init(self.loss_terms, jax.random.fold_in(key, _LOSS_TERMS), net, params)
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.algorithms.common import declarations, scaling_v1
+from jaxrl.algorithms.common.largest_return import LargestReturn
 from jaxrl.algorithms.common.reward_offset import RewardOffset
 from jaxrl.algorithms.common.running import ENOUGH_SAMPLES, Running, is_constant
 from jaxrl.config.fields import setting
@@ -17,6 +18,7 @@ from jaxrl.config.settings import Settings
 from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree, Scalar
 from jaxrl.networks.inputs import Inputs, as_floats, as_inputs, float_shape
+from jaxrl.networks.network_settings import SCALAR_VALUES
 from jaxrl.ops import moments
 from jaxrl.ops.moments import Moments
 from jaxrl.ops.returns import Transitions, past_returns, transitions
@@ -41,12 +43,14 @@ class Statistics(NamedTuple):
         returns: The moments of the discounted returns, by whose spread rewards are divided.
         value: The moments of the critic's targets.
         offset: The constant that `center_rewards` subtracts from the rewards.
+        largest: With `value_bins`, what scales the rewards, in place of `returns` and `value`.
     """
 
     obs: PyTree
     returns: Running | None
     value: Running | None
     offset: RewardOffset | scaling_v1.FixedOffset | None = None
+    largest: LargestReturn | None = None
 
     def inputs(self, spec: EnvSpec, obs: PyTree) -> Inputs:
         """Converts observations to the network's inputs.
@@ -104,9 +108,9 @@ class Statistics(NamedTuple):
             return isinstance(x, Running)
 
         offset = self.offset and self.offset.inherited()
-        others = self._replace(offset=None)
+        others = self._replace(offset=None, largest=None)
         others = jax.tree.map(lambda x: x.inherited(weight), others, is_leaf=is_whole)
-        return others._replace(offset=offset)
+        return others._replace(offset=offset, largest=jax.tree.map(jnp.zeros_like, self.largest))
 
     def _centered(self, batch: Transitions) -> Transitions:
         if not self.offset:
@@ -114,6 +118,8 @@ class Statistics(NamedTuple):
         return batch._replace(reward=batch.reward - batch.valid * self.offset.per_step)
 
     def _reward_scale(self) -> Array | float:
+        if self.largest:
+            return self.largest.reward_scale
         if self.returns is None:
             return 1.0
         # Returns that barely vary would otherwise be scaled up without limit.
@@ -185,6 +191,9 @@ class Statistics(NamedTuple):
             new = self._replace(offset=offset)
         if self.value and isinstance(self.offset, RewardOffset):
             new = new._replace(value=self.value.restarted(is_outdated))
+        if self.largest:
+            largest, running = self.largest.add(new._centered(batch), running, is_outdated)
+            return new._replace(largest=largest), running
         if self.returns is None:
             return new, running
         restarts = is_outdated | (steps.first[0, :, None] if steps.players else steps.first[0])
@@ -298,6 +307,7 @@ class Normalizer(Settings):
         False,
         "divide rewards by the standard deviation of the discounted returns",
         shapes_policy=True,
+        condition=SCALAR_VALUES,
     )
     center_rewards: bool = setting(
         False,

@@ -1,4 +1,4 @@
-"""What SAC, TD3 and CrossQ share: two critics of squashed actions, and a delayed policy step."""
+"""What SAC and its relatives share: two critics of squashed actions, and a delayed policy step."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,9 +12,11 @@ from jaxrl.algorithms.common.optimizer import OptimizerState
 from jaxrl.algorithms.common.params import Params
 from jaxrl.core.types import Metrics, PyTree, Scalar
 from jaxrl.errors import UsageError
+from jaxrl.networks import Outputs
 from jaxrl.networks.heads import output_sizes
 from jaxrl.networks.inputs import flattened
 from jaxrl.networks.network import Network
+from jaxrl.ops import value_bins
 from jaxrl.ops.batching import largest_of_all
 from jaxrl.ops.distributions import Distribution
 from jaxrl.replay.sampling import ReplayBatch
@@ -53,9 +55,48 @@ def clip_to_batch(space: Space, action: PyTree, batch: ReplayBatch) -> tuple[PyT
     return inside, jnp.square(excess).sum(1)
 
 
-def value_loss(errors: Array, batch: ReplayBatch) -> Array:
-    """Returns the loss of both critics' errors, `[2, B]`, which importance weights correct."""
-    return (batch.weight * (0.5 * jnp.square(errors).sum(0))).sum()
+class CriticErrors(NamedTuple):
+    """How far both critics are from their targets.
+
+    Attributes:
+        errors: Their values minus the target, `[2, B]`.
+        metrics: Scalar metrics.
+        constants: Any new constants of the network.
+        cross_entropy: With `value_bins`, their losses, `[2, B]`.
+    """
+
+    errors: Array
+    metrics: Metrics
+    constants: dict[str, PyTree] | None = None
+    cross_entropy: Array | None = None
+
+    def loss(self, batch: ReplayBatch) -> Array:
+        """Returns the scalar loss of both critics, which importance weights correct."""
+        if self.cross_entropy is None:
+            return (batch.weight * (0.5 * jnp.square(self.errors).sum(0))).sum()
+        return (batch.weight * self.cross_entropy.sum(0)).sum()
+
+
+def compare(
+    outputs: Outputs, following: Outputs, batch: ReplayBatch, bonus: Scalar = 0.0
+) -> CriticErrors:
+    """Compares both critics with the reward plus the lower critic's value of the next step.
+
+    Args:
+        outputs: The critics' outputs for the batch's observations and actions.
+        following: The outputs for the next observations and actions, which get no gradient.
+        batch: The transitions.
+        bonus: What is added to the next values, such as the weighted entropy, `[B]`.
+    """
+    q, next_q = outputs.q, following.q
+    target = stop_gradient(batch.reward + batch.discount * (next_q.min(0) + bonus))
+    result = CriticErrors(q - target[None], {"value": batch.mean(q.min(0))})
+    if outputs.value_logits is None:
+        return result
+    lower = jnp.where((next_q[0] <= next_q[1])[:, None], *following.value_logits)
+    returns = value_bins.backup(lower, batch.reward + batch.discount * bonus, batch.discount)
+    losses = value_bins.cross_entropy(outputs.value_logits, returns[None])
+    return result._replace(cross_entropy=losses)
 
 
 def sample_with_entropy(policy: Distribution, key: Array) -> tuple[PyTree, Array]:
@@ -65,10 +106,18 @@ def sample_with_entropy(policy: Distribution, key: Array) -> tuple[PyTree, Array
 
 
 def temperature_loss(
-    log_temperature: Array, entropy: Array, target: float | None, space: Space, batch: ReplayBatch
+    log_temperature: Array,
+    entropy: Array,
+    target: float | None,
+    space: Space,
+    batch: ReplayBatch,
+    per_action: float = -1.0,
 ) -> Array:
-    """Returns a loss that lowers the temperature while the entropy is above its `target`."""
-    target = -sum(output_sizes(space)) if target is None else target
+    """Returns a loss that lowers the temperature while the entropy is above its `target`.
+
+    Without a target, it aims at `per_action` for each entry of an action.
+    """
+    target = per_action * sum(output_sizes(space)) if target is None else target
     return log_temperature * batch.mean(stop_gradient(entropy) - target)
 
 
@@ -88,14 +137,6 @@ class DelayedLearnerState(NamedTuple):
     policy_optimizer: OptimizerState
     log_temperature: PyTree
     waited: Array
-
-
-class CriticErrors(NamedTuple):
-    """Both critics' errors, `[2, B]`, with scalar metrics and any new constants of the network."""
-
-    errors: Array
-    metrics: Metrics
-    constants: dict[str, PyTree] | None = None
 
 
 def init_delayed(
@@ -125,7 +166,7 @@ def delayed_step(
     def critic_loss(weights: PyTree) -> tuple[Array, CriticErrors]:
         current = params.with_weights(weights)
         result = algorithm.critic_errors(current, learner, batch, critic_key)
-        loss = value_loss(result.errors, batch)
+        loss = result.loss(batch)
         metrics = {"value_loss": loss} | result.metrics
         loss, metrics = algorithm.add_loss_terms(current, batch, loss, metrics)
         return loss, result._replace(metrics=metrics)

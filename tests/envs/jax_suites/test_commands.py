@@ -70,7 +70,11 @@ def test_a_policy_takes_jumanjis_own_observation_and_obeys_its_mask():
 @exhaustive
 @pytest.mark.parametrize("algo", sorted(ALGORITHMS.keys() - {"bc", "gail", "i2a"}))
 def test_each_algorithm_trains_a_population(algo):
-    env = ("fast", "brax") if algo in ("sac", "td3", "crossq") else ("Game2048-v1", "jumanji")
+    env = (
+        ("fast", "brax")
+        if algo in ("sac", "td3", "crossq", "flashsac")
+        else ("Game2048-v1", "jumanji")
+    )
     run = train(env[0], algo, backend=env[1], seeds="0:2", time_limit=6)
     assert sha(run, 0) != sha(run, 1)
 

@@ -1,0 +1,70 @@
+"""Values as categorical distributions over evenly spaced bins, learnt by cross-entropy.
+
+The bins span -`LIMIT` to `LIMIT`, and rewards are scaled so that the returns lie within that range.
+The last axis of every array of logits or probabilities runs over the bins.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+LIMIT = 5.0
+_SMOOTHING = 0.75  # This is the deviation of a smoothed target, in bins.
+
+
+def centers(bins: int) -> np.ndarray:
+    """Returns the value that each bin stands for."""
+    return np.linspace(-LIMIT, LIMIT, bins, dtype=np.float32)
+
+
+def mean(logits: Array) -> Array:
+    """Returns the expected value, `[...]`, of logits `[..., bins]`."""
+    values = jnp.broadcast_to(centers(logits.shape[-1]), logits.shape)
+    return (jax.nn.softmax(logits) * values).sum(-1)
+
+
+def chosen(logits: Array, action: Array) -> Array:
+    """Picks the logits of each sample's action, `[B, bins]`, out of `[B, A, bins]`."""
+    is_taken = jax.nn.one_hot(action, logits.shape[1], dtype=bool)
+    return jnp.where(is_taken[..., None], logits, 0.0).sum(1)
+
+
+def cross_entropy(logits: Array, target: Array) -> Array:
+    """Returns the loss, `[...]`, of logits against target probabilities, which get no gradient."""
+    return -(jax.lax.stop_gradient(target) * jax.nn.log_softmax(logits)).sum(-1)
+
+
+def regression_loss(logits: Array, target: Array) -> Array:
+    """Returns the loss, `[B]`, of logits `[B, bins]` against one number each, `[B]`.
+
+    The number is spread over its neighbouring bins by a Gaussian, as in HL-Gauss (Farebrother et
+    al. 2024, arXiv:2403.03950).
+    """
+    distance = _distances(target, logits.shape[-1])
+    return cross_entropy(logits, jax.nn.softmax(-0.5 * jnp.square(distance / _SMOOTHING)))
+
+
+def backup(next_logits: Array, reward: Array, discount: Array) -> Array:
+    """Returns the distribution of `reward + discount * Z` (Bellemare et al. 2017, eq. 7).
+
+    Each bin's probability moves to its new value, and is shared between the two nearest bins.
+
+    Args:
+        next_logits: The distribution of Z, `[B, bins]`.
+        reward: The rewards, `[B]`.
+        discount: The discounts, `[B]`.
+
+    Returns:
+        Probabilities, `[B, bins]`.
+    """
+    bins = next_logits.shape[-1]
+    moved = reward[:, None] + discount[:, None] * centers(bins)[None]
+    shares = jnp.maximum(1 - jnp.abs(_distances(moved, bins)), 0)  # [B, from, to]
+    return (jax.nn.softmax(next_logits)[..., None] * shares).sum(1)
+
+
+def _distances(value: Array, bins: int) -> Array:
+    """Returns by how many bins each value, clipped to the range, lies above each bin's centre."""
+    position = (jnp.clip(value, -LIMIT, LIMIT) + LIMIT) * ((bins - 1) / (2 * LIMIT))
+    return position[..., None] - np.arange(bins, dtype=np.float32)[(None,) * value.ndim]
