@@ -40,7 +40,7 @@ def _recall(core: str) -> Row:
 
 
 def _classic(algo: str, *budgets: int) -> dict[str, Row]:
-    """The budgets are the RL Zoo's, and for ACER those of Stable-Baselines' zoo."""
+    """A2C's and TRPO's budgets are the RL Zoo's, and ACER's those of Stable-Baselines' zoo."""
     envs = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1")
     return {
         f"{algo}-{env[:-3].lower()}": Row(env, "gymnax", steps, algo=algo)
@@ -111,9 +111,8 @@ ROWS = {
     **_classic("a2c", 500_000, 500_000, 1_000_000, 1_000_000),
     **_classic("trpo", 100_000, 100_000, 100_000, 100_000),
     **_classic("acer", 500_000, 500_000, 1_000_000),
-    **_classic("dqn", 50_000, 100_000),
-    "dqn-mountaincar": Row("MountainCar-v0", "gymnax", 150_000, algo="dqn"),
-    **_classic("rainbow", 50_000, 100_000),
+    **_classic("dqn", 100_000, 100_000, 100_000),
+    **_classic("rainbow", 100_000, 100_000, 100_000),
     **_classic("pqn", 500_000, 500_000, 500_000),
     "pqn-minatar": Row("Breakout-MinAtar", "gymnax", 10_000_000, algo="pqn"),
     **{

@@ -74,6 +74,8 @@ def counts(command):
         ("sac Pendulum-v1", 3, 3750),
         ("td3 Pendulum-v1", 3, 5850),
         ("crossq Pendulum-v1", 3, 7050),
+        ("rainbow CartPole-v1", 3, None),
+        ("flashsac Pendulum-v1", 3, None),
         ("bc CartPole-v1", 1, None),
         ("gail CartPole-v1", 4, None),
     ],

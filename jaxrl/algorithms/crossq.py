@@ -51,13 +51,13 @@ class CrossQ(OffPolicyAlgorithm):
         next_features = stop_gradient(next_params.encode(self.net, batch.next_obs))
         next_policy = self.apply_to_features(next_params, next_features).policy
         next_action, next_entropy = twin_critics.sample_with_entropy(next_policy, key)
-        both = jax.tree.map(
+        features, action = jax.tree.map(
             lambda *parts: jnp.concatenate(parts),
             (features, batch.action),
             (next_features, next_action),
         )
-        outputs, constants = self.net.apply_to_batch(params.variables, *both)
-        following = _half(self.target_outputs(params, learner, *both, outputs), 1)
+        outputs, constants = self.net.apply_to_batch(params.variables, features, action)
+        following = _half(self.target_outputs(params, learner, features, action, outputs), 1)
         bonus = jnp.exp(learner.log_temperature) * next_entropy
         result = twin_critics.compare(_half(outputs, 0), following, batch, bonus)
         metrics = result.metrics | {"entropy": batch.mean(next_entropy)}

@@ -3,8 +3,7 @@
 Those two are van Hasselt et al. 2016, arXiv:1509.06461, and Wang et al. 2016, arXiv:1511.06581.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import optax
 from jax import Array
@@ -60,15 +59,6 @@ class DQN(OffPolicyAlgorithm):
 
 
 class Rainbow(DQN):
-    """DQN with all of its extensions turned on (Hessel et al. 2018, arXiv:1710.02298)."""
+    """DQN whose preset turns on all of its extensions (Hessel et al. 2018, arXiv:1710.02298)."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "dueling": True,
-        "prioritized": True,
-        "priority_alpha": 0.5,
-        "n_step": 3,
-        "value_bins": 51,
-        "noisy": True,
-        "epsilon": 0.0,
-        "epsilon_schedule": "constant",
-    }
+    preset = "rainbow"

@@ -1,9 +1,11 @@
-"""FlashSAC (Kim et al. 2026): SAC with large categorical critics, whose norms are all bounded.
+"""FlashSAC (Kim et al. 2026, arXiv:2604.04539): SAC with residual networks of bounded norms.
 
-Its network is `FlashActorCritic`. Its presets add the `value_bins` and the `noise_hold`.
+It takes CrossQ's losses, and the layers of `FlashActorCritic`. Its presets turn on the categorical
+critics, `value_bins`, and the held noise, `noise_hold`.
 """
 
 import math
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -85,7 +87,7 @@ class FlashSAC(CrossQ):
         params = super().init_params(key, normalizer, normalize_value)
         return params.with_weights(with_unit_norms(params.weights))
 
-    def validate(self) -> "FlashSAC":
+    def validate(self) -> Self:
         for name in ("layer_norm", "residual", "noisy"):
             if getattr(self.network_settings, name):
                 raise UsageError(f"{name} would have no effect: flashsac has blocks of its own.")

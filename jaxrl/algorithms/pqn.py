@@ -10,9 +10,10 @@ from jaxrl.algorithms.common import declarations
 from jaxrl.algorithms.common.advantages import LambdaReturns, Minibatch
 from jaxrl.algorithms.common.batches import Loss, Minibatches, RolloutDataset
 from jaxrl.algorithms.common.epochs import Epochs
+from jaxrl.algorithms.common.held_noise import HeldNoise
 from jaxrl.algorithms.common.on_policy import OnPolicyAlgorithm
 from jaxrl.algorithms.common.optimizer import OptimizerState
-from jaxrl.core.algorithm import DISCRETE_ACTIONS
+from jaxrl.core.algorithm import DISCRETE_ACTIONS, Explorer
 from jaxrl.core.types import Metrics, PyTree, Scalar
 from jaxrl.networks import NetworkConfig, Outputs, QNetwork, kernels
 from jaxrl.ops import losses, value_bins
@@ -33,9 +34,14 @@ class PQN(OnPolicyAlgorithm):
 
     advantages: LambdaReturns
     sizes: Minibatches
+    held_noise: HeldNoise
     epochs: int = declarations.epochs()
     epsilon: float = declarations.epsilon()
     dueling: bool = declarations.dueling()
+
+    @property
+    def explorer(self) -> Explorer:
+        return self.held_noise.explorer(self.actor)
 
     def loss(self, outputs: Outputs, batch: Minibatch) -> tuple[Array, Metrics]:
         q = losses.chosen(outputs.q, batch.action)

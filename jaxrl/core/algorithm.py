@@ -139,7 +139,8 @@ class Algorithm(Settings, abc.ABC):
     def explorer(self) -> Explorer:
         """What acts in training. Override it for exploration that keeps a state of its own.
 
-        Evaluations, saved policies and exports use the `actor` alone.
+        Evaluations, saved policies and exports use the `actor` alone. If that has a memory, the
+        explorer's carry must be the actor's.
         """
         return self.actor
 
@@ -193,6 +194,17 @@ class Algorithm(Settings, abc.ABC):
         `init_from`, which these arrays would override.
         """
         return {}
+
+
+def has_memory(actor: Actor) -> bool:
+    """Returns whether an actor keeps anything from one step to the next."""
+    return bool(jax.tree.leaves(jax.eval_shape(actor.initial_carry)))
+
+
+def with_actors_carry(algorithm: Algorithm, rollout: Rollout) -> Rollout:
+    """Drops any state of the algorithm's `explorer` from a rollout."""
+    actor = algorithm.actor
+    return rollout if has_memory(actor) else rollout._replace(carry=actor.initial_carry())
 
 
 def policy_shapes(algorithm: Algorithm) -> PyTree:

@@ -20,7 +20,7 @@ from jax import Array
 
 from jaxrl.config import schedules
 from jaxrl.core import contract, keys
-from jaxrl.core.algorithm import Algorithm, policy_shapes
+from jaxrl.core.algorithm import Algorithm, policy_shapes, with_actors_carry
 from jaxrl.core.context import at_iteration
 from jaxrl.core.curriculum import Episodes
 from jaxrl.core.env import EnvParams
@@ -157,9 +157,7 @@ def _critic_values(algorithm: Algorithm, weights: PyTree, key: Array, rollout: R
     def value_and_carry(carry: PyTree, step: TimeStep) -> tuple[PyTree, Array]:
         return actor.act(weights, key, carry, step)[1], actor.value(weights, carry, step)
 
-    # Where the actor has no memory, the rollout's carry may be that of the algorithm's `explorer`.
-    no_memory = actor.initial_carry()
-    carry = rollout.carry if jax.tree.leaves(no_memory) else no_memory
+    carry = with_actors_carry(algorithm, rollout).carry
     return jax.lax.scan(jax.vmap(value_and_carry), carry, rollout.steps)[1]
 
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxrl.config import schedules
 from jaxrl.core import combinations, contract
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.algorithm import Algorithm, with_actors_carry
 from jaxrl.core.context import at_iteration
 from jaxrl.core.keys import Purpose, derive
 from jaxrl.core.timestep import Rollout, valid_steps
@@ -163,6 +163,7 @@ def _update(
         )
         learner = combinations.as_learner(algorithm)
         rollout = combinations.numbered(rollout, learner.context.spec.action)
+        rollout = with_actors_carry(algorithm, rollout)
         with contract.expecting_calls(algorithm, algorithm.context.loss_terms):
             result = learner.update(state.algorithm, key, rollout)
     new, metrics = contract.unpack(algorithm, "update", result, "state", "metrics")

@@ -60,6 +60,7 @@ class RunFile(NamedTuple):
         top: The settings at its top, with the env.
         sections: The settings of each built-in algorithm that has a section.
         errors: A line for each error in its layout.
+        added: The settings at its top that a migration has added, which an algorithm may lack.
     """
 
     path: Path | None
@@ -67,10 +68,15 @@ class RunFile(NamedTuple):
     top: Values
     sections: dict[str, Values]
     errors: list[str]
+    added: frozenset[str] = frozenset()
 
     @property
     def folder(self) -> Path:
         return self.path.parent if self.path else Path()
+
+    def top_for(self, declarations: Mapping[str, Any]) -> Values:
+        """Returns the settings at its top, without the `added` ones that are not declared."""
+        return {n: x for n, x in self.top.items() if n in declarations or n not in self.added}
 
 
 def is_file_name(algo: Any) -> bool:
@@ -97,7 +103,9 @@ def read_file(path: Path | None, text: str | None = None) -> RunFile:
     top = _by_plain_names(content, errors, f"{path}: ")
     version = top.pop("format_version", config_file.FORMAT_VERSION)
     files.check_version(path, version, config_file.FORMAT_VERSION)
-    top = migrations.settings(version, str(top.get("algo")), str(top.get("env")), top)
+    written_names = set(top)
+    top = migrations.settings(version, str(top.get("env")), top)
+    added = frozenset(top.keys() - written_names)
     sections = {}
     for name in (name for name in ALGORITHMS if name in top):
         section = top.pop(name)
@@ -108,7 +116,7 @@ def read_file(path: Path | None, text: str | None = None) -> RunFile:
         sections[name] = _by_plain_names(section or {}, errors, where)
     written = top.pop("algo", None)
     algo = None if written is None else read_algorithm(str(written)).with_absolute_path(path.parent)
-    return RunFile(path, algo, top, sections, errors.lines)
+    return RunFile(path, algo, top, sections, errors.lines, added)
 
 
 def find_choice(
@@ -147,7 +155,7 @@ def make_from(
     errors = ErrorCollector(file.errors)
     choice = _load_choice(algo, overrides, file, trusted)
     declarations = _declarations(choice)
-    file_settings = _parse_level(choice, file.top, errors, f"{path}: ")
+    file_settings = _parse_level(choice, file.top_for(declarations), errors, f"{path}: ")
     for name, section in file.sections.items():
         is_in_use = name == choice.algorithm.name
         of_section = choice if is_in_use else _load_choice(name, {}, file, trusted)
@@ -189,7 +197,7 @@ def read_config(path: Path) -> tuple[RunFile, Values, Values]:
     declarations = COMMON_SETTINGS
     if file.algo and file.algo.name in ALGORITHMS:
         declarations = known_settings(file.algo.name)
-    values = tables.without(file.top, "env")
+    values = tables.without(file.top_for(declarations), "env")
     values |= fields.parse(
         declarations, {name: x for name, x in values.items() if name in declarations}
     )

@@ -19,8 +19,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from jaxrl.algorithms.choice import AlgorithmChoice, ExtensionSettings
 from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
 from jaxrl.algorithms.presets import EnvKind
@@ -29,7 +27,7 @@ from jaxrl.config.fields import Setting, override
 from jaxrl.config.schedules import SUFFIX
 from jaxrl.config.tables import Values
 from jaxrl.config.user_code import ObjectRef
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.algorithm import Algorithm, has_memory
 from jaxrl.core.context import AlgorithmContext
 from jaxrl.core.env import DeviceEnv, HostEnv
 from jaxrl.envs import lookup, params
@@ -185,7 +183,7 @@ class ConfigResolver:
             "spec": env.spec,
             "family": env_id.family,
             "on_device": isinstance(env, DeviceEnv),
-            "is_recurrent": bool(errors.lines) or _is_recurrent(algorithm),
+            "is_recurrent": bool(errors.lines) or has_memory(algorithm.actor),
         }
         used, messages = self._split_unused(env_id, values, file_settings, overrides, facts)
         errors.lines += budget.errors(declarations, used)
@@ -352,10 +350,6 @@ class ConfigResolver:
 
 def _as_choice(algo: AlgorithmChoice | str) -> AlgorithmChoice:
     return algo if isinstance(algo, AlgorithmChoice) else AlgorithmChoice.load(algo)
-
-
-def _is_recurrent(algorithm: Algorithm) -> bool:
-    return bool(jax.tree.leaves(jax.eval_shape(algorithm.actor.initial_carry)))
 
 
 def _for_another_env(declarations: Mapping[str, Setting], file_settings: Values) -> Values:

@@ -60,8 +60,9 @@ def check_algorithm(start: Policy, choice: AlgorithmChoice) -> None:
 
 def inherited(start: Policy, declarations: Mapping[str, Setting]) -> Values:
     """Returns the settings that give the policy its shape."""
-    # A policy from before these two settings has neither, whatever the preset says.
-    settings = {"layer_norm": False, "residual": False} | description_of(start)["settings"]
+    # A policy from before these settings has none of them, whatever the preset says.
+    settings = {"layer_norm": False, "residual": False, "noisy": False, "value_bins": None}
+    settings |= description_of(start)["settings"]
     if not any(x.version_1 for x in spaces.boxes(algorithm_of(start).context.spec.action)):
         settings.pop("scaling_version", None)  # Its weights mean the same under today's scaling.
     return parse(

@@ -40,17 +40,17 @@ _RENAMED_IN_CHECKPOINTS = (
 )
 
 
-def settings(version: int, algo: str, env: str, values: Values) -> Values:
+def settings(version: int, env: str, values: Values) -> Values:
     """Upgrades the settings of a config of any version.
 
     A run trained without the settings that have been added since. They are turned off here, or a
-    preset might turn them on.
+    preset might turn them on. The caller drops those of them that the algorithm lacks.
     """
     if version < 3:
-        added = {"rescale": False} | ({} if algo == "bc" else {"center_rewards": False})
+        added = {"rescale": False, "center_rewards": False}
         values = added | _keep_observations(env, values)
     if version < 4:
-        values = {"scaling_version": 1} | values
+        values = {"scaling_version": 1, "noise_hold": 1} | values
         if values.get("backend") == "envpool" and _SHOWED_PRIVILEGED_STATE.fullmatch(env):
             values = {"critic_keys": []} | values
     return values
@@ -72,7 +72,7 @@ def description(version: int, described: dict[str, Any]) -> dict[str, Any]:
     if version >= 6:
         return described
     config_version = 3 if version == 5 else 2
-    values = settings(config_version, described["algo"], described["env"], described["settings"])
+    values = settings(config_version, described["env"], described["settings"])
     spec = described["spec"]
     # Releases before version 5 ignored a vector env's action masks. Only a user's code can make
     # such an env.

@@ -70,7 +70,7 @@ class Record:
     def migrated(self) -> Values:
         """Returns the added settings that keep the trials as they were when the study began."""
         stored = {"backend": self.backend} | self.settings
-        found = migrations.settings(self.config_version, stored["algo"], stored["env"], stored)
+        found = migrations.settings(self.config_version, stored["env"], stored)
         return {name: x for name, x in found.items() if name not in stored}
 
     def to_json(self) -> Values:

@@ -50,7 +50,9 @@ def run_study(asked: RunRequest, tuning: TuneSettings) -> Tuned:
         now = Record.of(plan, inputs.checksums)
         study, record = open_study(storage, name, now, tuning.allow_changes, console.warn)
         if migrated := record.migrated():
-            stored = fields.parse(plan.base.declarations, migrated) | asked.file_settings
+            known = plan.base.declarations
+            migrated = {name: x for name, x in migrated.items() if name in known}
+            stored = fields.parse(known, migrated) | asked.file_settings
             env_resources.close()
             plan, env_resources = _plan(
                 dataclasses.replace(asked, file_settings=stored), tuning, stack

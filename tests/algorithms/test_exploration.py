@@ -80,6 +80,9 @@ def test_rainbow_explores_without_random_actions_and_evaluates_without_noise():
     values = {"noisy": True, "value_bins": 11, "epsilon": 0.0}
     algorithm = make_algorithm(DISCRETE, "rainbow", **values)
     assert len(np.unique(actions(algorithm, np.zeros(200, bool)))) == 4
-    params, step = algorithm.policy_params(start(algorithm)), first_timestep(jnp.ones(3), jnp.zeros(()))
+    params, step = (
+        algorithm.policy_params(start(algorithm)),
+        first_timestep(jnp.ones(3), jnp.zeros(())),
+    )
     greedy = jax.vmap(lambda key: algorithm.actor.act(params, key, (), step, greedy=True)[0])
     assert len(np.unique(greedy(jax.random.split(KEY, 200)))) == 1

@@ -279,7 +279,7 @@ def test_a_robot_without_a_privileged_state_has_none_to_leave_out():
 
 def test_the_migration_knows_every_robot_that_has_a_privileged_state():
     robots = [env.id for env in lookup.search("playground", "envpool")]
-    old = {x: migrations.settings(3, "ppo", x, {"backend": "envpool"}) for x in robots}
+    old = {x: migrations.settings(3, x, {"backend": "envpool"}) for x in robots}
     migrated = [x for x in robots if "critic_keys" in old[x]]
     assert migrated == [x for x in robots if robot(x).critic_keys]
     assert len(migrated) >= 32

@@ -232,6 +232,7 @@ def test_a_run_resumes_with_the_layers_that_it_began_with(algo):
     np.testing.assert_allclose(policy.value(stored["obs"]), stored["value"], atol=1e-5, rtol=1e-4)
     resumed = jaxrl.resume(algo, steps=48, quiet=True).policy
     np.testing.assert_allclose(resumed.value(stored["obs"]), stored["resumed"], 1e-3, atol=1e-4)
+    assert description_of(resumed)["settings"]["noise_hold"] == 1  # Today's presets hold it.
 
 
 @pytest.mark.slow

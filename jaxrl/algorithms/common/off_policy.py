@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.algorithms.common import declarations, loss_terms, observed_range
-from jaxrl.algorithms.common.held_noise import HeldNoiseExplorer
+from jaxrl.algorithms.common.held_noise import HeldNoise
 from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
 from jaxrl.algorithms.common.normalizer import Normalizer
 from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
 from jaxrl.algorithms.common.params import Params
 from jaxrl.algorithms.common.target_network import PeriodicTarget, TargetUpdate
 from jaxrl.algorithms.common.updates import repeat, updates_due
-from jaxrl.config.fields import setting
 from jaxrl.core import contract
 from jaxrl.core.algorithm import DISCRETE_ACTIONS, Explorer
 from jaxrl.core.timestep import Rollout
@@ -98,20 +97,14 @@ class OffPolicyAlgorithm(NetworkAlgorithm):
     optimizer: Optimizer
     normalizer: Normalizer
     replay: Replay
+    held_noise: HeldNoise
     target: TargetUpdate = dataclasses.field(default_factory=PeriodicTarget)
     rollout_length: int = declarations.rollout_length(4)
     gamma: float = declarations.gamma()
-    noise_hold: int = setting(
-        1,
-        "the most steps for which exploration keeps its random numbers. k steps have a "
-        "probability proportional to 1/k²",
-        ge=1,
-        le=1000,
-    )
 
     @property
     def explorer(self) -> Explorer:
-        return HeldNoiseExplorer(self.actor, self.noise_hold) if self.noise_hold > 1 else self.actor
+        return self.held_noise.explorer(self.actor)
 
     def loss(
         self, params: Params, target_params: Params, batch: ReplayBatch, key: Array

@@ -93,7 +93,8 @@ def compare(
     result = CriticErrors(q - target[None], {"value": batch.mean(q.min(0))})
     if outputs.value_logits is None:
         return result
-    lower = jnp.where((next_q[0] <= next_q[1])[:, None], *following.value_logits)
+    first, second = following.value_logits
+    lower = jnp.where((next_q[0] <= next_q[1])[:, None], first, second)
     returns = value_bins.backup(lower, batch.reward + batch.discount * bonus, batch.discount)
     losses = value_bins.cross_entropy(outputs.value_logits, returns[None])
     return result._replace(cross_entropy=losses)

@@ -98,4 +98,5 @@ def test_ppo_has_a_preset_for_each_family_and_other_algorithms_assume_no_units()
     for family, algo in itertools.product(families, ALGORITHMS):
         own = presets.preset(algo, presets.EnvKind(family, "Any"))
         custom = presets.preset(algo, presets.EnvKind("custom", "Any", custom=True))
-        assert (own == presets.evaluation(family) | custom) == (algo != "ppo"), (family, algo)
+        has_table = algo == "ppo" or (algo, family) == ("flashsac", "jax_robots")
+        assert (own != presets.evaluation(family) | custom) == has_table, (family, algo)
