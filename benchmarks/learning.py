@@ -125,7 +125,10 @@ ROWS = {
         for algo in ("td3", "crossq")
         for env, backend, steps, episodes in _CONTINUOUS
     },
-    "flashsac-pendulum": Row("Pendulum-v1", "gymnax", 20_000, algo="flashsac"),
+    **{
+        f"flashsac-{env[:-3].lower()}": Row(env, backend, steps, episodes, algo="flashsac")
+        for env, backend, steps, episodes in _CONTINUOUS[:2]
+    },
     "trpo-halfcheetah": Row("HalfCheetah-v4", "envpool", 1_000_000, 20, algo="trpo"),
     "sac-halfcheetah": Row("HalfCheetah-v4", "envpool", 60_000, 20, algo="sac"),
     **{
