@@ -62,7 +62,8 @@ def test_the_logits_that_fit_a_number_best_have_it_as_their_mean(count):
 def test_twin_critics_learn_the_lower_critics_distribution_with_the_bonus():
     batch = ReplayBatch(None, None, jnp.ones(2), jnp.full(2, 0.5), None, jnp.full(2, 0.5), None)
     both = jnp.stack([logits({-4: 0.5, 4: 0.5}, {4: 1}), logits({2: 1}, {-2: 1})])
-    following = Outputs(None, None, value_bins.mean(both), value_logits=both)
+    q = value_bins.mean(both)
+    following = Outputs(None, q.min(0), q, value_logits=both)
 
     def loss(x):
         outputs = Outputs(None, None, value_bins.mean(x), value_logits=x)

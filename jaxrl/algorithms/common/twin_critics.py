@@ -88,13 +88,13 @@ def compare(
         batch: The transitions.
         bonus: What is added to the next values, such as the weighted entropy, `[B]`.
     """
-    q, next_q = outputs.q, following.q
-    target = stop_gradient(batch.reward + batch.discount * (next_q.min(0) + bonus))
+    q = outputs.q
+    target = stop_gradient(batch.reward + batch.discount * (following.value + bonus))
     result = CriticErrors(q - target[None], {"value": batch.mean(q.min(0))})
     if outputs.value_logits is None:
         return result
     first, second = following.value_logits
-    lower = jnp.where((next_q[0] <= next_q[1])[:, None], first, second)
+    lower = jnp.where((following.q[0] <= following.q[1])[:, None], first, second)
     returns = value_bins.backup(lower, batch.reward + batch.discount * bonus, batch.discount)
     losses = value_bins.cross_entropy(outputs.value_logits, returns[None])
     return result._replace(cross_entropy=losses)
