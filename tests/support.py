@@ -99,6 +99,13 @@ def small(algo, generator=None):
     return known_to(inner, SMALL | REPLAYING)
 
 
+def twin_sizes(algo, width, batch_size):
+    """Small networks for `TWIN_CRITICS`. A block of FlashSAC's has eight times a layer's weights."""
+    if algo == "flashsac":
+        return {"hidden": (width // 2,), "value_bins": 51, "batch_size": batch_size}
+    return {"hidden": (width, width), "batch_size": batch_size}
+
+
 def known_to(algo, values):
     return {name: x for name, x in values.items() if name in known_settings(algo)}
 

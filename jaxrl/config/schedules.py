@@ -2,8 +2,8 @@
 
 A setting `x` has its schedule in `x_schedule`. As text, a schedule is "constant", or segments
 joined by "/". A segment is `SHAPE[:END][@WHEN]`. It starts where the one before it ended, and by
-default it ends at 0 when the budget does. A schedule may also be a function from the env steps
-taken so far to the value, such as one of optax's.
+default it ends at 0 when the budget does. An END such as `0.2x` is a multiple of the setting. A
+schedule may also be a function from the env steps taken so far to the value, as optax's are.
 
 The trainer applies the schedules before each update, so an algorithm sees plain numbers.
 """
@@ -44,6 +44,11 @@ class Segment(NamedTuple):
     end: float
     share: float | None
     step: int | None
+    is_relative: bool
+
+    def last(self, first: Any) -> Any:
+        """Returns the value at which it ends, for a setting whose first value is `first`."""
+        return self.end * first if self.is_relative else self.end
 
 
 def declare(name: str, declaration: Mapping[str, Any]) -> Any:
@@ -55,7 +60,7 @@ def declare(name: str, declaration: Mapping[str, Any]) -> Any:
         schedule = s[name + SUFFIX]
         if s[name] is None or (condition and not condition.test(s)):
             return False
-        ends = [s[name], *(segment.end for segment in segments(schedule))]
+        ends = [s[name], *(segment.last(s[name]) for segment in segments(schedule))]
         return isinstance(schedule, ObjectRef) or any(ends)
 
     description = f"{name} above 0" + (f" and {condition.description}" if condition else "")
@@ -109,10 +114,11 @@ def _segment(shape: str, end: str | None, when: str | None) -> Segment:
     if shape == "step" and not when:
         raise ValueError("given the time of each step, such as step:1e-4@50%")
     try:
-        last = number(end or 0)
+        is_relative = bool(end and end.endswith("x"))
+        last = number(end.removesuffix("x") if end else 0)
         if when and not when.endswith("%"):
-            return Segment(shape, last, None, count(when))
-        return Segment(shape, last, number(when[:-1]) / 100 if when else 1.0, None)
+            return Segment(shape, last, None, count(when), is_relative)
+        return Segment(shape, last, number(when[:-1]) / 100 if when else 1.0, None, is_relative)
     except ValueError:
         raise ValueError("segments of the form SHAPE:END@WHEN, such as linear:1e-5@2M") from None
 
@@ -136,14 +142,15 @@ def outlasts(schedule: Schedule, steps: int) -> bool:
 def check(declared: Setting, start: Any, schedule: Schedule) -> None:
     """Refuses a schedule that takes its setting out of range."""
     where = f"{declared.name}{SUFFIX} = {schedule!r}"
+    first = start if isinstance(start, float) else 1.0  # A traced value is not known yet.
     for segment in segments(schedule):
         starts_at_zero = isinstance(start, float) and not start
-        if segment.shape == "exponential" and (segment.end <= 0 or starts_at_zero):
+        start = end = segment.last(first)
+        if segment.shape == "exponential" and (end <= 0 or starts_at_zero):
             raise UsageError(f"{where}: an exponential segment must start and end above 0.")
-        start = segment.end
-        if segment.end or segment.share != 1:  # The last iteration stops short of the budget's end.
+        if end or segment.share != 1:  # The last iteration stops short of the budget's end.
             try:
-                declared.parse(segment.end)
+                declared.parse(end)
             except UsageError as error:
                 raise UsageError(f"{where} leads to {error}") from None
 
@@ -155,10 +162,11 @@ def value(
     now = iteration.astype(jnp.float32)
     if isinstance(schedule, ObjectRef):
         return _call(schedule, now * batch)
-    result = start
+    first = result = start
     begin: Scalar = 0.0
-    for shape, end, share, step in segments(schedule):
-        until = share * iterations if share else (step or 0) / batch
+    for segment in segments(schedule):
+        shape, end = segment.shape, segment.last(first)
+        until = segment.share * iterations if segment.share else (segment.step or 0) / batch
         done = jnp.where(now < until, (now - begin) / (until - begin), 1.0)
         if shape == "exponential":
             reached = start * (end / start) ** done

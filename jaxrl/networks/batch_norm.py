@@ -64,7 +64,8 @@ class BatchNormResidualMLP(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         def layer(x: Array, width: int, name: str) -> Array:
-            y = Dense(width, 1.0, name=name)(x)
+            # A bias would have no effect, and Adam would magnify its gradient's rounding errors.
+            y = Dense(width, 1.0, use_bias=False, name=name)(x)
             return self.activation(BatchRenorm(name=f"{name}_norm")(y))
 
         x = BatchRenorm(name="input_norm")(x)

@@ -150,14 +150,18 @@ class Dense(nn.Module):
     Attributes:
         width: The number of outputs.
         gain: The scale of the initial kernel. The default, √2, suits a hidden layer.
+        use_bias: Whether it has a bias.
     """
 
     width: int
     gain: float = 2**0.5
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (x.shape[-1], self.width)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
+        if not self.use_bias:
+            return fastest_product(x, kernel)
         bias = self.param("bias", nn.initializers.zeros, (self.width,), "float32")
         return fastest_product(x, kernel) + bias[None]

@@ -226,7 +226,7 @@ def _check_schedules(plan: EnvParamPlan, is_endless: bool) -> None:
     final = {"low": dict(plan.low), "high": dict(plan.high)}
     for name, end, text in plan.schedules:
         where = f"env_param_schedules: {name} = {text!r}"
-        value = final[end][name]
+        first = value = final[end][name]
         if value.dtype == bool:
             raise UsageError(f"{where}: {name} is true or false, so it takes no schedule.")
         if is_endless and schedules.follows_budget(text):
@@ -238,7 +238,7 @@ def _check_schedules(plan: EnvParamPlan, is_endless: bool) -> None:
             starts_too_low = isinstance(value, np.ndarray | float) and np.any(value <= 0)
             if segment.shape == "exponential" and (starts_too_low or segment.end <= 0):
                 raise UsageError(f"{where}: an exponential segment must start and end above 0.")
-            value = segment.end
+            value = segment.last(first)
         final[end][name] = value
     for name, _, _ in plan.schedules:
         low, high = final["low"][name], final["high"][name]

@@ -112,10 +112,24 @@ def test_the_largest_return_goes_on_past_a_time_limit_and_ends_at_a_termination(
     largest, running = LargestReturn.none().add(batch, jnp.zeros(2), jnp.array(False))
     assert (largest.size, largest.reward_scale) == (14, 3.5)
     np.testing.assert_array_equal(running, [-7, -4])
-    smaller = batch._replace(reward=batch.reward / 8)
+    smaller = batch._replace(reward=batch.reward / 2)
     assert largest.add(smaller, running, jnp.array(False))[0].size == 14
-    assert largest.add(smaller, running, jnp.array(True))[0].size == 1.75
+    assert largest.add(smaller, running, jnp.array(True))[0].size == 7
     assert LargestReturn.none().reward_scale == 1
+
+
+@pytest.mark.parametrize(
+    ("later", "sizes"),
+    [(300.0, [1000] * 3), (1.0, [4000 / 16, 4000 / 81, 4000 / 256]), (0.0, [1000] * 3)],
+)
+def test_the_scale_shrinks_only_once_the_rewards_are_far_smaller(later, sizes):
+    largest, found = LargestReturn.none(), []
+    for reward in [1000.0, later, later, later]:
+        ones = jnp.ones((1, 1))
+        batch = Transitions(reward * ones, ones > 0, 0 * ones, ones < 0)
+        largest, _ = largest.add(batch, jnp.zeros(1), jnp.array(False))
+        found.append(largest.size)
+    np.testing.assert_allclose(found[1:], sizes, rtol=1e-5)
 
 
 @pytest.mark.slow

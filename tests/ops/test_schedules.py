@@ -17,6 +17,7 @@ KNOWN = known_settings("ppo")
         ("linear", [4, 3, 2, 1, 0]),
         ("cosine", [4, 3.414214, 2, 0.585786, 0]),
         ("linear:8", [4, 5, 6, 7, 8]),
+        ("linear:2x@50%/linear:0.5x", [4, 6, 8, 5, 2]),
         ("Linear: 2 @ 50%", [4, 3, 2, 2, 2]),
         ("exponential:0.25", [4, 2, 1, 0.5, 0.25]),
         ("linear:6@250/linear", [4, 6, 4, 2, 0]),
@@ -39,6 +40,7 @@ def test_a_schedule_in_steps_needs_no_budget_and_passes_two_to_the_32():
     "text",
     [
         *("lineer", "", "linear:fast", "linear@soon", "linear@0", "linear@101%", "step:1"),
+        *("linear:x", "linear:2xx"),
         *("linear:1/cosine", "linear:1@9/linear@5", "linear:1@9/linear@50%", "linear:nan", 3),
         *("step:1@100%", "linear:1@100%/cosine"),
     ],
@@ -53,6 +55,7 @@ def test_a_bad_schedule_is_named(text):
     [
         ({"lr_schedule": "linear:-1"}, "lr = -1.0: it must be above 0"),
         ({"max_grad_norm_schedule": "linear@50%"}, "max_grad_norm = 0.0"),
+        ({"gamma": 0.9, "gamma_schedule": "linear:2x"}, "gamma = 1.8: it must be at most 1"),
         ({"lr_schedule": "exponential"}, "start and end above 0"),
         ({"entropy_coef": 0, "entropy_coef_schedule": "exponential:1"}, "start and end above 0"),
     ],

@@ -236,6 +236,16 @@ def test_a_run_resumes_with_the_layers_that_it_began_with(algo):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("algo", ["rainbow", "flashsac"])
+def test_a_run_resumes_with_its_bins_and_its_held_noise(algo):
+    shutil.unpack_archive(SAMPLES / "value-bins.zip", ".")
+    stored = json.loads(Path("answers.json").read_text())[algo]
+    assert jaxrl.load(algo).value(stored["obs"]) == pytest.approx(stored["value"], 1e-3, 1e-4)
+    resumed = jaxrl.resume(algo, steps=48, quiet=True).policy
+    assert resumed.value(stored["obs"]) == pytest.approx(stored["resumed"], 1e-2, 1e-3)
+
+
+@pytest.mark.slow
 def test_a_run_resumes_with_muons_momentum():
     shutil.unpack_archive(SAMPLES / "muon.zip", ".")
     stored = json.loads(Path("answers.json").read_text())["muon"]

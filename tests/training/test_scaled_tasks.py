@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.spaces import Box, Discrete
-from tests.support import TWIN_CRITICS, rows
+from tests.support import TWIN_CRITICS, rows, twin_sizes
 
 pytestmark = pytest.mark.slow
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -152,7 +152,7 @@ class Target(jaxrl.JaxEnv):
     ],
 )
 def test_the_best_action_is_found_whatever_the_bounds(algo, bounds, best):
-    sizes = {"steps": 20_000, "hidden": (32, 32), "batch_size": 64}
+    sizes = {"steps": 20_000, **twin_sizes(algo, 32, 64)}
     sizes = sizes if algo in TWIN_CRITICS else {"steps": 100_000}
     policy = jaxrl.train(algo, Target(*bounds, best), seed=8, quiet=True, **sizes).policy
     assert policy.act(np.float32([0.5]))[0] == pytest.approx(best, rel=0.2)

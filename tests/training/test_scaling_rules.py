@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from tests.drawn_tasks import Task
-from tests.support import TWIN_CRITICS
+from tests.support import TWIN_CRITICS, twin_sizes
 
 UNSCALED = {"normalize_obs": False, "normalize_reward": False, "center_rewards": False}
 # The budget of each, and whether its actions are continuous.
@@ -30,7 +30,7 @@ TOLERANCE = 0.1
 
 def shares_of_best(algo, task, seeds, **settings):
     if algo in TWIN_CRITICS:
-        settings |= {"hidden": (32, 32), "batch_size": 64}
+        settings |= twin_sizes(algo, 32, 64)
     # A missing bound gives no scale, and finding one of up to 1,000 takes steps of its own.
     steps = BUDGETS[algo, task.continuous] * (3 if task.open_bounds else 1)
     run = jaxrl.train(algo, task.__call__, steps=steps, seeds=seeds, quiet=True, **settings)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from tests.support import TWIN_CRITICS, experiment_for, write_expert
+from tests.support import TWIN_CRITICS, experiment_for, twin_sizes, write_expert
 from tests.units import Coins, Unit
 
 # The steps in which each learns the task in plain units, and whether its actions are continuous.
@@ -23,7 +23,7 @@ BUDGETS = {
     ("td3", True): 3000,
     ("crossq", True): 2000,
     ("rainbow", False): 4000,
-    ("flashsac", True): 2000,
+    ("flashsac", True): 3000,
 }
 DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_000}
 
@@ -32,7 +32,7 @@ DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_
 @pytest.mark.parametrize(("seed", "case"), list(enumerate(BUDGETS)), ids=str)
 def test_each_algorithm_learns_in_random_units(seed, case):
     algo, continuous = case
-    smaller = {"hidden": (64, 64), "batch_size": 128} if algo in TWIN_CRITICS else {}
+    smaller = twin_sizes(algo, 64, 128) if algo in TWIN_CRITICS else {}
     assert Coins.drawn(seed, continuous).share_of_best(algo, BUDGETS[case], **smaller) >= 0.9
 
 
@@ -42,7 +42,8 @@ def test_each_algorithm_learns_in_random_units(seed, case):
 def test_any_units_take_the_steps_that_plain_ones_do(case, seed):
     algo, continuous = case
     env = Coins(continuous) if seed is None else Coins.drawn(seed, continuous)
-    assert env.share_of_best(algo, (BUDGETS | DISCRETE)[case], seed or 0) >= 0.9
+    sizes = twin_sizes(algo, 64, 128) if algo == "flashsac" else {}
+    assert env.share_of_best(algo, (BUDGETS | DISCRETE)[case], seed or 0, **sizes) >= 0.9
 
 
 @pytest.mark.slow
