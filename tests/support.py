@@ -100,7 +100,7 @@ def small(algo, generator=None):
 
 
 def twin_sizes(algo, width, batch_size):
-    """Small networks for `TWIN_CRITICS`. A block of FlashSAC's has eight times a layer's weights."""
+    """Small networks for `TWIN_CRITICS`. FlashSAC's blocks are far larger than layers."""
     if algo == "flashsac":
         return {"hidden": (width // 2,), "value_bins": 51, "batch_size": batch_size}
     return {"hidden": (width, width), "batch_size": batch_size}
