@@ -204,7 +204,9 @@ def has_memory(actor: Actor) -> bool:
 def with_actors_carry(algorithm: Algorithm, rollout: Rollout) -> Rollout:
     """Drops any state of the algorithm's `explorer` from a rollout."""
     actor = algorithm.actor
-    return rollout if has_memory(actor) else rollout._replace(carry=actor.initial_carry())
+    if type(algorithm.explorer) is type(actor) or has_memory(actor):
+        return rollout
+    return rollout._replace(carry=actor.initial_carry())
 
 
 def policy_shapes(algorithm: Algorithm) -> PyTree:
