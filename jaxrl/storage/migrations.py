@@ -73,6 +73,7 @@ def description(version: int, described: dict[str, Any]) -> dict[str, Any]:
         return described
     config_version = 3 if version == 5 else 2
     values = settings(config_version, described["env"], described["settings"])
+    del values["noise_hold"]  # No policy holds its noise.
     spec = described["spec"]
     # Releases before version 5 ignored a vector env's action masks. Only a user's code can make
     # such an env.

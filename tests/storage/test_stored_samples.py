@@ -194,6 +194,7 @@ def test_a_run_in_odd_units_acts_plays_and_resumes_with_the_scaling_that_it_bega
     assert_resumed_as_before(f"{sample}-{algo}", algo)
     assert EnvSpec.from_json(after["spec"]) == EnvSpec.from_json(before["spec"])
     off = {"time_limit": None, "layer_norm": False, "residual": False}
+    off |= {"noisy": False, "value_bins": None, "noise_hold": 1}
     assert off | after["settings"] == off | before["settings"]
 
 
