@@ -69,7 +69,7 @@ class Hindsight(Settings):
             )
         if rescales_rewards:
             raise UsageError(
-                "normalize_reward, center_rewards and value_bins know only the rewards of real "
+                "value_bins, normalize_reward and center_rewards know only the rewards of real "
                 "goals, which may never vary. With hindsight, leave them off."
             )
         if context.reward_transforms:
