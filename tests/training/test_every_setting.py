@@ -55,7 +55,6 @@ CHANGES = {
         "layer_norm": True,
         "residual": True,
         "noisy": True,
-        "value_bins": 21,
         "log_std_init": -1,
         "optimizer": "rmsprop",
         "lr": 0.01,
@@ -92,7 +91,7 @@ CHANGES = {
     },
     "guarded": {"value_clip_schedule": "step:1e-3@64", "target_kl_schedule": "step:1e-6@64"},
     "atari": {"frame_stack": 2, "episodic_life": False, "encoder": "mlp", "precision": "bfloat16"},
-    "pixels": {"pixel_stride": 2, "resize": 5},
+    "pixels": {"pixel_stride": 2, "resize": 5, "value_bins": 21},
     "cnn": {
         "channels": 3,
         "kernels": 2,
