@@ -41,9 +41,9 @@ class DQN(OffPolicyAlgorithm):
         if outputs.value_logits is None:
             loss = optax.huber_loss(q, target)
         else:
-            next_logits = value_bins.chosen(following.value_logits, best)
+            next_logits = losses.chosen(following.value_logits, best, axis=-2)
             returns = value_bins.backup(next_logits, batch.reward, batch.discount)
-            logits = value_bins.chosen(outputs.value_logits, batch.action)
+            logits = losses.chosen(outputs.value_logits, batch.action, axis=-2)
             loss = value_bins.cross_entropy(logits, returns)
         return loss, {"value": q, "td_error": target - q}
 

@@ -48,7 +48,7 @@ class PQN(OnPolicyAlgorithm):
         if outputs.value_logits is None:
             loss = 0.5 * jnp.square(q - batch.target)
         else:
-            logits = value_bins.chosen(outputs.value_logits, batch.action)
+            logits = losses.chosen(outputs.value_logits, batch.action, axis=-2)
             loss = value_bins.regression_loss(logits, batch.target)
         return loss, {"value_loss": loss, "value": q}
 

@@ -49,18 +49,20 @@ def value_loss(value: Array, old_value: Array, target: Array, clip: Scalar | Non
     return jnp.maximum(error, jnp.square(clipped - target))
 
 
-def chosen(values: Array, action: Array) -> Array:
+def chosen(values: Array, action: Array, axis: int = -1) -> Array:
     """Picks the entry of the action that was taken, such as Q(s, a) out of Q(s, ·).
 
     Args:
         values: A number for each action, `[..., A]`.
         action: The integer actions, `[...]`.
+        axis: The axis of the actions. With -2, `values` has a vector for each, `[..., A, bins]`.
 
     Returns:
-        `values[..., action]` for each sample, `[...]`.
+        Each sample's entry, in the shape of `values` without that axis.
     """
-    chex.assert_shape(action, values.shape[:-1])
-    return jnp.where(jax.nn.one_hot(action, values.shape[-1], dtype=bool), values, 0.0).sum(-1)
+    chex.assert_shape(action, values.shape[:axis])
+    is_taken = jax.nn.one_hot(action, values.shape[axis], dtype=bool)
+    return jnp.where(jnp.expand_dims(is_taken, tuple(range(axis + 1, 0))), values, 0.0).sum(axis)
 
 
 def approximate_kl(log_ratio: Array) -> Array:

@@ -24,12 +24,6 @@ def mean(logits: Array) -> Array:
     return (jax.nn.softmax(logits) * values).sum(-1)
 
 
-def chosen(logits: Array, action: Array) -> Array:
-    """Picks the logits of each sample's action, `[B, bins]`, out of `[B, A, bins]`."""
-    is_taken = jax.nn.one_hot(action, logits.shape[1], dtype=bool)
-    return jnp.where(is_taken[..., None], logits, 0.0).sum(1)
-
-
 def cross_entropy(logits: Array, target: Array) -> Array:
     """Returns the loss, `[...]`, of logits against target probabilities, which get no gradient."""
     return -(jax.lax.stop_gradient(target) * jax.nn.log_softmax(logits)).sum(-1)
