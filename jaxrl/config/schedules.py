@@ -142,8 +142,10 @@ def outlasts(schedule: Schedule, steps: int) -> bool:
 def check(declared: Setting, start: Any, schedule: Schedule) -> None:
     """Refuses a schedule that takes its setting out of range."""
     where = f"{declared.name}{SUFFIX} = {schedule!r}"
-    first = start if isinstance(start, float) else 1.0  # A traced value is not known yet.
+    first = start
     for segment in segments(schedule):
+        if segment.is_relative and not isinstance(first, float):
+            continue  # A traced value is not known yet.
         starts_at_zero = isinstance(start, float) and not start
         start = end = segment.last(first)
         if segment.shape == "exponential" and (end <= 0 or starts_at_zero):

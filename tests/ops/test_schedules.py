@@ -65,6 +65,12 @@ def test_a_schedule_may_not_leave_its_settings_range(values, message):
         experiment_for("CartPole-v1", **values)
 
 
+def test_a_relative_end_is_accepted_for_a_setting_that_is_not_known_yet():
+    schedules.check(KNOWN["gamma"], jnp.float32(0.4), "linear:2x")
+    with pytest.raises(UsageError, match=r"gamma = 2\.0"):
+        schedules.check(KNOWN["gamma"], jnp.float32(0.4), "linear:2")
+
+
 def test_a_leg_beyond_the_budget_is_noticed():
     for text in ("linear:1@101", "step:1@100", "linear:1@100/cosine"):
         assert schedules.outlasts(text, 100)
