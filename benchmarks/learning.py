@@ -171,7 +171,11 @@ SUITE_ROWS = {
 # Each seed of these takes a core for several minutes.
 LONG_ROWS = {
     "pong": Row("Pong-v5", "envpool", 1_000_000, episodes=20),
-    **{game.lower(): _atari(game, 262_144) for game in ("Breakout", "Qbert")},
+    **{
+        game.lower(): _atari(game, 1_000_000)
+        for game in ("BattleZone", "DoubleDunk", "NameThisGame", "Phoenix", "Qbert", "Breakout")
+    },
+    "breakout-10m": _atari("Breakout", 10_000_000),
     **{f"{game.lower()}-pqn": _atari(game, 262_144, "pqn") for game in ("Breakout", "Qbert")},
     **{
         f"flashsac-{task.lower()}": Row(f"{task}-v4", "envpool", 100_000, 20, algo="flashsac")

@@ -1,7 +1,7 @@
 """FlashSAC (Kim et al. 2026, arXiv:2604.04539): SAC with residual networks of bounded norms.
 
 It takes CrossQ's losses, and the layers of `FlashActorCritic`. Its presets turn on the categorical
-critics, `value_bins`, and the held noise, `noise_hold`.
+critics, `value_bins`. Those for robots and for classic control also hold the noise, `noise_hold`.
 """
 
 import math

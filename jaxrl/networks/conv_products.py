@@ -34,12 +34,14 @@ class ProductCNN(nn.Module):
     layers: tuple[Layer, ...]
     activation: Activation
     layer_norm: bool = False
+    frames: int = 1
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         x = images.transpose(1, 3, 2, 0)
         for index, (channels, size, stride) in enumerate(self.layers):
-            conv = Conv(channels, size, stride, "cpu", name=f"conv{index}")
+            frames = 1 if index else self.frames
+            conv = Conv(channels, size, stride, "cpu", frames=frames, name=f"conv{index}")
             kernel, bias = conv.weights(x.shape[_CHANNELS])
             x = convolve(x, kernel, bias, stride, channels_last=index == 0)
             if self.layer_norm:

@@ -17,6 +17,8 @@ from jaxrl.networks import kernels
 from jaxrl.networks.dense import orthogonal
 from jaxrl.runtime.xla import stored
 
+STILL_GAIN = 0.25  # With `Conv.frames`, what does not change between frames is scaled by this.
+
 
 def convolve(x: Array, kernel: Array, stride: int = 1, padding: Any = "VALID") -> Array:
     """Convolves `x`, in the layout NHWC, with `kernel`, in the layout HWIO."""
@@ -124,7 +126,13 @@ _cpu_add_bias.defvjp(lambda y, bias: (_add_bias(y, bias), None), _bias_gradient)
 
 
 class Conv(nn.Module):
-    """A square convolution of `[B, H, W, C]`, in its input's dtype and with float32 parameters."""
+    """A square convolution of `[B, H, W, C]`, in its input's dtype and with float32 parameters.
+
+    If `frames` is above 1, the channels are those of so many stacked frames, and the layer damps
+    the frames' mean. Consecutive frames are nearly equal, so without that the differences between
+    them, which show motion, are a small part of the input and are learnt slowly. The layer is
+    linear, so it damps the kernel's mean instead, which costs nothing for each image.
+    """
 
     channels: int
     size: int
@@ -132,12 +140,16 @@ class Conv(nn.Module):
     platform: str
     padding: int = 0
     gain: float = 2**0.5
+    frames: int = 1
 
     @nn.compact
     def weights(self, inputs: int) -> tuple[Array, Array]:
         """Returns the kernel, in the layout HWIO, and the bias, for `inputs` input channels."""
         shape = (self.size, self.size, inputs, self.channels)
         kernel = self.param("kernel", orthogonal(self.gain), shape, "float32")
+        if self.frames > 1:
+            by_frame = kernel.reshape(self.size, self.size, self.frames, -1)
+            kernel = (by_frame - (1 - STILL_GAIN) * by_frame.mean(2, keepdims=True)).reshape(shape)
         return kernel, self.param("bias", nn.initializers.zeros, (self.channels,), "float32")
 
     def __call__(self, x: Array) -> Array:

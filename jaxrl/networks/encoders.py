@@ -82,7 +82,7 @@ class CNN(nn.Module):
     """A stack of convolutions, each followed by the activation.
 
     If `padded` is true, a layer with a stride of 1 keeps the size of the image. With `layer_norm`,
-    each pixel's channels are normalised before the activation.
+    each pixel's channels are normalised before the activation. The first `Conv` gets `frames`.
     """
 
     layers: tuple[Layer, ...]
@@ -90,12 +90,16 @@ class CNN(nn.Module):
     platform: str
     padded: bool = False
     layer_norm: bool = False
+    frames: int = 1
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index, (channels, size, stride) in enumerate(self.layers):
             padding = size // 2 if self.padded else 0
-            conv = Conv(channels, size, stride, self.platform, padding, name=f"conv{index}")
+            frames = 1 if index else self.frames
+            conv = Conv(
+                channels, size, stride, self.platform, padding, frames=frames, name=f"conv{index}"
+            )
             x = self.activation(_normalized(conv(x), index) if self.layer_norm else conv(x))
         return x.reshape(len(x), -1)
 

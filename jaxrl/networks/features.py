@@ -112,12 +112,16 @@ class Encoders(nn.Module):
         if blocks:
             module = resnet.ResNet(blocks, precision, name=name)
             return module(_as_rgb(leaf, x)).reshape(len(x), -1)
+        stacked = "S" if "S" in leaf.layout else "C"  # Grey frames are stacked as channels.
+        frames = leaf.axis_size(stacked) if settings.encoder == "motion" else 1
         stack: nn.Module
         if settings.encoder == "impala":
             channels = settings.channels or ()
             stack = encoders.Impala(channels, config.activation, config.platform, name=name)
         elif config.convolves_by_products:
-            stack = ProductCNN(settings.layers, config.activation, settings.layer_norm, name=name)
+            stack = ProductCNN(
+                settings.layers, config.activation, settings.layer_norm, frames, name=name
+            )
         else:
             padded = settings.encoder == "fullyconv"
             stack = encoders.CNN(
@@ -126,6 +130,7 @@ class Encoders(nn.Module):
                 config.platform,
                 padded,
                 settings.layer_norm,
+                frames,
                 name=name,
             )
         return stack(inputs.channels_last(leaf, x.astype(precision))).astype(jnp.float32)

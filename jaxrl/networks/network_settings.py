@@ -19,8 +19,9 @@ from jaxrl.runtime.hardware import cpu_has_bfloat16
 from jaxrl.spaces import Box, Leaf, Space, StructuredAction
 from jaxrl.spaces.env_spec import EnvSpec
 
-_CNNS = ("nature", "light", "impala", "cnn", "fullyconv")
-_PLAIN_CNNS = ("nature", "light", "cnn", "fullyconv")
+_CNNS = ("nature", "light", "motion", "impala", "cnn", "fullyconv")
+_PLAIN_CNNS = ("nature", "light", "motion", "cnn", "fullyconv")
+_LAYERS_OF = {"nature": encoders.NATURE, "light": encoders.LIGHT, "motion": encoders.LIGHT}
 _ENCODERS = ("mlp", *_CNNS, *resnet.BLOCKS)
 _MODULE = "a Flax module, written as file.py:Name or package.module:Name"
 _LAYERS = ("hidden", "actor_hidden", "critic_hidden", "communication", "central_critic")
@@ -83,9 +84,9 @@ class NetworkSettings(Settings):
     team: TeamSettings = dataclasses.field(default_factory=TeamSettings)
     encoder: str | ObjectRef | None = setting(
         None,
-        "the network's first stage. mlp flattens the observation; nature, light, impala, cnn and "
-        "fullyconv convolve its images; FILE.py:NAME is your own Flax module. Default: fullyconv "
-        "for actions with points, else nature for images of 36x36 or more, else mlp",
+        "the network's first stage. mlp flattens the observation; nature, light, motion, impala, "
+        "cnn and fullyconv convolve its images; FILE.py:NAME is your own Flax module. Default: "
+        "fullyconv for actions with points, else nature for images of 36x36 or more, else mlp",
         parser=_encoder,
         metavar="NAME",
         shapes_policy=True,
@@ -298,7 +299,7 @@ class NetworkSettings(Settings):
             channels = self.channels or ()
             strides = self.strides if self.encoder == "cnn" else (1,) * len(channels)
             return tuple(zip(channels, self.kernels or (), strides or (), strict=True))
-        return {"nature": encoders.NATURE, "light": encoders.LIGHT}.get(str(self.encoder), ())
+        return _LAYERS_OF.get(str(self.encoder), ())
 
     @property
     def has_strided_cnn(self) -> bool:
