@@ -115,7 +115,7 @@ def test_a_file_acts_in_the_envs_own_odd_units():
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
 def test_atari_plays_across_lives_and_its_frame_stack_is_stated(backend, capsys):
     sizes = {"num_envs": 2, "rollout_length": 8, "steps": 16, "time_limit": 150}
-    run = train("Breakout-v5", encoder="light", backend=backend, **sizes)
+    run = train("Breakout-v5", encoder="motion", backend=backend, **sizes)
     with jaxrl.make_env(run) as env:
         obs, _ = env.reset(seed=0)
         steps = [env.step(2) for _ in range(100)]
