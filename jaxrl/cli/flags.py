@@ -51,7 +51,7 @@ class Parser(argparse.ArgumentParser):
         seen = self._settings
         for title, settings in all_groups:
             again = [_flag(x) + _default(x) for x in settings if x.name in seen]
-            also = f"Also {', '.join(again)}".replace("%", "%%") if again else None
+            also = f"Also {', '.join(again)}" if again else None
             group = self.add_argument_group(title, also)
             for setting in (x for x in settings if x.name not in seen):
                 _add_flag(group, setting)
