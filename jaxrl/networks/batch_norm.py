@@ -10,7 +10,9 @@ from jaxrl.networks.encoders import EXPANSION, Activation
 
 BATCH_STATS = "batch_stats"
 _MOMENTUM = 0.99
-_EPSILON = 1e-3
+# Weights of unit norm give a hidden layer a variance near 1, unless the inputs hardly vary. Then a
+# small epsilon would magnify the lag of the running mean, and acting would differ from training.
+_HIDDEN_EPSILON = 0.1
 _WARM_UP = 100_000  # For so many batches it is plain batch normalisation.
 _MAX_SCALE = 3.0
 _MAX_SHIFT = 5.0
@@ -23,17 +25,19 @@ class BatchRenorm(nn.Module):
     uses those of the batch, with a correction towards the running ones that has no gradient.
     """
 
+    epsilon: float = 1e-3
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (1, x.shape[-1])
         mean = self.variable(BATCH_STATS, "mean", jnp.zeros, shape, jnp.float32)
         var = self.variable(BATCH_STATS, "var", jnp.ones, shape, jnp.float32)
         count = self.variable(BATCH_STATS, "count", jnp.zeros, (), jnp.int32)
-        std = jnp.sqrt(var.value + _EPSILON)
+        std = jnp.sqrt(var.value + self.epsilon)
         if self.is_mutable_collection(BATCH_STATS) and not self.is_initializing():
             batch_mean = x.mean(0, keepdims=True)
             batch_var = jnp.square(x - batch_mean).mean(0, keepdims=True)
-            batch_std = jnp.sqrt(batch_var + _EPSILON)
+            batch_std = jnp.sqrt(batch_var + self.epsilon)
             scale = jnp.clip(batch_std / std, 1 / _MAX_SCALE, _MAX_SCALE)
             shift = jnp.clip((batch_mean - mean.value) / std, -_MAX_SHIFT, _MAX_SHIFT)
             is_warm = count.value >= _WARM_UP
@@ -66,7 +70,7 @@ class BatchNormResidualMLP(nn.Module):
         def layer(x: Array, width: int, name: str) -> Array:
             # A bias would have no effect, and Adam would magnify its gradient's rounding errors.
             y = Dense(width, 1.0, use_bias=False, name=name)(x)
-            return self.activation(BatchRenorm(name=f"{name}_norm")(y))
+            return self.activation(BatchRenorm(_HIDDEN_EPSILON, name=f"{name}_norm")(y))
 
         x = BatchRenorm(name="input_norm")(x)
         for index, width in enumerate(self.widths):

@@ -26,6 +26,10 @@ from jaxrl.networks.inputs import flattened
 from jaxrl.ops import value_bins
 from jaxrl.ops.distributions import RULED_OUT, squash
 
+# With weights of unit norm, the norm of the last features bounds the logits. A narrow critic's is
+# raised to this, since it could not otherwise rule out the far bins, which would bias its mean.
+_LEAST_SQUARED_NORM = 128
+
 
 class ActorCritic(Model):
     """A policy for any action space, and the value of the observation. PPO, A2C and TRPO use it."""
@@ -178,7 +182,8 @@ class FlashActorCritic(TwinQActorCritic):
     @staticmethod
     def critic_layers(config: NetworkConfig, x: Array, number: int) -> Array:
         widths = _critic_widths(config)
-        return BatchNormResidualMLP(widths, config.activation, name=f"trunk{number}")(x)
+        x = BatchNormResidualMLP(widths, config.activation, name=f"trunk{number}")(x)
+        return x * max(1.0, (_LEAST_SQUARED_NORM / x.shape[-1]) ** 0.5)
 
 
 class _TwinCritics(nn.Module):

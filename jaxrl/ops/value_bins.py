@@ -39,7 +39,9 @@ def regression_loss(logits: Array, target: Array) -> Array:
     return cross_entropy(logits, jax.nn.softmax(-0.5 * jnp.square(distance / _SMOOTHING)))
 
 
-def backup(next_logits: Array, reward: Array, discount: Array) -> Array:
+def backup(
+    next_logits: Array, reward: Array, discount: Array, widest: float | None = None
+) -> Array:
     """Returns the distribution of `reward + discount * Z` (Bellemare et al. 2017, eq. 7).
 
     Each bin's probability moves to its new value, and is shared between the two nearest bins.
@@ -48,14 +50,21 @@ def backup(next_logits: Array, reward: Array, discount: Array) -> Array:
         next_logits: The distribution of Z, `[B, bins]`.
         reward: The rewards, `[B]`.
         discount: The discounts, `[B]`.
+        widest: If Z's standard deviation is larger than this, Z is first narrowed about its mean.
 
     Returns:
         Probabilities, `[B, bins]`.
     """
     bins = next_logits.shape[-1]
-    moved = reward[:, None] + discount[:, None] * centers(bins)[None]
+    probabilities = jax.nn.softmax(next_logits)
+    values = jnp.broadcast_to(centers(bins), next_logits.shape)
+    if widest is not None:
+        middle = mean(next_logits)[:, None]
+        deviation = jnp.sqrt((probabilities * jnp.square(values - middle)).sum(1, keepdims=True))
+        values = middle + (values - middle) * (widest / jnp.maximum(deviation, widest))
+    moved = reward[:, None] + discount[:, None] * values
     shares = jnp.maximum(1 - jnp.abs(_distances(moved, bins)), 0)  # [B, from, to]
-    return (jax.nn.softmax(next_logits)[..., None] * shares).sum(1)
+    return (probabilities[..., None] * shares).sum(1)
 
 
 def _distances(value: Array, bins: int) -> Array:

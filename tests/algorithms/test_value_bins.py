@@ -49,6 +49,12 @@ def test_a_backup_shares_each_moved_bin_between_its_neighbours_and_clips_at_the_
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_a_backup_narrows_only_a_wide_distribution_and_keeps_its_mean():
+    following = logits({-3: 0.5, 5: 0.5}, {0: 0.5, 2: 0.5})
+    found = value_bins.backup(following, jnp.zeros(2), jnp.ones(2), widest=2.0)
+    np.testing.assert_allclose(found, bins({-1: 0.5, 3: 0.5}, {0: 0.5, 2: 0.5}), atol=1e-6)
+
+
 @pytest.mark.parametrize("count", [21, 101])
 def test_the_logits_that_fit_a_number_best_have_it_as_their_mean(count):
     targets = jnp.array([-3.9, -0.013, 0.0, 1.234, 4.0])
@@ -70,7 +76,9 @@ def test_twin_critics_learn_the_lower_critics_distribution_with_the_bonus():
         return twin_critics.compare(outputs, following, batch, jnp.array([2.0, 0.0])).loss(batch)
 
     targets = 1 / 11 - 2 * jax.grad(loss)(jnp.zeros((2, 2, 11)))
-    np.testing.assert_allclose(targets, [bins({0: 0.5, 4: 0.5}, {0: 1})] * 2, atol=1e-6)
+    # The first row's -4 and 4 are narrowed to -1.25 and 1.25, and then move to 1.375 and 2.625.
+    expected = bins({1: 0.3125, 2: 0.375, 3: 0.3125}, {0: 1})
+    np.testing.assert_allclose(targets, [expected] * 2, atol=1e-6)
 
 
 def with_head(params, name, rows):

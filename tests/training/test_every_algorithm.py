@@ -58,13 +58,8 @@ OWN["flashsac"] = OWN["crossq"] | {"tau": 0.1}
 @pytest.mark.exhaustive(minutes=1)
 @pytest.mark.parametrize("algo", REWARDED[1:])
 @pytest.mark.parametrize(("backend", "seeds"), [("gymnax", "8:12"), ("envpool", "20:24")])
-def test_every_seed_learns_a_probes_values_and_best_action(
-    algo, backend, seeds, monkeypatch, request
-):
+def test_every_seed_learns_a_probes_values_and_best_action(algo, backend, seeds, monkeypatch):
     """The first run's rewards go on past a time limit, and the second's end at step 5."""
-    if algo == "flashsac":
-        reason = "On a constant observation, one of FlashSAC's eight seeds values 10 at 9.4."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
     probes.install(monkeypatch)
     options = {"cost": 1.0, "continuous": algo in TWIN_CRITICS, "max_steps_in_episode": 7}
     values = (

@@ -68,7 +68,5 @@ def test_every_kind_of_task_with_every_algorithm(case, number, request):
     if (case, number) == (("trpo", True), 1):
         reason = "TRPO reaches 0.6 of the best return, and 0.94 when it is told the bounds."
         request.applymarker(pytest.mark.xfail(reason=reason, raises=pytest.fail.Exception))
-    if case[0] == "flashsac":
-        pytest.xfail("FlashSAC reaches 0.2 of the best return on task 0, and 0.7 in clean units.")
     seed = 6 * (2 + list(BUDGETS).index(case)) + number
     assert_scaling_costs_nothing(case[0], Task.drawn(seed, case[1]), seed)

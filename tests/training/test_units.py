@@ -28,17 +28,8 @@ BUDGETS = {
 DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_000}
 
 
-SLOW_START = pytest.mark.xfail(
-    reason="FlashSAC's distributions narrow slowly, so some seeds reach only 0.85 in any units.",
-    raises=AssertionError,
-    strict=False,
-)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("seed", "case"), [x for x in enumerate(BUDGETS) if x[1][0] != "flashsac"], ids=str
-)
+@pytest.mark.parametrize(("seed", "case"), list(enumerate(BUDGETS)), ids=str)
 def test_each_algorithm_learns_in_random_units(seed, case):
     algo, continuous = case
     smaller = twin_sizes(algo, 64, 128) if algo in TWIN_CRITICS else {}
@@ -48,13 +39,10 @@ def test_each_algorithm_learns_in_random_units(seed, case):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", [None, 10, 11, 12])
 @pytest.mark.parametrize("case", BUDGETS | DISCRETE, ids=str)
-def test_any_units_take_the_steps_that_plain_ones_do(case, seed, request):
+def test_any_units_take_the_steps_that_plain_ones_do(case, seed):
     algo, continuous = case
-    if algo == "flashsac":
-        request.applymarker(SLOW_START)
     env = Coins(continuous) if seed is None else Coins.drawn(seed, continuous)
-    sizes = twin_sizes(algo, 64, 128) if algo == "flashsac" else {}
-    assert env.share_of_best(algo, (BUDGETS | DISCRETE)[case], seed or 0, **sizes) >= 0.9
+    assert env.share_of_best(algo, (BUDGETS | DISCRETE)[case], seed or 0) >= 0.9
 
 
 @pytest.mark.slow

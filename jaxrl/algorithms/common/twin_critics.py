@@ -25,6 +25,10 @@ from jaxrl.spaces import Space
 if TYPE_CHECKING:
     from jaxrl.algorithms import TD3, CrossQ
 
+# Distributions start uniform, and a backup narrows them only by the discount. The mean of a wide
+# one is too noisy for the policy's gradient, so targets are limited to this standard deviation.
+_WIDEST = value_bins.LIMIT / 4
+
 
 def require_tanh(algorithm_name: str, space: Space) -> None:
     """Refuses actions that are clipped to their bounds, since the critics value squashed ones."""
@@ -95,7 +99,8 @@ def compare(
         return result
     first, second = following.value_logits
     lower = jnp.where((following.q[0] <= following.q[1])[:, None], first, second)
-    returns = value_bins.backup(lower, batch.reward + batch.discount * bonus, batch.discount)
+    reward = batch.reward + batch.discount * bonus
+    returns = value_bins.backup(lower, reward, batch.discount, _WIDEST)
     losses = value_bins.cross_entropy(outputs.value_logits, returns[None])
     return result._replace(cross_entropy=losses)
 
