@@ -18,7 +18,7 @@ from jaxrl.core.types import PyTree
 from jaxrl.networks import multi_agent, recurrent, training_mode, user_modules
 from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.features import Features, batch_size
-from jaxrl.networks.heads import PolicyHead, output_sizes
+from jaxrl.networks.heads import PolicyHead, allowed_by, output_sizes
 from jaxrl.networks.inputs import flattened
 from jaxrl.networks.structured_head import StructuredHead
 from jaxrl.ops.distributions import RULED_OUT, EpsilonGreedy
@@ -172,7 +172,7 @@ class Model(nn.Module):
         """
         mask = hidden.encoded.mask
         if mask is not None:
-            q = jnp.where(mask | ~mask.any(-1, keepdims=True), q, RULED_OUT)
+            q = jnp.where(allowed_by(mask), q, RULED_OUT)
         return Outputs(EpsilonGreedy.of(q, self.exploration("epsilon")), q.max(-1), q)
 
     def exploration(self, name: str) -> Array:

@@ -86,13 +86,18 @@ class PolicyHead(nn.Module):
         return parts[0] if is_leaf else Joint(spaces.assemble(self.space, parts))
 
 
+def allowed_by(mask: Array) -> Array:
+    """Returns which values a policy may pick. Where the mask allows nothing, it may pick any."""
+    return mask | ~mask.any(-1, keepdims=True)
+
+
 def _discrete(space: Choice, logits: Array, mask: Array | None) -> Distribution:
-    """Returns a masked categorical. Where the mask allows nothing, every value is allowed."""
+    """Returns a masked categorical."""
     if not isinstance(space, Discrete):
         logits = _by_entry(space, logits, RULED_OUT)
         mask = None if mask is None else _by_entry(space, mask, False)
     if mask is not None:
-        logits = jnp.where(mask | ~mask.any(-1, keepdims=True), logits, RULED_OUT)
+        logits = jnp.where(allowed_by(mask), logits, RULED_OUT)
     return Categorical(logits, len(space.shape))
 
 

@@ -21,7 +21,7 @@ from jaxrl.networks.batch_norm import BatchNormResidualMLP, BatchRenorm
 from jaxrl.networks.config import NetworkConfig
 from jaxrl.networks.dense import Dense
 from jaxrl.networks.features import Features
-from jaxrl.networks.heads import GAIN
+from jaxrl.networks.heads import GAIN, allowed_by
 from jaxrl.networks.inputs import flattened
 from jaxrl.ops import value_bins
 from jaxrl.ops.distributions import RULED_OUT, squash
@@ -86,7 +86,7 @@ class QNetwork(Model):
         if not self.dueling:
             return logits
         mask = hidden.encoded.mask
-        allowed = None if mask is None else (mask | ~mask.any(-1, keepdims=True))[..., None]
+        allowed = None if mask is None else allowed_by(mask)[..., None]
         advantages = logits - logits.mean(1, keepdims=True, where=allowed)
         return advantages + _value_logits(self.config, hidden.critic, "value")
 

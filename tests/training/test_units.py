@@ -29,7 +29,14 @@ DISCRETE = {("ppo", False): 16_000, ("a2c", False): 10_000, ("trpo", False): 24_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "case"), list(enumerate(BUDGETS)), ids=str)
+@pytest.mark.parametrize(
+    ("seed", "case"),
+    [
+        pytest.param(seed, case, marks=pytest.mark.exhaustive if case[0] == "flashsac" else ())
+        for seed, case in enumerate(BUDGETS)
+    ],
+    ids=str,
+)
 def test_each_algorithm_learns_in_random_units(seed, case):
     algo, continuous = case
     smaller = twin_sizes(algo, 64, 128) if algo in TWIN_CRITICS else {}
