@@ -19,14 +19,14 @@ from jaxrl.errors import UsageError
 from jaxrl.runtime import compilation_cache
 from jaxrl.testing import check_env
 
-KNOWN_TO_FAIL = ("JaxRobotarium_", "LearnedPolicyEnemySMAX", "swimmer")  # docs/suites.md says why.
+KNOWN_TO_FAIL = ("JaxRobotarium_", "LearnedPolicyEnemySMAX")  # docs/suites.md says why.
 
 
 def check_suite(suite: str) -> list[str]:
     """Prints a line for each id, and returns the ids that should work and do not."""
     failed = []
-    for env_id, family in jax_suites.known_ids(suite).items():
-        if family == "jax_robots" or env_id.startswith("Sokoban"):
+    for env_id in jax_suites.known_ids(suite):
+        if env_id.startswith("Sokoban"):
             print(f"{suite} {env_id}: left out, since it downloads files")
             continue
         began = time.monotonic()

@@ -185,7 +185,7 @@ def python(*words, **options):
     return child.stdout
 
 
-def recorded_fps(env, backend):
+def recorded_fps(env, backend, *flags):
     """Records a MuJoCo env in a child without a display, which must print no traceback."""
     plain = {name: x for name, x in os.environ.items() if name not in ("DISPLAY", "MUJOCO_GL")}
     context = "from mujoco.egl import GLContext; GLContext(1, 1).free()"
@@ -193,6 +193,6 @@ def recorded_fps(env, backend):
         pytest.skip("this machine has no driver for EGL")
     train(env, backend=backend, steps=64, out="run")
     command = [sys.executable, "-m", "jaxrl", "record", "run", "--video=a.mp4", "--max-steps=2"]
-    child = subprocess.run(command, capture_output=True, text=True, env=plain)
+    child = subprocess.run([*command, *flags], capture_output=True, text=True, env=plain)
     assert (child.returncode, "Traceback" in child.stderr) == (0, False), child.stderr
     return next(imageio_ffmpeg.read_frames("a.mp4"))["fps"]

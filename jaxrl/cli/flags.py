@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from jaxrl.algorithms import ALGORITHMS
 from jaxrl.config import fields
 from jaxrl.config.fields import Setting
+from jaxrl.config.user_code import ObjectRef
 from jaxrl.errors import UsageError, suggest
 
 POLICY_HELP = "a run's folder, or a policy file"
@@ -142,6 +143,8 @@ def _add_flag(group: Any, setting: Setting) -> None:
         options["action"] = argparse.BooleanOptionalAction
     else:
         options["metavar"] = form(setting)
+    if setting.kind == bool | ObjectRef:
+        options.update(nargs="?", const="true")
     if setting.kind == tuple[int, ...]:
         options["nargs"] = "*"
     if setting.kind in (dict[str, Any], tuple[str, ...], tuple[Any, ...]):

@@ -127,7 +127,8 @@ def _text(raw: Any) -> str:
     return raw
 
 
-def _switch(raw: Any) -> bool:
+def switch(raw: Any) -> bool:
+    """Reads true or false."""
     value = _WORDS.get(raw.strip().lower()) if isinstance(raw, str) else raw
     if not isinstance(value, bool | np.bool_):
         raise ValueError("true or false")
@@ -151,7 +152,7 @@ BY_TYPE: dict[Any, Callable[[Any], Any]] = {
     int: count,
     float: number,
     str: _text,
-    bool: _switch,
+    bool: switch,
     tuple[str, ...]: names,
     tuple[int, ...]: sizes,
     dict[str, Any]: _keywords,

@@ -125,6 +125,17 @@ class JaxEnv(abc.ABC):
             The next state, with the structure and shapes of `state`, and an `EnvStep`.
         """
 
+    def carry_over(self, ended: PyTree, started: PyTree) -> PyTree:
+        """Returns the state in which an env's next episode starts.
+
+        Override it to keep something across episodes, such as the level of a curriculum.
+
+        Args:
+            ended: The state in which the last episode ended.
+            started: The state that `reset` has just returned, with the first observation.
+        """
+        return started
+
     def with_env_params(self, values: EnvParams) -> Self:
         """Returns a shallow copy of the env in which some of `env_params` have other values.
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from jaxrl import spaces
 from jaxrl.config import user_code
 from jaxrl.config.fields import CONTINUOUS, TEAM, Condition, setting
-from jaxrl.config.parsers import sizes
+from jaxrl.config.parsers import sizes, switch
 from jaxrl.config.tables import merged
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import EnvLoop
@@ -68,6 +68,14 @@ def parse_backend(value: Any) -> Backend:
     if hasattr(code.value, "make") or code.is_unresolved or user_code.is_reference(code.name):
         return code
     raise ValueError("the name of a suite such as gymnax, file.py:Name, or in Python an EnvSuite")
+
+
+def _parse_randomizer(value: Any) -> bool | ObjectRef:
+    """Reads a switch, or a function or a reference to one."""
+    try:
+        return switch(value)
+    except ValueError:
+        return user_code.read_callable(value, "true, false, or a function as file.py:name")
 
 
 def _parse_sides(value: Any) -> tuple[int, ...]:
@@ -202,6 +210,16 @@ class EnvSettings:
         sweepable=False,
         stored_if_set=True,
     )
+    domain_randomization: bool | ObjectRef = setting(
+        False,
+        "draw the simulator's model anew for each training episode, by the robot's own randomiser "
+        "or by yours, as FILE.py:NAME. Evaluation keeps the nominal model",
+        parser=_parse_randomizer,
+        metavar="FILE.py:NAME",
+        condition=Condition("a Playground env", lambda s: s["backend"] == "playground"),
+        env_specific=True,
+        stored_if_set=True,
+    )
     reset_options: dict[str, Any] = setting(
         {},
         "what every reset of the env gets as its options, such as a start state, as name=value",
@@ -320,6 +338,7 @@ class EnvSettings:
             reset_options=merged(self.reset_options, reset_options),
             env_groups=None,
             clip_rewards=False,
+            domain_randomization=False,
         )
 
     def may_open_once(self, env: EnvId) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import sys
 import traceback
@@ -17,7 +16,7 @@ from jaxrl import spaces
 from jaxrl.config import literals
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import DeviceEnv, HostEnv, JaxEnv
-from jaxrl.envs import jax_envs, params, registry
+from jaxrl.envs import jax_envs, jax_suites, params, registry
 from jaxrl.envs.adapters import first_observations
 from jaxrl.envs.adapters.autoreset import AutoResetEnv
 from jaxrl.envs.env_settings import Backend, EnvId, EnvSettings
@@ -152,9 +151,12 @@ def make(
             f"reset_options would have no effect: it needs a Gymnasium env, and the resets of "
             f"{env} take no options."
         )
+    if settings.domain_randomization and env.backend != "playground":
+        raise UsageError(
+            f"domain_randomization needs an env of the back end playground, and {env} is none. "
+            "Use randomize to draw another env's parameters."
+        )
     resources = env_resources or EnvResources(0)
-    if resources.render and sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's default needs a display.
     if env.notice:
         resources.notices.append(env.notice)
     suite = registry.load(env.backend)
@@ -264,6 +266,11 @@ def _unknown(name: str, searched: list[EnvSuite], failures: list[str]) -> UsageE
 
 def _find_code(env: ObjectRef, backend: Backend | None) -> EnvId:
     """Finds the built-in suite that runs an env which is given as code."""
+    if backend in (None, "playground"):
+        if robot := jax_suites.find_robot(env, insist=bool(backend)):
+            return robot
+        if backend:
+            raise UsageError(f"{env} is neither an MjxEnv nor an id that its module registers.")
     if backend not in (None, "jax", "gymnasium", "gymnax"):
         name = registry.load(backend).name
         raise UsageError(f"backend = {name!r} takes ids, and {env.short_name} is Python code.")

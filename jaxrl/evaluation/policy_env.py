@@ -49,9 +49,9 @@ def make_env(
     }
     values = fields.parse(declarations, options)
     hardware.prepare(deterministic=True)
+    resources = EnvResources(0, Purpose.EVALUATE, render=bool(render_mode))
     opened = open_policy(policy, values, say=lambda _: None)
     env_id, settings = find_env(opened, env, values, num_envs=1)
-    resources = EnvResources(0, Purpose.EVALUATE, render=bool(render_mode))
     resources.skip_ranks(values.get("first_rank", 0))
     with contextlib.ExitStack() as stack:
         stack.callback(resources.close)

@@ -42,7 +42,7 @@ from jaxrl.storage import policy_file
 
 Source = Policy | str | os.PathLike[str]
 
-_OF_TRAINING = ("env_groups", "env_threads", "env_loop")
+_OF_TRAINING = ("domain_randomization", "env_groups", "env_threads", "env_loop")
 _OVERRIDES = ("backend", "episodic_life", "log_info", "wrapper", "env_loop")
 _OF_GYMNASIUM = ("wrapper", "workers", "first_rank")
 

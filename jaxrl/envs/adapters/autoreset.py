@@ -91,12 +91,13 @@ class AutoResetEnv:
         action: PyTree,
         env_params: Mapping[str, Any] = NO_PARAMS,
     ) -> tuple[PyTree, TimeStep]:
-        key_data, env_state = state
+        key_data, before = state
         # Only the reset or the step takes effect, so one key serves both.
         keys, env_keys = jax.vmap(_split)(jax.random.wrap_key_data(key_data))
         inputs = (env_keys, dict(env_params))
-        stepped, step = jax.vmap(self._stepped)(inputs, env_state, action)
+        stepped, step = jax.vmap(self._stepped)(inputs, before, action)
         env_state, obs, mask = self._restart(self._started, inputs, previous.last, stepped)
+        env_state = jax.vmap(self._carried_over)(previous.last, before, env_state)
         timestep = jax.vmap(self._builder.next)(previous, step._replace(obs=obs, action_mask=mask))
         return (jax.random.key_data(keys), env_state), timestep
 
@@ -135,6 +136,12 @@ class AutoResetEnv:
         next_state = _checked_state(_unwrap_keys(next_state), state)
         rest = step._replace(obs=None, action_mask=None, info=numbers_in(step.info or {}))
         return (next_state, *self._obs_and_mask(step, "step")), rest
+
+    def _carried_over(self, is_new: Array, before: PyTree, state: PyTree) -> PyTree:
+        """Lets one env that has just been reset keep parts of its last episode's state."""
+        kept = self._env.carry_over(*(_wrap_keys(x, self._state_shapes) for x in (before, state)))
+        kept = _checked_state(_unwrap_keys(kept), state)
+        return jax.tree.map(lambda x, y: y if x is y else jnp.where(is_new, x, y), kept, state)
 
     def _reset_env(self, key: Array, env_params: EnvParams) -> tuple[PyTree, EnvStep]:
         """Calls the env's `reset`, and makes an array of each Python number in its state."""

@@ -14,7 +14,10 @@ from collections.abc import Iterator
 from importlib import resources, util
 from typing import Any
 
+from jaxrl.config import user_code
+from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import HostEnv, JaxEnv
+from jaxrl.envs.env_settings import EnvId
 from jaxrl.envs.suite import EnvContext, EnvSuite
 from jaxrl.errors import UsageError, install_command
 
@@ -27,6 +30,8 @@ LIBRARIES = {
     "navix": "navix",
     "jaxmarl": "jaxmarl",
 }
+
+ROBOTS = "jax_robots"  # The family of Playground's robots, and of the user's own.
 
 # An env gets this in place of its own time limit, so that it reports only terminations.
 NO_LIMIT = 2**31 - 1
@@ -51,7 +56,10 @@ class OptionalSuite(EnvSuite):
         return list(dict.fromkeys([*known, *self._load().ids()]))
 
     def preset_for(self, env_id: str) -> str:
-        return known_ids(self.name).get(env_id, self.preset)
+        known = known_ids(self.name)
+        if env_id not in known and self.name == "playground":
+            return self._load().preset_for(env_id)
+        return known.get(env_id, self.preset)
 
     def make(self, env_id: str, options: dict[str, Any], context: EnvContext) -> JaxEnv | HostEnv:
         suite = self._load()
@@ -69,6 +77,27 @@ class OptionalSuite(EnvSuite):
                 return importlib.import_module(f"{__name__}.{self.name}").Suite()
         except ImportError as error:
             raise UsageError(f"{self.name} cannot be loaded: {error}. Run {install}.") from error
+
+
+def find_robot(code: ObjectRef, insist: bool) -> EnvId | None:
+    """Returns the Playground env that the user's code stands for, or None. It imports the code.
+
+    Args:
+        code: An `MjxEnv`, its class, or an id that its module registers with Playground.
+        insist: Whether to take any other object for a function that makes an `MjxEnv`.
+    """
+    if code.is_code:
+        place, name = code.parts
+        if not hasattr(user_code.module(place), name.partition(".")[0]):
+            is_imported = sys.modules.get(LIBRARIES["playground"])
+            return OptionalSuite("playground").find(name) if is_imported else None
+    code = code.loaded()
+    library = sys.modules.get(LIBRARIES["playground"])
+    source = getattr(code.value, "func", code.value)
+    cls = source if isinstance(source, type) else type(source)
+    if insist or (library and issubclass(cls, library.MjxEnv)):
+        return EnvId("playground", code.short_name, ROBOTS, source=code)
+    return None
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,16 @@ if mujoco.get_mju_user_warning() is None:
     mujoco.set_mju_user_warning(warnings.warn)  # It would write a log into the working directory.
 # MJX's use of NumPy is nothing that a user could change.
 warnings.filterwarnings("ignore", "np.append converted", FutureWarning, r"mujoco\.mjx\.")
+
+
+def _with_old_clip(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets an env's method call `jnp.clip` with `a_min` and `a_max`, which JAX has renamed."""
+    clip = jnp.clip
+
+    def old_clip(*arguments: Any, **bounds: Any) -> Array:
+        return clip(*arguments, **{name.removeprefix("a_"): x for name, x in bounds.items()})
+
+    return mock.patch.object(jnp, "clip", old_clip)(lambda *arguments: method(*arguments))
 
 
 class PhysicsState(NamedTuple):
@@ -61,8 +72,8 @@ class PhysicsEnv(JaxEnv):
         self._env = env
         self._repeat = action_repeat
         # With `jit`, the physics is traced once, and not for every program that steps it.
-        self._reset = jax.jit(env.reset)
-        self._step = jax.jit(env.step)
+        self._reset = jax.jit(_with_old_clip(env.reset))
+        self._step = jax.jit(_with_old_clip(env.step))
         first = jax.eval_shape(self._reset, jax.random.PRNGKey(0))
         self.observation_space = jax.tree.map(lambda x: Box(x.shape), first.obs)
         self.action_space = Box.bounded((env.action_size,), -1, 1)

@@ -1,6 +1,8 @@
 """Holds what the host envs of one run share: ranks, seeds, warnings and clean-up."""
 
 import itertools
+import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import Protocol
@@ -48,6 +50,8 @@ class EnvResources:
             render: Whether the envs are for a video.
         """
         self.render = render
+        if render and sys.platform == "linux":
+            os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's default needs a display.
         self.members = 1
         self.runners: list[Closable] = []
         self.failure: EnvError | None = None

@@ -156,16 +156,20 @@ def test_a_bad_option_is_named(suite, env_id, options, message):
         make(suite, env_id, **options)
 
 
-def test_a_failed_clone_of_the_robots_is_explained(monkeypatch, tmp_path):
+def test_a_failed_clone_of_a_robot_that_envpool_lacks_is_explained(monkeypatch, tmp_path):
     from mujoco_playground._src import mjx_env
+
+    from jaxrl.envs.jax_suites import menagerie
 
     Path("git").write_text("#!/bin/sh\nexit 128\n")
     Path("git").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(mjx_env, "EXTERNAL_DEPS_PATH", tmp_path / "deps")
-    monkeypatch.setattr(mjx_env, "MENAGERIE_PATH", tmp_path / "deps/menagerie")
+    monkeypatch.setattr(menagerie, "_CLONE", tmp_path / "deps/menagerie")
     with pytest.raises(UsageError, match="needs git to clone MuJoCo Menagerie, and the download"):
-        jaxrl.train("ppo", "Go1JoystickFlatTerrain", backend="playground", out="run")
+        jaxrl.train(
+            "ppo", lambda: mjx_env.MENAGERIE_PATH / "unitree_go2", backend="playground", out="run"
+        )
     assert not Path("run").exists()
 
 
