@@ -19,6 +19,7 @@ from jaxrl.algorithms.imitation.gail import GAIL
 from jaxrl.algorithms.ppo import PPO
 from jaxrl.algorithms.pqn import PQN
 from jaxrl.algorithms.sac import SAC
+from jaxrl.algorithms.symmetry import MirrorSymmetry
 from jaxrl.algorithms.td3 import TD3
 from jaxrl.algorithms.trpo import TRPO
 from jaxrl.core.algorithm import (
@@ -52,6 +53,7 @@ __all__ = [
     "FlashSAC",
     "LearnerState",
     "Minibatch",
+    "MirrorSymmetry",
     "Normalizer",
     "OffPolicyState",
     "OnPolicyState",
