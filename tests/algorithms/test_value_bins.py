@@ -20,6 +20,7 @@ from tests.support import (
     TWIN_CRITICS,
     env_for,
     exhaustive_but,
+    experiment_for,
     known_to,
     lose_the_end,
     make_algorithm,
@@ -27,6 +28,7 @@ from tests.support import (
     start,
     train,
 )
+from tests.units import Coins
 
 KEY = jax.random.key(0)
 
@@ -166,3 +168,10 @@ def test_a_population_resumes_exactly_exports_and_passes_its_head_on(algo):
     assert jaxrl.export(run, "policy.onnx").exists()
     child = train(env_for(algo), algo, init_from=run.path, lr=1e-12)
     chex.assert_trees_all_close(child.policy.params.weights, run.policy.params.weights, atol=1e-6)
+
+
+@pytest.mark.parametrize("algo", ["flashsac", "rainbow"])
+@pytest.mark.parametrize("count", [None, 51])
+def test_a_users_rewards_are_normalised_unless_the_bins_scale_them(algo, count):
+    settings = experiment_for(Coins(algo == "flashsac"), algo, value_bins=count).config.settings
+    assert bool(settings.get("normalize_reward")) == (count is None)

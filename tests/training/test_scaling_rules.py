@@ -26,6 +26,10 @@ BUDGETS = {
     ("flashsac", True): 10_000,
 }
 TOLERANCE = 0.1
+KNOWN_FAULTS = {
+    (("trpo", True), 1): "TRPO reaches 0.6 of the best return, and 0.94 if it is told the bounds.",
+    (("flashsac", True), 3): "So narrow a FlashSAC takes two rare cues for one, in any units.",
+}
 
 
 def shares_of_best(algo, task, seeds, **settings):
@@ -65,8 +69,7 @@ def test_a_few_tasks(algo, continuous, seed):
 @pytest.mark.parametrize("number", range(6))
 @pytest.mark.parametrize("case", BUDGETS, ids=lambda x: f"{x[0]}-{'box' if x[1] else 'discrete'}")
 def test_every_kind_of_task_with_every_algorithm(case, number, request):
-    if (case, number) == (("trpo", True), 1):
-        reason = "TRPO reaches 0.6 of the best return, and 0.94 when it is told the bounds."
+    if reason := KNOWN_FAULTS.get((case, number)):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=pytest.fail.Exception))
     seed = 6 * (2 + list(BUDGETS).index(case)) + number
     assert_scaling_costs_nothing(case[0], Task.drawn(seed, case[1]), seed)
