@@ -18,7 +18,7 @@ Randomizer = Callable[[Any, Array], tuple[Any, Any]]
 _DRAWN = "drawn_model"  # The key in a state's `info` of the episode's fields, by their index.
 
 
-class Randomized(wrapper.Wrapper):
+class Randomized(wrapper.Wrapper):  # type: ignore[misc]  # Playground has no types.
     """Calls the randomiser at each reset, and keeps the fields that it draws in the state."""
 
     def __init__(self, env: Any, randomizer: Randomizer) -> None:
@@ -60,7 +60,7 @@ def _shared_fields(model: Any, randomizer: Randomizer) -> tuple[list[Any], list[
             "domain_randomization: the randomiser must return (model, in_axes), where in_axes is a "
             f"model with 0 in the drawn fields. It returned {type(result).__name__}."
         )
-    structure = jax.tree.structure(model)
+    structure: Any = jax.tree.structure(model)
     fields, axes = (structure.flatten_up_to(x) for x in result)
     for (path, nominal), field, axis in zip(
         jax.tree.leaves_with_path(model), fields, axes, strict=True
