@@ -39,6 +39,7 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "flashsac": BATCHES,
     "bc": {"gradient_steps": 3},
     "gail": {"minibatches": 2},
+    "distill": EPOCHS,
     "i2a": {"imagination_size": 4, "model_channels": 4},
 }
 TEAM = {"communication": "commnet", "reconstruction": True, "central_critic": True}
@@ -85,6 +86,9 @@ def fingerprint(algo: str, env: str, extra: dict[str, Any]) -> str:
             starts = np.arange(40) % 10 == 0
             settings["expert"] = f"{folder}/expert.npz"
             np.savez(settings["expert"], obs=obs, actions=obs[:, 2] > 0, episode_starts=starts)
+        if algo == "distill":
+            taught = SIZES | extra | {"out": f"{folder}/teacher"}
+            settings["teacher"] = jaxrl.train("a2c", env, quiet=True, **taught)
         run = jaxrl.train(algo, env, out=f"{folder}/run", quiet=True, **settings)
     return " ".join(member["params_sha256"] for member in run.summary["members"])
 

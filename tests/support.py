@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import os
 import shutil
 import subprocess
@@ -28,6 +29,8 @@ from jaxrl.planning import request
 from jaxrl.planning.experiment import unused_in_all
 from jaxrl.planning.population import make_population
 from jaxrl.planning.resolve import ConfigResolver, known_settings
+from jaxrl.policy import description
+from jaxrl.policy.policy import Policy
 from jaxrl.spaces import Box, Discrete
 from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.storage import checkpoints
@@ -49,7 +52,24 @@ def make_algorithm(spec, algo="ppo", platform="cpu", iterations=10, num_envs=4, 
     context = AlgorithmContext(spec, platform, num_envs, float(iterations))
     if "expert" in known_settings(algo):
         context = dataclasses.replace(context, data=demonstrations(spec))
+    if algo == "distill":
+        context = dataclasses.replace(context, data=untrained_policy(spec))
     return fields.build(ALGORITHMS[algo], values, context=context).validate()
+
+
+@functools.cache
+def untrained_policy(spec):
+    algorithm = make_algorithm(spec)
+    described = description.describe("ppo", "CartPole-v1", fields.flatten(algorithm), algorithm)
+    return Policy(algorithm.policy_params(start(algorithm)), described)
+
+
+def write_teacher(env, **given):
+    """Saves an untrained policy for an env, and returns its file."""
+    experiment = experiment_for(env, **given | ({} if "network" in given else {"hidden": 4}))
+    algorithm = experiment.algorithm
+    experiment.policy(algorithm.policy_params(start(algorithm))).save("teacher.safetensors")
+    return str(Path("teacher.safetensors").absolute())
 
 
 def demonstrations(spec, length=60, seed=7):
@@ -79,7 +99,9 @@ def env_for(algo):
 
 
 def needed(algo):
-    """An expert for CartPole, if the algorithm needs one."""
+    """An expert or a teacher for CartPole, if the algorithm needs one."""
+    if algo == "distill":
+        return {"teacher": write_teacher("CartPole-v1")}
     if "expert" not in known_settings(algo):
         return {}
     obs = np.random.default_rng(0).normal(size=(40, 4))

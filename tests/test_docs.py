@@ -81,7 +81,7 @@ def converts(convert):
         ("env-parameters", "runs/plain", lambda names: names["gravity"][:, 0].tolist() == [8, 12]),
         ("networks", "runs/own/summary.json", lambda names: names["action"].shape == (8,)),
         ("algorithms", "runs/acrobot/summary.json", None),
-        ("imitation", "runs/gail/summary.json", lambda names: converts(names["convert"])),
+        ("imitation", "runs/further/summary.json", lambda names: converts(names["convert"])),
         ("teams", "hunt.gif", lambda names: list(names["actions"]) == ["predator_0", "predator_2"]),
         ("structured-actions", "runs/paint/summary.json", None),
         ("export", "policy.onnx", lambda names: names["total"] > 5),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, needed, python
+from tests.support import ROOT, flags, needed, python
 
 pytestmark = pytest.mark.gpu_compile
 SCRIPT = ROOT / "benchmarks/gpu_compile.py"
@@ -78,11 +78,11 @@ def counts(command):
         ("flashsac Pendulum-v1", 3, None),
         ("bc CartPole-v1", 1, None),
         ("gail CartPole-v1", 4, None),
+        ("distill CartPole-v1", 1, None),
     ],
 )
 def test_a_small_device_env_runs_in_graphs_without_sorts_or_large_copies(command, syncs, launches):
-    expert = "".join(f" --expert {path}" for path in needed(command.split()[0]).values())
-    found = counts(command + expert)
+    found = counts(" ".join([command, *flags(needed(command.split()[0]))]))
     assert (found["syncs"], found["sorts"], found["large_copies"]) == (syncs, 0, 0)
     assert found["outside_graphs"] <= 0.02 * found["launches"]
     assert launches is None or found["launches"] <= launches

@@ -15,6 +15,7 @@ from jaxrl.algorithms.dqn import DQN, Rainbow
 from jaxrl.algorithms.flashsac import FlashSAC
 from jaxrl.algorithms.i2a.algorithm import I2A
 from jaxrl.algorithms.imitation.bc import BC
+from jaxrl.algorithms.imitation.distill import Distill
 from jaxrl.algorithms.imitation.gail import GAIL
 from jaxrl.algorithms.ppo import PPO
 from jaxrl.algorithms.pqn import PQN
@@ -49,6 +50,7 @@ __all__ = [
     "TD3",
     "TRPO",
     "CrossQ",
+    "Distill",
     "Epochs",
     "FlashSAC",
     "LearnerState",
@@ -80,5 +82,6 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "flashsac": FlashSAC,
     "bc": BC,
     "gail": GAIL,
+    "distill": Distill,
     "i2a": I2A,
 }

@@ -1,25 +1,23 @@
 """The parallelised Q-network, PQN (Gallici et al. 2025, arXiv:2407.04811)."""
 
-import dataclasses
 from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.algorithms.common import declarations
-from jaxrl.algorithms.common.advantages import LambdaReturns, Minibatch
-from jaxrl.algorithms.common.batches import Loss, Minibatches, RolloutDataset
-from jaxrl.algorithms.common.epochs import Epochs
+from jaxrl.algorithms.common.advantages import Minibatch
+from jaxrl.algorithms.common.batches import Loss, RolloutDataset
 from jaxrl.algorithms.common.held_noise import HeldNoise
-from jaxrl.algorithms.common.on_policy import OnPolicyAlgorithm
 from jaxrl.algorithms.common.optimizer import OptimizerState
+from jaxrl.algorithms.common.regression import OnPolicyRegression
 from jaxrl.core.algorithm import DISCRETE_ACTIONS, Explorer
 from jaxrl.core.types import Metrics, PyTree, Scalar
 from jaxrl.networks import NetworkConfig, Outputs, QNetwork, kernels
 from jaxrl.ops import losses, value_bins
 
 
-class PQN(OnPolicyAlgorithm):
+class PQN(OnPolicyRegression):
     """Fits action values to the λ-returns of each rollout, without replay or a target network.
 
         R[t] = r[t] + γ ((1 - λ) max Q(s[t+1]) + λ R[t+1])
@@ -32,10 +30,7 @@ class PQN(OnPolicyAlgorithm):
     supported_actions = DISCRETE_ACTIONS
     model = QNetwork
 
-    advantages: LambdaReturns
-    sizes: Minibatches
     held_noise: HeldNoise
-    epochs: int = declarations.epochs()
     epsilon: float = declarations.epsilon()
     dueling: bool = declarations.dueling()
 
@@ -60,10 +55,9 @@ class PQN(OnPolicyAlgorithm):
         optimizer_state: OptimizerState,
         key: Array,
     ) -> tuple[PyTree, OptimizerState, Metrics]:
-        epochs = Epochs(sizes=self.sizes, epochs=self.epochs)
         with kernels.rounding_results():
-            weights, optimizer_state, metrics = epochs.run_sgd_epochs(
-                loss, dataset, weights, self.optimizer, optimizer_state, key
+            weights, optimizer_state, metrics = super().optimize(
+                loss, dataset, weights, optimizer_state, key
             )
         return weights, optimizer_state, metrics | self.exploration()
 
@@ -78,7 +72,4 @@ class PQN(OnPolicyAlgorithm):
 
     def validate(self) -> Self:
         QNetwork(self.net.config, self.dueling).check_settings()
-        algorithm = super().validate()
-        shape = (self.context.num_envs, self.rollout_length)
-        sizes = self.sizes.validate(*shape, algorithm.net.is_recurrent)
-        return dataclasses.replace(algorithm, sizes=sizes)
+        return super().validate()

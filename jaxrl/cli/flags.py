@@ -148,7 +148,7 @@ def _add_flag(group: Any, setting: Setting) -> None:
     if setting.kind == tuple[int, ...]:
         options["nargs"] = "*"
     if setting.kind in (dict[str, Any], tuple[str, ...], tuple[Any, ...]):
-        options.update(nargs="+", action="extend")
+        options.update(nargs="*" if setting.kind == tuple[str, ...] else "+", action="extend")
     group.add_argument(_flag(setting), dest=setting.name, **options)
 
 

@@ -36,6 +36,10 @@ _SAFE_WRAPPERS = (
 )
 
 
+class UntrustedError(UsageError):
+    """Something stored names code or a path, and the user has not allowed it."""
+
+
 @dataclass(frozen=True)
 class Trusted:
     """What a policy needs beside its description, as the user gave it in this process.
@@ -79,8 +83,7 @@ def check(
     is_code = all(any(x.is_code for x in named(values[name])) for name in found)
     what = "names code to run" if is_code else "holds what could name code, a program or a path"
     fixes = ["allow it with --trust (trust=True)"] if offers_trust else []
-    paths = {name for name, declared in declarations.items() if declared.is_path}
-    without_flag = {"sweep", *paths} - {"expert"}
+    without_flag = {"sweep", *(n for n, x in declarations.items() if x.is_path and not x.checksum)}
     if without_flag.isdisjoint(found):
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in found)
         fixes.append(f"name it again with {flags}")
@@ -90,7 +93,7 @@ def check(
     fix = ", or ".join([", ".join(fixes[:-1]), fixes[-1]]) if len(fixes) > 1 else "".join(fixes)
     listed = ", ".join(text for texts in found.values() for text in texts)
     advice = f" {fix[0].upper()}{fix[1:]}." if fix else ""
-    raise UsageError(f"{owner} {what}: {listed}.{advice}")
+    raise UntrustedError(f"{owner} {what}: {listed}.{advice}")
 
 
 def not_given(run_values: Values, user_values: Values) -> Values:

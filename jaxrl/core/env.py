@@ -77,7 +77,7 @@ class JaxEnv(abc.ABC):
         possible_agents: The names of the players, if there are several. Observations and actions
             then have a first axis over them.
         critic_keys: The parts of an observation that only the critic may see. The setting of this
-            name adds to them.
+            name adds to them, unless it is empty, which lets the actor see everything.
         log_info: The keys of `EnvStep.info` whose last value in each episode every run logs. The
             setting of this name adds to them.
         expensive_reset: Whether a reset costs about as much as a step or more. jaxrl then computes

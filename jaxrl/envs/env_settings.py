@@ -124,7 +124,8 @@ class PreprocessingSettings:
     critic_keys: tuple[str, ...] | None = setting(
         None,
         "parts of a Dict or Tuple observation that only the critic sees, such as state or "
-        "arm.pose. Default: a robot's privileged state",
+        "arm.pose. With no keys, the actor sees all. "
+        "Default: a robot's privileged state",
         metavar="KEY",
         shapes_policy=True,
         stored_if_set=True,

@@ -103,7 +103,7 @@ class Policy:
             The action, as in `act`, and the next carry. The carry of a policy without state is
                 `()`.
         """
-        spec, on_host = self._spec, arguments.is_on_host(obs)
+        spec, on_host = self.spec, arguments.is_on_host(obs)
         method = _step_for_host if on_host else _step
         action, carry = self._call(method, obs, mask, alive, first, carry, key)
         action = arguments.for_env(spec.action, action, on_host)
@@ -129,7 +129,7 @@ class Policy:
         if not algorithm_of(self).has_critic:
             raise UsageError("this policy's algorithm has learnt no values.")
         result = self._call(_value, obs, mask, alive, False, carry)
-        return arguments.by_player(self._spec, obs, result)
+        return arguments.by_player(self.spec, obs, result)
 
     def probabilities(
         self, obs: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None
@@ -148,12 +148,12 @@ class Policy:
         Raises:
             UsageError: If the action space is of another kind. Use `log_prob` then.
         """
-        space = self._spec.action
+        space = self.spec.action
         if not isinstance(space, Discrete):
             kind = "continuous" if spaces.boxes(space) else "in several parts"
             raise UsageError(f"the actions are {kind}. log_prob(obs, action) gives a density.")
         result = self._call(_probabilities, obs, mask, alive, False, carry)
-        return arguments.by_player(self._spec, obs, result)
+        return arguments.by_player(self.spec, obs, result)
 
     def log_prob(
         self, obs: Any, action: Any, carry: PyTree = None, *, mask: Any = None, alive: Any = None
@@ -171,9 +171,9 @@ class Policy:
             An array `[*batch]`. A density is that of the action before any clipping to the env's
                 bounds. An action that the policy cannot produce has minus infinity.
         """
-        action = arguments.read_action(self._spec, action, obs)
+        action = arguments.read_action(self.spec, action, obs)
         result = self._call(_log_prob, obs, mask, alive, False, carry, action)
-        return arguments.by_player(self._spec, obs, result)
+        return arguments.by_player(self.spec, obs, result)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the policy to a file that `jaxrl.load` reads.
@@ -198,7 +198,8 @@ class Policy:
         return f"Policy({described['algo']} on {described['env']})"
 
     @functools.cached_property
-    def _spec(self) -> EnvSpec:
+    def spec(self) -> EnvSpec:
+        """The spaces that the policy was trained on, after its preprocessing."""
         return algorithm_of(self).context.spec
 
     def _call(

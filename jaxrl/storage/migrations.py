@@ -53,6 +53,8 @@ def settings(version: int, env: str, values: Values) -> Values:
         values = {"scaling_version": 1, "noise_hold": 1} | values
         if values.get("backend") == "envpool" and _SHOWED_PRIVILEGED_STATE.fullmatch(env):
             values = {"critic_keys": []} | values
+        elif not values.get("critic_keys"):  # An empty list left a JaxEnv's own keys in force.
+            values.pop("critic_keys", None)
     return values
 
 

@@ -56,7 +56,9 @@ def test_too_many_combinations_are_refused_with_the_limit(algo):
     choice = AlgorithmChoice.load(algo)
     choice.check_spaces(EnvSpec(Box((3,)), MultiBinary((12,))))
     for action in (MultiDiscrete.of([17, 241]), MultiBinary((1000, 1000))):
-        with pytest.raises(jaxrl.UsageError, match=r"at most 4,096 .* ppo, a2c, trpo, bc, gail\.$"):
+        with pytest.raises(
+            jaxrl.UsageError, match=r"at most 4,096 .* ppo, a2c, trpo, bc, gail, distill\.$"
+        ):
             choice.check_spaces(EnvSpec(Box((3,)), action))
 
 

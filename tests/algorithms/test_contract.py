@@ -27,6 +27,7 @@ from tests.support import (
     make_algorithm,
     random_rollout,
     start,
+    untrained_policy,
     write_expert,
 )
 
@@ -70,6 +71,7 @@ CASES = {
         "vectors": (CONTINUOUS, {"validation_share": 0.5, "least_std": 1.5}),
         "parts": (PARTS, MEMORY | {"sequence_length": 4}),
     },
+    "distill": ON_POLICY | {"vectors": (CONTINUOUS, {"least_std": 1.5})},
     "gail": {
         "vectors": (CONTINUOUS, {"generator": "a2c", "discriminator_penalty": 1.0}),
         "images": (IMAGES, {"generator": "ppo", "discriminator_penalty": 1.0}),
@@ -227,6 +229,10 @@ def test_other_floats_need_no_second_trace(algo):
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_check_algorithm_passes(algo):
+    if algo == "distill":
+        untrained_policy(DISCRETE).save("teacher.safetensors")
+        check_algorithm(algo, DISCRETE, teacher="teacher.safetensors")
+        return
     if "expert" not in known_settings(algo):
         check_algorithm(algo)
         return
@@ -323,4 +329,5 @@ def test_no_size_or_switch_is_left_out():
     assert own - tested - known_settings("ppo").keys() == {
         *("hindsight", "save_replay", "expert", "expert_sha256", "expert_time_limit"),
         *("max_trajectories", "clip_expert", "model_from", "noise_hold"),
+        *("teacher", "teacher_sha256"),
     }

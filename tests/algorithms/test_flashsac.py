@@ -38,7 +38,7 @@ def test_the_target_critics_value_the_next_step_by_the_statistics_of_both_steps(
             params.weights["critics"][name]["input_norm"]["scale"] = jnp.array([[1.0, 0.0]])
         return params
 
-    size = np.sqrt(2)  # The RMS normalisation makes this of an input of (1, 0).
+    size = np.sqrt(128)  # A narrow critic's last features have this norm, here in one entry.
     learner = state.learner._replace(target=algorithm.target_weights(blind_to_actions(8, 6)))
     errors = algorithm.critic_errors(blind_to_actions(3, 2), learner, BATCH, KEY).errors
     targets = np.array([1 + 0.5 * 6 * size, 2])

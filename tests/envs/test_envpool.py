@@ -285,6 +285,12 @@ def test_the_migration_knows_every_robot_that_has_a_privileged_state():
     assert len(migrated) >= 32
 
 
+def test_empty_critic_keys_of_an_earlier_config_leave_the_envs_own_in_force():
+    stored = {"backend": "playground", "critic_keys": []}
+    assert "critic_keys" not in migrations.settings(3, "Go1JoystickFlatTerrain", stored)
+    assert migrations.settings(4, "Go1JoystickFlatTerrain", stored) == stored
+
+
 def test_a_vector_of_rewards_is_refused_by_name(monkeypatch):
     name = "mo-mountaincar-timespeed-v0"
     if name not in envpool.list_all_envs():  # Only the latest releases of envpool have such envs.

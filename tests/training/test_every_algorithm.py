@@ -35,7 +35,7 @@ from tests.support import (
 
 OTHERS = [algo for algo in ALGORITHMS if algo != "ppo"]
 EACH = pytest.mark.parametrize("algo", OTHERS)
-REWARDED = [algo for algo in ALGORITHMS if "expert" not in known_settings(algo)]
+REWARDED = [algo for algo in ALGORITHMS if not {"expert", "teacher"} & known_settings(algo).keys()]
 LEARNING = {"steps": 24_000, "num_envs": 8, "gamma": 0.9, "hidden": 16, "buffer_size": 4096}
 LEARNING |= {"lr": 0.01, "lr_schedule": "linear", "vf_lr": 0.02, "vf_lr_schedule": "linear"}
 LEARNING |= {"learning_starts": 0, "batch_size": 64, "target_period": 200, "normalize_value": False}
@@ -136,12 +136,16 @@ def test_make_train_maps_an_algorithm_with_a_buffer_over_keys():
 @pytest.mark.parametrize(
     ("algo", "env", "able"),
     [
-        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail"),
-        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail"),
-        ("pqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail"),
-        ("td3", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, i2a"),
-        ("crossq", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, i2a"),
-        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, i2a"),
+        ("dqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail, distill"),
+        ("acer", "Hopper-v4", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail, distill"),
+        ("pqn", "Pendulum-v1", "ppo, a2c, trpo, sac, td3, crossq, flashsac, bc, gail, distill"),
+        ("td3", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, distill, i2a"),
+        (
+            "crossq",
+            "CartPole-v1",
+            "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, distill, i2a",
+        ),
+        ("sac", "CartPole-v1", "ppo, a2c, trpo, acer, dqn, rainbow, pqn, bc, gail, distill, i2a"),
     ],
 )
 def test_an_algorithm_that_cannot_take_the_actions_names_those_that_can(algo, env, able):

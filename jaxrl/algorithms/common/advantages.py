@@ -42,6 +42,7 @@ class Minibatch(NamedTuple):
         features: The result of a frozen encoder, if the rollout has kept it.
         noise_key: The key of the noise that the network drew when it acted, if it draws any.
         term_key: Random bits from which a `LossTerm` gets its `key`, if one asks for it.
+        label: The entries of any `labels` that a subclass has passed to `update`.
     """
 
     obs: PyTree
@@ -57,6 +58,7 @@ class Minibatch(NamedTuple):
     features: Features | None
     noise_key: Array | None = None
     term_key: Array | None = None
+    label: PyTree = None
 
     def log_ratio(self, outputs: Outputs) -> Array:
         """Returns the log of each action's probability now over its probability when taken."""

@@ -122,8 +122,9 @@ class OnPolicyAlgorithm(NetworkAlgorithm):
         return OnPolicyState.first(self.context, params, optimizer_state)
 
     def update(
-        self, state: OnPolicyState, key: Array, rollout: Rollout
+        self, state: OnPolicyState, key: Array, rollout: Rollout, labels: PyTree = None
     ) -> tuple[OnPolicyState, Metrics]:
+        """Learns from one rollout. Any `labels`, `[T, N, ...]`, reach the loss as `batch.label`."""
         params = loss_terms.update_states(self.loss_terms, state.params, rollout)
         params = self.with_exploration_phase(params)
         estimate = self.advantages.estimate(
@@ -146,7 +147,7 @@ class OnPolicyAlgorithm(NetworkAlgorithm):
         samples = loss_terms.with_keys(self.loss_terms, key, dataset.samples, dataset.valid.shape)
         # A user's loss may take statistics of its minibatch.
         is_built_in = self.loss.__module__.startswith("jaxrl.") and not self.loss_terms
-        dataset = dataset._replace(samples=samples, is_separable=is_built_in)
+        dataset = dataset._replace(samples=samples._replace(label=labels), is_separable=is_built_in)
         weights, optimizer_state, metrics = self.optimize(
             total_loss, dataset, self.net.trained(params.weights), state.optimizer, key
         )

@@ -14,7 +14,8 @@ from jaxrl.algorithms.common.network_algorithm import NetworkAlgorithm
 from jaxrl.algorithms.common.normalizer import Normalizer
 from jaxrl.algorithms.common.optimizer import Optimizer, OptimizerState
 from jaxrl.algorithms.common.params import Params
-from jaxrl.config.fields import CONTINUOUS, RECURRENT, setting
+from jaxrl.algorithms.imitation import likelihood
+from jaxrl.config.fields import RECURRENT, setting
 from jaxrl.core.timestep import Rollout
 from jaxrl.core.types import Mean, Metrics, PyTree
 from jaxrl.data.demonstrations import Expert, require_episodes
@@ -24,7 +25,6 @@ from jaxrl.ops import minibatches
 from jaxrl.spaces import ceil_div
 
 _VALIDATION_SAMPLES = 4096
-_MARGIN = 1e-2  # An expert's action at a bound would be infinitely far out before tanh.
 
 
 class BCState(NamedTuple):
@@ -67,12 +67,7 @@ class BC(NetworkAlgorithm):
         ge=0,
         le=1,
     )
-    least_std: float = setting(
-        0.1,
-        "the floor of the deviation of continuous actions, so that the policy can still explore",
-        gt=0,
-        condition=CONTINUOUS,
-    )
+    least_std: float = likelihood.least_std()
 
     def validate(self) -> Self:
         algorithm = super().validate()
@@ -114,7 +109,7 @@ class BC(NetworkAlgorithm):
             gradient = functools.partial(jax.grad(loss, has_aux=True), weights, number)
             grads, metrics = self._mean(gradient, training, sequences)
             weights, optimizer_state = self.optimizer.step(weights, optimizer_state, grads)
-            return (self._with_least_std(weights), optimizer_state), metrics
+            return (likelihood.with_least_std(weights, self.least_std), optimizer_state), metrics
 
         start = (self.net.policy_weights(state.params.weights), state.optimizer)
         batches = self._sample(key, training, self.gradient_steps, self.batch_size)
@@ -139,7 +134,7 @@ class BC(NetworkAlgorithm):
         carry = jax.tree.map(lambda x: x[sequences], carries)
         _, outputs = self._apply(params, carry, indices)
         action = jax.tree.map(lambda x: x[indices.ravel()], self.context.data.action)
-        action = spaces.from_env(self.context.spec.action, action, _MARGIN)
+        action = spaces.from_env(self.context.spec.action, action, likelihood.MARGIN)
         policy_loss = jnp.where(counts.ravel(), -outputs.policy.log_prob(action), 0).sum()
         entropy = jnp.where(counts.ravel(), outputs.policy.entropy(), 0).sum()
         loss = policy_loss - self.entropy_coef * entropy
@@ -203,13 +198,6 @@ class BC(NetworkAlgorithm):
         expert = self.context.data
         features = params.encode(self.net, jax.tree.map(lambda x: x[indices.ravel()], expert.obs))
         return self.net.apply(params.variables, carry, features, expert.first[indices])
-
-    def _with_least_std(self, weights: PyTree) -> PyTree:
-        if "policy" not in weights:
-            return weights
-        log_stds = {name: x for name, x in weights["policy"].items() if name.startswith("log_std")}
-        log_stds = jax.tree.map(lambda x: jnp.maximum(x, jnp.log(self.least_std)), log_stds)
-        return weights | {"policy": weights["policy"] | log_stds}
 
     @property
     def _length(self) -> int:

@@ -235,7 +235,8 @@ def _with_declared_keys(settings: EnvSettings, env: JaxEnv) -> EnvSettings:
             declared = (declared,)
         return (*(key for key in declared if key not in user_keys), *user_keys)
 
-    critic_keys = joined("critic_keys", settings.view.critic_keys or ())
+    chosen = settings.view.critic_keys  # If it is empty, the actor is to see everything.
+    critic_keys = () if chosen == () else joined("critic_keys", chosen or ())
     view = dataclasses.replace(settings.view, critic_keys=critic_keys)
     return dataclasses.replace(settings, view=view, log_info=joined("log_info", settings.log_info))
 

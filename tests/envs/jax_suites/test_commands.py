@@ -68,7 +68,7 @@ def test_a_policy_takes_jumanjis_own_observation_and_obeys_its_mask():
 
 
 @exhaustive
-@pytest.mark.parametrize("algo", sorted(ALGORITHMS.keys() - {"bc", "gail", "i2a"}))
+@pytest.mark.parametrize("algo", sorted(ALGORITHMS.keys() - {"bc", "gail", "distill", "i2a"}))
 def test_each_algorithm_trains_a_population(algo):
     env = (
         ("fast", "brax")
