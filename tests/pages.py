@@ -20,7 +20,7 @@ def small(words):
 def code_blocks(page):
     """Yields the language and the text of each block, and the file's name if it starts with one."""
     for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        named = re.match(r"# (\S+\.\w+)\n", text)
+        named = re.match(r"(?:#|<!--) (\S+\.\w+)(?: -->)?\n", text)
         yield language, text, named and named[1]
 
 

@@ -86,6 +86,9 @@ class JaxEnv(abc.ABC):
         env_params: The numbers that a run may vary from one episode to the next, with their
             defaults, as a dict, a dataclass or a named tuple. `reset` and `step` read them from
             here, and find the episode's own values.
+        policy_metadata: Facts that a program needs in order to run the policy elsewhere, such as a
+            robot's joint names. They are text, numbers, lists or arrays, by name. A saved policy
+            keeps them, and its ONNX file has them as metadata.
     """
 
     observation_space: Any
@@ -97,6 +100,7 @@ class JaxEnv(abc.ABC):
     expensive_reset: bool = False
     step_seconds: float | None = None
     env_params: Any = None
+    policy_metadata: Mapping[str, Any] = MappingProxyType({})
 
     @abc.abstractmethod
     def reset(self, key: Array) -> tuple[PyTree, PyTree]:

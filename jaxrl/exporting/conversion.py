@@ -46,7 +46,8 @@ def convert(policy: Policy) -> Exported:
     model.producer_version = __version__
     model.doc_string = "\n".join([*_usage(interface, described["settings"]), *outside])
     names = {key: ObjectRef(described[key]).short_name for key in ("algo", "env")}
-    helper.set_model_props(model, names | {"preprocessing": " ".join(outside)})
+    of_env = {name: json.dumps(x) for name, x in described.get("policy_metadata", {}).items()}
+    helper.set_model_props(model, of_env | names | {"preprocessing": " ".join(outside)})
     return Exported(model, policy, interface)
 
 

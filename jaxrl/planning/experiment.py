@@ -88,8 +88,8 @@ class Experiment:
             if name not in of_training and not is_traced(value)
         }
         config = self.config
-        replaced = getattr(self.env, "replaced_wrappers", ())
-        return description.describe(config.algo, config.env, values, self.algorithm, replaced)
+        of_env = {x: getattr(self.env, x, None) for x in ("replaced_wrappers", "policy_metadata")}
+        return description.describe(config.algo, config.env, values, self.algorithm, **of_env)
 
     def policy(self, params: PyTree) -> Policy:
         """Returns the policy with these parameters, and with the code that has been loaded."""

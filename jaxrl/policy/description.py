@@ -6,6 +6,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxrl.algorithms import ALGORITHMS
 from jaxrl.algorithms.choice import AlgorithmChoice, read_algorithm
 from jaxrl.config import fields, trust
@@ -21,12 +24,11 @@ from jaxrl.spaces.env_spec import EnvSpec
 from jaxrl.storage import config_file
 
 
-def describe(
-    algo: str, env: str, values: Values, algorithm: Algorithm, replaced: tuple[str, ...] = ()
-) -> str:
+def describe(algo: str, env: str, values: Values, algorithm: Algorithm, **of_env: Any) -> str:
     """Returns JSON from which the network can be built again, and the env found.
 
-    `replaced` names the env's normalising wrappers whose work the policy does itself.
+    `of_env` may hold the env's `policy_metadata`, and its `replaced_wrappers`, which name the
+    normalising wrappers whose work the policy does itself.
     """
     described: Values = {
         "algo": algo,
@@ -34,12 +36,15 @@ def describe(
         "settings": config_file.to_json(values),
         "spec": algorithm.context.spec.to_json(),
     }
-    if replaced:
-        described["replaced_wrappers"] = replaced
+    described |= {name: jax.tree.map(_plain, x) for name, x in of_env.items() if x}
     model = None if algo in ALGORITHMS else plain_policy.describe(algorithm, values)
     if model:
         described["model"] = model
     return json.dumps(described, sort_keys=True, default=repr)
+
+
+def _plain(value: Any) -> Any:
+    return np.asarray(value).tolist()
 
 
 def load_code(

@@ -11,6 +11,7 @@ import chex
 import envpool
 import jax
 import numpy as np
+import pandas
 import pytest
 
 from jaxrl import UsageError, spaces
@@ -269,6 +270,25 @@ def test_only_the_critic_sees_a_robots_privileged_state(name, sensed, privileged
     assert robot(name, critic_keys=()).seen_by(privileged) == "both"
     without = robot(name, env_kwargs={"privileged_state": False})
     assert list(spaces.leaves(without.observation)) == [sensed]
+
+
+@pytest.mark.parametrize(
+    "loop", ["stepwise", pytest.param("compiled", marks=pytest.mark.exhaustive)]
+)
+def test_a_robots_reward_terms_are_logged_as_sums_that_make_up_the_return(loop):
+    """This task's reward is the sum of its terms, each with the weight of Playground's config."""
+    weights = {
+        "gripper_box": 4,
+        "box_target": 8,
+        "no_floor_collision": 0.25,
+        "robot_target_qpos": 0.3,
+    }
+    given = {"log_info": [f"reward_{x}" for x in weights], "time_limit": 5, "env_loop": loop}
+    train("PandaPickCube-v1", num_envs=2, rollout_length=8, steps=48, out="run", **given)
+    episodes = pandas.read_csv("run/monitor.csv", skiprows=1)
+    terms = episodes.filter(like="reward_")
+    assert len(episodes) == 8
+    np.testing.assert_allclose(terms @ np.array([*weights.values()]), episodes["r"], rtol=1e-6)
 
 
 def test_a_robot_without_a_privileged_state_has_none_to_leave_out():

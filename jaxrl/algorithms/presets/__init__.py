@@ -31,6 +31,8 @@ class EnvKind(NamedTuple):
 def preset(name: str, env: EnvKind) -> dict[str, Any]:
     """Returns the general settings, under those of the env's family, under those of its id.
 
+    A table under `env` may list several ids, with spaces between them. Later tables win.
+
     If `general` lists its `families`, it serves only those, and its table `pixels` replaces their
     own tables. For an env whose units are unknown, the table `custom` lies over all others. The JAX
     suites count as such envs, unless the algorithm has a table for the suite.
@@ -43,7 +45,9 @@ def preset(name: str, env: EnvKind) -> dict[str, Any]:
         values = general["all"] | general["pixels" if env.pixels else "vectors"] | values
     elif env.family in general["families"]:
         values = general["all"] | (general["pixels"] if env.pixels else general["vectors"] | values)
-    values = evaluation(env.family) | values | tables.get("env", {}).get(env.id, {})
+    values = evaluation(env.family) | values
+    for ids, table in tables.get("env", {}).items():
+        values |= table if env.id in ids.split() else {}
     return values | tables.get("custom", {}) if is_custom else values
 
 

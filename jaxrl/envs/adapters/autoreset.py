@@ -48,6 +48,7 @@ class AutoResetEnv:
                 )
         self._env = env
         self.step_seconds = env.step_seconds
+        self.policy_metadata = dict(env.policy_metadata)
         self._restart = resets.on_demand if env.expensive_reset else resets.at_every_step
         self._state_shapes, mask = jax.eval_shape(self._state_and_mask, jax.random.key(0))
         self._has_masks = mask is not None

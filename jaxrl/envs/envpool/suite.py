@@ -125,6 +125,7 @@ class EnvPoolSuite(EnvSuite):
             groups,
             clip_rewards=settings.clip_rewards,
             info_keys=settings.log_info,
+            sums_reward_terms=env.family == "playground",
             goal_reward=goal_reward,
             episode_end=settings.episode_end,
             env_loop=settings.loop(obstacle),
@@ -139,6 +140,7 @@ class PoolEnv(HostEnv):
 
     Attributes:
         make_pool: Builds a synchronous pool with one env for each of a list of integer seeds.
+        sums_reward_terms: Whether to log the info's `reward_` entries as sums over the episode.
         max_bytes: An upper bound on the memory of one env.
     """
 
@@ -152,6 +154,7 @@ class PoolEnv(HostEnv):
     groups: int = 1
     clip_rewards: bool = False
     info_keys: tuple[str, ...] = ()
+    sums_reward_terms: bool = False
     goal_reward: GoalReward | None = None
     episode_end: str = "all"
     env_loop: EnvLoop | None = "stepwise"
@@ -187,6 +190,11 @@ class PoolEnv(HostEnv):
         """Returns the timestep for a result of a pool's `recv`, in NumPy or JAX arrays."""
         obs, reward, terminated, truncated, info = result
         has_lives = "lives" in info and "terminated" in info
+        logged = [value_at(info, name) for name in self.info_keys]
+        for column, name in enumerate(self.info_keys):
+            if self.sums_reward_terms and name.startswith("reward_"):
+                total = previous.info[..., column] + logged[column]
+                logged[column] = total.__array_namespace__().where(previous.last, 0, total)
         return next_timestep(
             previous,
             self.observe(obs, info, previous),
@@ -195,7 +203,7 @@ class PoolEnv(HostEnv):
             truncated,
             episode_over=info["terminated"] != 0 if has_lives else True,
             clip_rewards=self.clip_rewards,
-            info=[value_at(info, name) for name in self.info_keys],
+            info=logged,
             episode_end=self.episode_end,
         )
 

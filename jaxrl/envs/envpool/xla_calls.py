@@ -87,8 +87,7 @@ class TracedPools:
         self, group: int, token: Array, previous: TimeStep, stats: Array
     ) -> tuple[Array, TimeStep, Array]:
         with jax.enable_x64():
-            _, returns, length, _ = _stats_columns(lax.bitcast_convert_type(stats, jnp.float64))
-            previous = previous._replace(episode_return=returns, length=length.astype(jnp.int32))
+            previous = _with_stats(previous, lax.bitcast_convert_type(stats, jnp.float64))
             token, (obs, *others) = self._recv[group](token)
             result = jax.tree.map(_narrowed, obs), *jax.tree.map(_widened, others)
             step = self._next_timestep(previous, result)
@@ -100,10 +99,7 @@ class TracedPools:
 
     def hand_back(self, steps: list[TimeStep], stats: list[np.ndarray]) -> None:
         for group, step in enumerate(steps):
-            _, returns, length, _ = self.unpack_stats(stats[group])
-            self._latest[group] = step._replace(
-                episode_return=returns, length=length.astype("int32")
-            )
+            self._latest[group] = _with_stats(step, stats[group].view(np.float64)[..., 0])
 
     @staticmethod
     def unpack_stats(stats: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -125,6 +121,13 @@ def _stats_table(step: TimeStep) -> Any:
     if step.info is not None:
         columns.append(step.info)
     return xp.concatenate([x.astype("float64") for x in columns], axis=1)
+
+
+def _with_stats(step: TimeStep, table: Any) -> TimeStep:
+    """Returns the timestep with the exact statistics of `_stats_table` in place of its own."""
+    _, returns, length, info = _stats_columns(table)
+    info = None if step.info is None else info
+    return step._replace(episode_return=returns, length=length.astype("int32"), info=info)
 
 
 def _stats_columns(table: Any) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from jaxrl.config.tables import by_path
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import JaxEnv
 from jaxrl.envs.env_settings import PRIVILEGED
-from jaxrl.envs.jax_suites import ROBOTS, failed_download, menagerie
+from jaxrl.envs.jax_suites import ROBOTS, controls, failed_download, menagerie
 from jaxrl.envs.jax_suites.physics import PhysicsEnv, PhysicsState
 from jaxrl.envs.jax_suites.randomization import Randomized, Randomizer
 from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, takes_any_option
@@ -58,10 +58,12 @@ class Suite(EnvSuite):
             raise UsageError(f"{env_id} has no episode_length in its config. Give time_limit.")
         if env_id == "AlohaHandOver":  # At its limit it would observe a clock that is back at 0.
             env._config.episode_length += action_repeat
+        metadata = controls.describe(env, action_repeat)
         if chosen := context.settings.domain_randomization:
             randomizer = _randomizer(env_id, env, chosen, is_registered=not source)
             env = Randomized(env, menagerie.from_envpool()(randomizer))  # Some build the env again.
         adapted = PlaygroundEnv(env, length, action_repeat)
+        adapted.policy_metadata = metadata
         if not is_privileged:
             if not adapted.critic_keys:
                 raise UsageError(f"env_kwargs: {env_id} has no {PRIVILEGED} to leave out.")

@@ -1,6 +1,7 @@
 """Playground's robots and the user's own: their files, their randomisers and what they keep."""
 
 import functools
+import json
 import subprocess
 import tomllib
 from pathlib import Path
@@ -8,10 +9,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pandas
 import pytest
 
 import jaxrl
+from jaxrl.algorithms.presets import EnvKind, preset
 from jaxrl.cli import main
 from jaxrl.envs import lookup
 from jaxrl.envs.env_settings import EnvSettings
@@ -58,6 +61,36 @@ def test_a_robot_trains_from_its_file_and_is_evaluated_with_its_nominal_model(ca
     with pytest.raises(UsageError, match="trust"):
         jaxrl.evaluate("run", episodes=2)
     assert jaxrl.evaluate("run", episodes=2, trust=True).info["mass"] == [6, 6]
+    written = onnx.load(jaxrl.export("run", "slider.onnx", quiet=True)).metadata_props
+    facts = {x.key: json.loads(x.value) for x in written if x.key.startswith(("joint", "control"))}
+    assert facts == {"joint_names": ["rail"], "control_period": 0.1}
+
+
+def test_each_robot_has_the_sizes_and_rates_of_playgrounds_own_config():
+    from mujoco_playground import locomotion, manipulation
+    from mujoco_playground.config import locomotion_params, manipulation_params
+
+    theirs = {name: locomotion_params.brax_ppo_config(name) for name in locomotion.ALL_ENVS}
+    theirs |= {name: manipulation_params.brax_ppo_config(name) for name in manipulation.ALL_ENVS}
+    assert len(theirs) == 29
+    for name, config in theirs.items():
+        ours = preset("ppo", EnvKind("jax_robots", name))
+        for side, role in (("actor", "policy"), ("critic", "value")):
+            widths = (*ours["hidden"], *ours.get(f"{side}_hidden", ()))
+            assert widths == config.network_factory[f"{role}_hidden_layer_sizes"], name
+        steps_per_update = config.unroll_length * config.batch_size * config.num_minibatches
+        expected = {
+            "steps": config.num_timesteps,
+            "num_envs": config.num_envs,
+            "rollout_length": steps_per_update / config.num_envs,
+            "minibatches": config.num_minibatches,
+            "epochs": config.num_updates_per_batch,
+            "lr": config.learning_rate,
+            "gamma": config.discounting,
+            "entropy_coef": config.entropy_cost,
+            "clip": config.get("clipping_epsilon", 0.3),  # This is the default of Brax's PPO.
+        }
+        assert {key: ours[key] for key in expected} == expected, name
 
 
 @pytest.mark.exhaustive
@@ -125,15 +158,20 @@ def test_a_mistake_is_named_before_the_run_starts(env, settings, message):
     assert not Path("run").exists()
 
 
-def test_a_robot_of_each_package_finds_its_files_without_a_download(monkeypatch):
+def test_robots_find_their_files_without_a_download_and_describe_their_motors(monkeypatch):
     from mujoco_playground import registry
 
-    from jaxrl.envs.jax_suites import menagerie
+    from jaxrl.envs.jax_suites import controls, menagerie
 
     monkeypatch.setattr(subprocess, "Popen", None)
     with menagerie.from_envpool():
         robots = [registry.load(x, None, {"impl": "jax"}) for x in ("Go1Getup", "Op3Joystick")]
     assert [robot.action_size for robot in robots] == [12, 20]
+    go1 = controls.describe(robots[0], action_repeat=2)
+    assert go1["joint_names"][:3] == ["FR_hip_joint", "FR_thigh_joint", "FR_calf_joint"]
+    assert (go1["control_period"], go1["action_scale"]) == (0.04, 0.5)
+    assert (set(go1["joint_stiffness"]), set(go1["joint_damping"])) == ({35}, {0.5})
+    np.testing.assert_allclose(go1["default_joint_pos"][:3], [0.1, 0.9, -1.8], rtol=1e-6)
 
 
 @pytest.mark.exhaustive(minutes=2)
@@ -148,5 +186,4 @@ def test_a_robot_trains_with_playgrounds_randomiser(env):
 
 @pytest.mark.exhaustive(minutes=1)
 def test_the_pages_examples_run():
-    follow("docs/robots.md")
-    assert Path("rail.onnx").exists()
+    assert follow("docs/robots.md")["data"].time == pytest.approx(2.5)
