@@ -95,7 +95,7 @@ print(sorted(sys.modules.keys() & jax_suites.LIBRARIES.values()))
 def test_ppo_has_a_preset_for_each_family_and_other_algorithms_assume_no_units():
     families = {x for suite in EXAMPLES for x in jax_suites.known_ids(suite).values()}
     assert families == {x for x in registry.PRESETS if x.startswith("jax_")}
-    for family, algo in itertools.product(families, ALGORITHMS):
+    for family, algo in itertools.product(families, {x.preset for x in ALGORITHMS.values()}):
         own = presets.preset(algo, presets.EnvKind(family, "Any"))
         custom = presets.preset(algo, presets.EnvKind("custom", "Any", custom=True))
         has_table = algo == "ppo" or (algo, family) == ("flashsac", "jax_robots")

@@ -38,6 +38,7 @@ def make(env, backend=None, **settings):
     return lookup.make(lookup.find(env, backend), EnvSettings(**settings))
 
 
+@pytest.mark.shows("domain_randomization")
 def test_each_episode_has_its_own_mass_and_keeps_the_preserved_info():
     env = make(SLIDER, domain_randomization=True)
     state, timestep = jax.jit(env.reset)(jax.random.split(jax.random.key(0), 4))
