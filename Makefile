@@ -14,7 +14,7 @@ VERSION := $(shell $(PYTHON) $(VERSION_OF))
 INSTALLED := $(VENV)/installed-$(VERSION)-$(EXTRAS)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install install-suites install-gpu-compile train test test-slow test-share test-suites test-gpu-compile test-oldest test-all lint format docs learning bench
+.PHONY: install install-suites install-gpu-compile train test test-slow test-share test-suites test-gpu-compile test-mjlab test-oldest test-all lint format docs learning bench
 
 install: $(INSTALLED)
 
@@ -56,6 +56,11 @@ install-gpu-compile:
 
 test-gpu-compile: install-gpu-compile
 	$(VENV)-gpu-compile/bin/python -m pytest -n 2 --dist worksteal tests/test_gpu_compile.py $(ARGS)
+
+# mjlab needs an older MuJoCo than the other suites, so it has a venv of its own too.
+test-mjlab:
+	$(MAKE) install VENV=$(VENV)-mjlab PYTHON=$(PYTHON) EXTRAS=test,onnx,mjlab
+	$(VENV)-mjlab/bin/python -m pytest tests/envs/torch_envs $(ARGS)
 
 # The oldest release of each dependency that pyproject.toml admits. Only uv can pick those.
 test-oldest:

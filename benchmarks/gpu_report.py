@@ -15,6 +15,8 @@ run chooses by itself, and that neither that nor the graphs change a bit.
 
 The part `learning` times PPO and PQN from launch to a return of +18 on Pong.
 
+The part `robots` times PPO on Playground's Go1, on MJX and on MuJoCo Warp, if that extra is there.
+
 report.md and results.json are written again after each row, and a row that fails stops no other. On
 a CPU it runs the same parts at smaller sizes, which are too small to learn Pong.
 """
@@ -36,7 +38,7 @@ from workloads import GRAPH_OPTIONS, missing_extra
 
 from jaxrl.spaces import ceil_div
 
-_PARTS = ("rates", "options", "learning")
+_PARTS = ("rates", "options", "learning", "robots")
 _MINUTES = 7.8  # for each part
 _MINUTES_PER_SUITE = 5
 _SECONDS_TO_LEARN = {"ppo": 120, "pqn": 240}  # A run that takes longer is stopped with Ctrl-C.
@@ -83,6 +85,8 @@ def choose_rows(
         rows += [row.varied("not deterministic", deterministic=False) for row in bases]
         pairs += [(pong, own_choice), (pong, graphs[0]), (pong, graphs[1])]
         suites += [row.varied("not deterministic", deterministic=False) for row in suites[:1]]
+    if "robots" in parts:
+        suites += rates.robots(on_cpu)
     return rows + suites, pairs
 
 

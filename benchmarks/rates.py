@@ -66,6 +66,14 @@ def jax_suites(on_cpu: bool) -> list[Row]:
     ]
 
 
+def robots(on_cpu: bool) -> list[Row]:
+    """Returns rows for Go1 on MJX and on Warp, which on a GPU have the preset's sizes."""
+    num_envs = 32 if on_cpu else 8192
+    settings = {"env": "Go1JoystickFlatTerrain", "backend": "playground", "num_envs": num_envs}
+    mjx = Row("playground", f"Go1, {num_envs:,} envs", settings, slack=150)
+    return [mjx, mjx.varied("Warp", env_kwargs={"impl": "warp", "naconmax": 4 * num_envs})]
+
+
 class Deadline:
     """Runs parts one by one. One that fails, hangs or comes too late is noted in `failures`."""
 

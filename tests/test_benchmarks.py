@@ -91,6 +91,7 @@ def test_the_gpu_report_writes_as_it_goes_and_outlives_a_failure(module, monkeyp
     assert "| CartPole, 4,096 x 4 envs, not deterministic | 100 (+0%) |" in text
     assert "| ppo | 2,000 | 2 | 18.5 |\n| pqn | over 2,000 | over 2 | 3.0 |" in text
     assert "| CheetahRun, 2,048 envs | 100 | 25% |" in text
+    assert "| Go1, 8,192 envs, Warp | 100 (+0%) |" in text
     assert "| Craftax-Symbolic-v1, 1,024 envs | not measured |" in text
     assert "pip install -e '.[craftax]'" in text
     failures = json.loads(Path("out/results.json").read_text())["failures"]

@@ -154,6 +154,14 @@ def module(location: str) -> ModuleType:
         ) from error
 
 
+def may_be_id(code: ObjectRef) -> bool:
+    """Returns whether a module lacks the name, which may then be an id that it registers."""
+    if not code.is_code:
+        return False
+    place, name = code.parts
+    return not hasattr(module(place), name.partition(".")[0])
+
+
 def is_imported(location: str) -> bool:
     """Returns whether this process has run a `.py` file or imported a module already."""
     run = (x.__file__ for name, x in list(sys.modules.items()) if name.startswith(USER_MODULE))

@@ -189,7 +189,7 @@ class EnvSettings:
     backend: Backend | None = setting(
         None,
         "the suite that has the env: gymnax, envpool, gymnasium, an installed one, playground, "
-        "brax, craftax, jumanji, navix, jaxmarl or file.py:Name. Default: ids that you have "
+        "brax, craftax, jumanji, navix, jaxmarl, mjlab or file.py:Name. Default: ids that you have "
         "registered, and then those suites in that order",
         parser=parse_backend,
         metavar="SUITE",
@@ -219,6 +219,16 @@ class EnvSettings:
         metavar="FILE.py:NAME",
         condition=Condition("a Playground env", lambda s: s["backend"] == "playground"),
         env_specific=True,
+        stored_if_set=True,
+    )
+    stagger_episodes: bool | None = setting(
+        None,
+        "cut each env's first training episode at a random step, so that the envs do not all end "
+        "together. The cut episodes are left out of the logs. Default: on for PPO's robots",
+        condition=Condition(
+            "a JAX env with one player, or a torch env",
+            lambda s: (s["on_device"] and not s["spec"].players) or s["family"] == "torch_robots",
+        ),
         stored_if_set=True,
     )
     reset_options: dict[str, Any] = setting(
@@ -340,6 +350,7 @@ class EnvSettings:
             env_groups=None,
             clip_rewards=False,
             domain_randomization=False,
+            stagger_episodes=False,
         )
 
     def may_open_once(self, env: EnvId) -> bool:

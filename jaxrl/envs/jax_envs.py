@@ -38,10 +38,8 @@ class JaxSuite(EnvSuite):
 
 def is_jax_env(code: ObjectRef) -> bool:
     """Returns whether `code` is a `JaxEnv`, or its class or a partial of that. It imports it."""
-    if code.is_code:
-        place, name = code.parts
-        if not hasattr(user_code.module(place), name.partition(".")[0]):
-            return False  # It may be an id that the module registers.
+    if user_code.may_be_id(code):
+        return False
     source = code.load()
     if isinstance(source, JaxEnv):
         return True

@@ -16,9 +16,10 @@ from jaxrl import spaces
 from jaxrl.config import literals
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import DeviceEnv, HostEnv, JaxEnv
-from jaxrl.envs import jax_envs, jax_suites, params, registry
+from jaxrl.envs import jax_envs, jax_suites, params, registry, torch_envs
 from jaxrl.envs.adapters import first_observations
 from jaxrl.envs.adapters.autoreset import AutoResetEnv
+from jaxrl.envs.adapters.staggering import StaggeredEnv
 from jaxrl.envs.env_settings import Backend, EnvId, EnvSettings
 from jaxrl.envs.suite import EnvContext, EnvSuite
 from jaxrl.envs.workers.resources import EnvResources
@@ -164,7 +165,7 @@ def make(
     with_options = f" with env_kwargs = {settings.env_kwargs!r:.300}" if settings.env_kwargs else ""
     with _as_usage_error(f"{suite.name} cannot run {env.id}{with_options}"):
         made = suite.make(env.id, dict(settings.env_kwargs), context)
-        built = AutoResetEnv(made, settings) if isinstance(made, JaxEnv) else made
+        built = _on_device(made, settings) if isinstance(made, JaxEnv) else made
     if not isinstance(built, AutoResetEnv | HostEnv):
         raise UsageError(
             f"{type(suite).__name__}.make returned {made!r:.100}. It must return a jaxrl.JaxEnv "
@@ -185,6 +186,11 @@ def make(
     if view.origins == origins.as_setting(raw):
         return built
     return make(env, dataclasses.replace(settings, view=view), resources, training)
+
+
+def _on_device(env: JaxEnv, settings: EnvSettings) -> AutoResetEnv:
+    is_staggered = settings.stagger_episodes and not len(env.possible_agents)
+    return (StaggeredEnv if is_staggered else AutoResetEnv)(env, settings)
 
 
 def _find_in(backend: Backend, suite: EnvSuite, name: str) -> EnvId | None:
@@ -271,6 +277,8 @@ def _find_code(env: ObjectRef, backend: Backend | None) -> EnvId:
             return robot
         if backend:
             raise UsageError(f"{env} is neither an MjxEnv nor an id that its module registers.")
+    if backend == "torch" or (not backend and torch_envs.is_torch_env(env)):
+        return EnvId("torch", env.short_name, torch_envs.FAMILY, source=env.loaded())
     if backend not in (None, "jax", "gymnasium", "gymnax"):
         name = registry.load(backend).name
         raise UsageError(f"backend = {name!r} takes ids, and {env.short_name} is Python code.")

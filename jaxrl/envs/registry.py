@@ -21,6 +21,7 @@ BUILT_IN = {
     "envpool": "jaxrl.envs.envpool.suite:EnvPoolSuite",
     "gymnasium": "jaxrl.envs.gymnasium.suite:GymnasiumSuite",
     "jax": "jaxrl.envs.jax_envs:JaxSuite",
+    "torch": "jaxrl.envs.torch_envs:TorchSuite",
 }
 
 # The families whose presets an outside suite may ask for. Those of Atari and ViZDoom are left out,
@@ -29,7 +30,7 @@ PRESETS = (
     *("custom", "box2d", "classic", "craftax", "dm_control", "highway", "jumanji", "locomotion"),
     *("metaworld", "minatar", "minigrid", "mujoco", "pgx", "playground", "robotics", "toy_text"),
     *("jax_brax", "jax_craftax", "jax_jaxmarl", "jax_jumanji", "jax_navix", "jax_playground"),
-    "jax_robots",
+    *("jax_robots", "torch_robots"),
 )
 
 _NAME = re.compile(r"(?!none$|null$)[a-z][a-z0-9_-]*")

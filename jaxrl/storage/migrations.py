@@ -51,6 +51,8 @@ def settings(version: int, env: str, values: Values) -> Values:
         values = added | _keep_observations(env, values)
     if version < 4:
         values = {"scaling_version": 1, "noise_hold": 1} | values
+        if values.get("backend") == "playground":
+            values = {"stagger_episodes": False} | values
         if values.get("backend") == "envpool" and _SHOWED_PRIVILEGED_STATE.fullmatch(env):
             values = {"critic_keys": []} | values
         elif not values.get("critic_keys"):  # An empty list left a JaxEnv's own keys in force.

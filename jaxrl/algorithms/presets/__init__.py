@@ -34,13 +34,13 @@ def preset(name: str, env: EnvKind) -> dict[str, Any]:
     A table under `env` may list several ids, with spaces between them. Later tables win.
 
     If `general` lists its `families`, it serves only those, and its table `pixels` replaces their
-    own tables. For an env whose units are unknown, the table `custom` lies over all others. The JAX
-    suites count as such envs, unless the algorithm has a table for the suite.
+    own tables. For an env whose units are unknown, the table `custom` lies over all others. The
+    extras' suites count as such envs, unless the algorithm has a table for the suite.
     """
     tables = _read(name)
     general = tables["general"]
     values = tables["family"].get(env.family, {})
-    is_custom = env.custom or (env.family.startswith("jax_") and not values)
+    is_custom = env.custom or (env.family.startswith(("jax_", "torch_")) and not values)
     if "families" not in general:
         values = general["all"] | general["pixels" if env.pixels else "vectors"] | values
     elif env.family in general["families"]:

@@ -1,4 +1,4 @@
-"""Offers the JAX env suites that are installed as extras, each in the module of its name.
+"""Offers the env suites that are installed as extras, each in a module of its name.
 
 A suite's library takes seconds to import, and may be absent. So its ids are listed in `ids.toml`,
 and its module is imported only to make an env.
@@ -29,7 +29,9 @@ LIBRARIES = {
     "jumanji": "jumanji",
     "navix": "navix",
     "jaxmarl": "jaxmarl",
+    "mjlab": "mjlab",
 }
+_ELSEWHERE = {"mjlab": "jaxrl.envs.torch_envs.mjlab"}  # The module of a suite that is not in JAX.
 
 ROBOTS = "jax_robots"  # The family of Playground's robots, and of the user's own.
 
@@ -42,7 +44,7 @@ class OptionalSuite(EnvSuite):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.preset = f"jax_{name}"
+        self.preset = list(known_ids(name).values())[-1]
 
     @property
     def is_installed(self) -> bool:
@@ -72,9 +74,10 @@ class OptionalSuite(EnvSuite):
             install += ", with Python 3.12 or newer"
         if not self.is_installed:
             raise UsageError(f"this env needs the extra {self.name}: {install}.")
+        module = _ELSEWHERE.get(self.name, f"{__name__}.{self.name}")
         try:
             with _without_prints():
-                return importlib.import_module(f"{__name__}.{self.name}").Suite()
+                return importlib.import_module(module).Suite()
         except ImportError as error:
             raise UsageError(f"{self.name} cannot be loaded: {error}. Run {install}.") from error
 
@@ -86,11 +89,9 @@ def find_robot(code: ObjectRef, insist: bool) -> EnvId | None:
         code: An `MjxEnv`, its class, or an id that its module registers with Playground.
         insist: Whether to take any other object for a function that makes an `MjxEnv`.
     """
-    if code.is_code:
-        place, name = code.parts
-        if not hasattr(user_code.module(place), name.partition(".")[0]):
-            is_imported = sys.modules.get(LIBRARIES["playground"])
-            return OptionalSuite("playground").find(name) if is_imported else None
+    if user_code.may_be_id(code):
+        is_imported = sys.modules.get(LIBRARIES["playground"])
+        return OptionalSuite("playground").find(code.parts[1]) if is_imported else None
     code = code.loaded()
     library = sys.modules.get(LIBRARIES["playground"])
     source = getattr(code.value, "func", code.value)

@@ -20,7 +20,7 @@ def describe(env: Any, action_repeat: int) -> dict[str, Any]:
         joints = model.actuator_trnid[:, 0]
         facts["joint_names"] = [model.joint(joint).name for joint in joints]
         facts |= _gains(model, joints)
-        pose = getattr(env, "_default_pose", None)
+        pose = getattr(env, "_default_pose", ())
         if np.shape(pose) == joints.shape:
             facts["default_joint_pos"] = pose
     return facts | dict(getattr(env, "policy_metadata", {}))

@@ -123,6 +123,10 @@ class PhysicsEnv(JaxEnv):
     def pose(self, record: Any) -> dict[str, Any]:
         """Returns the fields of an `MjData` that place the model's bodies."""
 
+    def for_cpu(self) -> Callable[[Any, Array], Any]:
+        """Returns the env's own step, in the form that a CPU batches fastest."""
+        return batch_last.for_cpu(self._step, self._first, np.zeros(self.action_space.shape, "f"))
+
     def _step_once(self, state: PhysicsState, action: Array) -> tuple[PhysicsState, EnvStep]:
         simulate = self._step_on_cpu if xla.platform() == "cpu" else self._step
         record = simulate(state.record, action)
@@ -161,7 +165,7 @@ class PhysicsEnv(JaxEnv):
 
     @functools.cached_property
     def _step_on_cpu(self) -> Callable[[Any, Array], Any]:
-        return batch_last.for_cpu(self._step, self._first, np.zeros(self.action_space.shape, "f"))
+        return self.for_cpu()
 
     @functools.cached_property
     def _renderer(self) -> Any:

@@ -1,18 +1,20 @@
-"""Runs the envs of MuJoCo Playground on MJX, and the user's own in the same style."""
+"""Runs the envs of MuJoCo Playground on MJX or Warp, and the user's own in the same style."""
 
 import copy
 import inspect
 import subprocess
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
+from jax import Array
 from mujoco_playground import MjxEnv, dm_control_suite, locomotion, manipulation, registry
 
 from jaxrl.config.tables import by_path
 from jaxrl.config.user_code import ObjectRef
 from jaxrl.core.env import JaxEnv
 from jaxrl.envs.env_settings import PRIVILEGED
-from jaxrl.envs.jax_suites import ROBOTS, controls, failed_download, menagerie
+from jaxrl.envs.jax_suites import ROBOTS, controls, failed_download, menagerie, warp
 from jaxrl.envs.jax_suites.physics import PhysicsEnv, PhysicsState
 from jaxrl.envs.jax_suites.randomization import Randomized, Randomizer
 from jaxrl.envs.suite import EnvContext, EnvSuite, check_options, takes_any_option
@@ -50,8 +52,6 @@ class Suite(EnvSuite):
                     env = registry.load(env_id, _configured(env_id, config, options, time_limit))
         except subprocess.CalledProcessError as error:
             raise failed_download(env_id, "git to clone MuJoCo Menagerie", error) from error
-        if env.mjx_model.impl.value != "jax":
-            raise _needs_jax(env_id)
         action_repeat = env._config.get("action_repeat", 1)
         length = time_limit * action_repeat if time_limit else env._config.get("episode_length")
         if length is None:
@@ -59,10 +59,12 @@ class Suite(EnvSuite):
         if env_id == "AlohaHandOver":  # At its limit it would observe a clock that is back at 0.
             env._config.episode_length += action_repeat
         metadata = controls.describe(env, action_repeat)
+        if is_on_warp := _is_on_warp(env):
+            warp.quieten(env)
         if chosen := context.settings.domain_randomization:
             randomizer = _randomizer(env_id, env, chosen, is_registered=not source)
             env = Randomized(env, menagerie.from_envpool()(randomizer))  # Some build the env again.
-        adapted = PlaygroundEnv(env, length, action_repeat)
+        adapted = PlaygroundEnv(warp.OnWarp(env) if is_on_warp else env, length, action_repeat)
         adapted.policy_metadata = metadata
         if not is_privileged:
             if not adapted.critic_keys:
@@ -83,15 +85,23 @@ class PlaygroundEnv(PhysicsEnv):
         kept = {name: x for name, x in ended.record.info.items() if name in _PRESERVED}
         return started._replace(record=started.record.replace(info=started.record.info | kept))
 
+    def for_cpu(self) -> Callable[[Any, Array], Any]:
+        return self._step if _is_on_warp(self._env) else super().for_cpu()
+
 
 def _configured(env_id: str, config: Any, options: dict[str, Any], time_limit: int | None) -> Any:
     """Returns a copy of an env's config with the options and the time limit in it."""
     config = copy.deepcopy(config)
     overrides = by_path(options)
     check_options(env_id, overrides, sorted({*by_path(config.to_dict()), PRIVILEGED}))
-    if overrides.get("impl", "jax") != "jax" or overrides.get("vision", config.get("vision")):
-        raise _needs_jax(env_id)
-    config.update_from_flattened_dict(overrides | ({"impl": "jax"} if "impl" in config else {}))
+    if overrides.get("impl", "jax") not in ("jax", "warp"):
+        raise UsageError(f"env_kwargs: impl = {overrides['impl']!r}: it must be jax or warp.")
+    if overrides.get("vision", config.get("vision")):
+        raise UsageError(
+            f"{env_id} can run only with vision = false, since Playground's cameras draw all envs "
+            "at once, and jaxrl resets each env alone."
+        )
+    config.update_from_flattened_dict(({"impl": "jax"} if "impl" in config else {}) | overrides)
     if time_limit and "episode_length" in config:  # Some envs observe how much of it is left.
         config.episode_length = time_limit * config.get("action_repeat", 1)
     return config
@@ -134,9 +144,5 @@ def _randomizer(env_id: str, env: Any, chosen: bool | ObjectRef, is_registered: 
     return found
 
 
-def _needs_jax(env_id: str) -> UsageError:
-    """Warp keeps the contacts of all envs in shared buffers, so one env cannot be reset alone."""
-    return UsageError(
-        f"{env_id} can run only with impl = 'jax' and vision = false, since jaxrl does not support "
-        "MuJoCo Warp."
-    )
+def _is_on_warp(env: Any) -> bool:
+    return env.mjx_model.impl.value == "warp"

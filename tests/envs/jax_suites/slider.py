@@ -36,7 +36,7 @@ class Slider(MjxEnv):
 
     def reset(self, rng):
         info = {PRESERVED: jnp.zeros(()), "mass": self.mjx_model.body_mass[1]}
-        return self._state(mjx.make_data(self._mj_model, impl="jax"), info)
+        return self._state(mjx.make_data(self._mj_model, impl=self._config.impl), info)
 
     def step(self, state, action):
         data = mjx.step(self.mjx_model, state.data.replace(ctrl=action))

@@ -135,7 +135,7 @@ def test_a_simulation_that_blows_up_ends_with_finite_numbers(monkeypatch):
     ("suite", "env_id", "options", "message"),
     [
         ("playground", "CheetahRun", {"ctrl_td": 1}, "no option 'ctrl_td'. Did you mean ctrl_dt"),
-        ("playground", "CheetahRun", {"impl": "warp"}, "does not support MuJoCo Warp"),
+        ("playground", "CheetahRun", {"impl": "cpp"}, "must be jax or warp"),
         ("playground", "CartpoleBalance", {"vision": True}, "vision = false"),
         ("brax", "ant", {"bakend": "spring"}, "Did you mean backend"),
         ("brax", "fast", {"episode_length": "long"}, "episode_length = 'long'"),

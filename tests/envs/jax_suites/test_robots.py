@@ -67,6 +67,16 @@ def test_a_robot_trains_from_its_file_and_is_evaluated_with_its_nominal_model(ca
     assert facts == {"joint_names": ["rail"], "control_period": 0.1}
 
 
+def test_a_population_trains_on_warp_with_a_mass_for_each_episode():
+    sizes = {"num_envs": 4, "rollout_length": 8, "minibatches": 1, "epochs": 1, "hidden": 8}
+    returns = []
+    for impl in ("jax", "warp"):
+        options = {"env_kwargs": {"impl": impl}, "domain_randomization": True, "seeds": "0:2"}
+        run = jaxrl.train("ppo", SLIDER, steps=64, quiet=True, **options, **sizes)
+        returns.append([member["mean_return"] for member in run.summary["members"]])
+    np.testing.assert_allclose(*returns, rtol=1e-3)
+
+
 def test_each_robot_has_the_sizes_and_rates_of_playgrounds_own_config():
     from mujoco_playground import locomotion, manipulation
     from mujoco_playground.config import locomotion_params, manipulation_params

@@ -124,15 +124,29 @@ def falling():
         yield "Falling"
 
 
-def test_playground(falling):
+@pytest.mark.parametrize("impl", ["jax", pytest.param("warp", marks=exhaustive)])
+def test_playground(falling, impl):
     from mujoco_playground import registry
 
-    own = in_brax_style(registry.load(falling, config_overrides={"impl": "jax"}), 8)
-    env = make("playground", falling, 8)
+    own = in_brax_style(registry.load(falling, config_overrides={"impl": impl}), 8)
+    env = make("playground", falling, 8, impl=impl)
     compare(env, *own, steps=20, tolerance=1e-3)
     assert env.spec.critic_keys == ("privileged_state",)
     blind = make("playground", falling, privileged_state=False).spec
     assert (list(spaces.leaves(blind.observation)), blind.critic_keys) == (["state"], ())
+
+
+@exhaustive
+def test_a_robot_on_warp_has_its_own_contacts_through_falls_and_resets():
+    from mujoco_playground import registry
+
+    from jaxrl.envs.jax_suites import menagerie
+
+    options = {"impl": "warp", "naconmax": 256, "action_scale": 1.5}
+    with menagerie.from_envpool():
+        own = in_brax_style(registry.load("Go1JoystickFlatTerrain", None, options), 25)
+    env = make("playground", "Go1JoystickFlatTerrain", 25, **options)
+    compare(env, *own, steps=30, num_envs=4, tolerance=1e-3)
 
 
 @exhaustive
