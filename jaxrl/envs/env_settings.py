@@ -227,7 +227,11 @@ class EnvSettings:
         "together. The cut episodes are left out of the logs. Default: on for PPO's robots",
         condition=Condition(
             "a JAX env with one player, or a torch env",
-            lambda s: (s["on_device"] and not s["spec"].players) or s["family"] == "torch_robots",
+            lambda s: (
+                (s["on_device"] and not s["spec"].players)
+                or s["family"] == "torch_robots"
+                or s["stagger_episodes"] is False
+            ),
         ),
         stored_if_set=True,
     )

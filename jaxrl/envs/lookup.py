@@ -165,7 +165,7 @@ def make(
     with_options = f" with env_kwargs = {settings.env_kwargs!r:.300}" if settings.env_kwargs else ""
     with _as_usage_error(f"{suite.name} cannot run {env.id}{with_options}"):
         made = suite.make(env.id, dict(settings.env_kwargs), context)
-        built = _on_device(made, settings) if isinstance(made, JaxEnv) else made
+        built = _on_device(made, context) if isinstance(made, JaxEnv) else made
     if not isinstance(built, AutoResetEnv | HostEnv):
         raise UsageError(
             f"{type(suite).__name__}.make returned {made!r:.100}. It must return a jaxrl.JaxEnv "
@@ -188,9 +188,15 @@ def make(
     return make(env, dataclasses.replace(settings, view=view), resources, training)
 
 
-def _on_device(env: JaxEnv, settings: EnvSettings) -> AutoResetEnv:
-    is_staggered = settings.stagger_episodes and not len(env.possible_agents)
-    return (StaggeredEnv if is_staggered else AutoResetEnv)(env, settings)
+def _on_device(env: JaxEnv, context: EnvContext) -> AutoResetEnv:
+    settings = context.settings
+    if settings.stagger_episodes and not len(env.possible_agents):
+        if time_limit := settings.time_limit or env.time_limit:
+            return StaggeredEnv(env, settings, time_limit)
+        context.resources.notices.append(
+            "episodes are not staggered, since the env declares no time limit. Give time_limit"
+        )
+    return AutoResetEnv(env, settings)
 
 
 def _find_in(backend: Backend, suite: EnvSuite, name: str) -> EnvId | None:

@@ -12,6 +12,7 @@ from jaxrl.config.user_code import ObjectRef
 from jaxrl.runtime import xla
 
 _HAD_NO_CONTACT_FORCES = ("Ant-v4", "Humanoid-v4", "HumanoidStandup-v4")
+_HAD_NO_ROBOTS_PRESET = (None, "gymnax", "envpool", "gymnasium", "jax")
 _LIKE_ATARI = re.compile(r"(ALE/)?\w+-v[045]")
 # envpool's robots that have a privileged state, which the actor saw before version 4 of the config.
 _SHOWED_PRIVILEGED_STATE = re.compile(
@@ -51,7 +52,7 @@ def settings(version: int, env: str, values: Values) -> Values:
         values = added | _keep_observations(env, values)
     if version < 4:
         values = {"scaling_version": 1, "noise_hold": 1} | values
-        if values.get("backend") == "playground":
+        if values.get("backend") not in _HAD_NO_ROBOTS_PRESET:
             values = {"stagger_episodes": False} | values
         if values.get("backend") == "envpool" and _SHOWED_PRIVILEGED_STATE.fullmatch(env):
             values = {"critic_keys": []} | values

@@ -12,7 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.envs import lookup
 from jaxrl.envs.env_settings import EnvSettings
-from jaxrl.errors import UsageError
+from jaxrl.envs.workers.resources import EnvResources
 from jaxrl.storage import migrations
 from tests.support import train
 
@@ -63,12 +63,14 @@ def test_a_run_logs_and_evaluates_only_whole_episodes():
     assert set(jaxrl.evaluate("run-True", env=Clock, episodes=8).returns) == {5}
 
 
-def test_an_env_without_a_time_limit_is_refused():
+def test_a_run_says_that_an_env_without_a_time_limit_is_not_staggered():
     endless = type("Endless", (Clock,), {"time_limit": None})
-    with pytest.raises(UsageError, match="needs a time limit"):
-        lookup.make(lookup.find(endless), EnvSettings(stagger_episodes=True))
+    resources = EnvResources(0)
+    lookup.make(lookup.find(endless), EnvSettings(stagger_episodes=True), resources)
+    assert "not staggered" in resources.notices[0]
 
 
-def test_a_robots_run_from_before_the_setting_goes_on_without_it():
-    stored = migrations.settings(3, "Go1Getup", {"backend": "playground"})
+@pytest.mark.parametrize("backend", ["playground", "own_suite"])
+def test_a_robots_run_from_before_the_setting_goes_on_without_it(backend):
+    stored = migrations.settings(3, "Go1Getup", {"backend": backend})
     assert stored["stagger_episodes"] is False

@@ -1,7 +1,7 @@
 """Distillation on the student's own rollouts, as in DAgger (Ross et al. 2011, arXiv:1011.0686)."""
 
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,7 @@ class Distill(OnPolicyRegression):
 
     title = "Distillation"
     preset = "ppo"
+    defaults: ClassVar = {"lr_schedule": "linear"}  # It has no KL divergence to adapt the rate to.
     supported_actions = PLAIN_ACTIONS
 
     teacher: Teacher

@@ -15,7 +15,6 @@ from jaxrl.core.timestep import TimeStep
 from jaxrl.core.types import PyTree
 from jaxrl.envs.adapters.autoreset import AutoResetEnv
 from jaxrl.envs.env_settings import EnvSettings
-from jaxrl.errors import UsageError
 
 NEVER = -1  # The length at which an env is cut that has had its first episode.
 
@@ -41,13 +40,7 @@ def as_ended(timestep: TimeStep) -> TimeStep:
 class StaggeredEnv(AutoResetEnv):
     """Adds the length of each env's first episode to its state, as a third entry."""
 
-    def __init__(self, env: JaxEnv, settings: EnvSettings) -> None:
-        time_limit = settings.time_limit or env.time_limit
-        if not time_limit:
-            raise UsageError(
-                f"stagger_episodes needs a time limit, and {type(env).__name__} has none. Give "
-                "time_limit."
-            )
+    def __init__(self, env: JaxEnv, settings: EnvSettings, time_limit: int) -> None:
         self._time_limit = time_limit
         super().__init__(env, settings)
 

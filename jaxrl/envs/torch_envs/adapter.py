@@ -7,6 +7,7 @@ of the range of actions.
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -43,21 +44,26 @@ class TorchEnv(HostEnv):
     ) -> None:
         self.build = build
         self.is_ready = is_ready
+        self.is_in_use = False
         with _RandomState(0).in_use():
             sample = build(num_envs=1)
         inner = sample.unwrapped
         self.size = inner.num_envs if is_ready else None
         self.step_seconds = getattr(inner, "step_dt", None)
         self.resets_on_request = hasattr(getattr(inner, "cfg", None), "auto_reset")
-        if not self.resets_on_request:
+        # A batch that the user has built also serves the evaluations, which must not be cut.
+        can_stagger = self.resets_on_request and not is_ready
+        self.is_staggered = can_stagger and context.settings.stagger_episodes
+        if context.settings.stagger_episodes and not can_stagger:
             context.resources.notices.append(
-                "this env resets itself, so its episodes are not staggered, and the policy does "
-                "not take their first steps; see docs/robots.md"
+                "episodes are not staggered, which needs an env of mjlab's that jaxrl builds"
             )
         observation = _space(inner.single_observation_space)
         settings = context.settings
-        if settings.view.critic_keys is None and _CRITIC in getattr(observation, "spaces", ()):
-            view = dataclasses.replace(settings.view, critic_keys=(_CRITIC,))
+        chosen = settings.view.critic_keys  # If it is empty, the actor is to see everything.
+        if chosen != () and _CRITIC in getattr(observation, "spaces", ()):
+            keys = tuple(dict.fromkeys((_CRITIC, *(chosen or ()))))
+            view = dataclasses.replace(settings.view, critic_keys=keys)
             context = dataclasses.replace(
                 context, settings=dataclasses.replace(settings, view=view)
             )
@@ -68,18 +74,47 @@ class TorchEnv(HostEnv):
         if not is_ready:
             sample.close()
 
-    def start(self, keys: np.ndarray) -> "RunningTorchEnvs":
+    def start(self, keys: np.ndarray) -> "_Batches":
+        """Builds a batch for each member, since a batch has one curriculum and one random state."""
         count = keys.shape[1]
-        if self.context.training and count > (self.size or self.context.settings.num_envs):
+        if self.is_in_use or count != (self.size or count):
             raise UsageError(
-                "the envs of a torch batch share their random numbers and their curriculum, so "
-                "they serve one member. Train each seed as a run of its own."
+                f"this env is a fixed set of {self.size}, so it serves one member, in one process. "
+                "Give a function that builds num_envs of them."
             )
-        return RunningTorchEnvs(self, keys[0])
+        self.is_in_use = self.is_ready
+        members, rest = divmod(count, self.size or self.context.settings.num_envs)
+        return _Batches([_Batch(self, x) for x in np.split(keys[0], 1 if rest else members)])
 
 
-class RunningTorchEnvs:
-    """Implements `RunningEnvs`, with one group."""
+class _Batches:
+    """Implements `RunningEnvs` with one group, in which the batches lie side by side."""
+
+    def __init__(self, batches: list["_Batch"]) -> None:
+        self._batches = batches
+        self.first = [self._latest()]
+
+    def send(self, group: int, action: PyTree) -> None:
+        self._action = action
+
+    def recv(self, group: int) -> TimeStep:
+        parts = jax.tree.map(
+            lambda x: x.reshape(len(self._batches), -1, *x.shape[1:]), self._action
+        )
+        for n, batch in enumerate(self._batches):
+            batch.step(jax.tree.map(operator.itemgetter(n), parts))
+        return self._latest()
+
+    def close(self) -> None:
+        while self._batches:
+            self._batches.pop().close()
+
+    def _latest(self) -> TimeStep:
+        return jax.tree.map(lambda *x: np.concatenate(x), *(x.latest for x in self._batches))
+
+
+class _Batch:
+    """Steps one of the user's batches. `latest` holds its timesteps."""
 
     def __init__(self, source: TorchEnv, keys: np.ndarray) -> None:
         self._source = source
@@ -93,21 +128,17 @@ class RunningTorchEnvs:
         self._lengths = np.full(len(keys), staggering.NEVER)
         if source.resets_on_request:
             self._had_auto_reset, inner.cfg.auto_reset = inner.cfg.auto_reset, False
-        if source.resets_on_request and source.context.settings.stagger_episodes:
+        if source.is_staggered:
             env_keys = jax.random.wrap_key_data(jax.numpy.asarray(keys))
             self._lengths = np.asarray(staggering.first_lengths(env_keys, inner.max_episode_length))
         action = source.spec.action
         self._idle_action = spaces.to_env(action, spaces.zeros(action, np, 1))
         self._obs = _copied(obs)
-        self.first = [source.builder.first(self._obs)]
-        self._latest = self.first[0]
+        self.latest = source.builder.first(self._obs)
 
-    def send(self, group: int, action: PyTree) -> None:
-        self._action = action
-
-    def recv(self, group: int) -> TimeStep:
-        restarting = self._latest.last
-        action = _select(restarting, self._idle_action, self._action)
+    def step(self, action: PyTree) -> None:
+        restarting = self.latest.last
+        action = _select(restarting, self._idle_action, action)
         tensors = jax.tree.map(lambda x: torch.from_dlpack(x).to(self._inner.device), action)
         with self._random.in_use():
             obs, reward, terminated, truncated, extras = self._env.step(tensors)
@@ -121,14 +152,14 @@ class RunningTorchEnvs:
                 obs = _select(ended, final, step.obs)
         self._obs = obs
         timestep = self._source.builder.next(
-            staggering.as_ended(self._latest), step._replace(obs=obs)
+            staggering.as_ended(self.latest), step._replace(obs=obs)
         )
-        self._latest, self._lengths = staggering.cut(timestep, self._lengths)
-        return self._latest
+        self.latest, self._lengths = staggering.cut(timestep, self._lengths)
 
     def close(self) -> None:
         if self._source.resets_on_request:
             self._inner.cfg.auto_reset = self._had_auto_reset
+        self._source.is_in_use = False
         if not self._source.is_ready:
             self._env.close()
 

@@ -66,16 +66,16 @@ def test_a_rollout_is_mjlabs_own_through_falls_and_time_limits():
     assert ends == [("limit", True), ("fall", False), ("limit", True)]
 
 
-def test_a_seed_gives_one_result_with_or_without_evaluations_and_leaves_torchs_state_alone():
+def test_a_seed_gives_one_result_with_evaluations_or_in_a_population_and_leaves_torchs_state():
     before = torch.get_rng_state()
     settings = SIZES | {"time_limit": 6, "steps": 96, "quiet": True, "backend": "mjlab"}
     runs = [
         jaxrl.train("ppo", CARTPOLE, **settings),
         jaxrl.train("ppo", CARTPOLE, eval_every=32, eval_episodes=2, **settings),
-        jaxrl.train("ppo", CARTPOLE, seed=1, **settings),
+        jaxrl.train("ppo", CARTPOLE, seeds="0:2", **settings),
     ]
-    same, evaluated, other = (x.summary["members"][0]["mean_return"] for x in runs)
-    assert same == evaluated != other
+    alone, evaluated, member, other = (m["mean_return"] for x in runs for m in x.summary["members"])
+    assert alone == evaluated == pytest.approx(member, rel=1e-4) != other
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -87,24 +87,22 @@ def test_a_task_trains_is_evaluated_and_exported_from_the_command_line():
     assert (list(result.lengths), list(result.returns)) == ([6] * 3, [0] * 3)
     main(["export", "run", "--onnx", "policy.onnx"])
     assert Path("policy.onnx").exists()
+    student = ["--teacher", "run", "--out", "student"]
+    main(["train", "distill", CARTPOLE, "--backend", "mjlab", *sizes.split(), *student])
+    assert list(jaxrl.evaluate("student", episodes=1).lengths) == [6]
 
 
 def test_a_batch_that_the_user_has_built_trains_and_stays_as_it_was():
     env = build(CARTPOLE, 3, 6)
     sizes = {name: x for name, x in SIZES.items() if name != "num_envs"}
-    run = jaxrl.train("ppo", env, steps=72, quiet=True, **sizes)
+    run = jaxrl.train("ppo", env, steps=72, eval_every=24, eval_episodes=3, quiet=True, **sizes)
     assert np.isfinite(run.summary["members"][0]["mean_return"])
     assert env.cfg.auto_reset
     env.step(torch.zeros(3, 1))
+    with pytest.raises(UsageError, match="one member"):
+        jaxrl.train("ppo", env, steps=72, seeds="0:2", **sizes)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"env_kwargs": {"scene": {"env_spacin": 2}}}, "Did you mean scene.env_spacing"),
-        ({"seeds": "0:2"}, "serve one member"),
-    ],
-)
-def test_a_mistake_is_named(settings, message):
-    with pytest.raises(UsageError, match=message):
-        jaxrl.train("ppo", CARTPOLE, backend="mjlab", steps=32, **SIZES, **settings)
+def test_an_unknown_option_is_named():
+    with pytest.raises(UsageError, match=r"Did you mean scene\.env_spacing"):
+        jaxrl.train("ppo", CARTPOLE, backend="mjlab", env_kwargs={"scene": {"env_spacin": 2}})
