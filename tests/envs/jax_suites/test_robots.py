@@ -77,6 +77,18 @@ def test_a_population_trains_on_warp_with_a_mass_for_each_episode():
     np.testing.assert_allclose(*returns, rtol=1e-3)
 
 
+@pytest.mark.exhaustive(minutes=5)
+def test_a_policy_trained_with_randomisation_is_better_on_a_model_that_neither_saw():
+    puck = f"{FILE.with_name('puck.py')}:Puck"
+    sizes = {"num_envs": 64, "hidden": (32, 32), "steps": 200_000, "seeds": "51:59", "quiet": True}
+    unseen = {"env_kwargs": {"mass": 4.0, "friction": 0.1}, "episodes": 100, "trust": True}
+    returns = []
+    for is_randomized in (False, True):
+        run = jaxrl.train("ppo", puck, domain_randomization=is_randomized, **sizes)
+        returns.append([jaxrl.evaluate(run.path, member=n, **unseen).mean for n in range(8)])
+    assert max(returns[0]) < min(returns[1])
+
+
 def test_each_robot_has_the_sizes_and_rates_of_playgrounds_own_config():
     from mujoco_playground import locomotion, manipulation
     from mujoco_playground.config import locomotion_params, manipulation_params
