@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import math
+import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -176,8 +177,8 @@ class PoolEnv(HostEnv):
             for seed in range(_MEASURED_ENVS):
                 stack.enter_context(contextlib.closing(self.make_pool([seed]))).reset()
                 sizes.append(process_memory.resident())
-        # In a long-lived process some envs fit into memory that it already holds, and seem small.
-        return max(0, int(np.sort(np.diff(sizes))[-2]))
+        # A long-lived process distorts some of the differences, in either direction.
+        return max(0, int(statistics.median_high(np.diff(sizes))))
 
     def with_rendering(self, sink: PictureSink) -> "PoolEnv":
         return dataclasses.replace(self, picture_sink=sink, env_loop="stepwise")
