@@ -70,6 +70,7 @@ def robots(on_cpu: bool) -> list[Row]:
     """Returns rows for Go1 on MJX and on Warp, which on a GPU have the preset's sizes."""
     num_envs = 32 if on_cpu else 8192
     settings = {"env": "Go1JoystickFlatTerrain", "backend": "playground", "num_envs": num_envs}
+    settings |= {"rollout_length": 20}
     mjx = Row("playground", f"Go1, {num_envs:,} envs", settings, slack=150)
     return [mjx, mjx.varied("Warp", env_kwargs={"impl": "warp", "naconmax": 4 * num_envs})]
 

@@ -169,7 +169,7 @@ class Plan:
         """Returns the algorithm's own space, less what the user has set or the run does not use."""
         asked = self._asked
         used = self._resolve(self._stored, asked.overrides, {}).config.settings
-        ranges = space.default_search(asked.choice.algorithm_class.preset)
+        ranges = space.default_search(asked.choice.name, asked.choice.algorithm_class.preset)
         search = {n: x for n, x in ranges.items() if n in used and n not in asked.user_settings}
         if not search:
             raise UsageError(

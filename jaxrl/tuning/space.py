@@ -104,10 +104,10 @@ def continued(space: SearchSpace, distributions: Mapping[str, Any]) -> SearchSpa
     return result
 
 
-def default_search(preset: str) -> dict[str, str]:
-    """Returns the ranges that suit the algorithms with this preset."""
+def default_search(*names: str) -> dict[str, str]:
+    """Returns the ranges for the first of these algorithms or presets that has its own."""
     tables = tomllib.loads(resources.files(__package__).joinpath("default_spaces.toml").read_text())
-    return dict(tables.get(preset, tables["general"]))
+    return next(tables[name] for name in (*names, "general") if name in tables)
 
 
 def suggest(space: SearchSpace, trial: "Trial") -> None:
