@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from jaxrl.algorithms.presets import EnvKind, preset
 from tests.support import ROOT, flags, needed, python
 
 pytestmark = pytest.mark.gpu_compile
@@ -111,7 +112,8 @@ def test_imagination_makes_one_large_copy_to_order_its_rollouts():
 def test_the_main_job_never_waits():
     found = counts("ppo Pong-v5 num_envs=64")
     assert (found["syncs"], found["sorts"], found["large_copies"]) == (0, 0, 0)
-    assert found["programs"]["train_step"]["launches"] <= 1500
+    steps = 64 * preset("ppo", EnvKind("atari", "Pong-v5"))["rollout_length"]
+    assert found["programs"]["train_step"]["launches"] / steps <= 1500 / 1024
     assert found["launches"] == sum(x["launches"] for x in found["programs"].values())
 
 

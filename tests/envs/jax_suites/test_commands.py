@@ -18,7 +18,11 @@ from tests.envs.jax_suites.test_rollouts import exhaustive, has_navix, make
 from tests.support import SMALL, flags, lose_the_end, python, recorded_fps, rows, sha, train
 
 pytestmark = pytest.mark.suites
-SUITES = [pytest.param(x, marks=has_navix if x == "navix" else ()) for x in jax_suites.LIBRARIES]
+SUITES = [
+    pytest.param(x, marks=has_navix if x == "navix" else ())
+    for x in jax_suites.LIBRARIES
+    if x != "mjlab"  # It cannot be installed beside these, and tests/envs/torch_envs has its tests.
+]
 
 
 @pytest.mark.parametrize("suite", SUITES)
