@@ -73,10 +73,11 @@ class Distill(OnPolicyRegression):
         spec = self.context.spec
         steps = jax.tree.map(lambda x: x[:-1], rollout.steps)
         ask = functools.partial(advise, self.context.data, spec)
-        if jax.tree.leaves(state.teacher_carry):
-            carry, actions = jax.lax.scan(ask, state.teacher_carry, steps)
-        else:
-            carry, actions = jax.vmap(ask)((), steps)
+        with self.net.config.at_precision():
+            if jax.tree.leaves(state.teacher_carry):
+                carry, actions = jax.lax.scan(ask, state.teacher_carry, steps)
+            else:
+                carry, actions = jax.vmap(ask)((), steps)
         labels = spaces.from_env(spec.action, actions, likelihood.MARGIN)
         labels = returns.zero_reset_steps(labels, rollout.valid)
         student, metrics = super().update(state, key, rollout, labels)  # type: ignore[arg-type]
