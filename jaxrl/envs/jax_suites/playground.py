@@ -52,6 +52,8 @@ class Suite(EnvSuite):
                     env = registry.load(env_id, _configured(env_id, config, options, time_limit))
         except subprocess.CalledProcessError as error:
             raise failed_download(env_id, "git to clone MuJoCo Menagerie", error) from error
+        if (impl := env.mjx_model.impl.value) not in ("jax", "warp"):
+            raise UsageError(f"{env_id} was built with impl = {impl!r}. It must be jax or warp.")
         action_repeat = env._config.get("action_repeat", 1)
         length = time_limit * action_repeat if time_limit else env._config.get("episode_length")
         if length is None:
